@@ -1,0 +1,167 @@
+"""A service's URL, token and certificates, and the blocking HTTP connections made to it."""
+
+import contextlib
+import http.client
+import io
+import json
+import os
+import socket
+import ssl
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from batchwell.errors import (
+    RETRY_STATUSES,
+    ConfigError,
+    Error,
+    ProtocolError,
+    RequestError,
+    ServiceError,
+    Unavailable,
+    from_wire,
+)
+
+MAX_JSON = 64 << 20
+_READ_BUFFER = 8192
+
+
+def clean_token(token: str | None) -> str | None:
+    """The given token, else BATCHWELL_TOKEN, without the line end that a secrets file leaves on it."""
+    token = (os.environ.get("BATCHWELL_TOKEN", "") if token is None else token).strip()
+    if not (token.isascii() and token.isprintable()) or len(token) > 4096:
+        raise ConfigError("the token must be printable ASCII, at most 4096 characters long.")
+    return token or None
+
+
+class Endpoint:
+    def __init__(self, url: str, token: str | None, ca: str | os.PathLike[str] | None) -> None:
+        example = "such as 'http://127.0.0.1:8470'"
+        if not isinstance(url, str):
+            raise ConfigError(f"url is {url!r:.80}; it must be text, {example}.")
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            port = parts.port
+        except ValueError as error:
+            raise ConfigError(f"the url is malformed ({error}); give one {example}.") from None
+        if parts.username or parts.password or parts.query:
+            raise ConfigError("the url must have no user, password or query. Pass a token as token=.")
+        if parts.scheme not in ("http", "https", "ws", "wss") or not parts.hostname or " " in parts.netloc:
+            raise ConfigError(f"url is {url!r}; it must be an http or https address, {example}.")
+        secure = parts.scheme in ("https", "wss")
+        self.host, self.port = parts.hostname, port or (443 if secure else 80)
+        self.prefix = quote(parts.path.rstrip("/"), safe="/%")
+        self.url = f"{parts.scheme}://{parts.netloc}{self.prefix}"
+        self.headers = {"Host": parts.netloc}
+        if token := clean_token(token):
+            self.headers["Authorization"] = f"Bearer {token}"
+        try:
+            self.tls = ssl.create_default_context(cafile=ca) if secure else None
+        except OSError as error:
+            raise ConfigError(f"ca is {ca!r}, which is not a readable PEM file: {error}") from None
+
+
+def stream_path(stream: str, route: str = "") -> str:
+    return f"/v1/streams/{quote(stream, safe='')}{route}"
+
+
+class _WaitAllSocket(socket.socket):
+    """Takes a large body in one system call.
+
+    Every call gives up the GIL, and beside a busy training loop it takes 5 ms to get it back.
+    """
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        # Only a read that asks for bytes known to be coming is larger than the reader's own buffer.
+        if len(buffer) > _READ_BUFFER:
+            flags |= socket.MSG_WAITALL
+        try:
+            return super().recv_into(buffer, nbytes, flags)
+        except BlockingIOError:
+            raise TimeoutError("timed out") from None
+
+    def makefile(self, *args: Any, **kwargs: Any) -> Any:
+        return io.BufferedReader(super().makefile("rb", buffering=0), _READ_BUFFER)
+
+
+class Connection:
+    """One request. `interrupt` is the only method that another thread may call."""
+
+    def __init__(self, endpoint: Endpoint, silence: float) -> None:
+        self._endpoint = endpoint
+        self._closing = contextlib.ExitStack()
+        self.socket = socket.create_connection((endpoint.host, endpoint.port), silence)
+        try:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if endpoint.tls:
+                self.socket = endpoint.tls.wrap_socket(self.socket, server_hostname=endpoint.host)
+            elif sys.platform == "linux":
+                self.socket = _WaitAllSocket(fileno=self.socket.detach())
+                self.socket.settimeout(None)  # Python's own timeout would undo MSG_WAITALL
+                limit = struct.pack("ll", int(silence), int(silence % 1 * 1e6))
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        except BaseException as error:
+            self.socket.close()
+            if isinstance(error, ssl.SSLCertVerificationError):
+                raise ConfigError(
+                    f"the certificate of {endpoint.url} is not trusted: {error.verify_message} "
+                    "Pass the authority that signed it as ca=, or in SSL_CERT_FILE."
+                ) from None
+            if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+                raise ConfigError(f"{endpoint.url} does not speak TLS. Use http://.") from None
+            raise
+
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self._closing.close()
+        self.socket.close()
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # TLS state belongs to the reading thread
+
+    def get(
+        self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] = {}, expect: int = 200
+    ) -> http.client.HTTPResponse:
+        target = self._endpoint.prefix + path + (f"?{urlencode(query)}" if query else "")
+        lines = [f"{name}: {value}\r\n" for name, value in {**self._endpoint.headers, **headers}.items()]
+        self.socket.sendall(f"GET {target} HTTP/1.1\r\n{''.join(lines)}\r\n".encode())
+        response = self._closing.enter_context(http.client.HTTPResponse(self.socket, method="GET"))
+        response.begin()
+        if response.status != expect:
+            raise self._refusal(response, path)
+        return response
+
+    def get_json(self, path: str, query: Mapping[str, Any]) -> Any:
+        response = self.get(path, query)
+        body = _read_body(response)
+        if response.length and len(body) < MAX_JSON:
+            raise ConnectionError("the connection was cut")
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError):
+            raise ProtocolError(
+                f"{self._endpoint.url}{path} answered {body[:60]!r}, which is not JSON. Is it a batchwell service?"
+            ) from None
+
+    def _refusal(self, response: http.client.HTTPResponse, path: str) -> Error:
+        status = response.status
+        kind = Unavailable if status in RETRY_STATUSES else RequestError if status < 500 else ServiceError
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            if status != 200:  # a stream in place of an upgrade has no end to wait for
+                return from_wire(json.loads(_read_body(response))["error"], kind)
+        return kind(
+            f"{self._endpoint.url}{path} answered {status} {response.reason}, not in batchwell's form. "
+            "Check the url, its path prefix and any proxy in between."
+        )
+
+
+def _read_body(response: http.client.HTTPResponse) -> bytes:
+    body = bytearray()
+    while len(body) < MAX_JSON and (piece := response.read(_READ_BUFFER)):
+        body += piece
+    return bytes(body)

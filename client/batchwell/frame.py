@@ -1,0 +1,162 @@
+"""The frame: its prefix, header and body. It knows nothing of sockets or streams."""
+
+import math
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.errors import ProtocolError
+
+Array = NDArray[Any]
+ReadInto = Callable[[memoryview], None]  # fills the whole view or raises
+
+MAGIC = b"BWL1"
+PREFIX = struct.Struct("<4sIQ")
+ALIGNMENT = 64
+MAX_HEADER = 256 << 20
+MAX_FRAME = 64 << 30
+MAX_DIMENSIONS = 32
+
+# NumPy has no bfloat16, so its bits ride in a one-field record that no arithmetic accepts by accident.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name).newbyteorder("<") for name in _PLAIN.split()}
+DTYPES["bfloat16"] = BFLOAT16
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Frame(NamedTuple):
+    header: dict[str, Any]
+    fields: dict[str, Any]  # name -> an array, a list of arrays (ragged) or a list of values
+    size: int
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shapes: list[list[int]]
+    ragged: bool
+    start: int
+    end: int
+
+
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def pack_head(header: dict[str, Any], body_size: int = 0) -> bytes:
+    """Everything before the body; with no body, a whole frame."""
+    packed = msgpack.packb(header)
+    head = PREFIX.pack(MAGIC, len(packed), body_size) + packed
+    return head.ljust(align(len(head)), b"\0")
+
+
+def widen_bfloat16(array: Array) -> Array:
+    """The same values as float32, which holds every bfloat16 exactly."""
+    bits = array.view("<u2").astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
+def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
+    """Read one frame. The body is allocated only once the header has accounted for its size."""
+    prefix = bytearray(PREFIX.size)
+    read_into(memoryview(prefix))
+    magic, header_size, body_size = PREFIX.unpack(prefix)
+    if magic != MAGIC:
+        raise ProtocolError(f"expected a batchwell frame, got bytes that start with {bytes(prefix)!r}.")
+    if header_size > MAX_HEADER:
+        raise ProtocolError(f"a frame's header claims {header_size} bytes; the limit is {MAX_HEADER}.")
+    head_size = align(PREFIX.size + header_size)
+    if head_size + body_size > limit:
+        raise ProtocolError(f"a frame claims {head_size + body_size} bytes; the limit is {limit}.")
+    header = _read_header(read_into, header_size, head_size - PREFIX.size)
+    if header["type"] not in ("batch", "message"):
+        for _ in _pieces(read_into, body_size):
+            pass
+        return Frame(header, {}, head_size + body_size)
+
+    entries = _entries(header, body_size)
+    body = _aligned_buffer(body_size)
+    if body_size:
+        read_into(body.data)
+    try:
+        fields = {entry.name: _view(entry, body) for entry in entries}
+    except (ValueError, OverflowError) as error:  # an empty array with an absurd other side
+        raise ProtocolError(f"a frame holds an impossible shape: {error}") from None
+    values = header.get("values", {})
+    if not isinstance(values, dict) or not all(isinstance(column, list) for column in values.values()):
+        raise ProtocolError("a frame's `values` is not a map of lists.")
+    return Frame(header, fields | values, head_size + body_size)
+
+
+def _pieces(read_into: ReadInto, size: int) -> Iterator[bytearray]:
+    """`size` bytes a little at a time, so that memory follows what arrives and not what was claimed."""
+    while size:
+        piece = bytearray(min(size, 1 << 20))
+        read_into(memoryview(piece))
+        size -= len(piece)
+        yield piece
+
+
+def _read_header(read_into: ReadInto, size: int, padded: int) -> dict[str, Any]:
+    packed = memoryview(b"".join(_pieces(read_into, padded)))[:size]
+    try:
+        header = msgpack.unpackb(packed, strict_map_key=False)  # a sample's dict may have integer keys
+    except (ValueError, TypeError, OverflowError, RecursionError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a frame's header is not msgpack: {error!r:.200}") from None
+    if not isinstance(header, dict) or not isinstance(header.get("type"), str):
+        raise ProtocolError("a frame's header is not a map with a `type`.")
+    return header
+
+
+def _entries(header: dict[str, Any], body_size: int) -> list[_Entry]:
+    try:
+        entries = [_entry(item) for item in header.get("arrays", [])]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ProtocolError(f"a frame's `arrays` is malformed: {error!r:.200}") from None
+    end = max((entry.end for entry in entries), default=0)
+    if not end <= body_size <= align(end):
+        raise ProtocolError(f"a frame's arrays take {end} bytes, but its body claims {body_size}.")
+    if sum(entry.end - entry.start for entry in entries) > body_size:
+        raise ProtocolError("a frame's arrays overlap.")
+    return entries
+
+
+def _entry(item: dict[str, Any]) -> _Entry:
+    name, dtype, start, ragged = item["name"], DTYPES[item["dtype"]], item["offset"], "shapes" in item
+    shapes = item["shapes"] if ragged else [item["shape"]]
+    if type(name) is not str or type(start) is not int or start < 0 or start % ALIGNMENT:
+        raise ValueError(f"name {name!r} at offset {start!r}")
+    count = 0
+    for shape in shapes:
+        if len(shape) > MAX_DIMENSIONS or not all(type(side) is int and side >= 0 for side in shape):
+            raise ValueError(f"shape {shape!r}")
+        count += math.prod(shape)
+    return _Entry(name, dtype, shapes, ragged, start, start + count * dtype.itemsize)
+
+
+def _aligned_buffer(size: int) -> Array:
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise ProtocolError(f"a frame of {size} bytes does not fit in this machine's memory.") from None
+    skip = -raw.__array_interface__["data"][0] % ALIGNMENT
+    return raw[skip : skip + size]
+
+
+def _view(entry: _Entry, body: Array) -> Array | list[Array]:
+    flat = body[entry.start : entry.end].view(entry.dtype)
+    # Someone who collects an epoch's labels must not keep every batch's images alive with them.
+    if flat.nbytes * 16 < body.nbytes:
+        flat = flat.copy()
+    rows, at = [], 0
+    for shape in entry.shapes:
+        count = math.prod(shape)
+        rows.append(flat[at : at + count].reshape(tuple(shape)))
+        at += count
+    return rows if entry.ragged else rows[0]

@@ -1,0 +1,165 @@
+"""`serve()` and `local()`: a service as a child process, which is started here and never imported."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, Self
+
+from batchwell import parcel
+from batchwell.errors import ConfigError, ServiceError, from_wire, suggest
+from batchwell.loader import Loader
+
+_LAST_RESORT = 60.0  # seconds; the service stops itself within its own `grace`
+
+
+class Service:
+    """A running child service. It stops on `close`, and when this process ends in any way."""
+
+    def __init__(self, request: Mapping[str, Any], objects: IO[bytes] | None = None) -> None:
+        if sys.platform == "win32":
+            raise ConfigError("the service runs on Linux and macOS. From Windows, use a Loader, or WSL.")
+        descriptors = [objects.fileno()] if objects else []
+        try:
+            line = json.dumps({**request, "parcel": descriptors[0] if objects else None}, default=_plain)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"the config holds something that a config file could not: {error}") from None
+        self._owner = os.getpid()
+        # Its own session: a Ctrl-C in a notebook or a terminal is for the trainer alone.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "batchwell_service.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        try:
+            self.url = self._start(line)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def close(self) -> None:
+        if self._owner != os.getpid():
+            return
+        with contextlib.suppress(BrokenPipeError), self._process as process:
+            process.terminate()
+            try:
+                process.wait(_LAST_RESORT)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def _start(self, line: str) -> str:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise ServiceError(f"the service ended with status {self._process.wait()} before it was ready.")
+        reply = json.loads(answer)
+        if "error" in reply:
+            raise from_wire(reply["error"])
+        return str(reply["url"])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{value!r:.80}. For live objects, use batchwell.local().")
+
+
+def serve(config: str | os.PathLike[str] | Mapping[str, Any], **server: Any) -> Service:
+    """Run a service for the length of a `with` block.
+
+    `config` is a dict shaped like a config file, or any TARGET of `batchwell serve`. Keywords override
+    `[server]` keys. The port is a free one unless it is set.
+    """
+    return Service({"config" if isinstance(config, Mapping) else "target": config, "server": server})
+
+
+class _LocalLoader(Loader):
+    service: Service | None = None
+
+    def close(self) -> None:
+        super().close()
+        if self.service:
+            self.service.close()
+
+
+_SERVER_KEYS = ("workers", "memory", "queue", "sample_timeout")
+_STREAM_KEYS = ("ragged", "version", "deterministic", "on_error", "max_bad")
+
+
+def local(
+    dataset: Any,
+    *,
+    ops: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
+    collate: Callable[..., Any] | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    **options: Any,
+) -> Loader:
+    """A Loader over anything with `__len__` and `__getitem__`, served by a private child service.
+
+    `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options`
+    are Loader's arguments, the server keys workers, memory, queue and sample_timeout, and the stream keys
+    ragged, version, deterministic, on_error and max_bad.
+    """
+    if isinstance(dataset, str | os.PathLike):
+        raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
+    if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
+        raise ConfigError(f"local() needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
+    server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
+    stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
+    objects: dict[str, Any] = {}
+
+    def send(name: str, value: Any) -> str:
+        objects[name] = value
+        return f"{parcel.MODULE}:{name}"
+
+    stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
+    stream["ops"] = [{"op": "call", "call": send(f"op{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
+    if collate or collate_fn:
+        stream["collate"] = send("collate", collate or collate_fn)
+
+    token = secrets.token_urlsafe()  # loopback is open to every user of this machine
+    _check_options(options)
+    private = {"host": "127.0.0.1", "port": 0, "tls_cert": "", "tls_key": ""}
+    request = {"config": {"streams": {"default": stream}}, "server": server | private, "token": token}
+    with parcel.pack(objects) as file:
+        service = Service(request, file)
+    loader = _LocalLoader(service.url, token=token, **options)
+    loader.service = service
+    return loader
+
+
+_DATALOADER_NAMES = {"num_workers": "workers", "drop_last": "last='drop'", "prefetch_factor": "prefetch"}
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Refuse a bad argument before any process is started."""
+    known = [*(Loader.__init__.__kwdefaults__ or ()), *_SERVER_KEYS, *_STREAM_KEYS]
+    known.remove("token")
+    for name in options:
+        if name in _DATALOADER_NAMES:
+            raise ConfigError(f"local() has no argument {name!r}. Use {_DATALOADER_NAMES[name]}.")
+        if name not in known:
+            raise ConfigError(f"local() has no argument {name!r}. {suggest(name, known)}")
+    Loader("127.0.0.1", **options)

@@ -1,0 +1,259 @@
+"""Loader and AsyncLoader: one cursor and one prefetcher, waited on in two ways."""
+
+import asyncio
+import math
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from batchwell.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
+from batchwell.batch import Info, Presenter
+from batchwell.cursor import Cursor, Lap, State
+from batchwell.endpoint import Endpoint
+from batchwell.errors import ConfigError, StreamChanged
+from batchwell.prefetch import Prefetcher
+from batchwell.rank import find_rank
+from batchwell.remote import Description, Remote
+from batchwell.transport import TRANSPORTS
+
+MAX_PREFETCH = 4096
+
+
+class _BaseLoader:
+    def __init__(
+        self,
+        url: str,
+        stream: str = "default",
+        *,
+        batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        last: Literal["keep", "pad", "drop"] | None = None,
+        output: Literal["numpy", "torch"] = "numpy",
+        transform: Callable[[Any], Any] | None = None,
+        with_info: bool = False,
+        transport: Literal["http", "ws"] = "http",
+        token: str | None = None,
+        prefetch: int = 2,
+        timeout: float = 60.0,
+        ca: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if transport not in TRANSPORTS:
+            raise ConfigError(f"transport is {transport!r}; it must be 'http' or 'ws'.")
+        if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
+            raise ConfigError(f"timeout is {timeout!r}; it must be a number of seconds above 0.")
+        if not isinstance(stream, str) or not stream:
+            raise ConfigError(f"stream is {stream!r}; it must be a stream's name.")
+        given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
+        given |= {"seed": seed, "shuffle": shuffle, "last": last}
+        self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
+        self._remote = Remote(Endpoint(url, token, ca), stream, transport, timeout)
+        self._present = Presenter(output, with_info, transform)
+        self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
+        self._cursor = Cursor()
+        self._closed = threading.Event()
+        self._description: Description | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._stop_prefetcher: Callable[[], object] = lambda: None
+        self.info: Info | None = None
+        """The batch last yielded."""
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the loader's position: where a fresh or resumed training loop starts."""
+        return self._cursor.position.epoch
+
+    @property
+    def samples(self) -> int:
+        return self._describe().samples
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self._describe().classes
+
+    @property
+    def batch_size(self) -> int:
+        return int(self._chosen("batch_size"))
+
+    @property
+    def sampler(self) -> Self:
+        """For loops written for a DataLoader, which call `loader.sampler.set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        return self._series().steps
+
+    def __bool__(self) -> bool:
+        return True  # `if loader:` must not need the service
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of `epoch`, unless a loaded position is already in it."""
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch last yielded: small, JSON-safe and equal on all ranks."""
+        fingerprint, position = self._describe().fingerprint, self._cursor.position
+        return State(fingerprint, self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved position, with the state's own seed and shuffle."""
+        saved, description = State.from_dict(state), self._describe()
+        position = saved.position
+        if saved.fingerprint != description.fingerprint:
+            if strict:
+                raise StreamChanged(
+                    f"the state was saved for fingerprint {saved.fingerprint}, but stream {description.name!r} "
+                    f"has {description.fingerprint}: its data, code or definition differs. Serve the original, "
+                    "or pass strict=False to take the position in the new stream."
+                )
+            if position.offset >= description.samples:
+                position = Position(position.epoch + 1, 0)
+        if position.offset >= description.samples:
+            raise ConfigError(f"the state's offset is {position.offset}, past {description.samples} samples.")
+        self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
+        self._cursor.load(position)
+
+    def close(self) -> None:
+        """End the connection and its thread. `state_dict` still works."""
+        self._closed.set()
+        self._stop_prefetcher()
+        if self._prefetcher:
+            self._prefetcher.join()
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise ConfigError("this loader is closed. Use it inside its `with` block, or make a new one.")
+
+    def _describe(self) -> Description:
+        if self._description is None:
+            self._check_open()
+            self._description = self._remote.describe(self._closed)
+        return self._description
+
+    def _chosen(self, name: str) -> Any:
+        return self._choices[name] if name in self._choices else self._describe().defaults[name]
+
+    def _series(self) -> Series:
+        rank, world_size = find_rank(self._choices.get("rank"), self._choices.get("world_size"))
+        description = self._describe()
+        choices: dict[str, Any] = description.defaults | self._choices | {"rank": rank, "world_size": world_size}
+        series = Series(description.samples, **choices)
+        series.check()
+        return series
+
+    def _begin(self) -> tuple[Lap, Series]:
+        self._check_open()
+        series = self._series()
+        self._choices |= {"rank": series.rank, "world_size": series.world_size}
+        return self._cursor.begin(), series
+
+    def _next_of(self, lap: Lap, series: Series) -> Prefetcher | None:
+        """The prefetcher that has the lap's next batch coming, or None at the epoch's end."""
+        position = self._cursor.wanted(lap, series)
+        if position is None:
+            return None
+        self._check_open()
+        self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
+        address = Address(series, position)
+        if not (self._prefetcher and self._prefetcher.is_at(address)):
+            self._stop_prefetcher()
+            self._prefetcher = Prefetcher(self._remote, self._describe(), address, self._depth)
+            # A loader that is dropped without `with` must not keep its subscription for ever.
+            self._stop_prefetcher = weakref.finalize(self, self._prefetcher.stop)
+        return self._prefetcher
+
+    def _yield_from(self, prefetcher: Prefetcher) -> Any:
+        batch = prefetcher.take()
+        presented = self._present(batch)
+        self._cursor.advance(batch.next)
+        self.info = batch.info
+        return presented
+
+    def _fetch(self, step: int) -> Prefetcher:
+        self._check_open()
+        series = self._series()
+        position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
+        return Prefetcher(self._remote, self._describe(), Address(series, position), 1, once=True)
+
+
+class Loader(_BaseLoader):
+    """Batches of one stream: each `for` is one epoch. Arguments left out take the stream's defaults."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        lap, series = self._begin()
+        while prefetcher := self._next_of(lap, series):
+            _block(prefetcher)
+            yield self._yield_from(prefetcher)
+
+    def __getitem__(self, step: int) -> Any:
+        """The batch of one step, counted across epochs. The loader's position stays."""
+        prefetcher = self._fetch(step)
+        try:
+            _block(prefetcher)
+            return self._present(prefetcher.take())
+        finally:
+            prefetcher.stop()
+
+
+def _block(prefetcher: Prefetcher) -> None:
+    if arrival := prefetcher.arrival():
+        try:
+            arrival.result()
+        finally:
+            arrival.cancel()  # after Ctrl-C, nobody is waiting any more
+
+
+class AsyncLoader(_BaseLoader):
+    """A Loader for `async with` and `async for`.
+
+    Cancelling a wait loses no batch: the next `async for` continues at it.
+    """
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._connect()
+        except BaseException:
+            self._closed.set()
+            raise
+        return self
+
+    async def __aexit__(self, *exc: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        await self._connect()
+        lap, series = self._begin()
+        while prefetcher := self._next_of(lap, series):
+            await _suspend(prefetcher)
+            yield self._yield_from(prefetcher)
+
+    __iter__ = None  # or a plain `for` would count through __getitem__ for ever
+
+    async def __getitem__(self, step: int) -> Any:
+        """`await loader[step]`: the batch of one step. The loader's position stays."""
+        await self._connect()
+        prefetcher = self._fetch(step)
+        try:
+            await _suspend(prefetcher)
+            return self._present(prefetcher.take())
+        finally:
+            prefetcher.stop()
+
+    async def _connect(self) -> None:
+        if self._description is None:
+            await asyncio.to_thread(self._describe)
+
+
+async def _suspend(prefetcher: Prefetcher) -> None:
+    if arrival := prefetcher.arrival():
+        await asyncio.wrap_future(arrival)

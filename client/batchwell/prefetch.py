@@ -1,0 +1,136 @@
+"""A thread that keeps a few batches ready, across epoch ends, cuts and restarts of the service."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+
+from batchwell.address import Address
+from batchwell.batch import Batch, accept
+from batchwell.endpoint import Connection
+from batchwell.errors import Unavailable, from_wire
+from batchwell.remote import MAY_PASS, Description, Patience, Remote
+from batchwell.transport import TRANSPORTS
+
+
+class Prefetcher:
+    """Batches from `start` on, in order: all that follow, or just that one if `once`.
+
+    The consumer waits on `arrival()` and then calls `take()`, so a wait that is cancelled loses nothing.
+    """
+
+    def __init__(
+        self, remote: Remote, description: Description, start: Address, depth: int, once: bool = False
+    ) -> None:
+        self._remote, self._description, self._depth, self._once = remote, description, depth, once
+        self._taking = self._reading = start
+        self._pid = os.getpid()
+        self._changed = threading.Condition()
+        self._stop = threading.Event()
+        self._batches: deque[Batch] = deque()
+        self._error: BaseException | None = None
+        self._arrival: Future[None] | None = None
+        self._waiting_since = 0.0
+        self._connection: Connection | None = None
+        self._thread = threading.Thread(target=self._run, name="batchwell-prefetch", daemon=True)
+        self._thread.start()
+
+    def is_at(self, address: Address) -> bool:
+        return self._taking == address and self._pid == os.getpid() and not self._stop.is_set()
+
+    def arrival(self) -> Future[None] | None:
+        """None if `take` can be called now, else a future that says when."""
+        with self._changed:
+            if self._batches or self._error:
+                return None
+            self._arrival, self._waiting_since = Future(), time.monotonic()
+            self._changed.notify()
+            return self._arrival
+
+    def take(self) -> Batch:
+        with self._changed:
+            if not self._batches:
+                assert self._error is not None
+                self._stop.set()
+                raise self._error
+            batch = self._batches.popleft()
+            self._changed.notify()
+        self._taking = Address(self._taking.series, batch.next)
+        return batch
+
+    def stop(self) -> None:
+        if self._pid != os.getpid():
+            return  # a forked child shares the parent's socket, and must leave it alone
+        with self._changed:
+            self._stop.set()
+            self._batches.clear()
+            self._changed.notify()
+            if self._connection:
+                self._connection.interrupt()
+        self._deliver(Unavailable("the loader was closed."))
+
+    def join(self) -> None:
+        if self._pid == os.getpid():
+            self._thread.join(1.0)  # a connect cannot be interrupted; it ends on its own timeout
+
+    def _run(self) -> None:
+        patience = Patience(self._remote, self._stop, self._waited_since)
+        try:
+            while self._wait_for_room():
+                try:
+                    with self._remote.connect() as connection:
+                        self._read(connection, patience)
+                    return
+                except MAY_PASS as error:
+                    patience.bear(error)
+        except BaseException as error:
+            self._deliver(error)
+
+    def _read(self, connection: Connection, patience: Patience) -> None:
+        with self._changed:
+            self._connection = connection
+        description, (series, position) = self._description, self._reading
+        query = {**series._asdict(), **position._asdict(), "fingerprint": description.fingerprint}
+        del query["samples"]
+        query["shuffle"] = "true" if series.shuffle else "false"
+        if self._once:
+            query["steps"] = 1
+        subscribe = TRANSPORTS[self._remote.transport]
+        frames = subscribe(connection, description.name, query, max(self._depth, 1), description.frame_limit)
+        while self._wait_for_room():
+            frame = next(frames)
+            kind = frame.header["type"]
+            if kind == "error":
+                raise from_wire(frame.header)
+            if kind == "end":
+                raise ConnectionError("the stream ended early")
+            patience.restore()
+            if kind == "batch":
+                batch = accept(frame, description.fingerprint, self._reading)
+                self._reading = Address(series, batch.next)
+                self._deliver(batch)
+                if self._once:
+                    return
+
+    def _waited_since(self) -> float | None:
+        arrival = self._arrival
+        return None if arrival is None or arrival.done() else self._waiting_since
+
+    def _wait_for_room(self) -> bool:
+        with self._changed:
+            while not (self._stop.is_set() or len(self._batches) < self._depth or self._waited_since()):
+                self._changed.wait()
+            return not self._stop.is_set()
+
+    def _deliver(self, item: Batch | BaseException) -> None:
+        with self._changed:
+            if isinstance(item, BaseException):
+                self._error = self._error or item
+            elif not self._stop.is_set():
+                self._batches.append(item)
+            arrival, self._arrival = self._arrival, None
+        if arrival:
+            with contextlib.suppress(InvalidStateError):  # the consumer's wait was cancelled
+                arrival.set_result(None)

@@ -1,0 +1,1 @@
+"""The event loop. It never opens data, decodes a sample or imports user code."""

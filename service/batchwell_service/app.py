@@ -1,0 +1,107 @@
+"""A service's life: bind, open the streams, serve, and stop within `grace`."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from batchwell.errors import ConfigError
+from batchwell_service.config import Config, within
+from batchwell_service.console import Bars
+from batchwell_service.engine import Engine
+from batchwell_service.listener import Listener
+from batchwell_service.subscription import probe_fields
+
+log = logging.getLogger("batchwell")
+
+_EXIT_TIME = 1.0  # of `grace`, kept for cutting connections and leaving
+
+
+class Stop:
+    """The first SIGINT or SIGTERM asks for a clean stop, and a second for an immediate one."""
+
+    def __init__(self) -> None:
+        self.asked, self.urged = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.ask)
+
+    def ask(self) -> None:
+        (self.urged if self.asked.is_set() else self.asked).set()
+
+
+@contextlib.asynccontextmanager
+async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
+    """An engine whose workers are starting."""
+    engine = Engine(config, bars.update)
+    try:
+        engine.pool.spawn()
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def open_streams(engine: Engine, bars: Bars) -> None:
+    try:
+        with bars:
+            await engine.open()
+        for stream in engine.streams.values():
+            # A wrong op should stop the start. User code is not run on a sample that nobody has asked for.
+            if not stream.plan.has_user_code:
+                await probe_fields(engine, stream)
+    except ConfigError as error:
+        raise within(engine.config.origin, error) from None
+    for stream in engine.streams.values():
+        for note in stream.plan.survey.notes:
+            log.warning("stream %s: %s", stream.name, note)
+    labelled = [(stream.name, stream.plan.survey.classes) for stream in engine.streams.values()]
+    for (one, ours), (other, theirs) in itertools.pairwise(entry for entry in labelled if entry[1]):
+        if any(name in (theirs or []) and (theirs or []).index(name) != at for at, name in enumerate(ours or [])):
+            log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
+
+
+async def _first(*waits: Awaitable[Any], timeout: float | None = None) -> None:
+    """Wait until one of `waits` has ended, and cancel the rest."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def serve(config: Config, token: str | None, stop: Stop, announce: Callable[[str], None]) -> None:
+    """Serve until `stop`. `announce` is given the URL once every stream is open."""
+    listener, bars = Listener(config.server, token), Bars()
+    with listener.socket:
+        async with spawned(config, bars) as engine:
+            from batchwell_service.http.front import (
+                Front,
+            )  # a third of a second, now spent while workers start
+
+            front = Front(engine, listener)
+            await front.start()
+            try:
+                await _first(open_streams(engine, bars), stop.asked.wait())
+                if not stop.asked.is_set():
+                    for stream in engine.streams.values():
+                        log.info(
+                            "stream %s: %d samples, fingerprint %s",
+                            stream.name,
+                            stream.samples,
+                            stream.plan.fingerprint,
+                        )
+                    announce(listener.url)
+                    await stop.asked.wait()
+                    log.info("stopping")
+                engine.refuse_all()
+                grace = config.server.grace_seconds
+                draining = _first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
+                await asyncio.gather(draining, engine.pool.stop())
+            finally:
+                await front.stop()

@@ -1,0 +1,101 @@
+"""The command line: its arguments and its exit statuses."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+_TARGET = "a .toml config, a data path, or file.py:name"
+_SERVER_FLAGS = {
+    "host": ("H", "the address to listen on (default 127.0.0.1)"),
+    "port": ("P", "0 picks a free one (default 8470)"),
+    "workers": ("N", "worker processes (default: the CPUs that may be used)"),
+    "memory": ("SIZE", "for all finished batches (default 1GiB)"),
+    "cache": ("SIZE", "reserved for a cache of decoded samples; it has no effect"),
+    "tls_cert": ("FILE", "serve HTTPS with this PEM certificate"),
+    "tls_key": ("FILE", "the certificate's private key"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    from batchwell import __version__
+
+    parser = argparse.ArgumentParser(prog="batchwell", description="Serve training batches. Every batch has a URL.")
+    parser.add_argument("--version", action="version", version=f"batchwell {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, *server_flags: str) -> argparse.ArgumentParser:
+        # No abbreviations: a flag added later would break a script that relied on one.
+        sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        for key in server_flags:
+            metavar, text = _SERVER_FLAGS[key]
+            sub.add_argument(f"--{key.replace('_', '-')}", dest=f"server_{key}", metavar=metavar, help=text)
+        return sub
+
+    serve = command("serve", "serve batches to trainers", *_SERVER_FLAGS)
+    serve.add_argument("target", metavar="TARGET", help=_TARGET)
+    serve.add_argument(
+        "--no-auth",
+        dest="server_no_auth",
+        action="store_const",
+        const="true",
+        help="need no token beyond loopback",
+    )
+
+    check = command("check", "open everything, build batches in two processes and report problems", "memory")
+    check.add_argument("target", metavar="TARGET", help=_TARGET)
+    check.add_argument("--stream", metavar="NAME", help="check this stream alone")
+    check.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
+
+    pull = command("pull", "drain a stream and print its speed")
+    pull.add_argument("url", metavar="URL")
+    pull.add_argument("stream", metavar="STREAM", nargs="?", default="default")
+    pull.add_argument("--transport", choices=["http", "ws"], default="http")
+    pull.add_argument("--batch-size", type=int, metavar="N")
+    pull.add_argument("--timeout", type=float, default=10.0, metavar="S", help="how long to bear silence (default 10)")
+    until = pull.add_mutually_exclusive_group()
+    until.add_argument("--epochs", type=_positive, metavar="N", help="stop after N epochs (default 1)")
+    until.add_argument("--steps", type=_positive, metavar="N", help="stop after N batches")
+    until.add_argument("--seconds", type=_positive, metavar="S", help="stop after S seconds")
+
+    demo = command("demo", "make a small data set, serve it and train on it", "port", "workers")
+    demo.add_argument("--keep-serving", action="store_true", help="leave the service up until Ctrl-C")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = None
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs for both
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        arguments = _parser().parse_args(argv)
+        return _run(arguments)
+    except KeyboardInterrupt:
+        return 1 if arguments and arguments.command == "check" else 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from batchwell.errors import ConfigError, Error, RequestError
+    from batchwell_service.console import log_to_stderr
+
+    log_to_stderr(logging.INFO)
+    try:
+        if sys.platform == "win32" and arguments.command != "pull":
+            raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")
+        status: int = importlib.import_module(f"batchwell_service.commands.{arguments.command}").run(arguments)
+    except Error as error:
+        logging.getLogger("batchwell").error("%s", error)
+        return 2 if isinstance(error, ConfigError | RequestError) else 1
+    return status

@@ -1,0 +1,81 @@
+"""Logs and progress bars, both on stderr."""
+
+import logging
+import re
+import sys
+import time
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINE_INTERVAL = 5.0  # between lines of progress, where there is no terminal to draw on
+
+
+def plain(text: str) -> str:
+    """Text in which a file's name cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        try:
+            print(f"batchwell: {level}{plain(self.format(record))}", file=sys.stderr, flush=True)
+        except OSError:
+            return  # a closed log must not stop the service
+
+
+def log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("batchwell")
+    logger.handlers, logger.propagate = [_Lines()], False
+    logger.setLevel(level)
+
+
+class Bars:
+    """Shows one piece of long work at a time. Work that ends quickly shows nothing, and imports nothing."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._shown: tuple[Progress, TaskID] | None = None
+        self._what = ""
+
+    def __enter__(self) -> Self:
+        self._since = time.monotonic()
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        if self._shown:
+            self._shown[0].stop()
+            self._shown, self._what = None, ""
+
+    def update(self, what: str, done: int, total: int | None) -> None:
+        waited = time.monotonic() - self._since
+        if not sys.stderr.isatty():
+            if waited > _LINE_INTERVAL:
+                self._since = time.monotonic()
+                logging.getLogger("batchwell").info("%s: %s", what, f"{done / total:.0%}" if total else f"{done:,}")
+        elif waited > 0.3:
+            progress, task = self._shown or _start_bar()
+            if what != self._what:
+                progress.remove_task(task)
+                task = progress.add_task(plain(what), total=total, count="")
+            progress.update(task, completed=done, count=f"{done / total:.0%}" if total else f"{done:,}")
+            self._shown, self._what = (progress, task), what
+
+
+def _start_bar() -> "tuple[Progress, TaskID]":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[count]}"),
+    )
+    progress = Progress(
+        *columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
+    )
+    progress.start()
+    return progress, progress.add_task("", count="")

@@ -1,0 +1,165 @@
+"""The scheduler's driver: it carries jobs to the pool and their outcomes back. It knows nothing of HTTP."""
+
+import asyncio
+import logging
+import os
+import time
+
+from batchwell.errors import Error, RequestError, SampleError, ServiceError, Unavailable, from_wire, suggest
+from batchwell_service.arena import Arena, nameless_file
+from batchwell_service.config import Config
+from batchwell_service.jobs import Job, State
+from batchwell_service.pool import Death, Pool, Worker
+from batchwell_service.process import Inheritance
+from batchwell_service.scheduler import Scheduler
+from batchwell_service.streams import ServedStream
+from batchwell_workers import messages
+from batchwell_workers.index import Progress
+from batchwell_workers.messages import Build, Built, Failed, NeedSpace, Space
+from batchwell_workers.status import NO_SAMPLE
+
+log = logging.getLogger("batchwell")
+
+DEATHS_PER_SAMPLE = 3
+DEATHS_PER_BATCH = 10
+_SPACE_RETRY = 0.25  # a stalled socket sends no event when it has stalled for long enough to be cut
+
+
+class Engine:
+    def __init__(self, config: Config, progress: Progress) -> None:
+        self.config, server = config, config.server
+        self.streams: dict[str, ServedStream] = {}
+        self.scheduler = Scheduler(server.memory_bytes)
+        self.arena = Arena(server.memory_bytes)
+        self.frame_limit = messages.frame_limit(server.memory_bytes)
+        self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
+        self.stopping = asyncio.Event()
+        self.connections_reset = 0
+        self._index = nameless_file("index")
+        inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel)
+        self.pool = Pool(server.worker_count, server.timeout_seconds, inheritance, self, progress)
+        self._jobs: dict[Worker, Job] = {}
+        self._retry: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        plans = await self.pool.open(self.config.streams)
+        self.streams = {plan.name: ServedStream(plan) for plan in plans}
+        self.refusal = None
+
+    async def close(self) -> None:
+        self.refuse_all()
+        await self.pool.stop()
+        os.close(self._index)
+        os.close(self.arena.descriptor)
+
+    def refuse_all(self) -> None:
+        """Start nothing more, and wake every subscription to tell its trainer."""
+        self.refusal = Unavailable("the service is shutting down.", "shutting_down")
+        self.stopping.set()
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for accounts in self.scheduler.accounts.values():
+            for account in accounts:
+                account.wake()
+
+    def check_serving(self) -> None:
+        if self.refusal:
+            raise Unavailable(str(self.refusal), self.refusal.code)
+        if reason := self.pool.broken:
+            raise Unavailable(f"no worker can be started: {reason}", "no_workers")
+
+    def stream(self, name: str) -> ServedStream:
+        if name == "default" and name not in self.streams:
+            name = next(iter(self.streams)) if len(self.streams) == 1 else "train" if "train" in self.streams else name
+        if name not in self.streams:
+            raise RequestError(f"there is no stream {name!r:.130}. {suggest(name, self.streams)}", "not_found")
+        return self.streams[name]
+
+    def dispatch(self) -> None:
+        """Give idle workers what they should do next. Call it after every change of demand or space."""
+        while self.pool.idle and not self.refusal:
+            job = self.scheduler.next_job(len(self.pool.idle), time.monotonic())
+            if job is None:
+                if self.scheduler.short_of_space and not self._retry:
+                    self._retry = asyncio.get_running_loop().call_later(_SPACE_RETRY, self._dispatch_again)
+                return
+            worker, key = self.pool.idle.pop(), job.key
+            self._jobs[worker] = job
+            refused = self.streams[key.stream].refused()
+            worker.send(Build(key.stream, key.address, key.format, *(job.lease or (0, 0)), refused))
+
+    def _dispatch_again(self) -> None:
+        self._retry = None
+        self.dispatch()
+
+    def pool_changed(self) -> None:
+        if self.pool.broken:
+            self._wake_all()
+        self.dispatch()
+
+    def worker_said(self, worker: Worker, message: NeedSpace | Built | Failed) -> None:
+        job = self._jobs.get(worker)
+        if job is None:
+            return
+        if isinstance(message, NeedSpace):
+            fits = self.scheduler.resize(job, message.size, time.monotonic())
+            worker.send(Space(job.lease.offset if job.lease else None))
+            if fits:
+                return
+        else:
+            self._finish(job, message)
+        del self._jobs[worker]
+        self.pool.rest(worker)
+        self.dispatch()
+
+    def _finish(self, job: Job, message: Built | Failed) -> None:
+        stream = self.streams[job.key.stream]
+        if job.key.format != "fields":  # a description's probe is nobody's batch
+            for bad in message.bad:
+                stream.record_bad(bad)
+        if isinstance(message, Failed):
+            self._fail(job, from_wire(message.error))
+        elif message.bad and (error := stream.over_ceiling(message.bad[-1])):
+            self._fail(job, error)
+        else:
+            stream.batches_built += job.key.format != "fields"
+            self.scheduler.built(job, message.size, time.monotonic())
+
+    def _fail(self, job: Job, error: Error) -> None:
+        if isinstance(error, SampleError) and job.key.format != "fields":
+            self.streams[job.key.stream].record_bad(error.to_wire())
+        elif isinstance(error, ServiceError):
+            log.error("%s", error)
+        self.scheduler.fail(job, error, time.monotonic())
+
+    def worker_died(self, worker: Worker, death: Death) -> None:
+        if job := self._jobs.pop(worker, None):
+            assert job.state is State.BUILDING
+            job.deaths.append(death.sample)
+            if error := self._blame(job, death):
+                self._fail(job, error)
+            else:
+                self.scheduler.requeue(job, time.monotonic())
+        self.pool_changed()
+
+    def _blame(self, job: Job, death: Death) -> Error | None:
+        """The error that ends a job whose workers keep dying, or None while it is worth another try."""
+        stream, (epoch, offset) = self.streams[job.key.stream], job.key.address.position
+        stack = f"\n\nIn the worker:\n{death.stack}" if death.stack else ""
+        if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
+            error = SampleError(
+                f"stream {stream.name!r}, sample id {death.sample}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
+                f"last {death.how}. `batchwell check --inline` runs the stream under a debugger.{stack}",
+                "sample_timeout" if death.hung else "sample_crashed",
+                id=death.sample,
+            )
+            stream.refuse(death.sample, error)
+            return error
+        if len(job.deaths) >= (DEATHS_PER_SAMPLE if death.hung and death.sample == NO_SAMPLE else DEATHS_PER_BATCH):
+            return ServiceError(
+                f"stream {stream.name!r}: {len(job.deaths)} workers were lost on the batch at epoch {epoch}, offset "
+                f"{offset}, on no one sample; the last {death.how}.{stack}",
+                "worker_lost",
+            )
+        return None

@@ -1,0 +1,54 @@
+"""Who may ask: the token, and the checks that keep web pages away from a service on loopback."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from batchwell.errors import RequestError
+from batchwell_service.config import Server
+from batchwell_service.listener import is_loopback
+
+OPEN_PATHS = frozenset({"/healthz", "/readyz", "/"})
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode("utf-8", "surrogateescape")).digest()  # equal lengths give nothing away
+
+
+class Access:
+    def __init__(self, server: Server, token: str | None, on_loopback: bool) -> None:
+        self._token = _digest(token) if token else None
+        self._on_loopback = on_loopback
+        self._hosts = {_host_name(host) for host in [*server.allowed_hosts, server.host]}
+        self._origins = {origin.lower().rstrip("/") for origin in server.allowed_origins}
+
+    def check(self, path: str, headers: Mapping[str, str]) -> None:
+        host, origin = headers.get("Host", "").lower(), headers.get("Origin")
+        name = _host_name(host)
+        # A page can point its own name at 127.0.0.1, but it cannot change the Host that it sends.
+        if self._on_loopback and host and not (is_loopback(name) or name in self._hosts):
+            raise RequestError(
+                f"the Host {host!r:.100} is not this machine. Behind a proxy, list it in server.allowed_hosts.",
+                "forbidden",
+            )
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self._origins):
+            raise RequestError(
+                f"the Origin {origin!r:.100} is another site. To allow it, list it in server.allowed_origins.",
+                "forbidden",
+            )
+        if self._token and path not in OPEN_PATHS:
+            scheme, _, offered = headers.get("Authorization", "").partition(" ")
+            if not (hmac.compare_digest(_digest(offered.strip()), self._token) and scheme.lower() == "bearer"):
+                raise RequestError(
+                    f"the token is {'wrong' if offered else 'missing'}. Set BATCHWELL_TOKEN to the service's, or "
+                    "send `Authorization: Bearer TOKEN`.",
+                    "unauthorized",
+                )
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or host
+    except ValueError:
+        return host

@@ -1,0 +1,177 @@
+"""The routes that give batches: one at a time, as an HTTP stream, and over a websocket."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterator
+
+from aiohttp import WSMsgType, web
+
+from batchwell.address import Address, whole_number
+from batchwell.errors import ConfigError, Error, RequestError
+from batchwell.frame import pack_head
+from batchwell_service.engine import Engine
+from batchwell_service.http import query, sink
+from batchwell_service.http.query import MAX_CREDIT, Query
+from batchwell_service.http.readahead import ReadAhead
+from batchwell_service.http.sink import Sink
+from batchwell_service.streams import ServedStream
+from batchwell_service.subscription import Subscription
+
+WAIT_INTERVAL = 0.5
+MAX_TEXT_MESSAGE = 1024
+
+_CLOSE_TIME = 0.2  # for the peer's answer to a websocket's close, once the service is stopping
+_WAIT, _END = pack_head({"type": "wait"}), pack_head({"type": "end"})
+_FORMATS = {"frame": "application/octet-stream", "npz": "application/zip", "png": "image/png"}
+# nginx would otherwise buffer whatever it is offered, and so undo backpressure.
+_HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
+
+
+@contextlib.contextmanager
+def as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise RequestError(str(error)) from None
+
+
+class Credit:
+    """How many more batches a trainer will take. None is any number."""
+
+    def __init__(self, left: int | None = None) -> None:
+        self.left = left
+        self.error: Error | None = None
+
+    def add(self, message: str) -> None:
+        try:
+            amount = whole_number("credit", json.loads(message)["credit"], 0, MAX_CREDIT)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            form = f'{{"credit": n}}, with n from 0 to {MAX_CREDIT}'
+            self.error = RequestError(f"the message {message!r:.80} is not the text {form}.")
+            return
+        if self.left is not None:
+            self.left += amount
+            if self.left > MAX_CREDIT:
+                self.error = RequestError(f"the unused credit is {self.left}; the limit is {MAX_CREDIT}.")
+
+
+async def _pump(subscription: Subscription, out: Sink, credit: Credit) -> None:
+    """Send batches in order, and then `end` or an error."""
+    try:
+        while not subscription.finished():
+            if credit.error:
+                raise credit.error
+            if credit.left == 0:
+                await subscription.nap()
+            elif await subscription.ready(WAIT_INTERVAL):
+                credit.left = credit.left and credit.left - 1
+                await out.send_batch(subscription)
+            else:
+                await out.send(_WAIT)
+        last = _END
+    except Error as error:
+        last = pack_head({"type": "error", **error.to_wire()})
+    subscription.close()
+    await out.send(last)
+
+
+class BatchRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._read_ahead = ReadAhead(engine)
+
+    def _stream(self, request: web.Request) -> ServedStream:
+        self._engine.check_serving()
+        return self._engine.stream(request.match_info["name"])
+
+    async def one(self, request: web.Request) -> web.StreamResponse:
+        stream, step = self._stream(request), request.match_info.get("step")
+        with as_bad_request():
+            given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
+            format, series = given.one_of("format", _FORMATS) or "frame", given.series(stream)
+            address = Address(series, given.position(series, query.to_number("step", step) if step else None))
+            if not series.has_step(address.position.offset):
+                raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
+        with contextlib.ExitStack() as on_failure:
+            subscription = on_failure.enter_context(self._read_ahead.subscribe(stream, address, format))
+            subscription.finished()
+            while not await subscription.ready():
+                pass
+            response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS[format]})
+            response.content_length = len(subscription.pin())
+            await response.prepare(request)
+            await Sink(request, sink.bare).send_batch(subscription)
+            on_failure.pop_all()
+        self._read_ahead.rest(subscription, address, format)
+        return response
+
+    async def many(self, request: web.Request) -> web.StreamResponse:
+        stream = self._stream(request)
+        with as_bad_request():
+            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "format"))
+            given.one_of("format", ["frame"])
+            span = given.span(stream)
+        response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
+        is_chunked = request.version >= (1, 1)  # nginx speaks HTTP/1.0 to its upstream unless told otherwise
+        if not is_chunked:
+            response.force_close()
+        await response.prepare(request)
+        with Subscription(self._engine, stream, span) as subscription:
+            await _pump(subscription, Sink(request, sink.chunk if is_chunked else sink.bare), Credit())
+        return response
+
+    async def websocket(self, request: web.Request) -> web.StreamResponse:
+        stream = self._stream(request)
+        with as_bad_request():
+            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit"))
+            span, credit = given.span(stream), Credit(given.number("credit", MAX_CREDIT))
+        # No heartbeat: a trainer in a long step answers no ping. No automatic replies: one could land
+        # in the middle of a frame.
+        response = web.WebSocketResponse(
+            compress=False,
+            autoping=False,
+            autoclose=False,
+            max_msg_size=MAX_TEXT_MESSAGE + 1,
+            timeout=_CLOSE_TIME,
+        )
+        if not response.can_prepare(request):
+            raise RequestError(
+                "this route needs a websocket handshake. Behind nginx, pass on the Upgrade and Connection headers."
+            )
+        await response.prepare(request)
+        out = Sink(request, sink.binary_message)
+        with Subscription(self._engine, stream, span) as subscription:
+            pump = asyncio.create_task(self._pump_and_close(subscription, out, credit))
+            try:
+                await _listen(response, out, credit, subscription)
+            finally:
+                if out.lock.locked():
+                    out.cut()  # here and now: the frame's space is free as soon as this block ends
+                pump.cancel()
+        if out.said_close:
+            out.close()
+        await response.close()
+        return response
+
+    async def _pump_and_close(self, subscription: Subscription, out: Sink, credit: Credit) -> None:
+        """Closing the socket while credit is still arriving would reset it, and destroy frames not yet read."""
+        with contextlib.suppress(ConnectionError):
+            await _pump(subscription, out, credit)
+            await out.say_close()
+            await self._engine.stopping.wait()
+            await asyncio.sleep(_CLOSE_TIME)
+        out.close()
+
+
+async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, subscription: Subscription) -> None:
+    """Take credit and answer pings, until the trainer closes."""
+    async for message in websocket:
+        if message.type is WSMsgType.PING:
+            async with out.lock:
+                await websocket.pong(message.data)
+        elif message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+            was_stuck = credit.left == 0
+            credit.add(message.data if message.type is WSMsgType.TEXT else "(binary)")
+            if was_stuck or credit.error:
+                subscription.wake()

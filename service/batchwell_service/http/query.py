@@ -1,0 +1,79 @@
+"""A request's parameters. Every one is known, well-formed and in range, or the request is a 400."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from batchwell.address import MAX_POSITION, Position, Series, whole_number
+from batchwell.errors import ConfigError, StreamChanged, suggest
+from batchwell_service.streams import ServedStream
+from batchwell_service.subscription import Span
+
+MAX_CREDIT = 1_000_000
+
+ADDRESS = ("batch_size", "rank", "world_size", "seed", "shuffle", "last", "fingerprint")
+POSITION = ("epoch", "offset")
+SPAN = (*POSITION, "start_step", "steps", "epochs")
+
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def to_number(name: str, text: str, high: int = MAX_POSITION - 1) -> int:
+    return whole_number(name, int(text) if re.fullmatch(r"-?[0-9]{1,24}", text) else text, 0, high)
+
+
+class Query:
+    """Its methods raise ConfigError, which the router turns into a 400."""
+
+    def __init__(self, items: Iterable[tuple[str, str]], known: Collection[str]) -> None:
+        self._values: dict[str, str] = {}
+        for name, value in items:
+            if name not in known:
+                raise ConfigError(f"the parameter {name!r:.80} is unknown here. {suggest(name[:80], known)}")
+            if self._values.setdefault(name, value) != value:
+                raise ConfigError(f"the parameter {name!r} is given twice, with different values.")
+
+    def number(self, name: str, high: int = MAX_POSITION - 1) -> int | None:
+        return to_number(name, self._values[name], high) if name in self._values else None
+
+    def flag(self, name: str) -> bool | None:
+        text = self._values.get(name)
+        if text is not None and text.lower() not in _FLAGS:
+            raise ConfigError(f"{name} is {text!r:.80}; it must be true or false.")
+        return None if text is None else _FLAGS[text.lower()]
+
+    def one_of(self, name: str, values: Collection[str]) -> str | None:
+        text = self._values.get(name)
+        if text is not None and text not in values:
+            raise ConfigError(f"{name} is {text!r:.80}; it must be one of: {', '.join(values)}.")
+        return text
+
+    def series(self, stream: ServedStream) -> Series:
+        expected = self._values.get("fingerprint", stream.plan.fingerprint)
+        if expected != stream.plan.fingerprint:
+            raise StreamChanged(
+                f"stream {stream.name!r} has fingerprint {stream.plan.fingerprint}, not {expected!r:.80}: its data, "
+                "code or definition has changed. Serve the original, or start a new loader."
+            )
+        choices: dict[str, Any] = {"shuffle": self.flag("shuffle"), "last": self._values.get("last")}
+        for name in ("batch_size", "rank", "world_size", "seed"):
+            text = self._values.get(name)
+            choices[name] = int(text) if text and re.fullmatch(r"-?[0-9]{1,24}", text) else text
+        if choices["rank"] is None and choices["world_size"] not in (None, 1):
+            raise ConfigError("world_size is given without rank, so all ranks would get the same batches. Add rank.")
+        return stream.series({name: value for name, value in choices.items() if value is not None})
+
+    def position(self, series: Series, step: int | None = None) -> Position:
+        """That of `step` if there is one, else that of the epoch and offset parameters."""
+        epoch, offset = self.number("epoch"), self.number("offset")
+        if step is not None and (epoch, offset) != (None, None):
+            raise ConfigError("start_step contradicts epoch and offset. Give one or the other.")
+        position = Position(epoch or 0, offset or 0) if step is None else series.position_of(step)
+        series.check_position(position)
+        return position
+
+    def span(self, stream: ServedStream) -> Span:
+        series, steps, epochs = self.series(stream), self.number("steps"), self.number("epochs")
+        if steps is not None and epochs is not None:
+            raise ConfigError("steps contradicts epochs. Give one or the other.")
+        return Span(series, self.position(series, self.number("start_step")), steps, epochs)

@@ -1,0 +1,52 @@
+"""Reading ahead for trainers that GET one step after another."""
+
+import asyncio
+from collections import OrderedDict
+
+from batchwell.address import Address
+from batchwell_service.engine import Engine
+from batchwell_service.jobs import Key
+from batchwell_service.streams import ServedStream
+from batchwell_service.subscription import Span, Subscription
+
+MAX_READERS = 512
+FORGET_AFTER = 120.0
+
+
+class ReadAhead:
+    """Between two GETs a trainer's subscription rests here, under the batch that it would ask for next.
+
+    A first GET builds that batch alone, so looking at one batch costs one build.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._resting: OrderedDict[Key, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
+
+    def subscribe(self, stream: ServedStream, address: Address, format: str) -> Subscription:
+        key = Key(stream.name, address, format)
+        if key not in self._resting:
+            return Subscription(self._engine, stream, Span(*address, steps=1), format)
+        subscription, timer = self._resting.pop(key)
+        timer.cancel()
+        return subscription or Subscription(self._engine, stream, Span(*address), format)
+
+    def rest(self, subscription: Subscription, served: Address, format: str) -> None:
+        key = Key(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)
+        reads_ahead = not subscription.finished()
+        if not reads_ahead:
+            subscription.close()
+            if key in self._resting:
+                return
+        self._forget(key)
+        timer = asyncio.get_running_loop().call_later(FORGET_AFTER, self._forget, key)
+        self._resting[key] = (subscription if reads_ahead else None, timer)
+        if len(self._resting) > MAX_READERS:
+            self._forget(next(iter(self._resting)))
+
+    def _forget(self, key: Key) -> None:
+        if key in self._resting:
+            subscription, timer = self._resting.pop(key)
+            timer.cancel()
+            if subscription:
+                subscription.close()

@@ -1,0 +1,100 @@
+"""Writing a frame from the arena to a socket, with no copy, and knowing when the socket has let go of it.
+
+aiohttp's own writers copy a chunked body, and return while the transport still holds the memory.
+"""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from collections.abc import Callable
+
+from aiohttp import web
+
+from batchwell_service.subscription import Subscription
+
+_SLICE = 2 << 20  # a finished slice is what counts as progress
+_TLS_SLICE = 256 << 10  # encrypting copies, and those copies are outside the arena's bound
+_NORMAL_CLOSE = struct.pack("!BBH", 0x88, 2, 1000)
+
+Envelope = Callable[[int], tuple[bytes, bytes]]  # what goes before and after a payload of that size
+
+
+def bare(size: int) -> tuple[bytes, bytes]:
+    return b"", b""
+
+
+def chunk(size: int) -> tuple[bytes, bytes]:
+    return b"%x\r\n" % size, b"\r\n"
+
+
+def binary_message(size: int) -> tuple[bytes, bytes]:
+    if size < 126:
+        return bytes([0x82, size]), b""
+    return (struct.pack("!BBH", 0x82, 126, size) if size < 1 << 16 else struct.pack("!BBQ", 0x82, 127, size)), b""
+
+
+def cut(transport: asyncio.Transport) -> None:
+    """Close at once, and free what the kernel still holds for the peer."""
+    with contextlib.suppress(OSError, AttributeError):  # closed already
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    transport.abort()
+
+
+class Sink:
+    """For a response whose headers are sent."""
+
+    def __init__(self, request: web.Request, envelope: Envelope) -> None:
+        if request.transport is None or request.transport.is_closing():
+            raise ConnectionResetError
+        self._transport, self._writer, self._envelope = request.transport, request.writer, envelope
+        self._secure = self._transport.get_extra_info("sslcontext") is not None
+        self._is_cut = self.said_close = False
+        self.lock = asyncio.Lock()  # for whoever else writes to this connection
+        if not self._secure:
+            self._transport.set_write_buffer_limits(0, 0)  # so that a drain means an empty buffer
+
+    async def send_batch(self, subscription: Subscription) -> None:
+        subscription.on_reset = self.cut
+        await self.send(subscription.pin(), subscription.made_progress)
+        subscription.advance()
+
+    async def send(self, payload: bytes | memoryview, progressed: Callable[[], None] = lambda: None) -> None:
+        """However it ends, cancelled too, the transport holds no part of `payload` afterwards."""
+        before, after = self._envelope(len(payload))
+        step = _TLS_SLICE if self._secure else _SLICE
+        try:
+            async with self.lock:
+                for start in range(0, len(payload), step):
+                    self._check_open()
+                    end = start + step
+                    parts = (
+                        b"" if start else before,
+                        payload[start:end],
+                        b"" if end < len(payload) else after,
+                    )
+                    self._transport.writelines([b"".join(parts)] if self._secure else parts)
+                    await self._writer.drain()
+                    progressed()
+            self._check_open()  # after an abort, a drain returns as if the bytes had left
+        except BaseException:
+            self.cut()
+            raise
+
+    async def say_close(self) -> None:
+        """Begin a websocket's closing handshake."""
+        async with self.lock:
+            self._check_open()
+            self._transport.write(_NORMAL_CLOSE)
+            self.said_close = True
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def cut(self) -> None:
+        self._is_cut = True
+        cut(self._transport)
+
+    def _check_open(self) -> None:
+        if self._is_cut or self._transport.is_closing():
+            raise ConnectionResetError

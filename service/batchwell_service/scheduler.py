@@ -1,0 +1,239 @@
+"""Which batch is built next: once for all who want it, and fairly by worker time.
+
+It owns the jobs and, through the store, their space. It knows no workers, sockets or clock: its driver
+reports events and asks `next_job` whenever a worker is idle.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+
+from batchwell.errors import Error
+from batchwell_service.jobs import AWAITED, Account, Job, Key, State
+from batchwell_service.store import Store
+
+_FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
+_BRIEF = 0.02  # a build shorter than this keeps nobody waiting
+
+
+class Scheduler:
+    def __init__(self, memory: int) -> None:
+        self.store = Store(memory, self._evicted, self._cut)
+        self.jobs: dict[Key, Job] = {}
+        self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
+        self.short_of_space = False  # an awaited job does not fit; time alone may change that
+        self._hungry: dict[Account, None] = {}
+        self._building: dict[Job, None] = {}
+        self._clock = 0.0
+        self._cost: dict[str, float] = {}  # seconds a build
+        self._row_size: dict[tuple[str, str], float] = {}
+
+    # What a subscription does.
+
+    def open(self, account: Account, now: float) -> None:
+        account.active_at = now
+        self.accounts[account.stream][account] = None
+
+    def claim(self, account: Account, key: Key) -> Job:
+        """Promise `account` this batch after those it has already."""
+        job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
+        number = job.claims[account] = account.tail
+        account.jobs[number] = job
+        account.tail += 1
+        if job.state is State.READY:
+            self.store.keep(job)
+        elif job.state is State.WAITING:
+            heapq.heappush(account.unbuilt, number)
+        self._feed(account)
+        return job
+
+    def wait(self, account: Account) -> None:
+        """Its trainer wants its first batch now."""
+        account.waiting = True
+        self._feed(account)
+
+    def pin(self, account: Account, now: float) -> None:
+        """Its first batch, which is READY, goes onto its socket."""
+        account.waiting, account.active_at = False, now
+        self.store.pins[account] = account.jobs[account.head]
+
+    def take(self, account: Account, now: float) -> None:
+        """Its first batch has left."""
+        self.store.pins.pop(account, None)
+        self._unclaim(account, account.jobs.pop(account.head))
+        account.head += 1
+        account.active_at = now
+        account.takes.append(now)
+        self._feed(account)
+
+    def close(self, account: Account) -> None:
+        self.store.pins.pop(account, None)
+        self._hungry.pop(account, None)
+        self.accounts[account.stream].pop(account, None)
+        account.unbuilt.clear()
+        while account.jobs:
+            self._unclaim(account, account.jobs.popitem()[1])
+
+    # What the workers' driver does.
+
+    def next_job(self, idle: int, now: float) -> Job | None:
+        """The job for one of `idle` workers, with space for its likely size."""
+        self.short_of_space = False
+        passed: set[str] = set()
+        while candidates := [account for account in self._hungry if account.stream not in passed]:
+            account = min(candidates, key=lambda account: (account.spent, not account.waiting))
+            job = self._first_unbuilt(account)
+            if job is None:
+                del self._hungry[account]
+            elif idle == 1 and self._must_leave_a_worker(job, now):
+                passed.add(account.stream)
+            elif self._reserve(job, job.size or self._likely_size(job.key), now):
+                self._start(job, account, now)
+                return job
+            elif job.claims and job.need(now) == AWAITED:
+                self.short_of_space = True  # nothing overtakes it, or a large frame might never fit
+                return None
+            else:
+                self._hungry.pop(account, None)  # until its trainer moves
+        return None
+
+    def resize(self, job: Job, size: int, now: float) -> bool:
+        """The frame is larger than its space. If no other is to be had now, the job starts again later."""
+        self.store.release(job)
+        self._learn_size(job, size)
+        if job.claims and self._reserve(job, size, now):
+            return True
+        self.requeue(job, now)
+        return False
+
+    def built(self, job: Job, size: int, now: float) -> None:
+        assert job.lease
+        self._settle(job, now)
+        self._learn_size(job, size)
+        if size < job.lease.size * 0.75:  # less than that is not worth a hole in the arena
+            job.lease = self.store.allocator.shrink(job.lease, size)
+        job.state = State.READY
+        job.deaths.clear()
+        self.store.keep(job)
+        self._wake(job)
+
+    def fail(self, job: Job, error: Error, now: float) -> None:
+        self._settle(job, now)
+        self.store.release(job)
+        job.state, job.error = State.FAILED, error
+        del self.jobs[job.key]
+        self._wake(job)
+
+    def requeue(self, job: Job, now: float) -> None:
+        """No worker can write into the job's space any more."""
+        self._settle(job, now)
+        self.store.release(job)
+        self._evicted(job)
+        for account in job.claims:
+            self._feed(account)
+
+    # Jobs.
+
+    def _unclaim(self, account: Account, job: Job) -> None:
+        del job.claims[account]
+        if job.state is State.READY:
+            self.store.keep(job)
+        elif job.state is State.WAITING and not job.claims:
+            del self.jobs[job.key]
+
+    def _evicted(self, job: Job) -> None:
+        """Its claimants are not fed: rebuilding at once for a trainer that stands still would only thrash."""
+        job.state = State.WAITING
+        for account, number in job.claims.items():
+            if number not in account.unbuilt:
+                heapq.heappush(account.unbuilt, number)
+        if not job.claims:
+            del self.jobs[job.key]
+
+    def _cut(self, account: Account) -> None:
+        account.reset()
+        self.close(account)
+
+    def _wake(self, job: Job) -> None:
+        for account, number in job.claims.items():
+            if number == account.head:
+                account.wake()
+
+    def _first_unbuilt(self, account: Account) -> Job | None:
+        while account.unbuilt:
+            job = account.jobs.get(account.unbuilt[0])
+            if job and job.state is State.WAITING:
+                return job
+            heapq.heappop(account.unbuilt)
+        return None
+
+    # Space.
+
+    def _reserve(self, job: Job, size: int, now: float) -> bool:
+        if not size:
+            return True
+        lease = self.store.lease(size, job.need(now), now)
+        if lease and not job.claims:  # making room cut the only connection that wanted it
+            self.store.allocator.free(lease)
+            return False
+        job.lease = lease
+        return lease is not None
+
+    def _likely_size(self, key: Key) -> int:
+        """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
+        row_size = self._row_size.get((key.stream, key.format))
+        if not row_size:
+            return 0
+        size = int(row_size * _rows(key) * 1.01) + 128
+        grain = 1 << max(size.bit_length() - 6, 0)
+        return min(-(-size // grain) * grain, self.store.allocator.size // 2)
+
+    def _learn_size(self, job: Job, size: int) -> None:
+        job.size = size
+        if _rows(job.key) == job.key.address.series.batch_size:  # an epoch's last, short batch is mostly header
+            self._row_size[job.key.stream, job.key.format] = size / _rows(job.key)
+
+    # Fairness: start-time fair queueing between trainers.
+
+    def _feed(self, account: Account) -> None:
+        if account.unbuilt and account not in self._hungry:
+            account.spent = max(account.spent, self._clock)  # standing still earns no credit
+            self._hungry[account] = None
+
+    def _start(self, job: Job, payer: Account, now: float) -> None:
+        job.state, job.started = State.BUILDING, now
+        job.payer, job.charged = payer, self._cost.get(job.key.stream, _FIRST_COST)
+        self._clock = max(self._clock + job.charged / (len(self._hungry) + 1), payer.spent)
+        payer.spent += job.charged
+        self._building[job] = None
+
+    def _settle(self, job: Job, now: float) -> None:
+        if job.payer:
+            took, stream = now - job.started, job.key.stream
+            job.payer.spent += took - job.charged
+            job.payer = None
+            self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took
+            del self._building[job]
+
+    def _must_leave_a_worker(self, job: Job, now: float) -> bool:
+        """Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one."""
+        if len(self.accounts) < 2:
+            return False
+        stream = job.key.stream
+        running = Counter(other.key.stream for other in self._building)
+        if not running[stream]:
+            return False
+        own = [other for other in self._building if other.key.stream == stream]
+        if job.deaths and all(other.deaths for other in own):
+            return True  # a sample that hangs must not hold every worker
+        cost = max(self._cost.get(stream, float("inf")), now - own[0].started)
+        return cost > _BRIEF and any(
+            # At its present pace, it would empty its queue before that build is done.
+            len(account.takes) == account.takes.maxlen and now - account.takes[0] < min(cost, 10.0)
+            for other, accounts in self.accounts.items()
+            if not running[other] and self._cost.get(other, 0.0) * 4 < cost
+            for account in accounts
+        )
+
+
+def _rows(key: Key) -> int:
+    return len(key.address.series.rows(key.address.position.offset))

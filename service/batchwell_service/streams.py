@@ -1,0 +1,113 @@
+"""A stream as the service knows it: its plan, its counters and its bad samples."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from batchwell.address import Series
+from batchwell.errors import Error, SampleError
+from batchwell_workers.messages import Plan, Wire
+
+log = logging.getLogger("batchwell")
+
+MAX_LISTED = 1000
+RATE_WINDOW = 10.0
+_REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried again, since its cause may pass
+_MAX_LOGGED = 100
+
+
+class Rate:
+    """An amount per second, over the last RATE_WINDOW seconds."""
+
+    def __init__(self) -> None:
+        self._buckets: deque[list[float]] = deque(maxlen=int(RATE_WINDOW * 4) + 1)  # [start, amount]
+
+    def add(self, amount: int, now: float) -> None:
+        if not self._buckets or now - self._buckets[-1][0] >= 0.25:
+            self._buckets.append([now, 0])
+        self._buckets[-1][1] += amount
+
+    def per_second(self, now: float) -> float:
+        recent = [bucket for bucket in self._buckets if now - bucket[0] <= RATE_WINDOW]
+        return sum(amount for _, amount in recent) / max(now - recent[0][0], 1.0) if recent else 0.0
+
+
+class ServedStream:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.name, self.samples = plan, plan.name, plan.survey.samples
+        self.fields: dict[str, Any] | None = None
+        self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
+        self.rate = Rate()
+        self.bad_ids: set[int] = set()
+        self.bad_listed: list[Wire] = []
+        self._ceiling = plan.spec.bad_ceiling(self.samples)
+        self._refused: dict[int, tuple[float, Wire]] = {}
+
+    def series(self, choices: Mapping[str, Any]) -> Series:
+        """The stream's defaults under a trainer's choices."""
+        spec = self.plan.spec
+        series = Series(self.samples, spec.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
+        series.check()
+        return series
+
+    def describe(self) -> dict[str, Any]:
+        spec = self.plan.spec
+        return {
+            "name": self.name,
+            "samples": self.samples,
+            "batch_size": spec.batch_size,
+            "shuffle": spec.shuffle,
+            "seed": spec.seed,
+            "last": spec.last,
+            "on_error": spec.on_error,
+            "fingerprint": self.plan.fingerprint,
+            "fields": self.fields,
+            "classes": self.plan.survey.classes,
+            "notes": self.plan.survey.notes,
+        }
+
+    def count_served(self, rows: int, size: int) -> None:
+        self.batches_served += 1
+        self.samples_served += rows
+        self.bytes_served += size
+        self.rate.add(rows, time.monotonic())
+
+    def record_bad(self, error: Wire) -> None:
+        id = error.get("id")
+        if id is None or id in self.bad_ids or len(self.bad_ids) > max(self._ceiling, MAX_LISTED):
+            return
+        self.bad_ids.add(id)
+        if len(self.bad_listed) < MAX_LISTED:
+            listed = {
+                "id": id,
+                "file": error.get("file"),
+                "code": error["code"],
+                "message": error["message"][:4000],
+            }
+            self.bad_listed.append(listed)
+        if len(self.bad_ids) <= _MAX_LOGGED:
+            log.warning("%s", error["message"].partition("\n")[0])
+
+    def over_ceiling(self, last: Wire) -> Error | None:
+        if len(self.bad_ids) <= self._ceiling:
+            return None
+        return SampleError(
+            f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self._ceiling}, so "
+            f"it skips no more. See /v1/streams/{self.name}/errors, then mend them or raise max_bad. "
+            f"The last: {last['message']}",
+            "too_many_bad_samples",
+            id=last.get("id"),
+            file=last.get("file"),
+        )
+
+    def refuse(self, id: int, error: Error) -> None:
+        """Spare the workers a sample that has killed several."""
+        self._refused[id] = (time.monotonic() + _REFUSE_FOR, error.to_wire())
+
+    def refused(self) -> dict[int, Wire]:
+        if not self._refused:
+            return {}
+        self._refused = {id: entry for id, entry in self._refused.items() if entry[0] > time.monotonic()}
+        return {id: error for id, (_, error) in self._refused.items()}

@@ -1,0 +1,155 @@
+"""One trainer's bounded queue of promised batches, in order."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+from batchwell.address import MAX_POSITION, Address, Position, Series
+from batchwell.errors import ConfigError, Error
+from batchwell_service.engine import Engine
+from batchwell_service.jobs import Account, Job, Key, State
+from batchwell_service.streams import ServedStream
+
+_PROBED_SAMPLES = 8
+
+
+class Span(NamedTuple):
+    """Where a subscription starts and when it stops."""
+
+    series: Series
+    start: Position
+    steps: int | None = None
+    epochs: int | None = None
+
+    def addresses(self) -> Iterator[Address]:
+        series, position, count = self.series, self.start, 0
+        end = None if self.epochs is None else position.epoch + self.epochs
+        if not series.has_step(position.offset):
+            position = Position(position.epoch + 1, 0)
+        while count != self.steps and (end is None or position.epoch < end):
+            if position.epoch * series.samples + position.offset >= MAX_POSITION:
+                return
+            yield Address(series, position)
+            position, count = series.after(position), count + 1
+
+
+class Subscription:
+    """Used as: `ready` until it is true, `pin`, send the bytes, `advance`; and in the end `close`.
+
+    A batch is promised only when the queue has room, and only promised batches are built.
+    """
+
+    def __init__(self, engine: Engine, stream: ServedStream, span: Span, format: str = "frame", copy: int = 0) -> None:
+        self._engine, self._scheduler, self.stream = engine, engine.scheduler, stream
+        self._keys = (Key(stream.name, address, format, copy) for address in span.addresses())
+        self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
+        self._head: Job | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._closed = False
+        self.depth = self._queue.maxsize  # promised batches, the one being sent among them
+        self.on_reset: Callable[[], None] = lambda: None
+        self._account = Account(stream.name, self._queue.maxsize, self.wake, self._reset)
+        self._scheduler.open(self._account, time.monotonic())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def finished(self) -> bool:
+        """Fill the queue, and say whether it has stayed empty."""
+        while not self._closed and self._queue.qsize() + bool(self._head) < self.depth:
+            if (key := next(self._keys, None)) is None:
+                break
+            self._queue.put_nowait(self._scheduler.claim(self._account, key))
+        if self._head is None and not self._queue.empty():
+            self._head = self._queue.get_nowait()
+        return self._head is None
+
+    async def ready(self, timeout: float | None = None) -> bool:
+        """Whether the next batch has come within `timeout`. Raises its error. Cancelling changes nothing."""
+        self._engine.check_serving()
+        job = self._head
+        assert job and not self._closed
+        self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
+        self._engine.dispatch()
+        if job.state not in (State.READY, State.FAILED):
+            await self.nap(timeout)
+        if job.error:
+            raise job.error.with_traceback(None)
+        return job.state is State.READY
+
+    async def nap(self, timeout: float | None = None) -> None:
+        """Until `wake`. Raises if the service has stopped serving."""
+        self._engine.check_serving()
+        self._engine.dispatch()
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(timeout, self.wake) if timeout else None
+        try:
+            await self._waiter
+        finally:
+            if timer:
+                timer.cancel()
+        self._engine.check_serving()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def pin(self) -> memoryview:
+        """The ready batch's bytes. They hold until `advance`, `close` or a call of `on_reset`."""
+        assert self._head and self._head.lease
+        self._scheduler.pin(self._account, time.monotonic())
+        return self._engine.arena.view(self._head.lease.offset, self._head.size)
+
+    def made_progress(self) -> None:
+        self._account.active_at = time.monotonic()
+
+    def advance(self) -> None:
+        """The pinned batch has been sent."""
+        job, self._head = self._head, None
+        assert job
+        if not self._closed:
+            self._scheduler.take(self._account, time.monotonic())
+            series, position = job.key.address
+            self.stream.count_served(len(series.rows(position.offset)), job.size)
+            self.finished()
+            self._engine.dispatch()
+
+    def close(self) -> None:
+        self._closed = True
+        self._scheduler.close(self._account)
+        self._engine.dispatch()
+
+    def _reset(self) -> None:
+        self._closed = True
+        self._engine.connections_reset += 1
+        self.on_reset()
+
+
+async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
+    """A copy of one batch's bytes, for the service's own use."""
+    with Subscription(engine, stream, Span(*address, steps=1), format, copy) as subscription:
+        subscription.finished()
+        while not await subscription.ready():
+            pass
+        return bytes(subscription.pin())
+
+
+async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
+    """A stream's fields, from the first of its first few samples that can be made."""
+    series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
+    for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
+        try:
+            stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
+            break
+        except ConfigError:
+            raise
+        except Error as error:
+            if error.code != "sample_failed":
+                break
+    return stream.fields or {}

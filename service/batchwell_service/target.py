@@ -1,0 +1,91 @@
+"""From a TARGET to a config's tables: a .toml file is read, and for data or a dataset they are inferred."""
+
+import codecs
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from batchwell.errors import ConfigError, printable, suggest
+from batchwell_service.config import Document
+from batchwell_workers import layout
+
+MAX_CONFIG = 16 << 20
+
+_TRAIN_OPS = [{"op": "random_resized_crop", "size": 224}, {"op": "flip"}]
+_HELD_OUT_OPS = [{"op": "resize", "size": 256}, {"op": "center_crop", "size": 224}]
+_HINTS = {
+    "[“”‘’]": 'Use straight quotes ("), not curly ones.',
+    r'"[^"]*\\[^"]*"': "In double quotes a backslash is an escape: write paths with /, or in single quotes.",
+    r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+    r"^\s*[\w.]+\s*:": "Write key = value, not key: value.",
+    r"\{[^}]*$": "A { } table must close on the line where it opens.",
+    r"=\s*\d+,\d": "Write numbers with a decimal point and no comma.",
+    r"=\s*(?!true|false)(\d+\s*)?[A-Za-z./~]": "Text needs quotes.",
+    "[\u00a0\u200b\u202f\ufeff]": "It holds an invisible or non-breaking space; type it again.",
+}
+
+
+def read_target(target: str) -> Document:
+    path = Path(os.path.abspath(os.path.expanduser(target)))
+    if printable(str(path)) != str(path):
+        raise ConfigError(f"the path {printable(str(path))} is not valid UTF-8. Rename it, or link to it.")
+    if not target or not os.path.exists(path):
+        if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", target):
+            return _inferred({"default": {"source": {"type": "dataset", "call": target}}})
+        raise ConfigError(f"{target!r} does not exist. {_nearby(path)}")
+    if path.is_file() and layout.suffix(path.name) == ".toml":
+        return Document(_read_toml(path, target), path.parent, target)
+    if layout.suffix(path.name) == ".py":
+        raise ConfigError(f"name the dataset in that file too, as in {target}:MyDataset.")
+    parts = layout.splits(path) if path.is_dir() else []
+    return _inferred({part.name.lower(): _stream(part) for part in parts} or {"default": _stream(path)})
+
+
+def _inferred(streams: dict[str, Any]) -> Document:
+    return Document({"streams": streams}, Path.cwd(), "")
+
+
+def _stream(path: Path) -> dict[str, Any]:
+    kind, held_out = layout.infer_type(path), path.name.lower() in layout.HELD_OUT_NAMES
+    ops = [] if kind != "images" else _HELD_OUT_OPS if held_out else _TRAIN_OPS
+    return {"source": {"type": kind, "path": str(path)}, "ops": ops, "shuffle": not held_out}
+
+
+def _nearby(path: Path) -> str:
+    general = "Give a .toml config, a data path, or file.py:name."
+    try:
+        hint = suggest(path.name, os.listdir(path.parent))
+    except OSError:
+        return general
+    return hint if hint.endswith("?") else general
+
+
+def _read_toml(path: Path, name: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_CONFIG + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror}.") from None
+    if len(data) > MAX_CONFIG:
+        raise ConfigError(f"{name} is larger than a config's limit of {MAX_CONFIG} bytes.")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{name} is not UTF-8 text; perhaps it is UTF-16. Save the file as UTF-8.")
+    lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))
+    try:
+        return tomllib.loads("\n".join(lines))
+    except RecursionError:
+        raise ConfigError(f"{name} is nested too deeply to be a config.") from None
+    except ValueError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line_text = lines[int(at[1]) - 1] if at else next((line for line in reversed(lines) if line.strip()), "")
+        hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, line_text[:2000])), "")
+        raise ConfigError(
+            f"{name} is not valid TOML: {error}.\n    {line_text.strip()[:200]}\n{hint}".rstrip()
+        ) from None

@@ -1,0 +1,1 @@
+"""What runs in a worker: order, sources, ops and collation. No asyncio and no HTTP."""

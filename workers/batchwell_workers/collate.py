@@ -1,0 +1,116 @@
+"""From samples to a batch's fields."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwell.errors import ConfigError, SampleError, printable
+from batchwell.frame import DTYPE_NAMES, Array
+from batchwell_workers import tree
+from batchwell_workers.columns import Column, Field, Ragged, Stack, Values, Whole, rows_of
+
+_INT64 = range(-(2**63), 2**63)
+
+
+class Collated(NamedTuple):
+    structure: Any
+    fields: dict[str, Field]
+
+
+class Row(NamedTuple):
+    """One sample, flat. A leaf is an array, a Python number or a value."""
+
+    structure: Any
+    leaves: dict[str, Any]
+
+
+def to_row(sample: Any, ragged: Collection[str]) -> Row:
+    structure, leaves = tree.flatten(sample, lambda name, node: name in ragged)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, str):
+            leaves[name] = printable(leaf)
+        elif not (tree.is_value(leaf) or type(leaf) is float or (type(leaf) is int and leaf in _INT64)):
+            leaves[name] = tree.to_array(leaf, name)
+    return Row(structure, leaves)
+
+
+def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> Collated:
+    first = rows[0]
+    for id, row in zip(ids, rows, strict=True):
+        if row.structure != first.structure:
+            odd = sorted(row.leaves.keys() ^ first.leaves.keys())
+            raise _unequal(
+                f"samples {ids[0]} and {id} differ in structure{f': only one has {odd[0]!r}' if odd else ''}. "
+                "Give every sample the same fields. A list of varying length must be named in the stream's `ragged`"
+            )
+    _check_ragged(ragged, first.leaves)
+    fields = {name: _field(name, [row.leaves[name] for row in rows], ids, name in ragged) for name in first.leaves}
+    return Collated(first.structure, fields)
+
+
+def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Field:
+    values = [tree.is_value(leaf) for leaf in leaves]
+    if all(values):
+        return Values(leaves)
+    if any(values):
+        value, number = values.index(True), values.index(False)
+        raise _unequal(
+            f"field {name!r} is {leaves[value]!r:.40} in sample {ids[value]} but a number or an array in sample "
+            f"{ids[number]}. Give it one kind, with NaN or an empty ragged array for what is missing"
+        )
+    if not ragged and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return Whole(np.array(leaves))
+    arrays: list[Array] = [np.asarray(leaf) for leaf in leaves]
+    # `np.array([])` and a bare 0 have a dtype only by default, so they take that of the other rows.
+    typed = [at for at, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and leaf.size] or [0]
+    dtype = arrays[typed[0]].dtype
+    for at, array in enumerate(arrays):
+        if array.dtype != dtype and array.size:
+            if isinstance(leaves[at], np.ndarray) or np.result_type(dtype, leaves[at]) != dtype:
+                raise _unequal(
+                    f"field {name!r} is {DTYPE_NAMES[dtype]} in sample {ids[typed[0]]} but "
+                    f"{DTYPE_NAMES[array.dtype]} in sample {ids[at]}. Give it one dtype, or add a `cast` op"
+                )
+            arrays[at] = np.array(leaves[at], dtype)
+    if ragged:
+        return Ragged(arrays, dtype)
+    for at, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            raise _unequal(
+                f"field {name!r} has shape {arrays[0].shape} in sample {ids[0]} but {array.shape} in sample "
+                f'{ids[at]}. Resize, crop or pad it to one size, or set ragged = ["{name}"] on the stream'
+            )
+    return Stack([array.astype(dtype, copy=False) for array in arrays])
+
+
+def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
+    """The fields of what is a batch already: a source's columns, or the result of a user's `collate`."""
+
+    def is_leaf(name: str, node: Any) -> bool:
+        return name in ragged or (len(node) > 0 and all(tree.is_value(item) for item in node))
+
+    structure, leaves = tree.flatten(batch, is_leaf)
+    _check_ragged(ragged, leaves)
+    fields: dict[str, Field] = {}
+    for name, leaf in leaves.items():
+        if tree.is_value(leaf):
+            leaf = [leaf] * len(ids)
+        elif name in ragged and isinstance(leaf, Column | np.ndarray):
+            leaf = list(rows_of(leaf))
+        if isinstance(leaf, list | tuple):
+            rows = [to_row({name: item}, [name]).leaves[name] for item in leaf]
+            fields[name] = _field(name, rows, ids if len(ids) == len(rows) else range(len(rows)), name in ragged)
+        else:
+            fields[name] = leaf if isinstance(leaf, Field) else Whole(tree.to_array(leaf, name))
+    return Collated(structure, fields)
+
+
+def _check_ragged(ragged: Collection[str], leaves: Mapping[str, Any]) -> None:
+    for name in ragged:
+        if name not in leaves:
+            raise ConfigError(f"ragged: {tree.missing_field(name, leaves)}")
+
+
+def _unequal(message: str) -> SampleError:
+    return SampleError(f"{message}.", "collate_failed")

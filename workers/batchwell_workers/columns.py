@@ -1,0 +1,79 @@
+"""A batch's fields before they are written. Each knows its size, and copies itself once, into the frame."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell.frame import Array
+
+
+class Column(ABC):
+    """Rows of one shape. `shape` counts the rows too."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def write(self, out: Array) -> None:
+        """Fill `out`, which has this dtype and shape."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        out = np.empty(self.shape, self.dtype)
+        self.write(out)
+        return out
+
+
+class Stack(Column):
+    def __init__(self, rows: Sequence[Array]) -> None:
+        self._rows = rows
+        self.dtype, self.shape = rows[0].dtype, (len(rows), *rows[0].shape)
+
+    def write(self, out: Array) -> None:
+        for at, row in enumerate(self._rows):
+            out[at] = row
+
+
+class Whole(Column):
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.dtype, self.shape = array.dtype, array.shape
+
+    def write(self, out: Array) -> None:
+        out[...] = self._array
+
+
+class Ragged:
+    """Rows that keep their own shapes."""
+
+    def __init__(self, rows: Sequence[Array], dtype: np.dtype[Any]) -> None:
+        self.rows, self.dtype = rows, dtype
+        self.nbytes = sum(row.size for row in rows) * dtype.itemsize
+
+    def write(self, out: Array) -> None:
+        """Fill the flat array `out`."""
+        at = 0
+        for row in self.rows:
+            if row.size:
+                out[at : at + row.size].reshape(row.shape)[...] = row
+                at += row.size
+
+
+class Values:
+    """Text, bytes and None, which travel in the header."""
+
+    def __init__(self, rows: list[Any]) -> None:
+        self.rows = rows
+
+
+Field = Column | Ragged | Values
+
+
+def rows_of(field: Field | Array) -> Sequence[Any] | Array:
+    return field.rows if isinstance(field, Ragged | Values) else np.asarray(field)

@@ -1,0 +1,41 @@
+"""What a source or an op may ask of its surroundings while it is being set up."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from batchwell.errors import ConfigError
+from batchwell_workers.usercode import Library, UserFunction
+
+
+class Context:
+    """One stream's view of a worker. It remembers the user code that was asked for."""
+
+    def __init__(self, library: Library, deterministic: bool = False) -> None:
+        self._library = library
+        self.deterministic = deterministic
+        self.code: list[str] = []
+
+    def path(self, text: str) -> Path:
+        """An existing file or folder, named as the config names it."""
+        if not text.strip() or "\0" in text:
+            raise ConfigError(f"path is {text!r}; it must name a file or a folder.")
+        path = self.locate(text)
+        try:
+            path.stat()
+        except OSError as error:
+            hint = "" if Path(text).is_absolute() else f" A relative path starts at {self._library.root}."
+            hint += " Write / between folders." if "\\" in text else ""
+            raise ConfigError(f"cannot open path {text!r}: {error.strerror}.{hint}") from None
+        return path
+
+    def locate(self, text: str) -> Path:
+        return self._library.root / Path(text).expanduser()
+
+    def resolve(self, call: str) -> Any:
+        target, identity = self._library.resolve(call)
+        self.code.append(identity)
+        return target
+
+    def function(self, call: str, args: Mapping[str, Any], arity: int) -> UserFunction:
+        return UserFunction(call, self.resolve(call), args, arity)

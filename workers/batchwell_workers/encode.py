@@ -1,0 +1,113 @@
+"""A built batch as the bytes that were asked for. Their size is known before any is written."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwell import frame
+from batchwell.errors import RequestError
+from batchwell.frame import Array
+from batchwell_workers.columns import Column, Ragged, Values, rows_of
+from batchwell_workers.params import show_size
+from batchwell_workers.stream import Batch
+
+
+class Encoded(NamedTuple):
+    size: int
+    write: Callable[[Array], None]  # fills `size` bytes
+
+
+def encode(batch: Batch, format: str) -> Encoded:
+    if format == "frame":
+        return _frame(batch)
+    data = np.frombuffer(_FILE_FORMATS[format](batch), np.uint8)
+    return Encoded(data.size, lambda out: np.copyto(out, data))
+
+
+def _frame(batch: Batch) -> Encoded:
+    arrays: list[dict[str, Any]] = []
+    placed: list[tuple[int, Column | Ragged]] = []
+    values, end = {}, 0
+    for name, field in batch.fields.items():
+        if isinstance(field, Values):
+            values[name] = field.rows
+            continue
+        offset = frame.align(end) if field.nbytes else 0
+        shape = {"shape": field.shape} if isinstance(field, Column) else {"shapes": [r.shape for r in field.rows]}
+        arrays.append({"name": name, "dtype": frame.DTYPE_NAMES[field.dtype], **shape, "offset": offset})
+        if field.nbytes:
+            placed.append((offset, field))
+            end = offset + field.nbytes
+    head = frame.pack_head({**batch.header, "arrays": arrays, "values": values, "structure": batch.structure}, end)
+    if len(head) > frame.MAX_HEADER:
+        raise RequestError(
+            f"this batch's text and bytes make a header of {show_size(len(head))}; the limit is "
+            f"{show_size(frame.MAX_HEADER)}. Use a smaller batch_size, or send bytes as ragged uint8 arrays.",
+            "frame_too_large",
+        )
+
+    def write(out: Array) -> None:
+        out[: len(head)] = np.frombuffer(head, np.uint8)
+        body, written = out[len(head) :], 0
+        for offset, field in placed:
+            body[written:offset] = 0  # the space has held other batches
+            written = offset + field.nbytes
+            flat = body[offset:written].view(field.dtype)
+            field.write(flat.reshape(field.shape) if isinstance(field, Column) else flat)
+
+    return Encoded(len(head) + end, write)
+
+
+def _npz(batch: Batch) -> bytes:
+    members: dict[str, Array] = {}
+    for name, field in batch.fields.items():
+        rows = rows_of(field)
+        if isinstance(field, Column):
+            members[name] = np.asarray(rows)
+        elif isinstance(field, Ragged):
+            members |= {f"{name}/{at}": row.astype(field.dtype, copy=False) for at, row in enumerate(rows)}
+        elif any(isinstance(row, bytes) for row in rows):  # NumPy's own byte strings lose trailing zeros
+            encoded = (row.encode() if isinstance(row, str) else row or b"" for row in rows)
+            members |= {f"{name}/{at}": np.frombuffer(row, np.uint8) for at, row in enumerate(encoded)}
+        else:
+            members[name] = np.array([row or "" for row in rows], np.str_)
+    for name in ("ids", "valid", "step", "epoch", "offset"):
+        members[f"batchwell/{name}" if name in members else name] = np.array(batch.header[name])
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in members.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:  # no clock in it
+                plain = frame.widen_bfloat16(array) if array.dtype == frame.BFLOAT16 else array
+                np.save(member, plain, allow_pickle=False)
+    return file.getvalue()
+
+
+def _png(batch: Batch) -> bytes:
+    from batchwell_workers.sheet import contact_sheet  # fonts and drawing are for the few who ask
+
+    return contact_sheet(batch)
+
+
+def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
+    """Each field's dtype and the shape of one row."""
+    fields: dict[str, dict[str, Any]] = {}
+    for name, field in batch.fields.items():
+        if isinstance(field, Values):
+            fields[name] = {"dtype": "bytes" if isinstance(field.rows[0], bytes) else "text", "shape": []}
+        elif isinstance(field, Ragged):
+            shape = [None] * field.rows[0].ndim
+            fields[name] = {"dtype": frame.DTYPE_NAMES[field.dtype], "shape": shape, "ragged": True}
+        else:
+            fields[name] = {"dtype": frame.DTYPE_NAMES[field.dtype], "shape": list(field.shape[1:])}
+    return fields
+
+
+_FILE_FORMATS: dict[str, Callable[[Batch], bytes]] = {
+    "npz": _npz,
+    "png": _png,
+    "fields": lambda batch: json.dumps(describe_fields(batch)).encode(),
+}

@@ -1,0 +1,45 @@
+"""What an exception in a sample means: a bad sample, or a failure that may pass."""
+
+import errno
+import socket
+import urllib.error
+
+from batchwell.errors import ConfigError, Error, SampleError
+from batchwell_workers.usercode import describe_failure
+
+PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try of a failure that may pass
+
+_LASTING = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
+_PASSING = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether the same sample might succeed later or elsewhere. Replacing it would make batches differ."""
+    for _ in range(16):  # libraries wrap the network's errors in their own
+        if error is None:
+            break
+        if isinstance(error, urllib.error.HTTPError):
+            return error.code in (408, 429) or error.code >= 500
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return status in (408, 429) or status >= 500
+        if isinstance(error, _PASSING) or (isinstance(error, OSError) and error.errno not in _LASTING):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def name_sample(stream: str, id: int, file: str | None) -> str:
+    return f"stream {stream!r}, sample id {id}" + (f" ({file})" if file else "")
+
+
+def explain(error: BaseException, stream: str, id: int, file: str | None, stage: str) -> Error:
+    sample = name_sample(stream, id, file)
+    if isinstance(error, ConfigError):
+        return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
+    if isinstance(error, Error):
+        return type(error)(f"{sample}: {error}", error.code, id=id, file=error.file or file)
+    if may_pass(error):
+        message = f"{sample}: {stage} failed {len(PAUSES) + 1} times, last with {describe_failure(error)}"
+        return SampleError(message, "read_failed", id=id, file=file)
+    return SampleError(f"{sample}: {stage} failed with {describe_failure(error)}", id=id, file=file)

@@ -1,0 +1,141 @@
+"""Listing data files, and reading them only while they are the files that were listed."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from batchwell.errors import ConfigError, StreamChanged
+from batchwell_workers.index import IndexBuilder
+
+T = TypeVar("T")
+
+MAX_FOLDER_DEPTH = 64
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "$recycle.bin"}
+_PIECE = 4096
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without hidden files and what operating systems leave behind."""
+    try:
+        with os.scandir(folder) as listing:
+            return sorted((entry for entry in listing if not is_clutter(entry.name)), key=lambda entry: entry.name)
+    except OSError as error:
+        raise ConfigError(f"cannot list {folder}: {error.strerror}.") from None
+
+
+def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    """Each folder under `root` as a relative prefix, with its files. Links are followed, but not in a circle."""
+    pending: list[tuple[str, frozenset[tuple[int, int]]]] = [("", frozenset())]
+    while pending:
+        prefix, above = pending.pop()
+        status = os.stat(root / prefix)
+        if (identity := (status.st_dev, status.st_ino)) in above:
+            continue
+        if len(above) > MAX_FOLDER_DEPTH:
+            raise ConfigError(f"{root / prefix} lies more than {MAX_FOLDER_DEPTH} folders deep.")
+        files = []
+        for entry in entries(root / prefix):
+            if entry.is_dir():
+                pending.append((f"{prefix}{entry.name}/", above | {identity}))
+            else:
+                files.append(entry)
+        yield prefix, files
+
+
+def stamp_of(file: os.DirEntry[str] | Path) -> Stamp:
+    try:
+        if not file.is_file():
+            raise ConfigError(f"{os.fspath(file)} is a broken link or not a plain file. Mend it or remove it.")
+        return Stamp.of(file.stat())
+    except OSError as error:
+        raise ConfigError(f"cannot read {os.fspath(file)}: {error.strerror}.") from None
+
+
+def changed(path: str | bytes | Path, how: str = "has changed") -> StreamChanged:
+    name = os.fsdecode(path)
+    return StreamChanged(
+        f"{name} {how} since the service started, so its batches would no longer be the same. "
+        "Restart the service to serve the data as it is now.",
+        "source_changed",
+        file=name,
+    )
+
+
+def open_listed(path: str | bytes | Path) -> int:
+    try:
+        return os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        raise changed(path, "has been removed") from None
+
+
+def check_unchanged(descriptor: int, path: str | bytes | Path, stamp: Stamp) -> None:
+    """Call it after reading: only then does it vouch for what was read."""
+    if Stamp.of(os.fstat(descriptor)) != stamp:
+        raise changed(path)
+
+
+def read_listed(path: str | bytes | Path, stamp: Stamp) -> bytes:
+    descriptor = open_listed(path)
+    try:
+        data = os.read(descriptor, stamp.size)
+        while len(data) < stamp.size and (more := os.read(descriptor, stamp.size - len(data))):
+            data += more
+        check_unchanged(descriptor, path, stamp)
+    finally:
+        os.close(descriptor)
+    return data
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` places spread evenly over range(count), both ends included."""
+    return list(range(count)) if count <= most else [at * (count - 1) // (most - 1) for at in range(most)]
+
+
+def cover_bytes(index: IndexBuilder, path: str | bytes | Path, size: int, pieces: int) -> None:
+    """Put a fixed sample of a file's bytes into the fingerprint."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for piece in spread(-(-size // _PIECE), pieces):
+                index.cover(os.pread(file.fileno(), _PIECE, piece * _PIECE))
+    except OSError as error:
+        raise ConfigError(f"cannot read {os.fsdecode(path)}: {error.strerror}.") from None
+
+
+def cover_files(index: IndexBuilder, paths: Sequence[Path]) -> None:
+    """Put the sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
+    sizes = [stamp_of(path).size for path in paths]
+    index.cover(repr(sizes))
+    covered = spread(len(paths), 32)
+    for at in covered:
+        cover_bytes(index, paths[at], sizes[at], 512 // len(covered))
+
+
+def counted(index: IndexBuilder, what: str, items: Sequence[T]) -> Iterator[T]:
+    for done, item in enumerate(items):
+        index.progress(f"{what} {len(items)} files", done, len(items))
+        yield item
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key under which part2 comes before part10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """A few of many names, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

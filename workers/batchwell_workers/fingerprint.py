@@ -1,0 +1,47 @@
+"""A stream's fingerprint. Saved states hold it, so what goes in may never change for an existing config."""
+
+import json
+import os
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from batchwell_workers.order import ORDER_VERSION
+from batchwell_workers.params import chosen
+from batchwell_workers.spec import StreamSpec
+
+# A trainer may override the first four; the rest enter in another form, or change no byte.
+_STREAM_KEYS_LEFT_OUT = ("batch_size", "shuffle", "seed", "last", "source", "ops", "collate", "max_bad")
+_STEP_KEYS_LEFT_OUT = ("path", "call", "unpack")  # the index and the code's digest stand for the first two
+
+
+def fingerprint(name: str, spec: StreamSpec, steps: Sequence[msgspec.Struct], code: list[str], index: bytes) -> str:
+    """`steps` are the parameters of the source and then of each op."""
+    kinds = [spec.source["type"], *(table["op"] for table in spec.ops)]
+    definition = {
+        "order": ORDER_VERSION,
+        "name": name,  # it keys the draws
+        "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
+        "steps": [
+            [
+                kind,
+                {key: _portable(value) for key, value in chosen(step).items() if key not in _STEP_KEYS_LEFT_OUT},
+            ]
+            for kind, step in zip(kinds, steps, strict=True)
+        ],
+        "code": code,
+    }
+    return blake2b(json.dumps(definition, sort_keys=True, default=str).encode() + index, digest_size=12).hexdigest()
+
+
+def _portable(value: Any) -> Any:
+    """Without the absolute paths in `args`, which differ between replicas."""
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item) for item in value]
+    if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+        return os.path.basename(value.rstrip("/"))
+    return value

@@ -1,0 +1,31 @@
+"""Dying with the service, however it ends, and taking along whatever user code has started."""
+
+import fcntl
+import os
+import select
+import signal
+import threading
+
+
+def hold(descriptor: int) -> None:
+    """Kill this process group once the pipe's other end, which only the service has, is closed."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel sends the signal, so it works while the GIL is held or the process is stopped.
+        fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+        poller = select.poll()
+        poller.register(descriptor)
+        if any(event & select.POLLHUP for _, event in poller.poll(0)):
+            _die()
+    else:
+        threading.Thread(target=_watch, args=(descriptor,), name="batchwell-lifeline", daemon=True).start()
+
+
+def _watch(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    _die()
+
+
+def _die() -> None:
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,106 @@
+"""Arrays that lie in files as they would in memory, read through a bounded set of mappings."""
+
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell.frame import Array
+from batchwell_workers import files
+from batchwell_workers.files import Stamp
+from batchwell_workers.index import starts
+from batchwell_workers.order import Ids
+
+_OPEN_FILES = 96  # a mapping holds a descriptor, and `ulimit -n` can be 256
+
+
+class File(msgspec.Struct, frozen=True, array_like=True):
+    """A file as it was when it was listed."""
+
+    path: bytes
+    stamp: Stamp
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        return cls(os.fsencode(path), files.stamp_of(path))
+
+    def check(self) -> None:
+        try:
+            stamp = Stamp.of(os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise files.changed(self.path, "has been removed") from None
+        if stamp != self.stamp:
+            raise files.changed(self.path)
+
+    @contextmanager
+    def mapped(self) -> Iterator[mmap.mmap]:
+        self.check()  # first, because reading past a truncated file's end is a SIGBUS
+        yield _mapping(self)
+        self.check()
+
+
+@lru_cache(maxsize=_OPEN_FILES)
+def _mapping(file: File) -> mmap.mmap:
+    descriptor = files.open_listed(file.path)
+    try:
+        files.check_unchanged(descriptor, file.path, file.stamp)
+        return mmap.mmap(descriptor, file.stamp.size, access=mmap.ACCESS_READ)
+    finally:
+        os.close(descriptor)
+
+
+class Extent(msgspec.Struct, array_like=True, tag=True):
+    """Some of an array's rows, one after another in a file."""
+
+    file: File
+    offset: int
+    rows: int
+    fortran: bool = False
+
+    def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
+        if not out.size:
+            return
+        with self.file.mapped() as memory:
+            if self.fortran or stored != out.dtype:
+                shape = (self.rows, *out.shape[1:])
+                out[...] = np.ndarray(shape, stored, memory, self.offset, order="F" if self.fortran else "C")[ids]
+                return
+            # As bytes, since np.take would first copy the whole of an array that is not aligned.
+            width = math.prod(out.shape[1:]) * stored.itemsize
+            rows = np.ndarray((self.rows, width), np.uint8, memory, self.offset)
+            rows.take(ids, 0, out.reshape(len(out), -1).view(np.uint8), "clip")  # "raise" would buffer
+
+
+class Shards:
+    """Finds the rows of several parts that are numbered end to end."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.starts = starts(lengths)
+
+    def part_of(self, id: int) -> tuple[int, int]:
+        part = int(np.searchsorted(self.starts, id, "right")) - 1
+        return part, id - int(self.starts[part])
+
+    def split(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
+        """For each part that has some of `ids`: its number, their places in `ids`, and its own ids for them."""
+        parts = np.searchsorted(self.starts, ids, "right") - 1
+        by_part = np.argsort(parts, kind="stable")
+        for places in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1):
+            part = int(parts[places[0]])
+            yield part, places, ids[places] - self.starts[part]
+
+    def take(self, take: Callable[[int, Ids, Array], None], ids: Ids, out: Array) -> None:
+        if len(self.starts) == 2:
+            take(0, ids, out)
+            return
+        for part, places, own in self.split(ids):
+            rows = np.empty((len(own), *out.shape[1:]), out.dtype)
+            take(part, own, rows)
+            out[places] = rows

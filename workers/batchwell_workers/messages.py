@@ -1,0 +1,111 @@
+"""What the service and a worker say to each other: a length, then msgpack. Batches never pass this way."""
+
+import struct
+from typing import Any
+
+import msgspec
+
+from batchwell.address import Address
+from batchwell_workers.index import Survey
+from batchwell_workers.spec import StreamSpec
+
+Wire = dict[str, Any]  # an error, as Error.to_wire gives it
+
+LENGTH = struct.Struct("<I")
+
+
+class Descriptors(msgspec.Struct):
+    """The files that a worker inherits."""
+
+    channel: int
+    lifeline: int
+    status: int
+    arena: int
+    index: int
+    parcel: int | None
+
+
+class Plan(msgspec.Struct):
+    """A scanned stream."""
+
+    name: str
+    spec: StreamSpec
+    fingerprint: str
+    survey: Survey
+    has_user_code: bool
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Scan(_Message):
+    """Index these streams. Answered by any number of Progress, then Open (for all workers) or Failed."""
+
+    specs: dict[str, StreamSpec]
+
+
+class Progress(_Message):
+    what: str
+    done: int
+    total: int | None
+
+
+class Open(_Message):
+    """Get ready to build. Answered by Opened or Failed; after Failed, the other streams still work."""
+
+    plans: list[Plan]
+    code: dict[str, bytes]
+
+
+class Opened(_Message):
+    pass
+
+
+class Build(_Message):
+    """Answered by Built, Failed or NeedSpace. The space is the service's guess, and may be none."""
+
+    stream: str
+    address: Address
+    format: str
+    offset: int
+    capacity: int
+    refused: dict[int, Wire]  # samples that have killed workers
+
+
+class NeedSpace(_Message):
+    """The guess was too small, and is given back. Answered by Space."""
+
+    size: int
+
+
+class Space(_Message):
+    """Answered by Built or Failed. With no offset, the worker drops the batch and says nothing."""
+
+    offset: int | None
+
+
+class Built(_Message):
+    size: int
+    bad: list[Wire]
+
+
+class Failed(_Message):
+    error: Wire
+    bad: list[Wire] = []
+
+
+ToWorker = Scan | Open | Build | Space
+FromWorker = Progress | Open | Opened | NeedSpace | Built | Failed
+
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def pack(message: ToWorker | FromWorker) -> bytes:
+    payload = _ENCODER.encode(message)
+    return LENGTH.pack(len(payload)) + payload
+
+
+def frame_limit(memory: int) -> int:
+    """Half, so that one frame can be built while another is sent."""
+    return memory // 2

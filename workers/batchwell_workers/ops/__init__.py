@@ -1,0 +1,30 @@
+"""The ops by name. A new one is a file and a line here."""
+
+from typing import Any
+
+from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.crop import CenterCrop, RandomCrop
+from batchwell_workers.ops.fields import Rename, Select
+from batchwell_workers.ops.flip import Flip
+from batchwell_workers.ops.numbers import Cast, ChannelsFirst, Normalize
+from batchwell_workers.ops.resize import RandomResizedCrop, Resize
+from batchwell_workers.params import choose, parse
+
+OPS: dict[str, type[Op]] = {
+    "resize": Resize,
+    "center_crop": CenterCrop,
+    "random_crop": RandomCrop,
+    "random_resized_crop": RandomResizedCrop,
+    "flip": Flip,
+    "normalize": Normalize,
+    "cast": Cast,
+    "channels_first": ChannelsFirst,
+    "select": Select,
+    "rename": Rename,
+    "call": Call,
+}
+
+
+def make_op(table: Any, where: str) -> Op:
+    return parse(table, choose(table, "op", OPS, where), where, also=["op"])

@@ -1,0 +1,114 @@
+"""What an op is. Its Struct fields are its config keys, and it runs without a stream."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Protocol
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers import tree
+from batchwell_workers.columns import Ragged, Values
+from batchwell_workers.context import Context
+from batchwell_workers.rng import Draws
+
+MAX_SIDE = 16_384
+
+Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
+Size = Side | Annotated[list[Side], msgspec.Meta(min_length=2, max_length=2)]  # with a tuple, msgspec 0.23 crashes
+
+
+class Op(msgspec.Struct, kw_only=True, dict=True):
+    batched: ClassVar[bool] = False  # whether `apply_batch` exists
+
+    @property
+    def random(self) -> bool:
+        return False
+
+    def open(self, context: Context) -> None:
+        """Load what the op needs, once per worker."""
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
+        raise NotImplementedError
+
+    def apply_batch(self, columns: Any) -> Any:
+        """The same for a whole batch of a ColumnSource, with no Python work per row."""
+        raise NotImplementedError
+
+
+def array_at(sample: Any, field: str) -> tuple[list[Any], Array]:
+    path = tree.path_to(sample, field)
+    leaf = tree.get(sample, path)
+    if tree.is_value(leaf) or isinstance(leaf, dict | Values):
+        kind = "text" if isinstance(leaf, Values | str) else type(leaf).__name__
+        raise ConfigError(f"field {field!r} is {kind}, not an array. Name the right one with `field`.")
+    return path, tree.to_array(leaf, field)
+
+
+class ArrayOp(Op, kw_only=True):
+    """Changes one array, the same way whatever else is in the sample or the batch."""
+
+    batched: ClassVar[bool] = True
+    field: str = "image"
+
+    def change(self, rows: Array) -> Array:
+        """`rows` has the batch as its first axis."""
+        raise NotImplementedError
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        path, array = array_at(sample, self.field)
+        return tree.put(sample, path, self.change(array[None])[0, ...])
+
+    def apply_batch(self, columns: Any) -> Any:
+        path = tree.path_to(columns, self.field)
+        if isinstance(leaf := tree.get(columns, path), Ragged):
+            rows = [self.change(row[None])[0, ...] for row in leaf.rows]
+            return tree.put(columns, path, Ragged(rows, rows[0].dtype))
+        return tree.put(columns, path, self.change(array_at(columns, self.field)[1]))
+
+
+class Move(Protocol):
+    """A geometric op's parameters, once drawn."""
+
+    def image(self, pixels: Array) -> Array:
+        """Move one H×W×C image."""
+
+
+class GeometricOp(Op, kw_only=True):
+    """Draws a Move from the image's size alone, then applies it, so that one draw serves a whole window."""
+
+    field: str = "image"
+
+    def draw(self, draws: Draws, height: int, width: int) -> Move:
+        raise NotImplementedError
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        path, pixels = array_at(sample, self.field)
+        return tree.put(sample, path, each_image(pixels, self.draw(draws, *image_size(pixels, self.field)).image))
+
+
+def image_size(pixels: Array, field: str) -> tuple[int, int]:
+    if pixels.ndim not in (2, 3, 4):
+        raise ConfigError(f"field {field!r} has shape {pixels.shape}; an image is H×W, H×W×C or T×H×W×C.")
+    if pixels.ndim > 2 and pixels.shape[-3] in (1, 3, 4) and min(pixels.shape[-2:]) > 4:
+        raise ConfigError(
+            f"field {field!r} has shape {pixels.shape}, which looks channels-first. Image ops need the channels "
+            "last: put channels_first, or a ToTensor, after them."
+        )
+    if not pixels.size:
+        raise ValueError(f"field {field!r} is an empty image, of shape {pixels.shape}")
+    height, width = pixels.shape[-3:-1] if pixels.ndim > 2 else pixels.shape
+    return height, width
+
+
+def each_image(pixels: Array, change: Callable[[Array], Array]) -> Array:
+    """Apply a function of one H×W×C image to H×W, H×W×C or a window."""
+    if pixels.ndim == 2:
+        return change(pixels[..., None])[..., 0]
+    return change(pixels) if pixels.ndim == 3 else np.stack([change(image) for image in pixels])
+
+
+def both_sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

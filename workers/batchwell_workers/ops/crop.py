@@ -1,0 +1,67 @@
+"""Cutting out a rectangle."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+
+from batchwell.frame import Array
+from batchwell_workers.ops.base import MAX_SIDE, GeometricOp, Size, both_sides
+from batchwell_workers.rng import Draws
+
+
+class Box(NamedTuple):
+    """What lies outside the image is zero."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def inside(self, pixels: Array) -> Array:
+        rows = slice(max(self.top, 0), max(self.top + self.height, 0))
+        return pixels[rows, max(self.left, 0) : max(self.left + self.width, 0)]
+
+    def image(self, pixels: Array) -> Array:
+        part = self.inside(pixels)
+        if part.shape[:2] == (self.height, self.width):
+            return part.copy()  # a view would keep the whole photo alive until the batch is done
+        out = np.zeros((self.height, self.width, pixels.shape[2]), pixels.dtype)
+        top, left = max(-self.top, 0), max(-self.left, 0)
+        out[top : top + part.shape[0], left : left + part.shape[1]] = part
+        return out
+
+
+class CenterCrop(GeometricOp, kw_only=True):
+    size: Size
+
+    def draw(self, draws: Draws, height: int, width: int) -> Box:
+        rows, columns = both_sides(self.size)
+        return Box(_centre(height, rows), _centre(width, columns), rows, columns)
+
+
+def _centre(have: int, want: int) -> int:
+    return round((have - want) / 2) if have >= want else -((want - have) // 2)  # as torchvision rounds
+
+
+class RandomCrop(GeometricOp, kw_only=True):
+    size: Size
+    padding: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)] = 0
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def draw(self, draws: Draws, height: int, width: int) -> Box:
+        (rows, columns), pad = both_sides(self.size), self.padding
+        if rows > height + 2 * pad or columns > width + 2 * pad:
+            raise ValueError(
+                f"the image is {height}×{width}, too small for a crop of {rows}×{columns}; "
+                "put a resize before it, or set padding"
+            )
+        return Box(
+            draws.integer(-pad, height + pad - rows),
+            draws.integer(-pad, width + pad - columns),
+            rows,
+            columns,
+        )

@@ -1,0 +1,70 @@
+"""Ops on which fields a sample has."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from batchwell.errors import ConfigError
+from batchwell_workers import tree
+from batchwell_workers.ops.base import Op
+from batchwell_workers.rng import Draws
+
+
+class _FieldsOp(Op, kw_only=True):
+    batched: ClassVar[bool] = True
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        return self.apply_batch(sample)
+
+
+class Select(_FieldsOp, kw_only=True):
+    """Keeps the named fields or branches. A tuple stays a tuple, of what is kept, in the order given."""
+
+    fields: Annotated[list[str], msgspec.Meta(min_length=1)]
+
+    def apply_batch(self, columns: Any) -> Any:
+        return _keep(columns, [tree.path_to(columns, name) for name in self.fields])
+
+
+def _keep(node: Any, paths: list[list[Any]]) -> Any:
+    if [] in paths:
+        return node
+    keys = dict.fromkeys(path[0] for path in paths)
+    kept = {key: _keep(node[key], [path[1:] for path in paths if path[0] == key]) for key in keys}
+    return kept if isinstance(node, Mapping) else tuple(kept.values())
+
+
+class Rename(_FieldsOp, kw_only=True):
+    """Maps old names to new top-level ones. A tuple or a lone array becomes a dict."""
+
+    fields: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
+
+    def apply_batch(self, columns: Any) -> Any:
+        top = columns if isinstance(columns, Mapping | list | tuple) else {tree.LONE: columns}
+        top = top if isinstance(top, Mapping) else {str(at): part for at, part in enumerate(top)}
+        moves = [(tree.path_to(top, old), new) for old, new in self.fields.items()]
+        renamed: dict[Any, Any] = {}
+        for key, node in top.items():
+            here = [(path, new) for path, new in moves if path[0] == key]
+            rest = _without(node, [path[1:] for path, _ in here])
+            for name, value in [*((new, tree.get(top, path)) for path, new in here), (key, rest)]:
+                if value is not _NOTHING:
+                    if name in renamed:
+                        raise ConfigError(f"two fields would be named {name!r}. Rename the other too, or drop it.")
+                    renamed[name] = value
+        return renamed
+
+
+_NOTHING = object()
+
+
+def _without(node: Any, paths: list[list[Any]]) -> Any:
+    if not paths:
+        return node
+    if [] in paths:
+        return _NOTHING
+    children = node.items() if isinstance(node, Mapping) else enumerate(node)
+    left = {key: _without(child, [path[1:] for path in paths if path[0] == key]) for key, child in children}
+    left = {key: child for key, child in left.items() if child is not _NOTHING}
+    return (left if isinstance(node, Mapping) else tuple(left.values())) or _NOTHING

@@ -1,0 +1,98 @@
+"""Ops on an array's scale, dtype and layout."""
+
+import numpy as np
+
+from batchwell.errors import ConfigError, suggest
+from batchwell.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
+from batchwell_workers.ops.base import ArrayOp
+
+
+def _as_numbers(rows: Array) -> Array:
+    return widen_bfloat16(rows) if rows.dtype == BFLOAT16 else rows
+
+
+class Normalize(ArrayOp, kw_only=True):
+    """To float32. uint8 and uint16 are first brought to [0, 1], the scale that `mean` and `std` are on."""
+
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.range and not (self.mean is None and self.std is None):
+            raise ConfigError("give either range, or mean and std.")
+        low, high = self.range or (0.0, 1.0)
+        mean, std = (np.atleast_1d(default if v is None else v) for v, default in ((self.mean, 0), (self.std, 1)))
+        if not mean.size or not std.size or (mean.size != std.size and 1 not in (mean.size, std.size)):
+            raise ConfigError(f"mean has {mean.size} values and std has {std.size}; give one, or one a channel.")
+        if np.any(std <= 0) or low >= high:
+            raise ConfigError(f"std must be above 0 and range must rise; they are {self.std} and {self.range}.")
+        self._scale, self._shift = np.broadcast_arrays((high - low) / std, low - mean / std)
+
+    def factors(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
+        """What a value of this dtype is multiplied by, and what is then added."""
+        full = {"uint8": 255, "uint16": 65535}.get(dtype.name, 1)
+        if dtype.kind == "c" or (full == 1 and dtype.kind in "iu" and self.mean is None and self.std is None):
+            raise ConfigError(f"field {self.field!r} is {dtype}, which has no natural range. Give mean and std.")
+        if full > 1 and np.any(np.asarray(self.mean or 0) > 1):
+            raise ConfigError(
+                f"mean is {self.mean}, but {dtype} is scaled to [0, 1] first. Divide mean and std by {full}."
+            )
+        return self._scale / full, self._shift
+
+    def change(self, rows: Array) -> Array:
+        rows = _as_numbers(rows)
+        scale, shift = (factor.astype(np.float32) for factor in self.factors(rows.dtype))
+        out = flat = rows.astype(np.float32, order="C")
+        if scale.size > 1:
+            if rows.ndim > 2 and rows.shape[-1] == scale.size:  # whole lines at a time: a last axis of 3 is slow
+                flat = out.reshape(*rows.shape[:-2], rows.shape[-2] * scale.size)
+                scale, shift = np.tile(scale, rows.shape[-2]), np.tile(shift, rows.shape[-2])
+            elif rows.ndim > 3 and rows.shape[-3] == scale.size:
+                scale, shift = scale[:, None, None], shift[:, None, None]
+            elif rows.shape[1:] != scale.shape:
+                raise ConfigError(
+                    f"mean and std have {scale.size} values, but field {self.field!r} has shape {rows.shape[1:]}."
+                )
+        flat *= scale
+        flat += shift
+        return out
+
+
+class Cast(ArrayOp, kw_only=True):
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ConfigError(f"dtype {self.dtype!r} is unknown. {suggest(self.dtype, DTYPES)}")
+
+    def change(self, rows: Array) -> Array:
+        rows, dtype = _as_numbers(rows), DTYPES[self.dtype]
+        if rows.dtype.kind == "c" and dtype.kind != "c":
+            raise ConfigError(f"field {self.field!r} is complex, and {self.dtype} would drop its imaginary part.")
+        if dtype == BFLOAT16:
+            return _to_bfloat16(rows)
+        if dtype.kind in "iu" and rows.size and not np.can_cast(rows.dtype, dtype):
+            low, high, limits = rows.min().item(), rows.max().item(), np.iinfo(dtype)
+            if not (limits.min - 1 < low and high < limits.max + 1):
+                raise ConfigError(
+                    f"field {self.field!r} runs from {low} to {high}, which {self.dtype} cannot hold. Use a wider one."
+                )
+        return rows.astype(dtype, copy=False)
+
+
+def _to_bfloat16(rows: Array) -> Array:
+    """To the nearest, ties to even, as torch rounds."""
+    values = rows.astype(np.float32)
+    bits = values.view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16).view(BFLOAT16)
+
+
+class ChannelsFirst(ArrayOp, kw_only=True):
+    """H×W×C to C×H×W, a window to T×C×H×W, and H×W to 1×H×W."""
+
+    def change(self, rows: Array) -> Array:
+        if rows.ndim not in (3, 4, 5):
+            raise ConfigError(f"field {self.field!r} has shape {rows.shape[1:]}; an image is H×W, H×W×C or T×H×W×C.")
+        return rows[:, None] if rows.ndim == 3 else np.moveaxis(rows, -1, -3)

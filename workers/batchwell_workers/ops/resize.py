@@ -1,0 +1,108 @@
+"""Antialiased bilinear resizing, of the whole image or of a random part."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import cykooz_resizer as resizer
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers.decode import MAX_PIXELS
+from batchwell_workers.ops.base import GeometricOp, Size, both_sides
+from batchwell_workers.ops.crop import Box
+from batchwell_workers.rng import Draws
+
+Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+
+_RESIZER = resizer.Resizer()
+_BILINEAR = resizer.ResizeOptions(resizer.ResizeAlg.convolution(resizer.FilterType.bilinear), use_alpha=False)
+_PIXEL_TYPES = {
+    (np.dtype(dtype), channels): resizer.PixelType[name + (f"x{channels}" if channels > 1 else "")]
+    for dtype, name in (("uint8", "U8"), ("uint16", "U16"), ("float32", "F32"))
+    for channels in (1, 2, 3, 4)
+}
+
+
+def resample(pixels: Array, height: int, width: int) -> Array:
+    """An H×W×C image at another size."""
+    rows, columns, channels = pixels.shape
+    if (rows, columns) == (height, width):
+        return pixels.copy()
+    if channels > 4:
+        return np.concatenate([resample(pixels[..., at : at + 4], height, width) for at in range(0, channels, 4)], 2)
+    kind = _PIXEL_TYPES.get((pixels.dtype, channels))
+    if kind is None and pixels.dtype.kind == "f":
+        return resample(pixels.astype(np.float32), height, width).astype(pixels.dtype)
+    if kind is None:
+        raise ConfigError(
+            f"an image of {pixels.dtype} cannot be resized, since blending such values is rarely meant. "
+            "If it is, cast it to float32 first."
+        )
+    target = resizer.ImageData(width, height, kind)
+    _RESIZER.resize(resizer.ImageData(columns, rows, kind, pixels.tobytes()), target, _BILINEAR)
+    return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
+
+
+class Scale(NamedTuple):
+    """A box inside the image, brought to a size."""
+
+    box: Box
+    height: int
+    width: int
+
+    def image(self, pixels: Array) -> Array:
+        return resample(self.box.inside(pixels), self.height, self.width)
+
+
+class Resize(GeometricOp, kw_only=True):
+    size: Size
+
+    def draw(self, draws: Draws, height: int, width: int) -> Scale:
+        if isinstance(self.size, int):
+            shorter = min(height, width)
+            rows, columns = self.size * height // shorter, self.size * width // shorter
+        else:
+            rows, columns = self.size
+        if rows * columns > MAX_PIXELS:
+            raise ValueError(
+                f"a {height}×{width} image would become {rows}×{columns}; the limit is {MAX_PIXELS} pixels"
+            )
+        return Scale(Box(0, 0, height, width), rows, columns)
+
+
+class RandomResizedCrop(GeometricOp, kw_only=True):
+    """With torchvision's distribution: ten tries at a random area and aspect, then the centre."""
+
+    size: Size
+    scale: tuple[Positive, Positive] = (0.08, 1.0)
+    ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
+            if low > high:
+                raise ConfigError(f"{name} is [{low}, {high}]; the smaller number comes first.")
+        if self.scale[0] > 1:
+            raise ConfigError(f"scale is {list(self.scale)}; it is a share of the area, as in [0.08, 1.0].")
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def draw(self, draws: Draws, height: int, width: int) -> Scale:
+        return Scale(self._box(draws, height, width), *both_sides(self.size))
+
+    def _box(self, draws: Draws, height: int, width: int) -> Box:
+        narrowest, widest = self.ratio
+        for _ in range(10):
+            area = height * width * draws.uniform(*self.scale)
+            aspect = math.exp(draws.uniform(math.log(narrowest), math.log(widest)))
+            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < rows <= height and 0 < columns <= width:
+                return Box(draws.integer(0, height - rows), draws.integer(0, width - columns), rows, columns)
+        rows, columns = (
+            max(1, min(height, round(width / narrowest))),
+            max(1, min(width, round(height * widest))),
+        )
+        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)

@@ -1,0 +1,70 @@
+"""Which sample stands at a position. Saved states depend on every line: golden vectors pin it."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell_workers.rng import words
+
+ORDER_VERSION = 1
+
+Ids = NDArray[np.int64]
+Words = NDArray[np.uint64]
+
+_SMALL = 4096  # part of the order: up to here an epoch is sorted by hash, above it enciphered
+_BLOCK = 4096  # not part of it: offsets computed at a time, to spread NumPy's cost per call
+
+
+def ids_at(samples: int, seed: int, shuffle: bool, epoch: int, offsets: range) -> Ids:
+    """The ids at consecutive offsets. An offset from `samples` up is filler, and wraps round."""
+    if offsets.stop > samples:
+        wrapped = np.arange(offsets.start, offsets.stop, dtype=np.int64) % samples
+        return permute(samples, seed, epoch, wrapped) if shuffle else wrapped
+    if not shuffle:
+        return np.arange(offsets.start, offsets.stop, dtype=np.int64)
+    first, last = offsets.start // _BLOCK, (offsets.stop - 1) // _BLOCK
+    blocks = np.concatenate([_block(samples, seed, epoch, block) for block in range(first, last + 1)])
+    return blocks[offsets.start - first * _BLOCK : offsets.stop - first * _BLOCK]
+
+
+@lru_cache(maxsize=64)
+def _block(samples: int, seed: int, epoch: int, block: int) -> Ids:
+    offsets = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, samples), dtype=np.int64)
+    return permute(samples, seed, epoch, offsets)
+
+
+def permute(samples: int, seed: int, epoch: int, offsets: Ids) -> Ids:
+    """One epoch's permutation of range(samples), at `offsets`."""
+    keys = np.array(words(b"order", seed, epoch, samples), np.uint64)
+    if samples <= _SMALL:  # a Feistel network is biased on small domains; a sort by hash is not
+        hashes = mix(mix(np.arange(samples, dtype=np.uint64) + keys[0]) ^ keys[1])
+        return np.argsort(hashes, kind="stable").astype(np.int64)[offsets]
+    ids = _encipher(offsets.astype(np.uint64), samples, keys)
+    while (outside := np.flatnonzero(ids >= np.uint64(samples))).size:  # cycle walking; under 1 in 32
+        ids[outside] = _encipher(ids[outside], samples, keys)
+    return ids.astype(np.int64)
+
+
+def _encipher(values: Words, samples: int, keys: Words) -> Words:
+    """Eight Feistel rounds over the smallest square that holds `samples`."""
+    side, half = np.uint64(math.isqrt(samples - 1) + 1), np.uint64(32)
+    left, right = np.divmod(values, side)
+    for key in keys:
+        total = left + ((mix(right + key) >> half) * side >> half)
+        left, right = right, np.minimum(total, total - side)  # modulo `side`: too small a total wraps high
+    joined: Words = left * side + right
+    return joined
+
+
+def mix(values: Words) -> Words:
+    """SplitMix64's finalizer: a bijection in which every bit depends on every other."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def replacement(samples: int, seed: int, bad: int, attempt: int) -> int:
+    """The sample that stands in for `bad`: any other one."""
+    return (bad + 1 + words(b"replace", seed, bad, attempt)[0] % max(samples - 1, 1)) % samples

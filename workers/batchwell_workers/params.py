@@ -1,0 +1,116 @@
+"""Checking a config table against the Struct that declares its keys."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from batchwell.errors import ConfigError, suggest
+
+S = TypeVar("S", bound=msgspec.Struct)
+T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**53 - 1)]
+Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_TIME_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:
+    """`table` as a `kind`. `also` are keys that the caller has dealt with."""
+    if not isinstance(table, Mapping):
+        raise ConfigError(f"{where} is {table!r:.80}; it must be a table of keys and values.")
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    values = {}
+    for key, value in table.items():
+        if key in fields:
+            values[key] = _convert(value, fields[key].type, f"{where}.{key}")
+        elif key not in also:
+            raise ConfigError(f"{where} has an unknown key {key!r}. {suggest(key, [*fields, *also])}")
+    for name, field in fields.items():
+        if field.required and name not in values:
+            raise ConfigError(f"{where} needs the key {name!r}.")
+    try:
+        return kind(**values)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
+def choose(table: Any, key: str, known: Mapping[str, T], where: str) -> T:
+    """What `table[key]` names among `known`: a source's type, or an op."""
+    if not isinstance(table, Mapping) or key not in table:
+        example = f'{{ {key} = "{next(iter(known))}", ... }}'
+        raise ConfigError(f"{where} is {table!r:.80}; it must be a table with the key {key!r}, as in {example}.")
+    name = table[key]
+    if not isinstance(name, str) or name not in known:
+        raise ConfigError(f"{where} has an unknown {key} {name!r}. {suggest(name, known)}")
+    return known[name]
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    try:
+        converted = msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        reason = re.sub(r"( - at .*|, got .*)$", "", str(error))
+        if reason.startswith("Expected "):
+            reason = "it must be " + re.sub(r"`([^`]*)`", _in_words, reason.removeprefix("Expected "))
+        elif reason.startswith("Invalid enum"):
+            reason = f"that is not a known value. {suggest(value, getattr(kind, '__args__', ()))}".rstrip(".")
+        subject = f"{where} holds" if " - at " in str(error) else f"{where} is"
+        raise ConfigError(f"{subject} {value!r:.80}; {reason}{'' if reason.endswith('?') else '.'}") from None
+    for number in converted if isinstance(converted, list | tuple) else [converted]:
+        if isinstance(number, float) and not math.isfinite(number):
+            raise ConfigError(f"{where} is {value!r}; numbers must be finite.")
+    return converted
+
+
+def _in_words(match: re.Match[str]) -> str:
+    return " or ".join(_WORDS.get(name, name) for name in match[1].split(" | ") if name != "null")
+
+
+def chosen(params: msgspec.Struct) -> dict[str, Any]:
+    """The keys that differ from their defaults, so that a key added later changes no fingerprint."""
+    values = {}
+    for field in msgspec.structs.fields(params):
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        if getattr(params, field.name) != default:
+            values[field.name] = getattr(params, field.name)
+    return values
+
+
+def _quantity(name: str, value: float | str, units: Mapping[str, float], example: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*([a-zA-Z]*)\s*", str(value))
+    if not match or match[2].lower() not in units:
+        raise ConfigError(f"{name} is {value!r:.80}; write it like {example}.")
+    return float(match[1]) * units[match[2].lower()]
+
+
+def parse_size(name: str, value: int | str) -> int:
+    return int(_quantity(name, value, _SIZE_UNITS, '"512MiB", "2GiB" or "1.5GB"'))
+
+
+def parse_duration(name: str, value: float | str) -> float:
+    return _quantity(name, value, _TIME_UNITS, '"500ms", "60s" or "5m"')
+
+
+def show_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g}{unit}"
+        size /= 1024
+    return f"{size:.4g}TiB"

@@ -1,0 +1,65 @@
+"""Randomness as a function of a row's place. It rests on BLAKE2b and integers, so no upgrade changes it."""
+
+import struct
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+
+SOURCE_STAGE = 0  # op i is stage i + 1
+COLLATE_STAGE = 2**32
+
+_FIVE = struct.Struct("<5Q")
+_EIGHT = struct.Struct("<8Q")
+
+
+def words(purpose: bytes, *numbers: int) -> tuple[int, ...]:
+    """Eight 64-bit words from whole numbers. `purpose` keeps different uses of equal numbers apart."""
+    return _EIGHT.unpack(blake2b(struct.pack(f"<{len(numbers)}Q", *numbers), person=purpose).digest())
+
+
+def name_key(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+class Key(NamedTuple):
+    """What a row's draws depend on, apart from the stage."""
+
+    seed: int
+    stream: int
+    epoch: int
+    offset: int
+
+    def draws(self, stage: int) -> "Draws":
+        return Draws(_FIVE.pack(*self, stage))
+
+
+class Draws:
+    """The random numbers of one stage of one row."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self._blocks = 0
+        self._words: list[int] = []
+
+    def bits(self) -> int:
+        """64 random bits."""
+        if not self._words:
+            digest = blake2b(self._key, salt=self._blocks.to_bytes(16, "little"), person=b"draws").digest()
+            self._words = list(_EIGHT.unpack(digest))
+            self._blocks += 1
+        return self._words.pop()
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return low + (high - low) * ((self.bits() >> 11) / 2**53)
+
+    def integer(self, low: int, high: int) -> int:
+        """From `low` to `high`, both included."""
+        return low + (self.bits() * (high - low + 1) >> 64)
+
+    def seed_words(self) -> list[int]:
+        """128 bits for another library's generator. With 32, two of 100,000 samples would likely collide."""
+        return [self.bits() >> 32 for _ in range(4)]
+
+    def generator(self) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.seed_words()))

@@ -1,0 +1,37 @@
+"""Samples that a function makes up."""
+
+from typing import Any
+
+import msgspec
+
+from batchwell_workers import tree
+from batchwell_workers.context import Context
+from batchwell_workers.index import IndexBuilder
+from batchwell_workers.params import Count
+from batchwell_workers.rng import Draws
+from batchwell_workers.sources.base import Source
+
+
+class FunctionParams(msgspec.Struct, frozen=True):
+    call: str
+    samples: Count
+    args: dict[str, Any] = {}
+    deterministic: bool = False
+
+
+class FunctionSource(Source[FunctionParams]):
+    Params = FunctionParams
+
+    def __init__(self, params: FunctionParams, context: Context) -> None:
+        super().__init__(params, context)
+        self.random = not (params.deterministic or context.deterministic)
+        self._function = context.function(params.call, params.args, 0)
+
+    def scan(self, index: IndexBuilder) -> int:
+        return self.params.samples
+
+    def read(self, id: int, draws: Draws) -> Any:
+        sample = self._function(draws)
+        if sample is None:
+            raise ValueError(f"{self.params.call} returned None instead of a sample")
+        return tree.private_copy(sample)

@@ -1,0 +1,143 @@
+"""A folder of images, labelled by the folders directly under it."""
+
+import os
+from array import array
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError, printable, suggest
+from batchwell_workers import files, layout
+from batchwell_workers.decode import MAX_FILE, BadImage, decode_image
+from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.rng import Draws
+from batchwell_workers.sources.base import Source
+
+_FILES_COVERED, _PIECES_COVERED = 128, 4
+
+
+class ImagesParams(msgspec.Struct, frozen=True):
+    path: str
+    classes: list[str] | bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.classes, list) and (twice := [n for n, c in Counter(self.classes).items() if c > 1]):
+            raise ConfigError(f"classes lists {twice[0]!r} twice.")
+
+
+class _Folder:
+    """The images directly in one folder."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.top = prefix.partition("/")[0]
+        self.names: list[bytes] = []
+        self.stamps = array("q")
+
+
+class ImagesSource(Source[ImagesParams]):
+    Params = ImagesParams
+
+    def scan(self, index: IndexBuilder) -> int:
+        root = self.context.path(self.params.path)
+        if not root.is_dir():
+            raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
+        folders = _list(root, index)
+        classes = self._classes(root, folders, index)
+        if classes is not None:
+            folders = [folder for folder in folders if folder.top]
+            labels = {name: label for label, name in enumerate(classes)}
+            counts = [len(folder.names) for folder in folders]
+            index.add("labels", np.repeat(np.array([labels[folder.top] for folder in folders], np.int64), counts))
+            index.survey.classes = [printable(name) for name in classes]
+        names = [name for folder in folders for name in folder.names]
+        stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
+        index.add_texts("names", names)
+        index.add("sizes", stamps[:, 0])
+        index.add("modified", stamps[:, 1], cover=False)
+        index.survey.meta["labelled"] = classes is not None
+        for id in files.spread(len(names), _FILES_COVERED):
+            files.cover_bytes(index, root / os.fsdecode(names[id]), int(stamps[id, 0]), _PIECES_COVERED)
+        return len(names)
+
+    def _classes(self, root: Path, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
+        given = self.params.classes
+        loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
+        filed = sum(len(folder.names) for folder in folders) - len(loose)
+        if given is False or (given is True and not filed):
+            return None
+        if len(loose) >= filed:
+            raise ConfigError(
+                f"{root} has {len(loose)} images of its own and {filed} in folders, so they cannot all be "
+                "labelled. Put each in its class's folder, or set classes = false to serve all without labels."
+            )
+        if loose:
+            index.note(f"left out {files.some(loose)}: not in a class folder. classes = false would serve them.")
+        found = {folder.top for folder in folders if folder.top}
+        if isinstance(given, list):
+            if unknown := sorted(found - set(given)):
+                raise ConfigError(f"the folder {unknown[0]!r} is not in classes. {suggest(unknown[0], given)}")
+            return given
+        if parts := layout.splits(root):
+            raise ConfigError(
+                f"{root} holds the splits {', '.join(part.name for part in parts)}, which would be taken for "
+                f"classes. Give one of them, as in path = {str(Path(self.params.path) / parts[0].name)!r}."
+            )
+        classes = _class_list(root)
+        if empty := [name for name in classes if name not in found]:
+            index.note(f"no images of class {files.some(empty)}; the classes keep their numbers.")
+        return classes
+
+    def open(self, index: Index) -> None:
+        self._root = os.fsencode(self.context.locate(self.params.path)) + b"/"
+        self._names, self._sizes, self._modified = index.texts("names"), index["sizes"], index["modified"]
+        self._labels = index["labels"] if index.meta["labelled"] else None
+
+    def read(self, id: int, draws: Draws) -> Any:
+        name, stamp = self._names[id], files.Stamp(int(self._sizes[id]), int(self._modified[id]))
+        if stamp.size > MAX_FILE:
+            raise BadImage(f"the file has {stamp.size} bytes; the limit is {MAX_FILE}")
+        sample: dict[str, Any] = {"image": decode_image(files.read_listed(self._root + name, stamp))}
+        if self._labels is not None:
+            sample["label"] = int(self._labels[id])
+        sample["path"] = name.decode("utf-8", "backslashreplace")
+        return sample
+
+    def locate(self, id: int) -> str:
+        return self._names[id].decode("utf-8", "backslashreplace")
+
+
+def _list(root: Path, index: IndexBuilder) -> list[_Folder]:
+    """The folders that hold images, in torchvision's order."""
+    folders, others, count = [], Counter[str](), 0
+    for prefix, entries in files.walk(root):
+        folder = _Folder(prefix)
+        for entry in entries:
+            if (suffix := layout.suffix(entry.name)) not in layout.IMAGE_SUFFIXES:
+                others[suffix or entry.name] += 1
+                continue
+            folder.names.append(os.fsencode(prefix + entry.name))
+            folder.stamps.extend(files.stamp_of(entry))
+            if (count := count + 1) % 1024 == 0:
+                index.progress(f"listing {printable(root.name)}", count, None)
+        if folder.names:
+            folders.append(folder)
+    kinds = files.some([f"{number} {suffix}" for suffix, number in others.most_common()], 5)
+    if not folders:
+        known = ", ".join(sorted(layout.IMAGE_SUFFIXES))
+        raise ConfigError(f"{root} holds no images{f', only {kinds}' if others else ''}. Images end in {known}.")
+    if others:
+        index.note(f"left out files that are not named as images: {kinds}.")
+    return sorted(folders, key=lambda folder: (folder.top, folder.prefix.rstrip("/")))
+
+
+def _class_list(root: Path) -> list[str]:
+    """The class folders by name. Splits share one list: that of `train`, then what only the others have."""
+    root = Path(os.path.abspath(root))
+    is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
+    parts = layout.splits(root.parent) if is_split else []
+    names = [entry.name for part in [*parts, root] for entry in files.entries(part) if entry.is_dir()]
+    return list(dict.fromkeys(names))

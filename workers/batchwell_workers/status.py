@@ -1,0 +1,46 @@
+"""A page that a worker shares with the service: the sample it is on, and its stack when it hangs or crashes."""
+
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+import time
+
+NO_SAMPLE = -1
+DUMP_STACK = signal.SIGUSR1
+
+_SLOT = struct.Struct("<dq")  # since when, by the machine's monotonic clock, and which id
+_MAX_STACK = 16_384
+
+
+class Status:
+    """The file holds the slot, and after it whatever faulthandler has written."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        if not os.fstat(descriptor).st_size:
+            os.write(descriptor, _SLOT.pack(0, NO_SAMPLE))
+        self._slot = mmap.mmap(descriptor, _SLOT.size)
+
+    def report_stacks(self) -> None:
+        faulthandler.enable(self.descriptor)
+        faulthandler.register(DUMP_STACK, self.descriptor)
+
+    def begin(self, id: int) -> None:
+        self._slot[:] = _SLOT.pack(time.monotonic(), id)
+
+    def current(self) -> tuple[float, int]:
+        since, id = _SLOT.unpack(self._slot[:])
+        return since, id
+
+    def stack(self) -> str:
+        """The frames of the user's code and what it called, innermost first."""
+        lines = os.pread(self.descriptor, _MAX_STACK, _SLOT.size).decode(errors="replace").splitlines()
+        ours = ("/batchwell_workers/", "<frozen runpy>", "Extension modules:")
+        theirs = [line for line in lines if line and not any(mark in line for mark in ours)]
+        return "\n".join(theirs if any("File " in line for line in theirs) else lines)
+
+    def close(self) -> None:
+        self._slot.close()
+        os.close(self.descriptor)

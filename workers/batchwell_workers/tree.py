@@ -1,0 +1,176 @@
+"""Samples as trees: walking them, naming their fields, and the kinds of leaf that can be sent."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchwell.batch import MAX_DEPTH
+from batchwell.errors import ConfigError, suggest
+from batchwell.frame import BFLOAT16, DTYPE_NAMES, Array
+
+LONE = "data"  # the name of a sample that is one leaf
+MAX_FIELDS = 65_536
+
+
+def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict[str, Any]]:
+    """A sample's structure, and its leaves by name. `is_leaf` may stop the walk at a list or a tuple."""
+    leaves: dict[str, Any] = {}
+
+    def walk(node: Any, name: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
+        prefix = f"{name}/" if depth else ""
+        if isinstance(node, Mapping):
+            return {_key(key): walk(child, f"{prefix}{_key(key)}", depth + 1) for key, child in node.items()}
+        name = name if depth else LONE
+        if isinstance(node, list | tuple) and not is_leaf(name, node):
+            return [walk(child, f"{prefix}{at}", depth + 1) for at, child in enumerate(node)]
+        if name in leaves:
+            raise ValueError(f"two fields are both named {name!r}; rename one")
+        if len(leaves) == MAX_FIELDS:
+            raise ValueError(f"the sample has over {MAX_FIELDS} fields; return a long list as one array")
+        leaves[name] = node
+        return name
+
+    return walk(sample, "", 0), leaves
+
+
+def _key(key: Any) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise ValueError(f"a dict has the key {key!r:.80}; keys must be text or whole numbers")
+
+
+def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """The same tree in new containers, with `change` applied to each leaf."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
+    if isinstance(node, Mapping):
+        return {key: map_leaves(child, change, depth + 1) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        return _like(node, [map_leaves(child, change, depth + 1) for child in node])
+    return change(node)
+
+
+def _like(node: list[Any] | tuple[Any, ...], children: list[Any]) -> Any:
+    if hasattr(node, "_make"):
+        return node._make(children)
+    return tuple(children) if isinstance(node, tuple) else children
+
+
+def private_copy(sample: Any) -> Any:
+    """A sample that shares no memory with its maker, who may reuse a buffer or hand out its own data."""
+    return map_leaves(sample, _copy_leaf)
+
+
+def writable(sample: Any) -> Any:
+    """A sample for user code, which may write in place or hand an array to a library that needs plain strides."""
+    return map_leaves(sample, lambda leaf: np.require(leaf, None, ["C", "W"]) if type(leaf) is np.ndarray else leaf)
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    if _is_instance(leaf, "torch", "Tensor"):
+        return leaf.detach().clone()
+    if _is_instance(leaf, "PIL.Image", "Image"):
+        return leaf.copy()
+    return bytes(leaf) if isinstance(leaf, bytearray | memoryview) else leaf
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing `module`: if nobody has, this cannot be one of its objects."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def weigh(node: Any) -> int:
+    """About how many bytes a sample's leaves hold."""
+    if isinstance(node, dict | list | tuple):
+        return sum(map(weigh, node.values() if isinstance(node, dict) else node))
+    return len(node) if isinstance(node, str | bytes) else int(getattr(node, "nbytes", 1))
+
+
+def is_value(leaf: Any) -> bool:
+    """Whether a leaf travels in the header rather than as an array."""
+    return leaf is None or isinstance(leaf, str | bytes)
+
+
+def to_array(leaf: Any, name: str) -> Array:
+    """A leaf as an array of a dtype that a frame can carry."""
+    if type(leaf) is np.ndarray:
+        array = leaf
+    elif _is_instance(leaf, "torch", "Tensor"):
+        array = _from_tensor(leaf)
+    elif _is_instance(leaf, "PIL.Image", "Image") and leaf.mode == "1":
+        array = np.asarray(leaf).view(np.uint8) > 0  # Pillow's true is the byte 255
+    elif np.ma.is_masked(leaf):
+        raise ValueError(f"field {name!r} has masked entries, which would pass for data; call .filled() on it")
+    else:
+        array = np.asarray(leaf)
+    if array.dtype not in DTYPE_NAMES:
+        if array.dtype.name == "bfloat16":
+            return array.view(BFLOAT16)
+        if array.dtype.newbyteorder("<") not in DTYPE_NAMES:
+            what = f"an array of {array.dtype}" if array is leaf else f"a {type(leaf).__name__}"
+            raise ValueError(
+                f"field {name!r} is {what}, which cannot be sent. A sample holds arrays of numbers, tensors, "
+                "PIL images, 64-bit numbers, text, bytes and None"
+            )
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return array
+
+
+def _from_tensor(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    array: Array = (tensor.detach().view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
+    return array.view(BFLOAT16) if is_bfloat16 else array
+
+
+def find(sample: Any, name: str) -> list[Any] | None:
+    """The keys that lead to the field or branch called `name`."""
+    if isinstance(sample, Mapping):
+        if name in sample:
+            return [name]
+        children: Any = sample.items()
+    elif isinstance(sample, list | tuple):
+        children = enumerate(sample)
+    else:
+        return None
+    for key, child in children:
+        if name == str(key):
+            return [key]
+        if name.startswith(f"{key}/") and (rest := find(child, name[len(str(key)) + 1 :])):
+            return [key, *rest]
+    return None
+
+
+def path_to(sample: Any, name: str) -> list[Any]:
+    if (path := find(sample, name)) is not None:
+        return path
+    if name == LONE and not isinstance(sample, Mapping):
+        return []
+    raise missing_field(name, flatten(sample, lambda name, node: False)[1])
+
+
+def missing_field(name: str, known: Collection[str]) -> ConfigError:
+    return ConfigError(f"the sample has no field {name!r}. {suggest(name, known)}")
+
+
+def get(sample: Any, path: list[Any]) -> Any:
+    for key in path:
+        sample = sample[key]
+    return sample
+
+
+def put(sample: Any, path: list[Any], value: Any) -> Any:
+    """A sample with one field set. The given one is left as it was."""
+    if not path:
+        return value
+    children: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
+    children[path[0]] = put(sample[path[0]], path[1:], value) if len(path) > 1 else value
+    return children if isinstance(sample, Mapping) else _like(sample, children)
