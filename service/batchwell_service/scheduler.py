@@ -35,6 +35,10 @@ class Scheduler:
 
     def claim(self, account: Account, key: Key) -> Job:
         """Promise `account` this batch after those it has already."""
+        if not (account.tail or self.store.is_sharing):
+            series = key.address.series
+            others = (next(iter(other.jobs.values())) for other in self.accounts[key.stream] if other.jobs)
+            self.store.is_sharing = any(job.key.address.series == series for job in others)
         job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
         number = job.claims[account] = account.tail
         account.jobs[number] = job

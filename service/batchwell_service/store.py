@@ -10,6 +10,7 @@ from batchwell_service.arena import Allocator, Lease
 from batchwell_service.jobs import AWAITED, IDLE_AFTER, Account, Job, Need
 
 MAX_SHARED = 4096  # frames; bounds the bookkeeping when they are tiny
+KEPT_ON_SPEC = 64 << 20  # until trainers are seen to share: a lone one should not fault in the whole arena
 
 
 class Store:
@@ -19,6 +20,8 @@ class Store:
         self.allocator = Allocator(size)
         self._evicted, self._cut = evicted, cut
         self._shared: OrderedDict[Job, None] = OrderedDict()  # unclaimed, the longest unused first
+        self._shared_bytes = 0
+        self.is_sharing = False
         self._queued: dict[Job, None] = {}  # claimed
         self.pins: dict[Account, Job] = {}  # on a socket
 
@@ -38,16 +41,22 @@ class Store:
     def keep(self, job: Job) -> None:
         """File a READY job according to whether anyone claims it now."""
         if job.claims:
-            self._shared.pop(job, None)
+            self._unshare(job)
             self._queued[job] = None
             return
         self._queued.pop(job, None)
         self._shared[job] = None
-        if len(self._shared) > MAX_SHARED:
+        self._shared_bytes += job.size
+        while len(self._shared) > (MAX_SHARED if self.is_sharing or self._shared_bytes <= KEPT_ON_SPEC else 1):
             self._evict(next(iter(self._shared)))
 
+    def _unshare(self, job: Job) -> None:
+        if job in self._shared:
+            del self._shared[job]
+            self._shared_bytes -= job.size
+
     def _evict(self, job: Job) -> int:
-        self._shared.pop(job, None)
+        self._unshare(job)
         self._queued.pop(job, None)
         self._evicted(job)
         return self.release(job)

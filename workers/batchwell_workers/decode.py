@@ -2,78 +2,34 @@
 
 import io
 import warnings
-from collections.abc import Callable
 
 import numpy as np
-import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchwell.frame import Array
+from batchwell_workers import jpeg
 
 MAX_PIXELS = 2**28
 MAX_FILE = 2**30
 
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS stands in for it, with room for 200-megapixel phones
 
-_ORIENTATION = 0x0112
-_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")  # libjpeg fills these in grey
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-
-
-def _same(pixels: Array) -> Array:
-    return pixels
-
-
-_UPRIGHT: dict[object, Callable[[Array], Array]] = {
-    2: lambda pixels: pixels[:, ::-1],
-    3: lambda pixels: pixels[::-1, ::-1],
-    4: lambda pixels: pixels[::-1],
-    5: lambda pixels: pixels.swapaxes(0, 1),
-    6: lambda pixels: pixels.swapaxes(0, 1)[:, ::-1],
-    7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
-    8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
-}
 
 
 class BadImage(ValueError):
     pass
 
 
-def decode_image(data: bytes) -> Array:
-    if data.startswith(b"\xff\xd8") and (pixels := _decode_plain_jpeg(data)) is not None:
-        return pixels
-    return to_rgb(open_image(data))
-
-
-def _decode_plain_jpeg(data: bytes) -> Array | None:
-    """The fast way, which gives the same pixels as Pillow. None for the JPEGs that need Pillow."""
-    try:
-        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-        _check_size(width, height)
-        pixels: Array = simplejpeg.decode_jpeg(data)
-    except BadImage:
-        raise
-    except (ValueError, KeyError) as error:
-        if any(sign in str(error).lower() for sign in _DAMAGE):
+def decode_image(data: bytes, lines: jpeg.Lines | None = None) -> Array:
+    if size := jpeg.size(data):
+        _check_size(*reversed(size))
+        try:
+            if (pixels := jpeg.decode(data, *size, lines)) is not None:
+                return pixels
+        except jpeg.Damaged as error:
             raise BadImage(f"the JPEG is truncated or damaged: {error}") from None
-        return None
-    return None if colorspace in ("CMYK", "YCCK") else _UPRIGHT.get(_orientation(data), _same)(pixels)
-
-
-def _orientation(data: bytes) -> object:
-    at = 2
-    while data[at : at + 1] == b"\xff" and data[at + 1] != 0xDA:  # the segments before the first scan
-        end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        if data[at + 1] == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
-            exif = Image.Exif()
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    exif.load(data[at + 4 : end])
-                    return exif.get(_ORIENTATION)
-            except Exception:  # broken metadata does not make the pixels wrong
-                return None
-        at = end
-    return None
+    return to_rgb(open_image(data))
 
 
 def open_image(data: bytes) -> Image.Image:

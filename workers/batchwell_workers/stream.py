@@ -166,9 +166,7 @@ class Stream:
             watch.begin(id)
             stage = "reading it"
             try:
-                source = self._source
-                draws = self._draws(source.random, key, id, SOURCE_STAGE)
-                sample, given = source.read(id, draws) if given is _UNREAD else given, _UNREAD
+                sample, given = self._read(id, key) if given is _UNREAD else given, _UNREAD
                 for at, op in enumerate(self._ops):
                     stage = f"ops[{at}] ({self._spec.ops[at]['op']})"
                     sample = op(sample, self._draws(op.random, key, id, at + 1))
@@ -179,6 +177,10 @@ class Stream:
                 if pause is None:
                     raise failures.explain(error, self.name, id, self.locate(id), stage) from error
             time.sleep(pause)
+
+    def _read(self, id: int, key: Key) -> Any:
+        lines = self._ops[0].lines(self._draws(self._ops[0].random, key, id, 1)) if self._ops else None
+        return self._source.read(id, self._draws(self._source.random, key, id, SOURCE_STAGE), lines)
 
     def _draws(self, random: bool, key: Key, id: int, stage: int) -> Draws:
         """What is not random is keyed by its id alone, so that it is the same in every epoch whatever it does."""

@@ -54,7 +54,7 @@ def _draw(shape: str, chance: random.Random) -> Image.Image:
 
 def demo_config(root: Path) -> dict[str, Any]:
     crop = {"op": "random_resized_crop", "size": _INPUT, "scale": [0.8, 1.0]}
-    ops = {"train": [crop, {"op": "flip"}], "val": [{"op": "resize", "size": _INPUT}]}
+    ops: dict[str, list[Any]] = {"train": [crop, {"op": "flip"}], "val": [{"op": "resize", "size": _INPUT}]}
     streams = {
         part: {
             "source": {"type": "images", "path": str(root / part)},

@@ -36,7 +36,7 @@ def binary_message(size: int) -> tuple[bytes, bytes]:
 
 def cut(transport: asyncio.Transport) -> None:
     """Close at once, and free what the kernel still holds for the peer."""
-    with contextlib.suppress(OSError, AttributeError):  # closed already
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # closed already
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     transport.abort()
 

@@ -11,6 +11,7 @@ from batchwell.frame import Array
 from batchwell_workers import tree
 from batchwell_workers.columns import Ragged, Values
 from batchwell_workers.context import Context
+from batchwell_workers.jpeg import Lines
 from batchwell_workers.rng import Draws
 
 MAX_SIDE = 16_384
@@ -32,6 +33,10 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
     def __call__(self, sample: Any, draws: Draws) -> Any:
         """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
         raise NotImplementedError
+
+    def lines(self, draws: Draws) -> Lines | None:
+        """How much of `image` this op would look at, for a decoder that can stop early."""
+        return None
 
     def apply_batch(self, columns: Any) -> Any:
         """The same for a whole batch of a ColumnSource, with no Python work per row."""
@@ -75,6 +80,10 @@ class Move(Protocol):
     def image(self, pixels: Array) -> Array:
         """Move one H×W×C image."""
 
+    @property
+    def bottom(self) -> int:
+        """It looks at no line from this one down."""
+
 
 class GeometricOp(Op, kw_only=True):
     """Draws a Move from the image's size alone, then applies it, so that one draw serves a whole window."""
@@ -83,6 +92,9 @@ class GeometricOp(Op, kw_only=True):
 
     def draw(self, draws: Draws, height: int, width: int) -> Move:
         raise NotImplementedError
+
+    def lines(self, draws: Draws) -> Lines | None:
+        return (lambda height, width: self.draw(draws, height, width).bottom) if self.field == "image" else None
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)

@@ -18,8 +18,12 @@ class Box(NamedTuple):
     height: int
     width: int
 
+    @property
+    def bottom(self) -> int:
+        return max(self.top + self.height, 0)
+
     def inside(self, pixels: Array) -> Array:
-        rows = slice(max(self.top, 0), max(self.top + self.height, 0))
+        rows = slice(max(self.top, 0), self.bottom)
         return pixels[rows, max(self.left, 0) : max(self.left + self.width, 0)]
 
     def image(self, pixels: Array) -> Array:

@@ -1,5 +1,6 @@
 """Mirroring."""
 
+import sys
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,10 @@ from batchwell_workers.rng import Draws
 
 class Mirror(NamedTuple):
     axis: int | None
+
+    @property
+    def bottom(self) -> int:
+        return sys.maxsize
 
     def image(self, pixels: Array) -> Array:
         if self.axis is None:

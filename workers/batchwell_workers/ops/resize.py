@@ -41,7 +41,7 @@ def resample(pixels: Array, height: int, width: int) -> Array:
             "If it is, cast it to float32 first."
         )
     target = resizer.ImageData(width, height, kind)
-    _RESIZER.resize(resizer.ImageData(columns, rows, kind, pixels.tobytes()), target, _BILINEAR)
+    _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, _BILINEAR)
     return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
 
 
@@ -51,6 +51,10 @@ class Scale(NamedTuple):
     box: Box
     height: int
     width: int
+
+    @property
+    def bottom(self) -> int:
+        return self.box.bottom
 
     def image(self, pixels: Array) -> Array:
         return resample(self.box.inside(pixels), self.height, self.width)

@@ -10,6 +10,7 @@ from batchwell_workers import tree
 from batchwell_workers.columns import rows_of
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Lines
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 
@@ -33,8 +34,8 @@ class Source(ABC, Generic[P]):
         pass
 
     @abstractmethod
-    def read(self, id: int, draws: Draws) -> Any:
-        """One sample, which the caller may change."""
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+        """One sample, which the caller may change. `lines` says how much of its `image` the first op keeps."""
 
     def locate(self, id: int) -> str | None:
         """The file that a sample comes from, for error messages."""
@@ -48,7 +49,7 @@ class ColumnSource(Source[P]):
     def gather(self, ids: Ids) -> Any:
         """A tree shaped like a sample, with a Field or an array of all the rows at each leaf."""
 
-    def read(self, id: int, draws: Draws) -> Any:
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         return split_rows(self.gather(np.array([id], np.int64)), 1)[0]
 
 

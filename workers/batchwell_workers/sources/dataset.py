@@ -10,6 +10,7 @@ from batchwell.errors import ConfigError, StreamChanged
 from batchwell_workers import tree
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Lines
 from batchwell_workers.rng import Draws
 from batchwell_workers.seeding import Seeder
 from batchwell_workers.sources.base import Source
@@ -62,7 +63,7 @@ class DatasetSource(Source[DatasetParams]):
                 "source_changed",
             )
 
-    def read(self, id: int, draws: Draws) -> Any:
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         self._seed(draws)
         sample = self._dataset[id]
         if sample is None:

@@ -13,6 +13,7 @@ from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers import files, layout
 from batchwell_workers.decode import MAX_FILE, BadImage, decode_image
 from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Lines
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
 
@@ -96,11 +97,11 @@ class ImagesSource(Source[ImagesParams]):
         self._names, self._sizes, self._modified = index.texts("names"), index["sizes"], index["modified"]
         self._labels = index["labels"] if index.meta["labelled"] else None
 
-    def read(self, id: int, draws: Draws) -> Any:
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         name, stamp = self._names[id], files.Stamp(int(self._sizes[id]), int(self._modified[id]))
         if stamp.size > MAX_FILE:
             raise BadImage(f"the file has {stamp.size} bytes; the limit is {MAX_FILE}")
-        sample: dict[str, Any] = {"image": decode_image(files.read_listed(self._root + name, stamp))}
+        sample: dict[str, Any] = {"image": decode_image(files.read_listed(self._root + name, stamp), lines)}
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
         sample["path"] = name.decode("utf-8", "backslashreplace")

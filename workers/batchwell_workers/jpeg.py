@@ -1,0 +1,104 @@
+"""The fast way to decode a JPEG. It gives the same pixels as Pillow, and leaves the unusual files to it."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from batchwell.frame import Array
+
+Lines = Callable[[int, int], int]  # of an image's height and width: how many lines from the top will be looked at
+
+_EXIF, _RESTARTS, _SCAN = 0xE1, 0xDD, 0xDA
+_SEQUENTIAL = (0xC0, 0xC1)
+_ORIENTATION = 0x0112
+_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")  # libjpeg fills these in grey
+_UPRIGHT: dict[object, Callable[[Array], Array]] = {
+    2: lambda pixels: pixels[:, ::-1],
+    3: lambda pixels: pixels[::-1, ::-1],
+    4: lambda pixels: pixels[::-1],
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: lambda pixels: pixels.swapaxes(0, 1)[:, ::-1],
+    7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
+}
+
+
+class Damaged(ValueError):
+    pass
+
+
+class _Segments(NamedTuple):
+    orientation: object
+    height_at: int | None  # where the height is written, in a file whose decoding can stop early
+
+
+def size(data: bytes) -> tuple[int, int] | None:
+    """Height and width as stored, or None for what is not a JPEG that `decode` takes."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    return None if colorspace in ("CMYK", "YCCK") else (height, width)
+
+
+def decode(data: bytes, height: int, width: int, lines: Lines | None) -> Array | None:
+    """Upright RGB, in which what lies below `lines` may be left black. None if Pillow should try."""
+    orientation, height_at = _read_segments(data)
+    if lines and height_at and orientation not in _UPRIGHT:
+        needed = lines(height, width) + 2  # colour is interpolated from the neighbouring lines
+        if needed + 16 < height and (top := _decode_top(data, height_at, height, width, needed)) is not None:
+            return top
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _DAMAGE):
+            raise Damaged(str(error)) from None
+        return None
+    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
+
+
+def _decode_top(data: bytes, height_at: int, height: int, width: int, needed: int) -> Array | None:
+    """Tell the decoder that the image is shorter than it is."""
+    needed = -(-needed // 16) * 16
+    shortened = bytearray(data)
+    shortened[height_at : height_at + 2] = needed.to_bytes(2, "big")
+    pixels = np.empty((height, width, 3), np.uint8)
+    try:
+        simplejpeg.decode_jpeg(shortened, buffer=pixels.reshape(-1))
+    except ValueError as error:
+        # Only the first complaint is reported, so this one means that all before the unread rest was sound.
+        if not str(error).endswith("extraneous bytes before marker 0xd9"):
+            return None
+    pixels[needed:] = 0
+    return pixels
+
+
+def _read_segments(data: bytes) -> _Segments:
+    at, orientation, height_at, restarts = 2, None, None, False
+    while at + 4 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN:
+        if marker == 0xFF:  # a fill byte
+            at += 1
+            continue
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        if marker == _EXIF and orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
+            orientation = _orientation(data[at + 4 : end])
+        height_at = at + 5 if marker in _SEQUENTIAL else height_at
+        restarts = restarts or marker == _RESTARTS
+        at = end
+    return _Segments(orientation, None if restarts else height_at)
+
+
+def _orientation(segment: bytes) -> object:
+    exif = Image.Exif()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            exif.load(segment)
+            return exif.get(_ORIENTATION, 1)
+    except Exception:  # broken metadata does not make the pixels wrong
+        return 1
