@@ -1,0 +1,237 @@
+"""User code for the tests, well behaved and otherwise. Workers import it; the tests do not."""
+
+import ctypes
+import os
+import random
+import subprocess
+import sys
+import time
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+class Numbers:
+    """Knows its id, draws from both global generators, and can be made large or slow."""
+
+    def __init__(self, n=103, size=0, delay=0.0, calls=None):
+        self.n, self.size, self.delay, self.calls = n, size, delay, calls
+
+    def __len__(self):
+        return self.n
+
+    def __getitem__(self, id):
+        if self.calls:
+            with open(self.calls, "a") as file:
+                file.write(f"{id}\n")
+        if self.delay:
+            time.sleep(self.delay)
+        sample = {"id": id, "python": random.random(), "numpy": np.random.random()}
+        return sample | ({"fill": np.full(self.size, id % 251, np.uint8)} if self.size else {})
+
+
+class Faulty(Numbers):
+    """Does `fault` at the ids `at`: always, or with `marker` only `times` times."""
+
+    def __init__(self, fault, at=(17,), marker=None, times=1, **options):
+        super().__init__(**options)
+        self.fault, self.at, self.marker, self.times = fault, at, marker, times
+
+    def __getitem__(self, id):
+        if id in self.at and self._is_due():
+            globals()[self.fault]()
+        return super().__getitem__(id)
+
+    def _is_due(self):
+        if not self.marker:
+            return True
+        with open(self.marker, "a") as file:
+            file.write("x")
+        return Path(self.marker).stat().st_size <= self.times
+
+
+def leave():
+    os._exit(1)
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def hang():
+    time.sleep(3600)
+
+
+def hang_with_the_gil():
+    ctypes.PyDLL(None).sleep(3600)
+
+
+def complain():
+    raise ValueError("a bad sample")
+
+
+def stop_iteration():
+    raise StopIteration
+
+
+def call_exit():
+    sys.exit(3)
+
+
+def lose_the_network():
+    try:
+        raise ConnectionResetError("the storage went away")
+    except OSError as error:
+        raise RuntimeError("a library's own wrapper") from error
+
+
+def fork_and_leave():
+    if os.fork() == 0:
+        time.sleep(3600)  # holding the worker's channel open
+    os._exit(1)
+
+
+class Gated(Numbers):
+    """The ids `at` wait until the file `gate` exists, and say so by making `gate`.reached."""
+
+    def __init__(self, gate, at=(0,), **options):
+        super().__init__(**options)
+        self.gate, self.at = Path(gate), at
+
+    def __getitem__(self, id):
+        while id in self.at and not self.gate.exists():
+            self.gate.with_suffix(".reached").write_text(str(os.getpid()))
+            time.sleep(0.01)
+        return super().__getitem__(id)
+
+
+class Noisy(Numbers):
+    def __init__(self, **options):
+        super().__init__(**options)
+        print("chatter at start-up")
+        self.child = subprocess.Popen(["sleep", "3600"])
+
+    def __getitem__(self, id):
+        os.write(1, b"chatter\n")
+        return super().__getitem__(id)
+
+
+class Fragile(Numbers):
+    """Kills any worker that opens it while the file `poison` exists."""
+
+    def __init__(self, poison):
+        super().__init__()
+        if Path(poison).exists():
+            os._exit(7)
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+class Nested(Numbers):
+    def __getitem__(self, id):
+        return {
+            "inputs": {"pixels": Image.new("RGB", (4, 2), (id, 0, 0)), 7: Pair(id, [0.5 * id, id % 2 == 0])},
+            "name": f"né {id}",
+            "blob": bytes([id, 0]),
+            "nothing": None,
+            "big": np.arange(3, dtype=">i4")[::-1] + np.int32(id),
+            "empty": np.zeros((0, 4), np.float32),
+            "boxes": np.full((id % 3, 4), id, np.float32) if id % 3 else np.array([]),
+            "tokens": list(range(id % 4)),
+        }
+
+
+class Tuples(Numbers):
+    def __getitem__(self, id):
+        return np.full((2, 2), id, np.uint8), id
+
+
+class Lone(Numbers):
+    def __getitem__(self, id):
+        return np.array([id, id])
+
+
+class Reusing(Numbers):
+    """Hands out one buffer again and again."""
+
+    buffer = np.zeros(2, np.int64)
+
+    def __getitem__(self, id):
+        self.buffer[:] = id
+        return {"x": self.buffer}
+
+
+class Holding(Numbers):
+    """Hands out views of its own data."""
+
+    data = np.arange(103)[:, None]
+
+    def __getitem__(self, id):
+        return {"x": self.data[id]}
+
+
+class Reseeding(Numbers):
+    def reseed(self, seed):
+        self.own = random.Random(seed)
+
+    def __getitem__(self, id):
+        return self.own.random()
+
+
+class Splitting(Numbers):
+    """Draws as it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = np.random.permutation(103) + random.random()
+
+    def __getitem__(self, id):
+        return self.order[id], hash(str(id))
+
+
+class Clocked(Numbers):
+    def __getitem__(self, id):
+        return {"id": id, "when": time.time_ns()}
+
+
+class Surroundings(Numbers):
+    def __getitem__(self, id):
+        return {"threads": os.environ["OMP_NUM_THREADS"], "token": os.environ.get("BATCHWELL_TOKEN")}
+
+
+def add_in_place(sample):
+    sample["x"] += 1000
+    return sample
+
+
+def jitter(sample, rng):
+    return sample | {"jitter": rng.random()}
+
+
+class Scale:
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, sample):
+        return sample | {"id": sample["id"] * self.by}
+
+
+def forget_to_return(sample):
+    sample["id"] = 0
+
+
+def noise(rng):
+    return rng.normal(size=3)
+
+
+def plain_noise():
+    return random.random()
+
+
+def pad_tokens(samples, rng):
+    longest = max(len(sample["tokens"]) for sample in samples)
+    tokens = np.array([sample["tokens"] + [-1] * (longest - len(sample["tokens"])) for sample in samples])
+    return {"tokens": tokens, "names": [sample["name"] for sample in samples], "mix": rng.random()}

@@ -1,0 +1,160 @@
+import contextlib
+import io
+import struct
+import subprocess
+import sys
+import tracemalloc
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import batchwell
+from batchwell import ProtocolError
+from batchwell.address import Address, Position, Series
+from batchwell.batch import Presenter, accept
+from batchwell.frame import DTYPES, pack_head, read_frame
+from batchwell_workers.collate import stack, to_row
+from batchwell_workers.encode import encode
+from batchwell_workers.stream import Batch
+from support.service import frames
+
+ADDRESS = Address(Series(10, 2, 0, 1, 0, False, "keep"), Position(0, 0))
+HEADER = {"type": "batch", "fingerprint": "f", "epoch": 0, "offset": 0, "ids": [0, 1], "valid": [True, True]}
+
+
+def encoded(samples, ragged=()):
+    rows = [to_row(sample, ragged) for sample in samples]
+    frame = encode(Batch(HEADER, *stack(rows, range(len(rows)), ragged), None), "frame")
+    out = np.full(frame.size, 0xAB, np.uint8)
+    frame.write(out)
+    return out.tobytes()
+
+
+def read(data, **options):
+    file = io.BytesIO(data)
+
+    def read_into(view):
+        if file.readinto(view) < len(view):
+            raise EOFError
+
+    return read_frame(read_into, **options)
+
+
+def present(data):
+    return Presenter("numpy", False, None)(accept(read(data), "f", ADDRESS))
+
+
+GOOD = encoded([{"a": np.arange(5), "b": (np.ones((n, 2)), "text")} for n in (1, 2)], ["b/0"])
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(sorted(set(DTYPES) - {"bfloat16"})), st.lists(st.integers(0, 4), max_size=3)))
+)
+def test_any_arrays_come_back_as_they_went(kinds):
+    samples = [
+        {
+            f"f{at}": np.random.default_rng(row).integers(0, 9, shape).astype(dtype)
+            for at, (dtype, shape) in enumerate(kinds)
+        }
+        for row in range(2)
+    ]
+    data = encoded(samples)
+    (independent,), ours = frames(data), present(data)
+    for name in samples[0]:
+        expected = np.stack([sample[name] for sample in samples])
+        np.testing.assert_array_equal(ours[name], expected, strict=True)
+        np.testing.assert_array_equal(independent.data[name], expected, strict=True)
+        assert ours[name].flags.writeable
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.tuples(st.integers(0, 320), st.integers(0, 255)), min_size=1, max_size=4), st.integers(0, 2000))
+def test_mutated_bytes_give_a_batch_or_a_protocol_error(changes, length):
+    data = bytearray(GOOD)
+    for at, byte in changes:
+        data[at % len(data)] = byte
+    with contextlib.suppress(ProtocolError, EOFError):
+        assert present(bytes(data[:length])) is not None
+
+
+junk = st.recursive(
+    st.none() | st.integers(-5, 2**63) | st.text(max_size=2) | st.sampled_from(["a", "int64", "O", "object"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "shape", "a"]), inner),
+)
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(["arrays", "values", "structure", "ids", "name", "dtype", "shape", "shapes", "offset"]), junk)
+def test_mutated_headers_give_a_batch_or_a_protocol_error(key, value):
+    (frame,) = frames(GOOD)
+    header, size = frame.header, struct.unpack_from("<Q", GOOD, 8)[0]
+    (header if key in ("arrays", "values", "structure", "ids") else header["arrays"][0])[key] = value
+    with contextlib.suppress(ProtocolError):
+        assert present(pack_head(header, size) + GOOD[-size:]) is not None
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (struct.pack("<4sIQ", b"BWL1", 2**32 - 1, 0), "limit"),
+        (struct.pack("<4sIQ", b"BWL1", 8, 2**60), "limit"),
+        (pack_head({"type": "batch", "arrays": []}, 2**30), "claims"),
+        (
+            pack_head({"type": "batch", "arrays": [{"name": "a", "dtype": "O", "shape": [1], "offset": 0}]}, 8),
+            "malformed",
+        ),
+        (b"<html><body>Bad gateway", "expected a batchwell frame"),
+    ],
+)
+def test_a_bad_frame_is_refused_without_allocating_for_it(data, complaint):
+    tracemalloc.start()
+    with pytest.raises(ProtocolError, match=complaint):
+        read(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_unknown_types_and_keys_are_ignored():
+    assert read(pack_head({"type": "news", "arrays": 5}, 3) + b"abc").size == 67
+    header = msgpack.unpackb(GOOD[16 : 16 + struct.unpack_from("<I", GOOD, 4)[0]]) | {"later": 1}
+    size = struct.unpack_from("<Q", GOOD, 8)[0]
+    assert present(pack_head(header, size) + GOOD[-size:])["b"][1] == ["text", "text"]
+
+
+def test_a_batch_for_another_address_is_never_handed_on():
+    with pytest.raises(ProtocolError, match="asked for"):
+        accept(read(GOOD), "f", ADDRESS._replace(position=Position(0, 2)))
+
+
+def test_a_small_field_does_not_keep_a_large_one_alive():
+    batch = present(encoded([{"image": np.zeros(10_000), "label": 1}] * 2))
+    assert batch["label"].base.nbytes == 16
+
+
+def test_the_public_names():
+    loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service"}
+    errors = {"Error", "ConfigError", "RequestError", "StreamChanged", "SampleError", "Unavailable"}
+    assert set(batchwell.__all__) == loaders | errors | {"ServiceError", "ProtocolError"}
+    assert all(issubclass(getattr(batchwell, name), batchwell.Error) for name in set(batchwell.__all__) - loaders)
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("batchwell", "batchwell_service batchwell_workers aiohttp uvloop PIL msgspec psutil cloudpickle rich torch"),
+        ("batchwell_workers.main", "batchwell_service aiohttp uvloop"),
+        ("batchwell_service.http.front, batchwell_service.app", "PIL simplejpeg batchwell_workers.usercode"),
+    ],
+)
+def test_imports_run_one_way(module, absent):
+    script = f"import sys, {module}; print(*set({absent.split()}) & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_the_client_imports_without_the_modules_that_windows_lacks():
+    script = "import sys; sys.modules.update(fcntl=None, resource=None, uvloop=None, termios=None); import batchwell"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,222 @@
+"""The allocator, the store and the scheduler, with no process, socket or real clock."""
+
+import heapq
+import itertools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchwell.address import Address, Position, Series
+from batchwell.errors import SampleError
+from batchwell_service.arena import Allocator, Lease
+from batchwell_service.jobs import Account, Key, State
+from batchwell_service.scheduler import Scheduler
+
+
+def assert_apart(leases, size):
+    ends = [edge for lease in sorted(leases) for edge in (lease.offset, lease.offset + lease.size)]
+    assert [0, *ends, size] == sorted([0, *ends, size])
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 99), st.sampled_from("aafs"))))
+def test_the_arena_ends_wholly_free_after_any_sizes(actions):
+    allocator, held = Allocator(8192), []
+    for size, which, action in actions:
+        if action == "a" and (lease := allocator.allocate(size)):
+            assert lease.size >= size and lease.offset % 64 == 0
+            held.append(lease)
+        elif action != "a" and held:
+            lease = held.pop(which % len(held))
+            held.append(allocator.shrink(lease, min(size, lease.size))) if action == "s" else allocator.free(lease)
+        assert_apart(held + allocator.holes, 8192)
+        assert allocator.used == sum(lease.size for lease in held) == 8192 - sum(h.size for h in allocator.holes)
+    for lease in held:
+        allocator.free(lease)
+    assert allocator.holes == [Lease(0, 8192)]
+
+
+class Trainer:
+    def __init__(self, world, stream="s", seed=0, step=0):
+        self.scheduler, self.world, self.stream, self.seed, self.step = world.scheduler, world, stream, seed, step
+        self.taken, self.was_cut = 0, False
+        self.account = Account(stream, 4, lambda: None, lambda: setattr(self, "was_cut", True))
+        self.scheduler.open(self.account, world.now)
+        for _ in range(4):
+            self._claim()
+
+    def _claim(self):
+        address = Address(Series(1, 1, 0, 1, self.seed, True, "keep"), Position(self.step, 0))
+        self.scheduler.claim(self.account, Key(self.stream, address))
+        self.step += 1
+
+    @property
+    def head(self):
+        return self.account.jobs[self.account.head]
+
+    def pin(self):
+        """Ask for the next batch, and start sending it if it is there."""
+        if self.account not in self.scheduler.store.pins:
+            self.scheduler.wait(self.account)
+            if self.head.state is State.READY:
+                self.scheduler.pin(self.account, self.world.now)
+        return self.account in self.scheduler.store.pins
+
+    def take(self):
+        if not self.pin():
+            return False
+        self.scheduler.take(self.account, self.world.now)
+        self.taken += 1
+        self._claim()
+        return True
+
+
+class World:
+    """Workers and a clock, simulated."""
+
+    def __init__(self, memory=1 << 20, workers=2, cost=lambda key: 0.01, size=lambda key: 1000):
+        self.scheduler, self.workers, self.cost, self.size = Scheduler(memory), workers, cost, size
+        self.now, self.running, self.builds, self._order = 0.0, [], [], itertools.count()
+
+    def dispatch(self):
+        while (idle := self.workers - len(self.running)) and (job := self.scheduler.next_job(idle, self.now)):
+            heapq.heappush(self.running, (self.now + self.cost(job.key), next(self._order), job))
+
+    def finish_one(self):
+        end, _, job = heapq.heappop(self.running)
+        self.now, size = max(self.now, end), self.size(job.key)
+        if (job.lease and job.lease.size >= size) or self.scheduler.resize(job, size, self.now):
+            self.scheduler.built(job, size, self.now)
+            self.builds.append(job.key)
+
+    def run(self, seconds, trainers=(), pause=0.0):
+        """`trainers` take each batch as soon as they may, `pause` after the one before."""
+        end, due = self.now + seconds, dict.fromkeys(trainers, self.now)
+        while self.now < end:
+            for trainer in trainers:
+                while due[trainer] <= self.now and trainer.take():
+                    due[trainer] = self.now + pause
+            self.dispatch()
+            wake = min([self.now + 0.25, *(when for when in due.values() if when > self.now)])
+            if self.running and self.running[0][0] <= wake:
+                self.finish_one()
+            else:
+                self.now = wake
+
+
+def test_no_trainer_no_work_and_a_paused_one_stops_it_at_the_bound():
+    world = World()
+    world.run(5)
+    assert not world.builds
+    Trainer(world)
+    world.run(60)
+    assert len(world.builds) == 4
+
+
+def test_one_address_is_built_once_and_a_late_trainer_misses_nothing():
+    world = World()
+    first, second = Trainer(world), Trainer(world)
+    world.run(1, [first, second])
+    late = Trainer(world)
+    world.run(1, [first, second, late])
+    assert late.taken == first.taken > 300 and len(world.builds) == len(set(world.builds))
+
+
+def test_a_slow_trainer_slows_nobody():
+    alone, shared = World(memory=20_000), World(memory=20_000)
+    quick_alone, quick, slow = Trainer(alone), Trainer(shared), Trainer(shared)
+    for _ in range(10):
+        alone.run(1, [quick_alone])
+        shared.run(1, [quick])
+        shared.run(0.02, [slow], pause=1)
+    assert quick.taken > 0.95 * quick_alone.taken and slow.taken == 10
+
+
+def test_trainers_get_equal_worker_time():
+    world = World(cost=lambda key: {"a": 0.002, "b": 0.006}[key.stream])
+    a, b = Trainer(world, "a"), Trainer(world, "b")
+    world.run(10, [a, b])
+    assert 2.5 < a.taken / b.taken < 3.5
+
+
+def test_a_slow_stream_does_not_starve_a_quick_one():
+    world = World(cost=lambda key: {"slow": 2.0, "quick": 0.001}[key.stream])
+    slow, quick = [Trainer(world, "slow", seed) for seed in range(3)], Trainer(world, "quick")
+    world.run(60, [*slow, quick], pause=0.01)
+    assert quick.taken > 0.9 * 6000 and sum(trainer.taken for trainer in slow) >= 28
+
+
+def test_an_idle_quick_stream_costs_a_slow_one_no_worker():
+    world = World(cost=lambda key: {"slow": 1.0, "quick": 0.001}[key.stream])
+    slow, quick = Trainer(world, "slow"), Trainer(world, "quick")
+    world.run(1, [quick])
+    world.run(60, [slow])
+    assert slow.taken >= 115
+
+
+def test_stalled_trainers_give_up_their_space_without_thrashing():
+    world = World(memory=20 * 1216)
+    stalled = [Trainer(world, seed=seed) for seed in range(1, 101)]
+    for _ in range(40):
+        for trainer in stalled:
+            trainer.was_cut or trainer.pin()
+        world.run(0.5)
+    healthy, before = Trainer(world), len(world.builds)
+    world.run(20, [healthy])
+    assert healthy.taken > 0.85 * 4000 and len(world.builds) - before < healthy.taken * 1.05
+
+
+def test_a_stalled_connection_is_not_cut_while_there_is_another_way():
+    world = World(memory=5 * 1216)
+    paused = Trainer(world, seed=1)
+    world.run(1)
+    assert paused.pin()
+    healthy = Trainer(world)
+    world.run(30, [healthy])
+    assert healthy.taken > 1000 and not paused.was_cut
+    world.run(1, [paused])
+    assert paused.taken > 50
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(st.sampled_from("oopptttccbbbbdfw"), st.integers(0, 20)), max_size=120))
+def test_any_history_keeps_frames_apart_serves_everyone_and_frees_everything(actions):
+    world = World(4096, 3, size=lambda key: 1 + hash(key.address.position) * (key.address.series.seed + 7) % 2048)
+    scheduler, trainers, pinned = world.scheduler, [], {}
+    for action, which in actions:
+        trainer = trainers[which % len(trainers)] if trainers else None
+        if action == "o":
+            trainers.append(Trainer(world, "st"[which % 2], which % 3, which % 5))
+        elif action in "pt" and trainer:
+            trainer.pin() if action == "p" else trainer.take()
+        elif action == "c" and trainer:
+            scheduler.close(trainer.account)
+        elif action == "b" and world.running:
+            world.finish_one()
+        elif action == "d" and world.running:
+            scheduler.requeue(heapq.heappop(world.running)[2], world.now)
+        elif action == "f" and world.running:
+            scheduler.fail(heapq.heappop(world.running)[2], SampleError("bad"), world.now)
+        elif action == "w":
+            world.now += 3
+        world.dispatch()
+        trainers = [trainer for trainer in trainers if trainer.account.jobs]
+        leases = [job.lease for job in scheduler.jobs.values() if job.lease]
+        assert_apart(leases, 4096)
+        assert scheduler.store.allocator.used == sum(lease.size for lease in leases)
+        pinned = {(a, job): pinned.get((a, job), job.lease) for a, job in scheduler.store.pins.items()}
+        assert all(job.state is State.READY and job.lease == lease for (_, job), lease in pinned.items())
+
+    for trainer in trainers:
+        if not trainer.was_cut and not any(job.error for job in trainer.account.jobs.values()):
+            taken = trainer.taken
+            for other in trainers:  # as their handlers would, which stop waiting once their batch is there
+                if other.account.jobs and other.account.waiting and other is not trainer:
+                    scheduler.close(other.account)
+            if trainer.account.jobs:
+                world.run(6, [trainer], pause=2)
+                assert trainer.taken > taken
+        scheduler.close(trainer.account)
+    world.run(1)
+    assert all(job.state is State.READY for job in scheduler.jobs.values())
+    assert scheduler.store.allocator.used == sum(job.lease.size for job in scheduler.jobs.values())
+    assert scheduler.store.lease(4096, (False, 1), world.now) == Lease(0, 4096) and not scheduler.jobs
