@@ -53,3 +53,17 @@ def tensors(root):
             array[at] = np.random.default_rng(at).integers(0, 256, array.shape[1:], np.uint8)
 
     return made(root / "tensors.npy", make)
+
+
+def tiny_images(root, count):
+    """Hard links, so that a million take no room."""
+
+    def make(out):
+        for label in range(count // 1000):
+            first, *rest = (out / f"class{label:04}" / f"a-name-of-the-usual-length-{at}.jpg" for at in range(1000))
+            first.parent.mkdir(parents=True)
+            Image.new("RGB", (8, 8), label).save(first)
+            for path in rest:
+                path.hardlink_to(first)
+
+    return made(root / f"images-{count}", make)

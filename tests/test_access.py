@@ -1,4 +1,8 @@
+import contextlib
+import http.client
+import json
 import socket
+import ssl
 
 import pytest
 import trustme
@@ -117,5 +121,14 @@ def test_tls(serve, tmp_path):
         with Loader(served.url, "s", ca=tmp_path / "ca.pem", transport=transport) as loader:
             batches = [batch for _ in range(3) for batch in loader]
             assert len(batches) == 6 and all((batch["fill"] == batch["id"][:, None]).all() for batch in batches)
+    trusting = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+
+    def subscriptions():
+        with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", served.port, context=trusting)) as connection:
+            connection.request("GET", "/metrics?format=json")
+            return next(m["value"] for m in json.load(connection.getresponse()) if "s/subscriptions" in m["metric"])
+
+    eventually(lambda: subscriptions() == 0)
+    assert "SSL" not in served.log
     with pytest.raises(batchwell.ConfigError, match="not trusted"):
         len(Loader(served.url, "s"))

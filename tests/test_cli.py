@@ -89,7 +89,7 @@ def test_a_bad_config_says_what_and_how(tmp_path, text, words):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_config_as_windows_saves_it(tmp_path, encoding, newline):
     (tmp_path / "a.TOML").write_bytes(
-        f'# é\n[streams.é]\n{IMAGES}\nversion = "é"\n'.replace("\n", newline).encode(encoding)
+        f'# é\n[streams."é"]\n{IMAGES}\nversion = "é"\n'.replace("\n", newline).encode(encoding)
     )
     assert configure(read_target(str(tmp_path / "a.TOML")), {}).streams["é"].version == "é"
 

@@ -165,3 +165,17 @@ def test_256_trainers_at_once_and_nothing_left_when_they_have_gone(serve):
     with ThreadPoolExecutor(256) as pool:
         assert sorted(id for ids in pool.map(train, range(256)) for id in ids) == list(range(1500))
     eventually(lambda: served.metric("streams/s/subscriptions") == 0 and service.num_fds() <= descriptors + 2)
+
+
+def test_a_slow_reader_is_cut_only_once_it_stops(serve):
+    served = serve({"s": cast("Numbers", size=1 << 20) | {"batch_size": 12}}, memory="26MiB")
+    with served.stall("/v1/streams/s/batches?seed=1") as slow, served.stall("/v1/streams/s/batches?seed=2") as other:
+        for client in (slow, other):
+            client.recv(4096, socket.MSG_WAITALL)
+        eventually(lambda: served.metric("streams/s/queue_depth") == 2)
+        with served.request("/v1/streams/s/batches?seed=3") as starved:
+            for _ in range(8):  # four seconds, paced by the service's own signs of life
+                assert Frame(starved.read).type == "wait"
+                assert slow.recv(50_000, socket.MSG_WAITALL) and other.recv(50_000, socket.MSG_WAITALL)
+            assert served.metric("connections/reset") == 0
+            assert is_right(next_frame(starved.read).data) and served.metric("connections/reset") > 0

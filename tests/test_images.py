@@ -221,3 +221,21 @@ def test_the_contact_sheet_shows_each_row(tmp_path):
         assert large == {(255, 0, 0), (0, 255, 0), (0, 0, 255)}
     with pytest.raises(RequestError, match="format=npz"):
         Inline("images", tmp_path, [{"op": "select", "fields": ["label", "path"]}]).encoded("png")
+
+
+@pytest.mark.parametrize("folders", [["train"], ["seg_train", "seg_test"], ["Train", "eval"]])
+def test_splits_are_never_taken_for_classes(tmp_path, folders):
+    with pytest.raises(ConfigError, match="would be taken for classes"):
+        Inline("images", photo_folder(tmp_path, 4, folders))
+    assert Inline("images", tmp_path, classes=folders).classes == folders
+
+
+def test_a_held_out_split_with_other_folders(tmp_path):
+    photo_folder(tmp_path / "train", 4, ["bus", "train"])
+    photo_folder(tmp_path / "test", 2, ["images"])
+    assert Inline("images", tmp_path / "train").classes == ["bus", "train"]
+    unlabelled = Inline("images", tmp_path / "test")
+    assert unlabelled.classes is None and "without labels" in unlabelled.notes
+    photo_folder(tmp_path / "val", 2, ["Bus"])
+    with pytest.raises(ConfigError, match="both 'bus' and 'Bus'"):
+        Inline("images", tmp_path / "val")

@@ -151,3 +151,17 @@ def test_ops_on_whole_batches_equal_ops_on_rows(tmp_path):
     assert list(by_batch) == list(by_row) == ["image", "y"]
     for name, rows in by_row.items():
         np.testing.assert_array_equal(by_batch[name], rows, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "image", "complaint"),
+    [
+        ("normalize", {"mean": 0.5, "std": 0.2}, photo().astype(np.float32), "before any cast"),
+        ("normalize", {"std": 255}, photo(), "Divide mean and std by 255"),
+        ("cast", {"dtype": "float16"}, np.array([1e6]), "float16 cannot hold"),
+        ("channels_first", {}, np.zeros((3, 8, 8)), "looks channels-first"),
+    ],
+)
+def test_what_would_silently_give_wrong_numbers_is_refused(name, keys, image, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        on_image(name, image, **keys)

@@ -220,3 +220,26 @@ def test_any_history_keeps_frames_apart_serves_everyone_and_frees_everything(act
     assert all(job.state is State.READY for job in scheduler.jobs.values())
     assert scheduler.store.allocator.used == sum(job.lease.size for job in scheduler.jobs.values())
     assert scheduler.store.lease(4096, (False, 1), world.now) == Lease(0, 4096) and not scheduler.jobs
+
+
+def test_a_read_that_failed_in_the_queue_is_tried_again_when_it_is_asked_for():
+    world = World(workers=1)
+    trainer = Trainer(world)
+    world.dispatch()
+    world.scheduler.fail(world.running.pop()[2], SampleError("away", "read_failed"), world.now)
+    world.run(1, [trainer])
+    assert trainer.taken > 50
+
+
+def test_a_frame_that_waits_for_a_stuck_builds_space_blocks_no_small_one():
+    sizes = {"stuck": 1500, "large": 2000, "small": 64}
+    world = World(4096, 4, size=lambda key: sizes[key.stream])
+    world.run(1, first := [Trainer(world, name) for name in sizes])
+    for trainer in first:
+        world.scheduler.close(trainer.account)
+    world.run(1)
+    world.cost = lambda key: 1000 if key.stream == "stuck" else 0.01
+    world.run(2, [Trainer(world, "stuck", seed=1)])
+    large, small = Trainer(world, "large", seed=1), Trainer(world, "small", seed=1)
+    world.run(10, [large, small])
+    assert large.taken == 0 and small.taken > 500

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import batchwell
-from batchwell import Loader
+from batchwell import Loader, parcel
 from support.service import CAST, Served, cast, eventually, frames, is_gone
 
 
@@ -105,7 +105,8 @@ def write_project(folder, value):
     for name in ("service", "workers", "utils"):
         (folder / f"{name}.py").write_text(f"VALUE = {value}\n")
     (folder / "data.py").write_text(
-        "import service, workers\ndef make():\n    import utils\n    return service.VALUE + workers.VALUE + utils.VALUE\n"
+        "import service, workers\ndef make():\n    import utils\n"
+        "    return service.VALUE + workers.VALUE + utils.VALUE\n"
     )
     return {"source": {"type": "function", "call": str(folder / "data.py:make"), "samples": 9}}
 
@@ -204,3 +205,58 @@ def test_a_script_needs_no_main_guard_and_its_death_ends_the_service(tmp_path):
         family = psutil.Process(trainer.pid).children(recursive=True)
         trainer.kill()
     assert len(family) == 3 and eventually(lambda: all(map(is_gone, family)))
+
+
+def test_reseed_is_found_behind_a_wrapper():
+    class Own:
+        def reseed(self, seed):
+            self.rng = np.random.default_rng(seed)
+
+    class Wrapper:
+        def __init__(self):
+            self.parts = [Own()]
+
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, id):
+            return self.parts[0].rng.random()
+
+    with batchwell.local(Wrapper(), workers=1) as loader:
+        assert len(set(loader[0])) == 9
+
+
+def test_paths_lists_of_words_and_lists_of_numbers(tmp_path):
+    samples = [{"file": tmp_path / "a", "words": ["to", "be"]}, {"file": tmp_path / "b", "words": []}]
+    with batchwell.local(samples, ragged=["words"], shuffle=False, workers=1) as loader:
+        assert loader[0] == {"file": [str(tmp_path / "a"), str(tmp_path / "b")], "words": [["to", "be"], []]}
+    with batchwell.local([3, 4], collate=lambda samples: {"all": samples}, shuffle=False, workers=1) as loader:
+        assert loader[0]["all"].tolist() == [3, 4]
+
+
+def test_local_maps_a_mapped_array_again_and_a_dropped_loader_ends_its_service(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(1 << 20).reshape(-1, 4))
+    view = np.load(tmp_path / "x.npy", mmap_mode="r")[1000::2, ::-1]
+    with parcel.pack({"x": view}) as file:
+        assert os.fstat(file.fileno()).st_size < 10_000
+    loader = batchwell.local(view, shuffle=False, workers=1)
+    assert (loader[0] == view[:64]).all()
+    service = psutil.Process(loader.service.pid)
+    del loader
+    assert is_gone(service)
+
+
+def test_two_packages_of_one_name_are_refused_too(tmp_path):
+    streams = {}
+    for name in "ab":
+        (tmp_path / name / "lib").mkdir(parents=True)
+        (tmp_path / name / "lib" / "values.py").write_text(f"VALUE = {name!r}\n")
+        (tmp_path / name / "data.py").write_text("from lib.values import VALUE\ndef make():\n    return VALUE\n")
+        streams[name] = {"source": {"type": "function", "call": str(tmp_path / name / "data.py:make"), "samples": 1}}
+    with pytest.raises(batchwell.ConfigError, match="both imported as 'lib'"):
+        batchwell.serve({"streams": streams}, workers=1)
+
+
+def test_a_forgotten_argument_is_not_given_the_generator(tmp_path):
+    with pytest.raises(batchwell.ConfigError, match="missing a required argument: 'size'"):
+        batchwell.local([1], ops=[lambda sample, size: sample], workers=1)

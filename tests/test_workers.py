@@ -105,7 +105,7 @@ def test_workers_that_cannot_start_are_reported_and_the_pool_recovers(serve, tmp
     served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, workers=1)
     (tmp_path / "poison").touch()
     served.workers()[0].kill()
-    with pytest.raises(batchwell.Unavailable, match="exited with status 7"):
+    with pytest.raises(batchwell.Unavailable, match="exited with status 1"):
         epoch_ids(served, timeout=2)
     assert served.json("/readyz", 503)["error"]["code"] == "no_workers" and served.metric("workers/restarts") < 12
     (tmp_path / "poison").unlink()
@@ -128,7 +128,8 @@ def test_a_killed_service_leaves_nothing(serve, tmp_path):
 
 
 def test_the_lifeline_works_without_linuxs_signal():
-    script = "import fcntl, time; del fcntl.F_SETSIG\nfrom batchwell_workers import lifeline; lifeline.hold(0); time.sleep(99)"
+    script = "import fcntl, time; del fcntl.F_SETSIG\n"
+    script += "from batchwell_workers import lifeline; lifeline.hold(0); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, start_new_session=True) as worker:
         worker.stdin.close()
         assert worker.wait(30) == -signal.SIGKILL
@@ -223,3 +224,15 @@ def test_a_low_ulimit_with_many_shards_and_many_batches_kept(serve, tmp_path):
         "assert sorted(batch['x'][0] for batch in kept) == list(range(5000))"
     )
     assert subprocess.run([*limited, sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("fault", ["complain", "hang"])
+def test_a_new_worker_that_cannot_open_is_replaced_and_fails_no_batch(serve, tmp_path, fault):
+    served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, sample_timeout="1s")
+    (tmp_path / "poison").write_text(fault)
+    served.workers()[0].kill()
+    eventually(lambda: served.metric("workers/restarts") >= 2, timeout=90)
+    assert epoch_ids(served) == list(range(103)) and served.metric("workers/alive") == 1
+    (tmp_path / "poison").unlink()
+    eventually(lambda: served.metric("workers/alive") == 2, timeout=90)
+    served.log_path.write_text("")  # it holds the user's traceback

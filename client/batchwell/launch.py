@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Self
 
@@ -24,8 +25,8 @@ class Service:
             raise ConfigError("the service runs on Linux and macOS. From Windows, use a Loader, or WSL.")
         descriptors = [objects.fileno()] if objects else []
         try:
-            line = json.dumps({**request, "parcel": descriptors[0] if objects else None}, default=_plain)
-        except (TypeError, ValueError) as error:
+            line = json.dumps(_plain({**request, "parcel": descriptors[0] if objects else None}))
+        except (TypeError, RecursionError) as error:
             raise ConfigError(f"the config holds something that a config file could not: {error}") from None
         self._owner = os.getpid()
         # Its own session: a Ctrl-C in a notebook or a terminal is for the trainer alone.
@@ -77,12 +78,18 @@ class Service:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:  # JSON would turn it into text
+            raise TypeError(f"the key {odd[0]!r:.80}, which is not text. For live objects, use batchwell.local().")
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
     raise TypeError(f"{value!r:.80}. For live objects, use batchwell.local().")
 
 
@@ -147,6 +154,7 @@ def local(
         service = Service(request, file)
     loader = _LocalLoader(service.url, token=token, **options)
     loader.service = service
+    weakref.finalize(loader, service.close)  # a notebook's cell that is run again drops its loader
     return loader
 
 

@@ -5,7 +5,9 @@ pickle, so that all workers map one copy of it.
 """
 
 import contextlib
+import importlib
 import inspect
+import io
 import mmap
 import os
 import pickle
@@ -13,6 +15,8 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from typing import IO, Any
+
+import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import align
@@ -25,17 +29,21 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
 
     buffers: list[pickle.PickleBuffer] = []
     try:
-        payload = cloudpickle.dumps(dict(objects), protocol=5, buffer_callback=buffers.append)
+        payload = _dumps(dict(objects), buffers)
     except Exception as error:
         culprit = _culprit(dict(objects), "", cloudpickle.dumps, set())
         raise ConfigError(
             f"{culprit} cannot be sent to the workers: {error}. "
             "Make it on first use, inside __getitem__, instead of holding it beforehand."
         ) from None
-    search_path = pickle.dumps([os.path.abspath(entry) for entry in sys.path])
+    torch = sys.modules.get("torch")
+    surroundings = pickle.dumps(
+        ([os.path.abspath(entry) for entry in sys.path], torch and str(torch.get_default_dtype()))
+    )
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     spans, at = [], align(8)
-    for part in (search_path, payload, *(buffer.raw() for buffer in buffers)):
+    parts: list[bytes | memoryview] = [surroundings, payload, *(buffer.raw() for buffer in buffers)]
+    for part in parts:
         file.seek(at)
         spans.append((at, at + file.write(part)))
         at = align(spans[-1][1])
@@ -50,11 +58,50 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
 def unpack(descriptor: int) -> dict[str, Any]:
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
-    search_path, payload, *buffers = (data[start:end] for start, end in spans)
-    theirs = pickle.loads(search_path)
+    surroundings, payload, *buffers = (data[start:end] for start, end in spans)
+    theirs, torch_dtype = pickle.loads(surroundings)
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
+    if torch_dtype not in (None, "torch.float32"):
+        torch = importlib.import_module("torch")
+        torch.set_default_dtype(getattr(torch, torch_dtype.removeprefix("torch.")))
     objects: dict[str, Any] = pickle.loads(payload, buffers=buffers)
     return objects
+
+
+def _dumps(value: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            return _without_copy(value) or super().reducer_override(value)
+
+    file = io.BytesIO()
+    Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
+    return file.getvalue()
+
+
+def _without_copy(value: Any) -> tuple[Any, ...] | None:
+    """Left to themselves, a tensor pickles all of its storage and a mapped array all of its file, for each worker."""
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.Tensor and not vars(value):
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such dtype, layout or device
+            return _to_tensor, (value.numpy(),)
+    if type(value) is np.memmap and value.filename and value.mode != "c" and os.path.exists(value.filename):
+        whole = value
+        while isinstance(whole.base, np.memmap):
+            whole = whole.base
+        if isinstance(whole.base, mmap.mmap) and value.size:
+            start = whole.offset + value.ctypes.data - whole.ctypes.data
+            return _map_again, (value.filename, value.shape, value.dtype, start, value.strides)
+    return None
+
+
+def _to_tensor(array: Any) -> Any:
+    return importlib.import_module("torch").from_numpy(array)
+
+
+def _map_again(path: str, shape: tuple[int, ...], dtype: Any, start: int, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), start, strides)
 
 
 def _culprit(value: Any, path: str, dumps: Any, seen: set[int]) -> str:
@@ -70,14 +117,11 @@ def _culprit(value: Any, path: str, dumps: Any, seen: set[int]) -> str:
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return [(f"[{key!r}]", part) for key, part in value.items()]
-    if isinstance(value, list | tuple):
-        return [(f"[{at}]", part) for at, part in enumerate(value)]
     if inspect.isfunction(value):
         with contextlib.suppress(ValueError):  # a closure's cell that is still empty
             used = inspect.getclosurevars(value)
             return [(f" -> {name}", part) for name, part in {**used.globals, **used.nonlocals}.items()]
-    members = {**vars(type(value)), **getattr(value, "__dict__", {})}
-    own = getattr(value, "__dict__", {})
-    return [(f".{name}", part) for name, part in members.items() if name in own or inspect.isfunction(part)]
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    methods = {name: part for name, part in vars(type(value)).items() if inspect.isfunction(part)}
+    members = {**methods, **getattr(value, "__dict__", {})}
+    return [*((f"[{key!r}]", part) for key, part in items), *((f".{name}", part) for name, part in members.items())]

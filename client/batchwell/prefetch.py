@@ -25,7 +25,8 @@ class Prefetcher:
         self, remote: Remote, description: Description, start: Address, depth: int, once: bool = False
     ) -> None:
         self._remote, self._description, self._depth, self._once = remote, description, depth, once
-        self._taking = self._reading = start
+        self._taking: Address | None = start
+        self._reading = start
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -55,9 +56,10 @@ class Prefetcher:
                 assert self._error is not None
                 self._stop.set()
                 raise self._error
+            self._taking = None  # so that a Ctrl-C between these lines cannot lose a batch
             batch = self._batches.popleft()
             self._changed.notify()
-        self._taking = Address(self._taking.series, batch.next)
+        self._taking = Address(self._reading.series, batch.next)
         return batch
 
     def stop(self) -> None:

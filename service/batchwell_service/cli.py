@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--stream", metavar="NAME", help="check this stream alone")
     check.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
+    check.add_argument("--id", type=int, metavar="N", help="with --inline: make this sample alone")
 
     pull = command("pull", "drain a stream and print its speed")
     pull.add_argument("url", metavar="URL")
@@ -91,6 +93,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from batchwell_service.console import log_to_stderr
 
     log_to_stderr(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack ×, or a file name's letters
     try:
         if sys.platform == "win32" and arguments.command != "pull":
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")

@@ -40,7 +40,7 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.workers != "auto" and self.workers not in range(1, MAX_WORKERS + 1):
-            raise ConfigError(f'workers is {self.workers!r}; it must be "auto" or a number from 1 to {MAX_WORKERS}.')
+            raise ConfigError(f'workers is {self.workers!r}; it must be "auto", or 1 to {MAX_WORKERS} without quotes.')
         if not _MEMORY[0] <= self.memory_bytes <= _MEMORY[1]:
             low, high = map(show_size, _MEMORY)
             raise ConfigError(f'memory is {self.memory!r}; it must be from {low} to {high}, as in "1GiB".')
@@ -122,6 +122,12 @@ def _streams(tables: Any) -> dict[str, StreamSpec]:
     for name in tables:
         if not _NAME.fullmatch(name):
             raise ConfigError(f"the stream name {name!r} must be up to 128 letters, digits, '_', '-' and '.'.")
+    try:
+        msgspec.msgpack.encode(tables)
+    except OverflowError:
+        raise ConfigError("a stream holds a whole number that does not fit in 64 bits. Use a smaller one.") from None
+    except UnicodeError:
+        raise ConfigError("a stream holds text that is not valid UTF-8. Rename that file, or link to it.") from None
     return {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
 
 

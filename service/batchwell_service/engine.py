@@ -22,7 +22,7 @@ log = logging.getLogger("batchwell")
 
 DEATHS_PER_SAMPLE = 3
 DEATHS_PER_BATCH = 10
-_SPACE_RETRY = 0.25  # a stalled socket sends no event when it has stalled for long enough to be cut
+_RETRY = 0.25  # no event says when a socket has stalled, or a worker has been stuck, for long enough
 
 
 class Engine:
@@ -33,7 +33,6 @@ class Engine:
         self.arena = Arena(server.memory_bytes)
         self.frame_limit = messages.frame_limit(server.memory_bytes)
         self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
-        self.stopping = asyncio.Event()
         self.connections_reset = 0
         self._index = nameless_file("index")
         inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel)
@@ -55,7 +54,6 @@ class Engine:
     def refuse_all(self) -> None:
         """Start nothing more, and wake every subscription to tell its trainer."""
         self.refusal = Unavailable("the service is shutting down.", "shutting_down")
-        self.stopping.set()
         self._wake_all()
 
     def _wake_all(self) -> None:
@@ -81,16 +79,21 @@ class Engine:
         while self.pool.idle and not self.refusal:
             job = self.scheduler.next_job(len(self.pool.idle), time.monotonic())
             if job is None:
-                if self.scheduler.short_of_space and not self._retry:
-                    self._retry = asyncio.get_running_loop().call_later(_SPACE_RETRY, self._dispatch_again)
-                return
+                break
             worker, key = self.pool.idle.pop(), job.key
             self._jobs[worker] = job
             refused = self.streams[key.stream].refused()
             worker.send(Build(key.stream, key.address, key.format, *(job.lease or (0, 0)), refused))
+        may_starve = len(self.streams) > 1 and len(self._jobs) > 1 and not self.pool.idle
+        if (self.scheduler.short_of_space or may_starve) and not (self._retry or self.refusal):
+            self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
 
     def _dispatch_again(self) -> None:
         self._retry = None
+        if len(self._jobs) == self.pool.size and not any(worker.is_condemned for worker in self._jobs):
+            stuck = {job: worker.time_on_sample() for worker, job in self._jobs.items()}
+            if victim := self.scheduler.preempt(stuck, time.monotonic()):
+                next(worker for worker, job in self._jobs.items() if job is victim).preempt()
         self.dispatch()
 
     def pool_changed(self) -> None:
@@ -136,7 +139,7 @@ class Engine:
     def worker_died(self, worker: Worker, death: Death) -> None:
         if job := self._jobs.pop(worker, None):
             assert job.state is State.BUILDING
-            job.deaths.append(death.sample)
+            job.deaths += [] if death.preempted else [death.sample]
             if error := self._blame(job, death):
                 self._fail(job, error)
             else:
@@ -150,7 +153,7 @@ class Engine:
         if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
             error = SampleError(
                 f"stream {stream.name!r}, sample id {death.sample}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
-                f"last {death.how}. `batchwell check --inline` runs the stream under a debugger.{stack}",
+                f"last {death.how}. `batchwell check --inline --id {death.sample}` runs it under a debugger.{stack}",
                 "sample_timeout" if death.hung else "sample_crashed",
                 id=death.sample,
             )

@@ -46,6 +46,7 @@ class Job:
         self.size = 0  # once known
         self.error: Error | None = None
         self.deaths: list[int] = []  # the sample that each worker lost to it was on
+        self.was_preempted = False
         self.started = 0.0
         self.payer: Account | None = None
         self.charged = 0.0

@@ -18,6 +18,7 @@ log = logging.getLogger("batchwell")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before a respawn; none after a worker that had finished a build
 _BROKEN_AFTER = 4  # starts in a row that fail
+_OPEN_MARGIN = 10  # times what the first workers took
 _STACK_TIME = 0.1
 _EXIT_TIME = 0.3
 
@@ -27,6 +28,7 @@ class Death(NamedTuple):
     hung: bool
     how: str
     stack: str
+    preempted: bool = False
 
 
 class Listener(Protocol):
@@ -48,12 +50,14 @@ class Worker:
         self.process = WorkerProcess(inheritance, self._receive)
         self._timer = self._loop.call_later(timeout, self._look)
 
-    async def ask(self, message: messages.Scan | Open) -> messages.FromWorker | None:
-        """The answer, or None if the worker dies first. Opening may take any time."""
+    async def ask(self, message: messages.Scan | Open, timeout: float | None = None) -> messages.FromWorker | None:
+        """The answer, or None if the worker dies first or is killed for being late."""
         reply = self._reply = self._loop.create_future()
         self.process.send(message)
-        await asyncio.wait([reply, self.process.gone], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([reply, self.process.gone], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         self._reply = None
+        if not done:
+            self.condemn(f"did not answer in {timeout:.0f} s")
         return reply.result() if reply.done() else None
 
     def send(self, message: messages.Build | messages.Space) -> None:
@@ -62,6 +66,20 @@ class Worker:
 
     def rest(self) -> None:
         self._busy_since = None
+
+    def time_on_sample(self) -> float:
+        return time.monotonic() - max(self.process.status.current()[0], self._busy_since or time.monotonic())
+
+    @property
+    def is_condemned(self) -> bool:
+        return self._verdict is not None
+
+    def condemn(self, how: str) -> None:
+        self._condemn(Death(NO_SAMPLE, False, how, ""))
+
+    def preempt(self) -> None:
+        how = "was killed for another stream, which had waited while it was stuck"
+        self._condemn(Death(self.process.status.current()[1], False, how, "", preempted=True))
 
     async def death(self) -> Death:
         code = await asyncio.shield(self.process.gone)
@@ -89,7 +107,7 @@ class Worker:
         since = max(since, self._busy_since) if self._busy_since else time.monotonic()
         left = since + self._timeout - time.monotonic()
         if (left <= 0 or self._reply) and self.process.is_stopped():
-            self._condemn(Death(NO_SAMPLE, False, "was stopped by a signal, and so killed", ""))
+            self.condemn("was stopped by a signal, and so killed")
         elif left > 0:
             self._timer = self._loop.call_later(max(left, 0.005), self._look)
         elif dumped != since:
@@ -100,7 +118,7 @@ class Worker:
             self._condemn(Death(sample, True, how, self.process.status.stack()))
 
     def _condemn(self, verdict: Death) -> None:
-        self._verdict = verdict
+        self._verdict = self._verdict or verdict
         self.process.kill()
 
 
@@ -116,6 +134,7 @@ class Pool:
         self._listener = listener
         self._workers: set[Worker] = set()
         self._keepers: list[asyncio.Task[None]] = []
+        self._time_to_open = timeout  # for a new worker; the first ones may take any time
         self._failed_starts = 0
         self._last_failure = ""
 
@@ -134,7 +153,7 @@ class Pool:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
 
     async def open(self, specs: dict[str, StreamSpec]) -> list[Plan]:
-        workers = list(self._workers)
+        workers, started = list(self._workers), time.monotonic()
         for worker in workers:
             await worker.process.connect()
         # One goes first, so that an index is built once and a data set that downloads itself does so once.
@@ -144,6 +163,7 @@ class Pool:
         for answer in answers:
             if isinstance(answer, BaseException):
                 raise answer
+        self._time_to_open += _OPEN_MARGIN * (time.monotonic() - started)
         for worker in workers:
             self._enlist(worker)
             self._keepers.append(asyncio.create_task(self._keep(worker, opening)))
@@ -204,9 +224,14 @@ class Pool:
             pause = 0.0 if worker.has_built else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
             worker = await self._respawn(pause)
             await worker.process.connect()
-            if answer := await worker.ask(opening):
-                if isinstance(answer, Failed):
-                    log.error("a new worker could not open a stream: %s", answer.error["message"])
+            answer = await worker.ask(opening, self._time_to_open)
+            if isinstance(answer, Failed):
+                log.error("a new worker could not open a stream: %s", answer.error["message"])
+                # As a last resort it serves the other streams, and tells this one's trainers why it cannot.
+                if self.ready or self._failed_starts < _BROKEN_AFTER - 1:
+                    worker.condemn("failed")
+                    continue
+            if answer:
                 self._enlist(worker)
                 self._listener.pool_changed()
 

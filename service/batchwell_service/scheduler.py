@@ -6,12 +6,14 @@ reports events and asks `next_job` whenever a worker is idle.
 
 import heapq
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from batchwell.errors import Error
 from batchwell_service.jobs import AWAITED, Account, Job, Key, State
 from batchwell_service.store import Store
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
+_STUCK = 1.0  # seconds, and several times a stream's usual build
 _BRIEF = 0.02  # a build shorter than this keeps nobody waiting
 
 
@@ -39,10 +41,12 @@ class Scheduler:
             series = key.address.series
             others = (next(iter(other.jobs.values())) for other in self.accounts[key.stream] if other.jobs)
             self.store.is_sharing = any(job.key.address.series == series for job in others)
-        job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
-        number = job.claims[account] = account.tail
-        account.jobs[number] = job
         account.tail += 1
+        return self._claim(account, key, account.tail - 1)
+
+    def _claim(self, account: Account, key: Key, number: int) -> Job:
+        job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
+        job.claims[account], account.jobs[number] = number, job
         if job.state is State.READY:
             self.store.keep(job)
         elif job.state is State.WAITING:
@@ -50,10 +54,14 @@ class Scheduler:
         self._feed(account)
         return job
 
-    def wait(self, account: Account) -> None:
+    def wait(self, account: Account) -> Job:
         """Its trainer wants its first batch now."""
+        job = account.jobs[account.head]
+        if job.error and job.error.code == "read_failed" and not account.waiting:
+            job = self._claim(account, job.key, account.head)  # that failure is old, and may have passed
         account.waiting = True
         self._feed(account)
+        return job
 
     def pin(self, account: Account, now: float) -> None:
         """Its first batch, which is READY, goes onto its socket."""
@@ -83,22 +91,44 @@ class Scheduler:
         """The job for one of `idle` workers, with space for its likely size."""
         self.short_of_space = False
         passed: set[str] = set()
-        while candidates := [account for account in self._hungry if account.stream not in passed]:
+        blocked: set[Account] = set()
+        while candidates := [a for a in self._hungry if a.stream not in passed and a not in blocked]:
             account = min(candidates, key=lambda account: (account.spent, not account.waiting))
             job = self._first_unbuilt(account)
             if job is None:
                 del self._hungry[account]
             elif idle == 1 and self._must_leave_a_worker(job, now):
                 passed.add(account.stream)
+            elif self.short_of_space and not self._may_overtake(job, now):
+                blocked.add(account)
             elif self._reserve(job, job.size or self._likely_size(job.key), now):
                 self._start(job, account, now)
                 return job
             elif job.claims and job.need(now) == AWAITED:
-                self.short_of_space = True  # nothing overtakes it, or a large frame might never fit
-                return None
+                self.short_of_space = True
+                blocked.add(account)
             else:
                 self._hungry.pop(account, None)  # until its trainer moves
         return None
+
+    def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:
+        """The build to give up when no worker is idle. `on_sample` is how long each has been on one sample.
+
+        One sample that hangs can be in several of a stream's batches, and so hold every worker.
+        """
+        running = Counter(job.key.stream for job in self._building)
+        if not any(account.waiting and not running[account.stream] for account in self._hungry):
+            return None
+        stuck = [
+            job
+            for job, seconds in on_sample.items()
+            if running[job.key.stream] > 1 and seconds > _STUCK + 4 * self._cost.get(job.key.stream, _STUCK / 4)
+        ]
+        if not stuck:
+            return None
+        victim = max(stuck, key=lambda job: (job.need(now) if job.claims else (True, 0), job.started))
+        victim.was_preempted = True
+        return victim
 
     def resize(self, job: Job, size: int, now: float) -> bool:
         """The frame is larger than its space. If no other is to be had now, the job starts again later."""
@@ -182,6 +212,11 @@ class Scheduler:
         job.lease = lease
         return lease is not None
 
+    def _may_overtake(self, job: Job, now: float) -> bool:
+        """If anything could pass a frame that waits for space, it might never fit. But a stuck build may hold that."""
+        is_quick = job.need(now) == AWAITED and self._cost.get(job.key.stream, 0.0) < _STUCK / 2
+        return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
+
     def _likely_size(self, key: Key) -> int:
         """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
         row_size = self._row_size.get((key.stream, key.format))
@@ -227,7 +262,8 @@ class Scheduler:
         if not running[stream]:
             return False
         own = [other for other in self._building if other.key.stream == stream]
-        if job.deaths and all(other.deaths for other in own):
+        is_wanted = any(accounts and not running[other] for other, accounts in self.accounts.items())
+        if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
             return True  # a sample that hangs must not hold every worker
         cost = max(self._cost.get(stream, float("inf")), now - own[0].started)
         return cost > _BRIEF and any(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,10 @@ from batchwell_service.engine import Engine
 from batchwell_service.jobs import Account, Job, Key, State
 from batchwell_service.streams import ServedStream
 
+log = logging.getLogger("batchwell")
+
 _PROBED_SAMPLES = 8
+_MANY_FIELDS = 32
 
 
 class Span(NamedTuple):
@@ -72,9 +76,8 @@ class Subscription:
     async def ready(self, timeout: float | None = None) -> bool:
         """Whether the next batch has come within `timeout`. Raises its error. Cancelling changes nothing."""
         self._engine.check_serving()
-        job = self._head
-        assert job and not self._closed
-        self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
+        assert self._head and not self._closed
+        job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
         self._engine.dispatch()
         if job.state not in (State.READY, State.FAILED):
             await self.nap(timeout)
@@ -146,6 +149,8 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
     for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
         try:
             stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
+            if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):
+                log.warning("stream %s: each item of a list is a field, which is slow. Return an array.", stream.name)
             break
         except ConfigError:
             raise

@@ -65,7 +65,8 @@ def hang():
 
 
 def hang_with_the_gil():
-    ctypes.PyDLL(None).sleep(3600)
+    while True:  # the signal that asks for a stack ends one sleep
+        ctypes.PyDLL(None).sleep(3600)
 
 
 def complain():
@@ -119,12 +120,12 @@ class Noisy(Numbers):
 
 
 class Fragile(Numbers):
-    """Kills any worker that opens it while the file `poison` exists."""
+    """Does the fault that the file `poison` names in any worker that opens it."""
 
     def __init__(self, poison):
         super().__init__()
         if Path(poison).exists():
-            os._exit(7)
+            globals()[Path(poison).read_text() or "leave"]()
 
 
 Pair = namedtuple("Pair", "left right")

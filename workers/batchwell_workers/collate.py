@@ -1,6 +1,7 @@
 """From samples to a batch's fields."""
 
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +29,17 @@ class Row(NamedTuple):
 def to_row(sample: Any, ragged: Collection[str]) -> Row:
     structure, leaves = tree.flatten(sample, lambda name, node: name in ragged)
     for name, leaf in leaves.items():
-        if isinstance(leaf, str):
-            leaves[name] = printable(leaf)
+        if isinstance(leaf, str | PurePath):
+            leaves[name] = printable(str(leaf) if isinstance(leaf, PurePath) else leaf)
+        elif _is_words(leaf):
+            leaves[name] = [printable(word) if isinstance(word, str) else word for word in leaf]
         elif not (tree.is_value(leaf) or type(leaf) is float or (type(leaf) is int and leaf in _INT64)):
             leaves[name] = tree.to_array(leaf, name)
     return Row(structure, leaves)
+
+
+def _is_words(leaf: Any) -> bool:
+    return isinstance(leaf, list | tuple) and len(leaf) > 0 and all(tree.is_value(item) for item in leaf)
 
 
 def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> Collated:
@@ -50,7 +57,9 @@ def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> C
 
 
 def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Field:
-    values = [tree.is_value(leaf) for leaf in leaves]
+    if any(isinstance(leaf, list) for leaf in leaves):  # ragged text, in which an empty list has become an array
+        leaves = [[] if getattr(leaf, "size", 1) == 0 else leaf for leaf in leaves]
+    values = [tree.is_value(leaf) or isinstance(leaf, list) for leaf in leaves]
     if all(values):
         return Values(leaves)
     if any(values):
@@ -88,7 +97,7 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
     """The fields of what is a batch already: a source's columns, or the result of a user's `collate`."""
 
     def is_leaf(name: str, node: Any) -> bool:
-        return name in ragged or (len(node) > 0 and all(tree.is_value(item) for item in node))
+        return name in ragged or _is_words(node) or _is_numbers(node)
 
     structure, leaves = tree.flatten(batch, is_leaf)
     _check_ragged(ragged, leaves)
@@ -98,12 +107,16 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
             leaf = [leaf] * len(ids)
         elif name in ragged and isinstance(leaf, Column | np.ndarray):
             leaf = list(rows_of(leaf))
-        if isinstance(leaf, list | tuple):
+        if isinstance(leaf, list | tuple) and (name in ragged or not _is_numbers(leaf)):
             rows = [to_row({name: item}, [name]).leaves[name] for item in leaf]
             fields[name] = _field(name, rows, ids if len(ids) == len(rows) else range(len(rows)), name in ragged)
         else:
             fields[name] = leaf if isinstance(leaf, Field) else Whole(tree.to_array(leaf, name))
     return Collated(structure, fields)
+
+
+def _is_numbers(node: Any) -> bool:
+    return isinstance(node, list) and len(node) > 0 and all(isinstance(item, int | float | np.number) for item in node)
 
 
 def _check_ragged(ragged: Collection[str], leaves: Mapping[str, Any]) -> None:

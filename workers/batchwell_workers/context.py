@@ -1,5 +1,6 @@
 """What a source or an op may ask of its surroundings while it is being set up."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class Context:
         return path
 
     def locate(self, text: str) -> Path:
-        return self._library.root / Path(text).expanduser()
+        return self._library.root / os.path.expanduser(text)
 
     def resolve(self, call: str) -> Any:
         target, identity = self._library.resolve(call)

@@ -53,7 +53,7 @@ def open_image(data: bytes) -> Image.Image:
 def to_rgb(image: Image.Image) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion would clip these to white
         grey = np.asarray(image)
-        if image.mode == "F" or grey.min() < 0 or grey.max() > 0xFFFF:
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF") or grey.min() < 0 or grey.max() > 0xFFFF:
             raise BadImage(f"its pixels are {grey.dtype}, which has no one scale to 8 bits. Read it in a dataset.")
         return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
     image.info.pop("transparency", None)  # alpha is dropped, as torchvision drops it

@@ -70,6 +70,8 @@ def _npz(batch: Batch) -> bytes:
             members[name] = np.asarray(rows)
         elif isinstance(field, Ragged):
             members |= {f"{name}/{at}": row.astype(field.dtype, copy=False) for at, row in enumerate(rows)}
+        elif any(isinstance(row, list | dict) for row in rows):
+            members[name] = np.array([json.dumps(row, ensure_ascii=False, default=repr) for row in rows], np.str_)
         elif any(isinstance(row, bytes) for row in rows):  # NumPy's own byte strings lose trailing zeros
             encoded = (row.encode() if isinstance(row, str) else row or b"" for row in rows)
             members |= {f"{name}/{at}": np.frombuffer(row, np.uint8) for at, row in enumerate(encoded)}

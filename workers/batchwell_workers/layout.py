@@ -1,6 +1,7 @@
 """What names say about data: its kind, and the splits of a data set. It opens no file."""
 
 import os
+import re
 from pathlib import Path
 
 from batchwell.errors import ConfigError
@@ -19,6 +20,13 @@ _FILES_LOOKED_AT = 2000
 
 def suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
+
+
+def split_of(name: str) -> str | None:
+    """The split that a word in a file's or a folder's name stands for, as in `seg_train` or `test-00001.parquet`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    found = {word.lower() for word in words} & {*TRAIN_NAMES, *HELD_OUT_NAMES, "eval", "dev", "pred"}
+    return found.pop() if len(found) == 1 else None
 
 
 def splits(folder: Path) -> list[Path]:

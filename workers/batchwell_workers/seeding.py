@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from batchwell_workers import pipelines
 from batchwell_workers.rng import Draws
 
-LIBRARIES = ("torch", "cv2")  # seeded if the user has imported them, and again right after an import
+LIBRARIES = ("torch", "cv2", "albumentations")  # seeded if the user has imported them, and again right after an import
 
 _SEARCH_DEPTH = 6
-_SEARCH_WIDTH = 256  # a longer list is data, not transforms
+_SEARCH_WIDTH = 4096  # a longer list is data, not datasets or transforms
 _SEARCH_TOTAL = 50_000
 
 _library_seed = 0
@@ -26,6 +27,7 @@ def seed_globals(draws: Draws) -> None:
     random.seed(draws.bits() << 64 | draws.bits())
     np.random.seed(draws.seed_words())
     _library_seed = draws.bits() >> 1
+    pipelines.begin(_library_seed)
     seed_libraries()
 
 
@@ -35,16 +37,14 @@ def seed_libraries() -> None:
         generator.manual_seed(_library_seed)
     if set_seed := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
         set_seed(_library_seed >> 32)
+    pipelines.adopt()
 
 
 class Seeder:
     """Seeds the global generators, and those that one piece of user code holds."""
 
     def __init__(self, target: Any) -> None:
-        reseed = getattr(target.__self__ if inspect.ismethod(target) else target, "reseed", None)
-        self._own = [reseed] if callable(reseed) else []
-        if "albumentations" in sys.modules:
-            self._own += [pipeline.set_random_seed for pipeline in _pipelines(target)]
+        self._own = list(_reseeds(target))
 
     def __call__(self, draws: Draws) -> None:
         seed_globals(draws)
@@ -52,19 +52,18 @@ class Seeder:
             reseed(draws.bits() >> 32)  # the widest that every library accepts
 
 
-def _pipelines(target: Any) -> Iterator[Any]:
-    """The albumentations pipelines that `target` holds, nearest first."""
+def _reseeds(target: Any) -> Iterator[Any]:
+    """The `reseed` methods of `target`, or else of what it holds, as a Subset or a Compose does."""
     seen: set[int] = set()
     level = [target]
     for _ in range(_SEARCH_DEPTH):
         below = []
         for value in level:
-            if id(value) in seen or len(seen) > _SEARCH_TOTAL:
+            if isinstance(value, str | bytes | int | float) or id(value) in seen or len(seen) > _SEARCH_TOTAL:
                 continue
             seen.add(id(value))
-            if any(kind.__module__.startswith("albumentations") for kind in type(value).__mro__):
-                if hasattr(value, "set_random_seed"):
-                    yield value
+            if not inspect.isclass(value) and inspect.getattr_static(value, "reseed", None) and callable(value.reseed):
+                yield value.reseed
             else:
                 below += _held_by(value)
         level = below

@@ -23,6 +23,7 @@ from batchwell_workers.status import NO_SAMPLE
 from batchwell_workers.usercode import Library, describe_failure
 
 _REPLACEMENTS = 32  # tried for one bad sample
+_ROWS_TO_JUDGE = 256  # before a batch is refused for its likely size
 _UNREAD = object()
 
 
@@ -118,10 +119,10 @@ class Stream:
                 collated = collate.adopt(self._apply_to_columns(columns), header["ids"], self._spec.ragged)
                 return Batch(header, *collated, self._plan.survey.classes)
             samples = split_rows(columns, len(ids))
-        keys = [Key(series.seed, self._key, position.epoch, offset % series.samples) for offset in offsets]
-        rows = self._rows(header, keys, samples, watch)
+        first = Key(series.seed, self._key, position.epoch, offsets.start % series.samples)
+        rows = self._rows(header, (Key(*first[:3], offset % series.samples) for offset in offsets), samples, watch)
         watch.begin(NO_SAMPLE)
-        return Batch(header, *self._collated(rows, header["ids"], keys[0]), self._plan.survey.classes)
+        return Batch(header, *self._collated(rows, header["ids"], first), self._plan.survey.classes)
 
     def _apply_to_columns(self, columns: Any) -> Any:
         for at, op in enumerate(self._ops):
@@ -129,7 +130,7 @@ class Stream:
                 columns = op.apply_batch(columns)
         return columns
 
-    def _rows(self, header: dict[str, Any], keys: list[Key], samples: Sequence[Any], watch: Watch) -> list[Any]:
+    def _rows(self, header: dict[str, Any], keys: Iterator[Key], samples: Sequence[Any], watch: Watch) -> list[Any]:
         rows, size = [], 0
         for at, (id, key, sample) in enumerate(zip(header["ids"], keys, samples, strict=True)):
             try:
@@ -144,8 +145,9 @@ class Stream:
             rows.append(row)
             # Refused before the worker has filled its own memory with it.
             size += tree.weigh(row if self._collate else row.leaves)
-            if size > watch.frame_limit * (8 if self._collate else 1):
-                raise too_large(size * len(keys) // len(rows), watch.frame_limit)
+            limit, likely = watch.frame_limit * (8 if self._collate else 1), size * len(samples) // len(rows)
+            if size > limit or (len(rows) >= _ROWS_TO_JUDGE and likely > 8 * limit):
+                raise too_large(likely, watch.frame_limit)
         return rows
 
     def _replace(self, error: SampleError, bad: int, key: Key, watch: Watch) -> tuple[int, Any]:

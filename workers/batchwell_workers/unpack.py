@@ -33,7 +33,7 @@ class NoRoom(Exception):
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("BATCHWELL_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)) / "batchwell"
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -19,6 +20,7 @@ from batchwell_workers.rng import Draws
 
 T = TypeVar("T")
 
+_RNG_NAME = re.compile(r"_*(.*rng.*|rand.*|gen|generator|rnd|r|g|)")
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
@@ -51,7 +53,7 @@ class Library:
         self._parcel_descriptor = parcel_descriptor
         self._parcel: dict[str, Any] | None = None
         self._files: dict[Path, ModuleType] = {}
-        self._helpers: dict[str, Path] = {}
+        self._imported: dict[str, Path] = {}  # by top-level name
 
     def unpack_parcel(self) -> dict[str, Any]:
         descriptor = self._parcel_descriptor
@@ -95,7 +97,7 @@ class Library:
         return module, snapshot.reachable(file, [top])
 
     def _load_file(self, place: str) -> tuple[ModuleType, list[Path]]:
-        file = (self.root / Path(place).expanduser()).resolve()
+        file = (self.root / os.path.expanduser(place)).resolve()
         try:
             snapshot.read(file)
         except OSError as error:
@@ -106,7 +108,7 @@ class Library:
             top = top.parent
         roots = [top, self.root.resolve()]
         files = snapshot.reachable(file, roots)
-        self._check_helpers(helper for helper in files[1:] if helper.parent in roots)
+        self._check_names(files[not in_package :], roots, file)
         if file not in self._files:
             sys.path.insert(0, str(top))
             dotted = ".".join(file.relative_to(top).with_suffix("").parts)
@@ -114,13 +116,23 @@ class Library:
             self._files[file] = construct(f"importing {place}", load)
         return self._files[file], files
 
-    def _check_helpers(self, helpers: Iterable[Path]) -> None:
-        for helper in helpers:
-            if (other := self._helpers.setdefault(helper.stem, helper)) != helper:
-                raise ConfigError(
-                    f"{helper} and {other} are both imported as {helper.stem!r}, and one process holds one module "
-                    "of a name. Rename one, or serve those streams apart."
-                )
+    def _check_names(self, imported: Iterable[Path], roots: list[Path], entry: Path) -> None:
+        """Two files that are only named by `call` may share a name, but nothing that is imported may."""
+        for file in imported:
+            root = next((root for root in roots if file.is_relative_to(root)), file.parent)
+            top = root / file.relative_to(root).parts[0]
+            _check_same(top, self._imported.setdefault(top.stem, top))
+        for file in (entry, *self._files):
+            if (other := self._imported.get(file.stem)) and not file.is_relative_to(other):
+                _check_same(file, other)
+
+
+def _check_same(one: Path, other: Path) -> None:
+    if one != other:
+        raise ConfigError(
+            f"{one} and {other} are both imported as {one.stem!r}, and one process holds one module "
+            "of a name. Rename one, or serve those streams apart."
+        )
 
 
 def _run_file(file: Path) -> ModuleType:
@@ -168,8 +180,9 @@ def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) 
         signature = inspect.signature(target)
     except (TypeError, ValueError):
         return None  # some built-ins have no signature
-    problem = None
-    for way in ["rng"] * ("rng" in signature.parameters) + [None, ""]:
+    problem, spare = None, "".join(list(signature.parameters)[arity : arity + 1])
+    # Not just any spare parameter: that one may be an argument that `args` forgot.
+    for way in ["rng"] * ("rng" in signature.parameters) + [None] + [""] * bool(_RNG_NAME.fullmatch(spare)):
         try:
             signature.bind(*[None] * (arity + (way == "")), **args, **({way: None} if way else {}))
         except TypeError as error:

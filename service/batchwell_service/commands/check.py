@@ -3,14 +3,16 @@
 import asyncio
 import io
 import os
+import sys
 import time
+import traceback
 from argparse import Namespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import uvloop
 
-from batchwell.address import Address, Position
+from batchwell.address import Address, Position, whole_number
 from batchwell.errors import ConfigError, Error, suggest
 from batchwell.frame import read_frame
 from batchwell_service import app
@@ -41,7 +43,9 @@ def run(arguments: Namespace) -> int:
         if name not in config.streams:
             raise ConfigError(f"there is no stream {name!r}. {suggest(name, config.streams)}")
         config = config._replace(streams={name: config.streams[name]})
-    reports = _check_inline(config) if arguments.inline else uvloop.run(_check(config))
+    if arguments.id is not None and not arguments.inline:
+        raise ConfigError("--id goes with --inline.")
+    reports = _check_inline(config, arguments.id) if arguments.inline else uvloop.run(_check(config))
     for report in reports:
         print(plain(_show(report)))
     problems = sum(len(report.problems) for report in reports)
@@ -107,7 +111,7 @@ def _differences(copies: list[bytes]) -> str:
     return f"field {files.some(names)}" if names else "its header"
 
 
-def _check_inline(config: Config) -> list[Report]:
+def _check_inline(config: Config, id: int | None) -> list[Report]:
     """The one place where the service's process runs user code. An exception in it is left to the debugger."""
     from batchwell_workers import snapshot
     from batchwell_workers.encode import describe_fields, encode
@@ -116,6 +120,7 @@ def _check_inline(config: Config) -> list[Report]:
     from batchwell_workers.usercode import Library
 
     os.chdir(config.root)
+    del sys.argv[1:]  # user code may parse them
     library, index, reports = Library(config.root), nameless_file("index"), []
     for name, spec in config.streams.items():
         skipped: list[Error] = []
@@ -126,17 +131,23 @@ def _check_inline(config: Config) -> list[Report]:
             stream.open(served.plan, index)
             watch = Watch(frame_limit(config.server.memory_bytes), lambda id: None, skipped.append)
             started, rows = time.monotonic(), 0
-            for address in Span(served.series({}), Position(0, 0), _INLINE_BATCHES).addresses():
+            span = Span(served.series({}), Position(0, 0), _INLINE_BATCHES)
+            if id is not None:
+                start = Position(0, whole_number("--id", id, 0, served.samples - 1))
+                span = Span(served.series({"batch_size": 1, "shuffle": False}), start, 1)
+            for address in span.addresses():
                 batch = stream.build(address, watch)
                 encoded = encode(batch, "frame")
                 encoded.write(np.empty(encoded.size, np.uint8))
                 served.fields, rows = describe_fields(batch), rows + len(batch.header["ids"])
         except Error as error:
-            if (cause := error.__cause__) and not isinstance(cause, Error) and snapshot.sources:
+            cause = error.__cause__
+            frames = traceback.extract_tb(cause.__traceback__) if cause and not isinstance(cause, Error) else []
+            if cause and any(frame.filename in snapshot.sources for frame in frames):
                 cause.add_note(str(error).partition(" failed ")[0])
                 raise cause from cause.__cause__
             raise within(config.origin, ConfigError(str(error))) from None
-        speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process"
+        speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
         warnings = [
             *served.plan.survey.notes,
             *("skipped: " + str(error).partition("\n")[0] for error in skipped),

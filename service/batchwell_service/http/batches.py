@@ -21,7 +21,7 @@ from batchwell_service.subscription import Subscription
 WAIT_INTERVAL = 0.5
 MAX_TEXT_MESSAGE = 1024
 
-_CLOSE_TIME = 0.2  # for the peer's answer to a websocket's close, once the service is stopping
+_CLOSE_TIME = 0.2  # for the end of a closing handshake
 _WAIT, _END = pack_head({"type": "wait"}), pack_head({"type": "end"})
 _FORMATS = {"frame": "application/octet-stream", "npz": "application/zip", "png": "image/png"}
 # nginx would otherwise buffer whatever it is offered, and so undo backpressure.
@@ -142,7 +142,7 @@ class BatchRoutes:
         await response.prepare(request)
         out = Sink(request, sink.binary_message)
         with Subscription(self._engine, stream, span) as subscription:
-            pump = asyncio.create_task(self._pump_and_close(subscription, out, credit))
+            pump = asyncio.create_task(_pump_and_close(subscription, out, credit))
             try:
                 await _listen(response, out, credit, subscription)
             finally:
@@ -154,14 +154,12 @@ class BatchRoutes:
         await response.close()
         return response
 
-    async def _pump_and_close(self, subscription: Subscription, out: Sink, credit: Credit) -> None:
-        """Closing the socket while credit is still arriving would reset it, and destroy frames not yet read."""
-        with contextlib.suppress(ConnectionError):
-            await _pump(subscription, out, credit)
-            await out.say_close()
-            await self._engine.stopping.wait()
-            await asyncio.sleep(_CLOSE_TIME)
-        out.close()
+
+async def _pump_and_close(subscription: Subscription, out: Sink, credit: Credit) -> None:
+    """The trainer closes first: a close while credit is still arriving is a reset, which destroys unread frames."""
+    with contextlib.suppress(ConnectionError):
+        await _pump(subscription, out, credit)
+        await out.say_close()
 
 
 async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, subscription: Subscription) -> None:

@@ -5,15 +5,19 @@ aiohttp's own writers copy a chunked body, and return while the transport still 
 
 import asyncio
 import contextlib
+import fcntl
+import select
 import socket
 import struct
+import termios
 from collections.abc import Callable
 
 from aiohttp import web
 
 from batchwell_service.subscription import Subscription
 
-_SLICE = 2 << 20  # a finished slice is what counts as progress
+_SLICE = 2 << 20
+_LOOK_INTERVAL = 0.5  # at a send that is blocked: the kernel does not announce a slow reader's progress
 _TLS_SLICE = 256 << 10  # encrypting copies, and those copies are outside the arena's bound
 _NORMAL_CLOSE = struct.pack("!BBH", 0x88, 2, 1000)
 
@@ -48,8 +52,10 @@ class Sink:
         if request.transport is None or request.transport.is_closing():
             raise ConnectionResetError
         self._transport, self._writer, self._envelope = request.transport, request.writer, envelope
+        self._descriptor: int = self._transport.get_extra_info("socket").fileno()
         self._secure = self._transport.get_extra_info("sslcontext") is not None
         self._is_cut = self.said_close = False
+        self._look: asyncio.TimerHandle | None = None
         self.lock = asyncio.Lock()  # for whoever else writes to this connection
         if not self._secure:
             self._transport.set_write_buffer_limits(0, 0)  # so that a drain means an empty buffer
@@ -63,6 +69,7 @@ class Sink:
         """However it ends, cancelled too, the transport holds no part of `payload` afterwards."""
         before, after = self._envelope(len(payload))
         step = _TLS_SLICE if self._secure else _SLICE
+        self._look_later(progressed, None)
         try:
             async with self.lock:
                 for start in range(0, len(payload), step):
@@ -80,6 +87,36 @@ class Sink:
         except BaseException:
             self.cut()
             raise
+        finally:
+            if self._look:
+                self._look.cancel()
+
+    def _look_later(self, progressed: Callable[[], None], before: int | None) -> None:
+        def look() -> None:
+            if self._is_gone():
+                self.cut()
+                return
+            unsent = self._unsent()
+            if before is not None and unsent != before:
+                progressed()
+            self._look_later(progressed, unsent)
+
+        self._look = asyncio.get_running_loop().call_later(_LOOK_INTERVAL, look)
+
+    def _unsent(self) -> int:
+        in_kernel = 0
+        with contextlib.suppress(OSError):  # only Linux answers
+            in_kernel = struct.unpack("i", fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4)))[0]
+        return self._transport.get_write_buffer_size() + in_kernel
+
+    def _is_gone(self) -> bool:
+        if self._is_cut or self._transport.is_closing():
+            return True
+        if not (self._secure and hasattr(select, "POLLRDHUP")):
+            return False
+        poller = select.poll()  # a TLS transport takes writes, and drops them, after its peer has closed
+        poller.register(self._descriptor, select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     async def say_close(self) -> None:
         """Begin a websocket's closing handshake."""
@@ -96,5 +133,5 @@ class Sink:
         cut(self._transport)
 
     def _check_open(self) -> None:
-        if self._is_cut or self._transport.is_closing():
+        if self._is_gone():
             raise ConnectionResetError

@@ -104,15 +104,19 @@ class GeometricOp(Op, kw_only=True):
 def image_size(pixels: Array, field: str) -> tuple[int, int]:
     if pixels.ndim not in (2, 3, 4):
         raise ConfigError(f"field {field!r} has shape {pixels.shape}; an image is H×W, H×W×C or T×H×W×C.")
-    if pixels.ndim > 2 and pixels.shape[-3] in (1, 3, 4) and min(pixels.shape[-2:]) > 4:
-        raise ConfigError(
-            f"field {field!r} has shape {pixels.shape}, which looks channels-first. Image ops need the channels "
-            "last: put channels_first, or a ToTensor, after them."
-        )
+    check_channels_last(pixels.shape, field)
     if not pixels.size:
         raise ValueError(f"field {field!r} is an empty image, of shape {pixels.shape}")
     height, width = pixels.shape[-3:-1] if pixels.ndim > 2 else pixels.shape
     return height, width
+
+
+def check_channels_last(shape: tuple[int, ...], field: str) -> None:
+    if len(shape) > 2 and shape[-3] <= 4 < min(shape[-2:]):
+        raise ConfigError(
+            f"field {field!r} has shape {shape}, which looks channels-first. Image ops need the channels "
+            "last: put channels_first, or a ToTensor, after them and only once."
+        )
 
 
 def each_image(pixels: Array, change: Callable[[Array], Array]) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
-from batchwell_workers.ops.base import ArrayOp
+from batchwell_workers.ops.base import ArrayOp, check_channels_last
 
 
 def _as_numbers(rows: Array) -> Array:
@@ -34,15 +34,18 @@ class Normalize(ArrayOp, kw_only=True):
         full = {"uint8": 255, "uint16": 65535}.get(dtype.name, 1)
         if dtype.kind == "c" or (full == 1 and dtype.kind in "iu" and self.mean is None and self.std is None):
             raise ConfigError(f"field {self.field!r} is {dtype}, which has no natural range. Give mean and std.")
-        if full > 1 and np.any(np.asarray(self.mean or 0) > 1):
+        if full > 1 and (np.max(self.mean or 0) > 1 or np.max(self.std or 1) > 4):
             raise ConfigError(
-                f"mean is {self.mean}, but {dtype} is scaled to [0, 1] first. Divide mean and std by {full}."
+                f"mean is {self.mean} and std is {self.std}, but {dtype} is scaled to [0, 1] first. "
+                f"Divide mean and std by {full}."
             )
         return self._scale / full, self._shift
 
     def change(self, rows: Array) -> Array:
         rows = _as_numbers(rows)
         scale, shift = (factor.astype(np.float32) for factor in self.factors(rows.dtype))
+        if rows.dtype.kind == "f":
+            self._check_scale(rows)
         out = flat = rows.astype(np.float32, order="C")
         if scale.size > 1:
             if rows.ndim > 2 and rows.shape[-1] == scale.size:  # whole lines at a time: a last axis of 3 is slow
@@ -57,6 +60,16 @@ class Normalize(ArrayOp, kw_only=True):
         flat *= scale
         flat += shift
         return out
+
+    def _check_scale(self, rows: Array) -> None:
+        """Floats are taken as they are, so pixels that were cast first would come out 255 times too large."""
+        expects_unit = np.max(np.abs(self.mean or 0)) <= 1 and np.max(self.std or 1) <= 1
+        is_image = rows.ndim > 2 and rows.size > 0
+        if expects_unit and is_image and 32 < (high := rows.max()) <= 255 and rows.min() >= 0:
+            raise ConfigError(
+                f"field {self.field!r} is {rows.dtype} and reaches {high:g}, but only uint8 and uint16 are scaled to "
+                "[0, 1]. Put normalize before any cast, or give mean and std on the field's own scale."
+            )
 
 
 class Cast(ArrayOp, kw_only=True):
@@ -78,7 +91,13 @@ class Cast(ArrayOp, kw_only=True):
                 raise ConfigError(
                     f"field {self.field!r} runs from {low} to {high}, which {self.dtype} cannot hold. Use a wider one."
                 )
-        return rows.astype(dtype, copy=False)
+        try:
+            with np.errstate(over="raise"):
+                return rows.astype(dtype, copy=False)
+        except FloatingPointError:
+            raise ConfigError(
+                f"field {self.field!r} has values that {self.dtype} cannot hold. Use a wider one."
+            ) from None
 
 
 def _to_bfloat16(rows: Array) -> Array:
@@ -95,4 +114,5 @@ class ChannelsFirst(ArrayOp, kw_only=True):
     def change(self, rows: Array) -> Array:
         if rows.ndim not in (3, 4, 5):
             raise ConfigError(f"field {self.field!r} has shape {rows.shape[1:]}; an image is H×W, H×W×C or T×H×W×C.")
+        check_channels_last(rows.shape[1:], self.field)
         return rows[:, None] if rows.ndim == 3 else np.moveaxis(rows, -1, -3)

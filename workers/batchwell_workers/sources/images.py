@@ -1,6 +1,8 @@
 """A folder of images, labelled by the folders directly under it."""
 
 import os
+import re
+import unicodedata
 from array import array
 from collections import Counter
 from pathlib import Path
@@ -82,12 +84,15 @@ class ImagesSource(Source[ImagesParams]):
             if unknown := sorted(found - set(given)):
                 raise ConfigError(f"the folder {unknown[0]!r} is not in classes. {suggest(unknown[0], given)}")
             return given
-        if parts := layout.splits(root):
+        if parts := [part.name for part in layout.splits(root)] or sorted(found) * all(map(layout.split_of, found)):
             raise ConfigError(
-                f"{root} holds the splits {', '.join(part.name for part in parts)}, which would be taken for "
-                f"classes. Give one of them, as in path = {str(Path(self.params.path) / parts[0].name)!r}."
+                f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
+                f"in {Path(self.params.path) / parts[0]}. If they are classes, list them in `classes`."
             )
-        classes = _class_list(root)
+        classes = _class_list(root, index)
+        if len(found) == 1 and not found <= set(classes):
+            index.note(f"served without labels: its one folder, {found.pop()!r}, is no class of the training split.")
+            return None
         if empty := [name for name in classes if name not in found]:
             index.note(f"no images of class {files.some(empty)}; the classes keep their numbers.")
         return classes
@@ -135,10 +140,25 @@ def _list(root: Path, index: IndexBuilder) -> list[_Folder]:
     return sorted(folders, key=lambda folder: (folder.top, folder.prefix.rstrip("/")))
 
 
-def _class_list(root: Path) -> list[str]:
+def _class_list(root: Path, index: IndexBuilder) -> list[str]:
     """The class folders by name. Splits share one list: that of `train`, then what only the others have."""
     root = Path(os.path.abspath(root))
     is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
     parts = layout.splits(root.parent) if is_split else []
-    names = [entry.name for part in [*parts, root] for entry in files.entries(part) if entry.is_dir()]
-    return list(dict.fromkeys(names))
+    train, *others = ([entry.name for entry in files.entries(part) if entry.is_dir()] for part in [*parts, root])
+    spelt = {_plain(name): name for name in train}
+    # A split with one folder of another name, such as `test/images`, has no labels.
+    extra = dict.fromkeys(name for names in others if len(names) > 1 for name in names if name not in train)
+    for name in [name for names in others for name in names if name not in train]:
+        if _plain(name) in spelt:
+            raise ConfigError(
+                f"the splits of {root.parent} spell a class both {spelt[_plain(name)]!r} and {name!r}, which would "
+                "get two labels. Rename one."
+            )
+    if extra:
+        index.note(f"the training split has no folder {files.some(list(extra))}; those classes are numbered last.")
+    return [*train, *extra]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())

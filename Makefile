@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test integration lint
+
+demo: .venv-demo/installed
+	.venv-demo/bin/batchwell demo
+
+test: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Also needs nginx on PATH.
+integration: .venv/integration
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	touch $@
+
+# The install tests take their packages from .venv/wheels, so that no test needs a network.
+.venv/integration: .venv/installed
+	$(BIN)/python $(INSTALL) --editable ".[integration]"
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels . hatchling
+	touch $@

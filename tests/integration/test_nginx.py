@@ -1,0 +1,85 @@
+"""Behind a real nginx, with the location block that the docs give and everything else at its default."""
+
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import batchwell
+from batchwell import Loader
+from support.service import cast, eventually
+
+DOCS = Path(__file__).parents[2] / "docs" / "operations.md"
+MINIMAL = "location /data/ { proxy_pass http://127.0.0.1:8470/; }"
+both_transports = pytest.mark.parametrize("transport", ["http", "ws"])
+
+
+@pytest.fixture
+def nginx(tmp_path):
+    started = []
+
+    def start(served, location=None):
+        location = location or re.search(r"```nginx\n(.*?)```", DOCS.read_text(), re.S)[1]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        (tmp_path / "nginx.conf").write_text(
+            "daemon off; master_process off; pid nginx.pid; events {}\n"
+            f"http {{ access_log off; {folders} server {{ listen 127.0.0.1:{port};\n"
+            f"{location.replace('8470', str(served.port))} }} }}"
+        )
+        program = shutil.which("nginx") or "/usr/sbin/nginx"
+        started.append(subprocess.Popen([program, "-p", tmp_path, "-c", "nginx.conf", "-e", "error.log"]))
+
+        def is_listening():
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", port)) == 0
+
+        eventually(is_listening)
+        return f"http://127.0.0.1:{port}/data"
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize(("transport", "location"), [("http", None), ("ws", None), ("http", MINIMAL)])
+def test_backpressure_holds_and_a_restart_loses_nothing(serve, nginx, transport, location):
+    streams = {"s": cast("Numbers", n=400, size=1 << 20) | {"batch_size": 16}, "other": cast("Numbers")}
+    served = serve(streams, queue=4)
+    url = nginx(served, location)
+    with Loader(url, "s", shuffle=False, transport=transport, prefetch=1) as loader, Loader(url, "other") as other:
+        batches = iter(loader)
+        ids = next(batches)["id"].tolist()
+        eventually(lambda: served.metric("streams/s/queue_depth") == 4)
+        assert sum(len(list(other)) for _ in range(200)) == 400
+        assert served.metric("streams/s/batches_served") <= 4 and served.metric("streams/s/batches_built") <= 8
+        served.restart()  # meanwhile nginx answers 502
+        for batch in batches:
+            assert (batch["fill"] == batch["id"][:, None] % 251).all()
+            ids += batch["id"].tolist()
+    assert ids == list(range(400))
+
+
+@both_transports
+def test_wait_frames_errors_and_tokens_pass_through(serve, nginx, transport):
+    streams = {"slow": cast("Numbers", n=1, delay=3), "bad": cast("Faulty", fault="complain")}
+    url = nginx(serve(streams, env={"BATCHWELL_TOKEN": "secret"}))
+    with Loader(url, "slow", transport=transport, token="secret", timeout=2) as loader:
+        assert [batch["id"].tolist() for batch in loader] == [[0]]
+    with Loader(url, "bad", transport=transport, token="secret") as bad, pytest.raises(batchwell.SampleError):
+        list(bad)
+    with pytest.raises(batchwell.RequestError, match="token is missing"):
+        len(Loader(url, "slow"))
+
+
+def test_a_wrong_prefix_or_a_missing_upgrade_is_explained(serve, nginx):
+    url = nginx(serve({"s": cast("Numbers")}), MINIMAL)
+    with pytest.raises(batchwell.RequestError, match="path prefix"):
+        len(Loader(url + "x"))
+    with Loader(url, transport="ws") as loader, pytest.raises(batchwell.RequestError, match="Upgrade and Connection"):
+        list(loader)

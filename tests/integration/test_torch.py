@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import batchwell
+from batchwell import Loader, parcel
+from support.service import cast
+
+LIBRARIES = Path(__file__).with_name("libraries.py")
+
+
+def test_torch_opencv_and_albumentations_are_seeded_by_row(serve):
+    streams = {name: {"source": {"type": "dataset", "call": f"{LIBRARIES}:{name}"}} for name in ("Drawing", "Pairs")}
+    results = []
+    for workers in (1, 3):
+        served = serve(streams, workers=workers)
+        with Loader(served.url, "Drawing", batch_size=4) as loader:
+            batches = [*loader, *loader]
+        results.append({name: [row.tobytes() for batch in batches for row in batch[name]] for name in batches[0]})
+    assert results[0] == results[1]
+    draws = [row for rows in results[0].values() for row in rows]
+    assert len(set(draws)) == len(draws) == 9 * 48
+    with Loader(served.url, "Pairs") as loader:
+        a, b, c, d = loader[0]
+    assert (a == b).all() and (c == d).all() and (a[0] != a[1]).any()
+
+
+@pytest.mark.parametrize("transport", ["http", "ws"])
+def test_a_tensor_dataset_gives_what_a_dataloader_gives(transport):
+    dtypes = [torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int64]
+    dataset = torch.utils.data.TensorDataset(*(torch.randn(10, 3, 2).mT.to(dtype) for dtype in dtypes))
+    with batchwell.local(
+        dataset, batch_size=4, shuffle=False, output="torch", transport=transport, workers=1
+    ) as loader:
+        for ours, theirs in zip(loader, torch.utils.data.DataLoader(dataset, 4), strict=True):
+            assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+            ours[0].zero_()
+
+
+def test_local_sends_a_view_without_its_storage_and_keeps_the_default_dtype():
+    with parcel.pack({"view": torch.zeros(1 << 20)[:4]}) as file:
+        assert os.fstat(file.fileno()).st_size < 10_000
+    torch.set_default_dtype(torch.float64)
+    try:
+        with batchwell.local([0], ops=[lambda sample: torch.ones(1)], workers=1) as loader:
+            assert loader[0].dtype == np.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_rank_comes_from_torch_distributed(serve, tmp_path):
+    served = serve({"s": cast("Numbers")})
+    script = (
+        "import sys, batchwell, torch.distributed as d\n"
+        f"loader = batchwell.Loader({served.url!r}, batch_size=10, with_info=True)\n"
+        f"d.init_process_group('gloo', 'file://{tmp_path}/meeting', rank=int(sys.argv[1]), world_size=2)\n"
+        "print([id for batch in loader for id in batch['id'][batch['valid']].tolist()])\n"
+        "d.barrier(); d.destroy_process_group()"
+    )
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script, rank], stdout=subprocess.PIPE, env=environment) for rank in "01"
+    ]
+    first, second = (json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks)
+    assert sorted(first + second) == list(range(103)) and len(first) == 52
