@@ -10,8 +10,8 @@ demo: .venv-demo/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Also needs nginx on PATH.
-integration: .venv/integration
+# Also needs nginx and micromamba on PATH.
+integration: .venv/integration .venv/seaweedfs/bin/weed
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
 
 lint: .venv/installed
@@ -34,3 +34,6 @@ lint: .venv/installed
 	$(BIN)/python $(INSTALL) --editable ".[integration]"
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels . hatchling
 	touch $@
+
+.venv/seaweedfs/bin/weed: | .venv/installed
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18

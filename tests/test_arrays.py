@@ -114,3 +114,25 @@ def test_a_compressed_file_is_unpacked_once_and_again_when_stale_or_damaged(tmp_
         assert_rows(Inline("arrays", tmp_path / "a.npz"), x=X)
     np.savez_compressed(tmp_path / "a.npz", x=X + 1)
     assert_rows(Inline("arrays", tmp_path / "a.npz"), x=X + 1)
+
+
+def test_beyond_the_budget_a_compressed_file_is_read_by_chunk(tmp_path):
+    big = np.random.default_rng(0).integers(0, 9, (40, 9001, 3))
+    np.savez_compressed(tmp_path / "a.npz", x=big, y=Y)
+    stream = Inline("arrays", tmp_path / "a.npz", unpack="1KiB")
+    assert_rows(stream, x=big, y=Y)
+    assert "x.npy is read by chunk" in stream.notes and "y.npy" not in stream.notes
+
+
+def test_files_that_could_be_read_in_two_ways(tmp_path):
+    for at in (0, 1):
+        np.save(tmp_path / f"x_{at}.npy", X[20 * at : 20 * at + 20])
+        np.savez(tmp_path / f"sample{at}.npz", image=X, label=at)
+    assert_rows(Inline("arrays", tmp_path / "x_*.npy"), x=X)
+    with pytest.raises(ConfigError, match="each file may be one sample"):
+        Inline("arrays", tmp_path / "*.npz")
+    for at in (0, 1):
+        (tmp_path / f"sample{at}.npz").unlink()
+    with pytest.raises(ConfigError, match="may be shards or fields"):
+        Inline("arrays", tmp_path)
+    assert list(Inline("arrays", tmp_path, fields=["x_0", "x_1"]).all()) == ["x_0", "x_1"]

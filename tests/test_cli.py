@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import batchwell
 from batchwell import ConfigError, Loader
 from batchwell_service.config import Document, configure
 from batchwell_service.target import read_target
 from support.inline import photo_folder
-from support.service import CAST, COMMAND, cast, run, write_config
+from support.service import CAST, COMMAND, cast, eventually, run, write_config
 
 IMAGES = 'source = { type = "images", path = "photos" }'
 
@@ -189,3 +190,34 @@ def test_the_demo_learns_and_can_keep_serving(tmp_path):
         [line["value"] for line in lines if line["metric"] == name] for name in ("loss", "val_accuracy")
     )
     assert losses[-1] < losses[0] / 4 and accuracy[-1] > 0.9
+
+
+def test_check_all_lists_every_bad_sample_and_what_cannot_share_a_batch(tmp_path):
+    photos = photo_folder(tmp_path / "photos", 30)
+    for name in ("cat/004.jpg", "dog/029.jpg"):
+        (photos / name).write_bytes(b"")
+    source, resize = {"path": "photos"}, [{"op": "resize", "size": [8, 8]}]
+    lenient = {"source": source, "ops": resize, "on_error": "skip", "batch_size": 4}
+    result = run("check", write_config(tmp_path, {"a": lenient}), "--all")
+    assert result.returncode == 0 and re.search("(?s)all 30 samples, 2 bad.*cat/004.jpg.*dog/029.jpg", result.stdout)
+    streams = {"a": {"source": source, "batch_size": 1}, "b": cast("Faulty", fault="leave", at=[17, 90])}
+    result = run("check", write_config(tmp_path, streams), "--all")
+    words = r"(?s)004.jpg.*029.jpg.*'image' differs.*all 103 samples, 2 bad.*id 17.*id 90.*5 problems"
+    assert result.returncode == 2 and re.search(words, result.stdout), result.stdout
+
+
+def test_serve_warns_of_a_clock_a_counter_and_a_generator_of_its_own(serve):
+    served = serve({name: cast(name) for name in ("Numbers", "Reseeding", "Clocked", "Counting", "Owning")})
+    eventually(lambda: served.log.count("reseed(seed)") == 3)
+    assert sorted(re.findall(r"stream (\w+) is not reproducible", served.log)) == ["Clocked", "Counting", "Owning"]
+
+
+def test_a_trainers_own_service_warns_beside_its_first_batch(capfd):
+    with batchwell.serve({"streams": {"s": cast("Counting")}}, workers=1) as service, Loader(service.url) as loader:
+        assert loader[0] and eventually(lambda: "not reproducible" in capfd.readouterr().err)
+
+
+def test_check_inline_makes_one_sample(tmp_path):
+    config = write_config(tmp_path, {"s": cast("Faulty", fault="complain", at=[90])})
+    assert run("check", config, "--inline", "--id", 89).returncode == 0
+    assert re.search("(?s)in complain.*sample id 90", run("check", config, "--inline", "--id", 90).stderr)

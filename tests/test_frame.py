@@ -138,7 +138,7 @@ def test_a_small_field_does_not_keep_a_large_one_alive():
 def test_the_public_names():
     loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service"}
     errors = {"Error", "ConfigError", "RequestError", "StreamChanged", "SampleError", "Unavailable"}
-    assert set(batchwell.__all__) == loaders | errors | {"ServiceError", "ProtocolError"}
+    assert set(batchwell.__all__) == loaders | errors | {"ServiceError", "NoAddress", "ProtocolError"}
     assert all(issubclass(getattr(batchwell, name), batchwell.Error) for name in set(batchwell.__all__) - loaders)
 
 

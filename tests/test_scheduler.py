@@ -243,3 +243,17 @@ def test_a_frame_that_waits_for_a_stuck_builds_space_blocks_no_small_one():
     large, small = Trainer(world, "large", seed=1), Trainer(world, "small", seed=1)
     world.run(10, [large, small])
     assert large.taken == 0 and small.taken > 500
+
+
+def test_clients_that_stall_and_come_back_for_ever_leave_a_trainer_most_of_its_speed():
+    world, seeds = World(memory=1 << 30, size=lambda key: 10 << 20), itertools.count(1)
+    healthy = Trainer(world)
+    world.run(10, [healthy])
+    alone, stalled = healthy.taken, [Trainer(world, seed=next(seeds)) for _ in range(200)]
+    for round in range(1000):
+        healthy.taken *= round != 500
+        stalled = [Trainer(world, seed=next(seeds)) if trainer.was_cut else trainer for trainer in stalled]
+        for trainer in stalled:
+            trainer.was_cut or trainer.pin()
+        world.run(0.02, [healthy])
+    assert healthy.taken > 0.7 * alone and next(seeds) > 400

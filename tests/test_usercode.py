@@ -11,6 +11,7 @@ import pytest
 
 import batchwell
 from batchwell import Loader, parcel
+from support.inline import Inline
 from support.service import CAST, Served, cast, eventually, frames, is_gone
 
 
@@ -260,3 +261,10 @@ def test_two_packages_of_one_name_are_refused_too(tmp_path):
 def test_a_forgotten_argument_is_not_given_the_generator(tmp_path):
     with pytest.raises(batchwell.ConfigError, match="missing a required argument: 'size'"):
         batchwell.local([1], ops=[lambda sample, size: sample], workers=1)
+
+
+def test_getitems_is_used_only_for_deterministic_code_and_a_bad_id_is_still_found():
+    random, fixed = (Inline(None, None, stream=cast("Many") | {"deterministic": flag}) for flag in (False, True))
+    assert (random.lists(batch_size=5)["together"], fixed.lists(batch_size=5)["together"]) == ([1] * 5, [5] * 5)
+    with pytest.raises(batchwell.SampleError, match="id 7"):
+        fixed.all()

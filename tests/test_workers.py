@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import pytest
 import batchwell
 from batchwell import Loader
 from batchwell_service.cpus import usable_cpus
-from support.service import COMMAND, cast, eventually, frames, is_gone, next_frame, write_config
+from support.service import COMMAND, cast, eventually, frames, free_port, is_gone, next_frame, write_config
 
 
 def epoch_ids(served, name="s", **options):
@@ -160,8 +159,7 @@ def test_a_clean_stop_with_full_queues_and_connected_clients(serve, number):
 
 def test_a_stop_while_the_streams_are_opening(tmp_path):
     (tmp_path / "slow.py").write_text("import pathlib, time\npathlib.Path('importing').touch()\ntime.sleep(999)\n")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     config = write_config(tmp_path, {"s": {"source": {"type": "dataset", "call": "slow.py:x"}}}, port=port)
     with subprocess.Popen([*COMMAND, "serve", config], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:

@@ -4,6 +4,7 @@ from batchwell.batch import Info
 from batchwell.errors import (
     ConfigError,
     Error,
+    NoAddress,
     ProtocolError,
     RequestError,
     SampleError,
@@ -22,6 +23,7 @@ __all__ = [
     "Error",
     "Info",
     "Loader",
+    "NoAddress",
     "ProtocolError",
     "RequestError",
     "SampleError",

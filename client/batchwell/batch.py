@@ -22,6 +22,7 @@ class Info(NamedTuple):
     ids: list[int]
     valid: list[bool]
     replaced: list[int]
+    origins: list[str] | None = None  # in a mix, the child that each row is from
 
 
 class Batch(NamedTuple):
@@ -43,7 +44,7 @@ def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
     ids, valid, rows = header.get("ids"), header.get("valid"), len(series.rows(position.offset))
     if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):
         raise ProtocolError(f"the batch at {position} does not list {rows} `ids` and `valid` flags.")
-    info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []))
+    info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []), header.get("origins"))
     return Batch(info, series.after(position), header.get("structure"), frame.fields)
 
 

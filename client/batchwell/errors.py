@@ -19,6 +19,7 @@ class Error(Exception):
         self.code = code or self.code
         self.id = id
         self.file = file
+        self.origin: str | None = None  # the child of a mix that `id` belongs to
 
     @property
     def status(self) -> int:
@@ -31,6 +32,8 @@ class Error(Exception):
             wire["id"] = self.id
         if self.file is not None:
             wire["file"] = printable(self.file)
+        if self.origin is not None:
+            wire["origin"] = self.origin
         return wire
 
 
@@ -44,6 +47,12 @@ class RequestError(Error):
     """The service refused the request. The trainer must ask for something else."""
 
     code = "bad_request"
+
+
+class NoAddress(RequestError, TypeError):
+    """A generator stream was asked for a step, a length or a state. A TypeError, so that list(loader) works."""
+
+    code = "no_address"
 
 
 class StreamChanged(Error):
@@ -82,6 +91,7 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "forbidden": (403, RequestError),
     "not_found": (404, RequestError),
     "method_not_allowed": (405, RequestError),
+    "no_address": (409, NoAddress),
     "stream_changed": (409, StreamChanged),
     "source_changed": (409, StreamChanged),
     "frame_too_large": (413, RequestError),
@@ -106,7 +116,16 @@ def from_wire(wire: Mapping[str, Any], fallback: type[Error] = ServiceError) -> 
     """Rebuild an error from an error frame or an error response's `error` object."""
     code = str(wire.get("code", fallback.code))
     kind = Unavailable if wire.get("retry") else _CODES.get(code, (0, fallback))[1]
-    return kind(str(wire.get("message", code)), code, id=wire.get("id"), file=wire.get("file"))
+    error = kind(str(wire.get("message", code)), code, id=wire.get("id"), file=wire.get("file"))
+    error.origin = wire.get("origin")
+    return error
+
+
+def no_address(stream: str, wish: str) -> NoAddress:
+    return NoAddress(
+        f"stream {stream!r} is a generator: its batches have no addresses and go out once, so it cannot {wish}. "
+        "Iterate over it, or serve data that has an index as a dataset."
+    )
 
 
 def printable(text: str) -> str:

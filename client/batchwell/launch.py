@@ -112,7 +112,7 @@ class _LocalLoader(Loader):
 
 
 _SERVER_KEYS = ("workers", "memory", "queue", "sample_timeout")
-_STREAM_KEYS = ("ragged", "version", "deterministic", "on_error", "max_bad")
+_STREAM_KEYS = ("ragged", "version", "deterministic", "on_error", "max_bad", "subset", "weights", "samples")
 
 
 def local(
@@ -127,7 +127,7 @@ def local(
 
     `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options`
     are Loader's arguments, the server keys workers, memory, queue and sample_timeout, and the stream keys
-    ragged, version, deterministic, on_error and max_bad.
+    ragged, version, deterministic, on_error, max_bad, subset, weights and samples.
     """
     if isinstance(dataset, str | os.PathLike):
         raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")

@@ -1,6 +1,7 @@
 """Loader and AsyncLoader: one cursor and one prefetcher, waited on in two ways."""
 
 import asyncio
+import logging
 import math
 import os
 import threading
@@ -10,13 +11,16 @@ from typing import Any, Literal, Self
 
 from batchwell.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
 from batchwell.batch import Info, Presenter
-from batchwell.cursor import Cursor, Lap, State
+from batchwell.course import Addressed, Course, Generated
+from batchwell.cursor import Cursor, State
 from batchwell.endpoint import Endpoint
-from batchwell.errors import ConfigError, StreamChanged
+from batchwell.errors import ConfigError, StreamChanged, no_address
 from batchwell.prefetch import Prefetcher
 from batchwell.rank import find_rank
 from batchwell.remote import Description, Remote
 from batchwell.transport import TRANSPORTS
+
+log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
 
@@ -58,6 +62,9 @@ class _BaseLoader:
         self._closed = threading.Event()
         self._description: Description | None = None
         self._prefetcher: Prefetcher | None = None
+        self._prefetched: Series | None = None
+        self._generated: Generated | None = None
+        self._was_drained = False
         self._stop_prefetcher: Callable[[], object] = lambda: None
         self.info: Info | None = None
         """The batch last yielded."""
@@ -68,7 +75,8 @@ class _BaseLoader:
         return self._cursor.position.epoch
 
     @property
-    def samples(self) -> int:
+    def samples(self) -> int | None:
+        """Of an epoch, over all ranks. None for a generator."""
         return self._describe().samples
 
     @property
@@ -96,12 +104,13 @@ class _BaseLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch last yielded: small, JSON-safe and equal on all ranks."""
+        self._counted("save a position")
         fingerprint, position = self._describe().fingerprint, self._cursor.position
         return State(fingerprint, self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved position, with the state's own seed and shuffle."""
-        saved, description = State.from_dict(state), self._describe()
+        saved, description, samples = State.from_dict(state), self._describe(), self._counted("load a position")
         position = saved.position
         if saved.fingerprint != description.fingerprint:
             if strict:
@@ -110,10 +119,10 @@ class _BaseLoader:
                     f"has {description.fingerprint}: its data, code or definition differs. Serve the original, "
                     "or pass strict=False to take the position in the new stream."
                 )
-            if position.offset >= description.samples:
+            if position.offset >= samples:
                 position = Position(position.epoch + 1, 0)
-        if position.offset >= description.samples:
-            raise ConfigError(f"the state's offset is {position.offset}, past {description.samples} samples.")
+        if position.offset >= samples:
+            raise ConfigError(f"the state's offset is {position.offset}, past {samples} samples.")
         self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
         self._cursor.load(position)
 
@@ -137,34 +146,48 @@ class _BaseLoader:
     def _chosen(self, name: str) -> Any:
         return self._choices[name] if name in self._choices else self._describe().defaults[name]
 
-    def _series(self) -> Series:
+    def _counted(self, wish: str) -> int:
+        if (samples := self.samples) is None:
+            raise no_address(self._describe().name, wish)
+        return samples
+
+    def _series(self, wish: str = "tell its length") -> Series:
+        samples = self._counted(wish)
         rank, world_size = find_rank(self._choices.get("rank"), self._choices.get("world_size"))
-        description = self._describe()
-        choices: dict[str, Any] = description.defaults | self._choices | {"rank": rank, "world_size": world_size}
-        series = Series(description.samples, **choices)
+        choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
+        series = Series(samples, **choices)
         series.check()
         return series
 
-    def _begin(self) -> tuple[Lap, Series]:
+    def _lap(self) -> Iterator[Prefetcher]:
+        """For each batch of one `for`, the prefetcher that has it coming."""
         self._check_open()
+        description = self._describe()
+        if description.samples is None:
+            self._generated = self._generated or Generated(description, self._choices)
+            if self._was_drained:
+                log.warning("batchwell: the generator %r has finished; for more epochs, loop in it", description.name)
+            while True:
+                yield self._prefetch(self._generated, None, Position(0, 0))
         series = self._series()
         self._choices |= {"rank": series.rank, "world_size": series.world_size}
-        return self._cursor.begin(), series
+        lap = self._cursor.begin()
+        while (position := self._cursor.wanted(lap, series)) is not None:
+            self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
+            yield self._prefetch(Addressed(description, Address(series, position)), series, position)
 
-    def _next_of(self, lap: Lap, series: Series) -> Prefetcher | None:
-        """The prefetcher that has the lap's next batch coming, or None at the epoch's end."""
-        position = self._cursor.wanted(lap, series)
-        if position is None:
-            return None
+    def _prefetch(self, course: Course, series: Series | None, position: Position) -> Prefetcher:
         self._check_open()
-        self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
-        address = Address(series, position)
-        if not (self._prefetcher and self._prefetcher.is_at(address)):
+        if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
-            self._prefetcher = Prefetcher(self._remote, self._describe(), address, self._depth)
+            self._prefetcher, self._prefetched = Prefetcher(self._remote, course, position, self._depth), series
             # A loader that is dropped without `with` must not keep its subscription for ever.
             self._stop_prefetcher = weakref.finalize(self, self._prefetcher.stop)
         return self._prefetcher
+
+    def _has_ended(self, prefetcher: Prefetcher) -> bool:
+        self._was_drained = prefetcher.has_ended
+        return self._was_drained
 
     def _yield_from(self, prefetcher: Prefetcher) -> Any:
         batch = prefetcher.take()
@@ -175,9 +198,9 @@ class _BaseLoader:
 
     def _fetch(self, step: int) -> Prefetcher:
         self._check_open()
-        series = self._series()
+        series = self._series("give a step")
         position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
-        return Prefetcher(self._remote, self._describe(), Address(series, position), 1, once=True)
+        return Prefetcher(self._remote, Addressed(self._describe(), Address(series, position), once=True), position, 1)
 
 
 class Loader(_BaseLoader):
@@ -190,9 +213,10 @@ class Loader(_BaseLoader):
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        lap, series = self._begin()
-        while prefetcher := self._next_of(lap, series):
+        for prefetcher in self._lap():
             _block(prefetcher)
+            if self._has_ended(prefetcher):
+                return
             yield self._yield_from(prefetcher)
 
     def __getitem__(self, step: int) -> Any:
@@ -232,9 +256,10 @@ class AsyncLoader(_BaseLoader):
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         await self._connect()
-        lap, series = self._begin()
-        while prefetcher := self._next_of(lap, series):
+        for prefetcher in self._lap():
             await _suspend(prefetcher)
+            if self._has_ended(prefetcher):
+                return
             yield self._yield_from(prefetcher)
 
     __iter__ = None  # or a plain `for` would count through __getitem__ for ever

@@ -7,26 +7,25 @@ import time
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 
-from batchwell.address import Address
-from batchwell.batch import Batch, accept
+from batchwell.address import Position
+from batchwell.batch import Batch
+from batchwell.course import Course
 from batchwell.endpoint import Connection
 from batchwell.errors import Unavailable, from_wire
-from batchwell.remote import MAY_PASS, Description, Patience, Remote
+from batchwell.remote import MAY_PASS, Patience, Remote
 from batchwell.transport import TRANSPORTS
 
 
+class _End(Exception):
+    """The course has no more batches."""
+
+
 class Prefetcher:
-    """Batches from `start` on, in order: all that follow, or just that one if `once`.
+    """The consumer waits on `arrival()` and then calls `take()`, so a wait that is cancelled loses nothing."""
 
-    The consumer waits on `arrival()` and then calls `take()`, so a wait that is cancelled loses nothing.
-    """
-
-    def __init__(
-        self, remote: Remote, description: Description, start: Address, depth: int, once: bool = False
-    ) -> None:
-        self._remote, self._description, self._depth, self._once = remote, description, depth, once
-        self._taking: Address | None = start
-        self._reading = start
+    def __init__(self, remote: Remote, course: Course, start: Position, depth: int) -> None:
+        self._remote, self._course, self._depth = remote, course, depth
+        self._taking: Position | None = start
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -38,8 +37,8 @@ class Prefetcher:
         self._thread = threading.Thread(target=self._run, name="batchwell-prefetch", daemon=True)
         self._thread.start()
 
-    def is_at(self, address: Address) -> bool:
-        return self._taking == address and self._pid == os.getpid() and not self._stop.is_set()
+    def is_at(self, position: Position) -> bool:
+        return self._taking == position and self._pid == os.getpid() and not self._stop.is_set()
 
     def arrival(self) -> Future[None] | None:
         """None if `take` can be called now, else a future that says when."""
@@ -50,6 +49,10 @@ class Prefetcher:
             self._changed.notify()
             return self._arrival
 
+    @property
+    def has_ended(self) -> bool:
+        return not self._batches and isinstance(self._error, _End)
+
     def take(self) -> Batch:
         with self._changed:
             if not self._batches:
@@ -59,7 +62,7 @@ class Prefetcher:
             self._taking = None  # so that a Ctrl-C between these lines cannot lose a batch
             batch = self._batches.popleft()
             self._changed.notify()
-        self._taking = Address(self._reading.series, batch.next)
+        self._taking = batch.next
         return batch
 
     def stop(self) -> None:
@@ -93,12 +96,8 @@ class Prefetcher:
     def _read(self, connection: Connection, patience: Patience) -> None:
         with self._changed:
             self._connection = connection
-        description, (series, position) = self._description, self._reading
-        query = {**series._asdict(), **position._asdict(), "fingerprint": description.fingerprint}
-        del query["samples"]
-        query["shuffle"] = "true" if series.shuffle else "false"
-        if self._once:
-            query["steps"] = 1
+        course, description = self._course, self._course.description
+        query = course.query() | {"fingerprint": description.fingerprint}
         subscribe = TRANSPORTS[self._remote.transport]
         frames = subscribe(connection, description.name, query, max(self._depth, 1), description.frame_limit)
         while self._wait_for_room():
@@ -107,14 +106,10 @@ class Prefetcher:
             if kind == "error":
                 raise from_wire(frame.header)
             if kind == "end":
-                raise ConnectionError("the stream ended early")
+                raise _End if course.may_end else ConnectionError("the stream ended early")
             patience.restore()
             if kind == "batch":
-                batch = accept(frame, description.fingerprint, self._reading)
-                self._reading = Address(series, batch.next)
-                self._deliver(batch)
-                if self._once:
-                    return
+                self._deliver(course.accept(frame))
 
     def _waited_since(self) -> float | None:
         arrival = self._arrival

@@ -23,7 +23,7 @@ class Description(NamedTuple):
 
     name: str
     fingerprint: str
-    samples: int
+    samples: int | None  # None for a generator
     classes: list[str] | None
     defaults: dict[str, Any]
     frame_limit: int
@@ -62,7 +62,7 @@ def _parse(body: Any) -> Description:
         return Description(
             str(body["name"]),
             str(body["fingerprint"]),
-            int(body["samples"]),
+            None if body["samples"] is None else int(body["samples"]),
             body.get("classes"),
             defaults | {"batch_size": body["batch_size"]},
             min(int(body.get("frame_limit", MAX_FRAME)), MAX_FRAME),

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from batchwell.address import Address
 from batchwell.errors import ConfigError
 from batchwell_service.config import Config, within
 from batchwell_service.console import Bars
 from batchwell_service.engine import Engine
 from batchwell_service.listener import Listener
-from batchwell_service.subscription import probe_fields
+from batchwell_service.probes import probe_fields, warn_if_irreproducible
+from batchwell_service.streams import ServedStream
 
 log = logging.getLogger("batchwell")
 
+_DOUBT_TIME = 0.5  # that the start waits for the test of user code, which then goes on beside the trainers
 _EXIT_TIME = 1.0  # of `grace`, kept for cutting connections and leaving
 
 
@@ -48,7 +52,7 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
         with bars:
             await engine.open()
         for stream in engine.streams.values():
-            # A wrong op should stop the start. User code is not run on a sample that nobody has asked for.
+            # A wrong op should stop the start. User code may be slow, or hang, and the start does not wait for that.
             if not stream.plan.has_user_code:
                 await probe_fields(engine, stream)
     except ConfigError as error:
@@ -75,33 +79,60 @@ async def _first(*waits: Awaitable[Any], timeout: float | None = None) -> None:
         task.result()
 
 
-async def serve(config: Config, token: str | None, stop: Stop, announce: Callable[[str], None]) -> None:
+class _Doubts:
+    """The test of each stream's user code: at the start, or beside a trainer's first batch.
+
+    A trainer that starts its own service may be resuming, and its code must not be run on samples it has had.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def plan(self, at_start: bool) -> None:
+        for stream in self._engine.streams.values():
+            if stream.plan.has_user_code and stream.plan.members and at_start:
+                self._begin(stream, None)
+            elif stream.plan.has_user_code:
+                stream.on_served = functools.partial(self._begin, stream)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=_DOUBT_TIME)
+
+    def _begin(self, stream: ServedStream, asked: Address | None) -> None:
+        if stream.name not in self._tasks:
+            self._tasks[stream.name] = asyncio.create_task(warn_if_irreproducible(self._engine, stream, asked))
+
+    async def end(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+async def serve(
+    config: Config, token: str | None, stop: Stop, announce: Callable[[str], None], is_child: bool = False
+) -> None:
     """Serve until `stop`. `announce` is given the URL once every stream is open."""
     listener, bars = Listener(config.server, token), Bars()
     with listener.socket:
         async with spawned(config, bars) as engine:
-            from batchwell_service.http.front import (
-                Front,
-            )  # a third of a second, now spent while workers start
+            # A third of a second, now spent while workers start.
+            from batchwell_service.http.front import Front
 
-            front = Front(engine, listener)
+            front, doubts = Front(engine, listener), _Doubts(engine)
             await front.start()
             try:
                 await _first(open_streams(engine, bars), stop.asked.wait())
                 if not stop.asked.is_set():
+                    await doubts.plan(at_start=not is_child)
                     for stream in engine.streams.values():
-                        log.info(
-                            "stream %s: %d samples, fingerprint %s",
-                            stream.name,
-                            stream.samples,
-                            stream.plan.fingerprint,
-                        )
+                        log.info("%s", stream.headline())
                     announce(listener.url)
                     await stop.asked.wait()
                     log.info("stopping")
                 engine.refuse_all()
                 grace = config.server.grace_seconds
                 draining = _first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
-                await asyncio.gather(draining, engine.pool.stop())
+                await asyncio.gather(draining, engine.stop_workers())
             finally:
+                await doubts.end()
                 await front.stop()

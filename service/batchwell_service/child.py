@@ -31,7 +31,7 @@ async def _serve(request: dict[str, Any]) -> None:
     loop.add_reader(sys.stdin, parent_ended)  # nothing more is written, so readable means closed
     document = read_target(request["target"]) if "target" in request else Document(request["config"], Path.cwd(), "")
     config = configure(document, request["server"], {"port": 0})._replace(parcel=request["parcel"])
-    await app.serve(config, clean_token(request.get("token")), stop, lambda url: _reply(url=url))
+    await app.serve(config, clean_token(request.get("token")), stop, lambda url: _reply(url=url), is_child=True)
 
 
 def main() -> None:

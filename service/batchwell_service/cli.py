@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_TARGET = "a .toml config, a data path, or file.py:name"
+_TARGET = "a .toml config, a data path or URL, or file.py:name"
 _SERVER_FLAGS = {
     "host": ("H", "the address to listen on (default 127.0.0.1)"),
     "port": ("P", "0 picks a free one (default 8470)"),
@@ -46,10 +46,12 @@ def _parser() -> argparse.ArgumentParser:
         help="need no token beyond loopback",
     )
 
-    check = command("check", "open everything, build batches in two processes and report problems", "memory")
+    check = command("check", "open everything, build batches in two processes and report problems", "workers", "memory")
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--stream", metavar="NAME", help="check this stream alone")
-    check.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
+    how = check.add_mutually_exclusive_group()
+    how.add_argument("--all", action="store_true", help="also read every sample, and list the bad ones")
+    how.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
     check.add_argument("--id", type=int, metavar="N", help="with --inline: make this sample alone")
 
     pull = command("pull", "drain a stream and print its speed")

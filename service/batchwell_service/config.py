@@ -128,7 +128,14 @@ def _streams(tables: Any) -> dict[str, StreamSpec]:
         raise ConfigError("a stream holds a whole number that does not fit in 64 bits. Use a smaller one.") from None
     except UnicodeError:
         raise ConfigError("a stream holds text that is not valid UTF-8. Rename that file, or link to it.") from None
-    return {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
+    specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
+    for name, spec in specs.items():
+        for child in spec.children:
+            if child not in specs:
+                raise ConfigError(f"streams.{name} mixes {child!r}, which is no stream. {suggest(child, specs)}")
+            if specs[child].kind in ("mix", "generator"):
+                raise ConfigError(f"streams.{name} mixes {child!r}, a {specs[child].kind}. Name streams that have ids.")
+    return specs
 
 
 def _from_text(key: str, text: str) -> Any:

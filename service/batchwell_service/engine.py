@@ -4,19 +4,23 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable
 
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, Unavailable, from_wire, suggest
-from batchwell_service.arena import Arena, nameless_file
+from batchwell.frame import ALIGNMENT
+from batchwell_service.arena import Arena, Lease, nameless_file
 from batchwell_service.config import Config
+from batchwell_service.feed import Feed, Setting
 from batchwell_service.jobs import Job, State
-from batchwell_service.pool import Death, Pool, Worker
+from batchwell_service.pool import Pool
 from batchwell_service.process import Inheritance
 from batchwell_service.scheduler import Scheduler
 from batchwell_service.streams import ServedStream
+from batchwell_service.worker import Death, Worker
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
-from batchwell_workers.messages import Build, Built, Failed, NeedSpace, Space
-from batchwell_workers.status import NO_SAMPLE
+from batchwell_workers.messages import PROBES, Build, Built, Failed, NeedSpace, Open, Outcome, Space
+from batchwell_workers.status import NO_SAMPLE, unmark
 
 log = logging.getLogger("batchwell")
 
@@ -29,25 +33,42 @@ class Engine:
     def __init__(self, config: Config, progress: Progress) -> None:
         self.config, server = config, config.server
         self.streams: dict[str, ServedStream] = {}
-        self.scheduler = Scheduler(server.memory_bytes)
+        self.feeds: dict[str, Feed] = {}
+        generators = sum(spec.kind == "generator" for spec in config.streams.values())
+        # What a generator has made cannot be evicted, so each has a part of its own: a stream's even share.
+        self._feed_size = server.memory_bytes // len(config.streams) // ALIGNMENT * ALIGNMENT
+        self.scheduler = Scheduler(server.memory_bytes - generators * self._feed_size)
         self.arena = Arena(server.memory_bytes)
-        self.frame_limit = messages.frame_limit(server.memory_bytes)
+        self.frame_limit = messages.frame_limit(self.scheduler.store.allocator.size)
         self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
         self.connections_reset = 0
         self._index = nameless_file("index")
         inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel)
         self.pool = Pool(server.worker_count, server.timeout_seconds, inheritance, self, progress)
+        self._spawn_for: Callable[[Feed], Worker] = lambda feed: Worker(
+            inheritance, server.timeout_seconds, feed, progress
+        )
         self._jobs: dict[Worker, Job] = {}
         self._retry: asyncio.TimerHandle | None = None
 
     async def open(self) -> None:
-        plans = await self.pool.open(self.config.streams)
-        self.streams = {plan.name: ServedStream(plan) for plan in plans}
+        scanned, server = await self.pool.open(self.config.streams), self.config.server
+        self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
+        for at, plan in enumerate(plan for plan in scanned.plans if not plan.samples):
+            part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
+            limits = (self.pool.size, server.queue, self.pool.time_to_open)
+            setting = Setting(
+                Open([plan], scanned.code), self.arena, part, *limits, self._spawn_for, self.check_serving
+            )
+            self.feeds[plan.name] = Feed(self.streams[plan.name], setting)
         self.refusal = None
+
+    async def stop_workers(self) -> None:
+        await asyncio.gather(self.pool.stop(), *(feed.stop() for feed in self.feeds.values()))
 
     async def close(self) -> None:
         self.refuse_all()
-        await self.pool.stop()
+        await self.stop_workers()
         os.close(self._index)
         os.close(self.arena.descriptor)
 
@@ -60,6 +81,8 @@ class Engine:
         for accounts in self.scheduler.accounts.values():
             for account in accounts:
                 account.wake()
+        for feed in self.feeds.values():
+            feed.wake_all()
 
     def check_serving(self) -> None:
         if self.refusal:
@@ -83,7 +106,7 @@ class Engine:
             worker, key = self.pool.idle.pop(), job.key
             self._jobs[worker] = job
             refused = self.streams[key.stream].refused()
-            worker.send(Build(key.stream, key.address, key.format, *(job.lease or (0, 0)), refused))
+            worker.send(Build(key.stream, key.address, key.format, *(job.lease or (0, 0)), self.frame_limit, refused))
         may_starve = len(self.streams) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self.scheduler.short_of_space or may_starve) and not (self._retry or self.refusal):
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
@@ -101,7 +124,7 @@ class Engine:
             self._wake_all()
         self.dispatch()
 
-    def worker_said(self, worker: Worker, message: NeedSpace | Built | Failed) -> None:
+    def worker_said(self, worker: Worker, message: Outcome) -> None:
         job = self._jobs.get(worker)
         if job is None:
             return
@@ -110,7 +133,7 @@ class Engine:
             worker.send(Space(job.lease.offset if job.lease else None))
             if fits:
                 return
-        else:
+        elif isinstance(message, Built | Failed):
             self._finish(job, message)
         del self._jobs[worker]
         self.pool.rest(worker)
@@ -118,7 +141,7 @@ class Engine:
 
     def _finish(self, job: Job, message: Built | Failed) -> None:
         stream = self.streams[job.key.stream]
-        if job.key.format != "fields":  # a description's probe is nobody's batch
+        if job.key.format not in PROBES:
             for bad in message.bad:
                 stream.record_bad(bad)
         if isinstance(message, Failed):
@@ -126,11 +149,11 @@ class Engine:
         elif message.bad and (error := stream.over_ceiling(message.bad[-1])):
             self._fail(job, error)
         else:
-            stream.batches_built += job.key.format != "fields"
+            stream.batches_built += job.key.format not in PROBES
             self.scheduler.built(job, message.size, time.monotonic())
 
     def _fail(self, job: Job, error: Error) -> None:
-        if isinstance(error, SampleError) and job.key.format != "fields":
+        if isinstance(error, SampleError) and job.key.format not in PROBES:
             self.streams[job.key.stream].record_bad(error.to_wire())
         elif isinstance(error, ServiceError):
             log.error("%s", error)
@@ -151,12 +174,16 @@ class Engine:
         stream, (epoch, offset) = self.streams[job.key.stream], job.key.address.position
         stack = f"\n\nIn the worker:\n{death.stack}" if death.stack else ""
         if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
+            origin, id = unmark(death.sample)
+            name = (stream.plan.origins or [stream.name])[origin]
             error = SampleError(
-                f"stream {stream.name!r}, sample id {death.sample}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
-                f"last {death.how}. `batchwell check --inline --id {death.sample}` runs it under a debugger.{stack}",
+                f"stream {name!r}, sample id {id}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
+                f"last {death.how}. `batchwell check --inline --stream {name} --id {id}` runs it "
+                f"under a debugger.{stack}",
                 "sample_timeout" if death.hung else "sample_crashed",
-                id=death.sample,
+                id=id,
             )
+            error.origin = name if stream.plan.origins else None
             stream.refuse(death.sample, error)
             return error
         if len(job.deaths) >= (DEATHS_PER_SAMPLE if death.hung and death.sample == NO_SAMPLE else DEATHS_PER_BATCH):

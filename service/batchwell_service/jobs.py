@@ -18,6 +18,7 @@ from batchwell.address import Address
 from batchwell.errors import Error
 from batchwell_service.arena import Lease
 
+PROVEN_AFTER = 8 << 20  # bytes sent: more than a socket takes from a trainer that never reads
 IDLE_AFTER = 2.0  # seconds without progress, after which a trainer's frames yield to those of others
 
 
@@ -74,11 +75,15 @@ class Account:
         self.reset = reset  # must stop all use of the frame on its socket, before it returns
         self.jobs: dict[int, Job] = {}
         self.unbuilt: list[int] = []  # a heap, which may hold numbers that have been built or taken since
-        self.head = self.tail = 0
+        self.head = self.tail = self.sent = 0
         self.waiting = False
         self.active_at = 0.0
         self.takes: deque[float] = deque(maxlen=max(queue, 2))
         self.spent = 0.0  # worker time, on the scheduler's virtual clock
+
+    @property
+    def is_new(self) -> bool:
+        return self.sent < PROVEN_AFTER
 
     def need(self, number: int, now: float) -> Need:
         if self.waiting:

@@ -25,6 +25,9 @@ def read(engine: Engine) -> Iterator[Reading]:
     for name, stream in engine.streams.items():
         accounts = engine.scheduler.accounts.get(name, {})
         depth = sum(job.state is State.READY for account in accounts for job in account.jobs.values())
+        subscriptions = len(accounts)
+        if feed := engine.feeds.get(name):
+            depth, subscriptions = sum(bool(frame.size) for frame in feed.frames), len(feed.subscriptions)
         rate = round(stream.rate.per_second(time.monotonic()), 1)
         yield Reading("batches_built", stream.batches_built, "Batches that workers finished.", True, name)
         yield Reading("batches_served", stream.batches_served, "Batches sent to trainers.", True, name)
@@ -32,13 +35,13 @@ def read(engine: Engine) -> Iterator[Reading]:
         yield Reading("served_bytes", stream.bytes_served, "Bytes of the batches sent.", True, name)
         yield Reading("samples_per_second", rate, "Rows sent a second, over the last ten.", False, name)
         yield Reading("queue_depth", depth, "Finished batches in subscriptions' queues.", False, name)
-        yield Reading("subscriptions", len(accounts), "Open subscriptions.", False, name)
+        yield Reading("subscriptions", subscriptions, "Open subscriptions.", False, name)
         yield Reading("bad_samples", len(stream.bad_ids), "Different samples that failed.", True, name)
-    allocator = engine.scheduler.store.allocator
+    used = engine.scheduler.store.allocator.used + sum(feed.allocator.used for feed in engine.feeds.values())
     yield Reading("workers/alive", len(engine.pool.ready), "Workers that can build.")
     yield Reading("workers/restarts", engine.pool.restarts, "Workers started in place of others.", True)
-    yield Reading("memory/bytes", allocator.used, "Bytes of the arena in use, shared frames included.")
-    yield Reading("memory/limit_bytes", allocator.size, "Bytes of the whole arena.")
+    yield Reading("memory/bytes", used, "Bytes of the arena in use, shared frames included.")
+    yield Reading("memory/limit_bytes", engine.config.server.memory_bytes, "Bytes of the whole arena.")
     yield Reading("connections/reset", engine.connections_reset, "Stalled connections cut for their space.", True)
 
 

@@ -5,6 +5,7 @@ reports events and asks `next_job` whenever a worker is idle.
 """
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from batchwell_service.jobs import AWAITED, Account, Job, Key, State
 from batchwell_service.store import Store
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
+_PROTECTED_FOR = 60.0
 _STUCK = 1.0  # seconds, and several times a stream's usual build
 _BRIEF = 0.02  # a build shorter than this keeps nobody waiting
 
@@ -26,6 +28,7 @@ class Scheduler:
         self._hungry: dict[Account, None] = {}
         self._building: dict[Job, None] = {}
         self._clock = 0.0
+        self._proven_at = -math.inf  # when a trainer that is known to read last did
         self._cost: dict[str, float] = {}  # seconds a build
         self._row_size: dict[tuple[str, str], float] = {}
 
@@ -71,6 +74,8 @@ class Scheduler:
     def take(self, account: Account, now: float) -> None:
         """Its first batch has left."""
         self.store.pins.pop(account, None)
+        account.sent += account.jobs[account.head].size
+        self._proven_at = self._proven_at if account.is_new else now
         self._unclaim(account, account.jobs.pop(account.head))
         account.head += 1
         account.active_at = now
@@ -89,7 +94,7 @@ class Scheduler:
 
     def next_job(self, idle: int, now: float) -> Job | None:
         """The job for one of `idle` workers, with space for its likely size."""
-        self.short_of_space = False
+        self.short_of_space = is_blocked = False
         passed: set[str] = set()
         blocked: set[Account] = set()
         while candidates := [a for a in self._hungry if a.stream not in passed and a not in blocked]:
@@ -99,13 +104,21 @@ class Scheduler:
                 del self._hungry[account]
             elif idle == 1 and self._must_leave_a_worker(job, now):
                 passed.add(account.stream)
-            elif self.short_of_space and not self._may_overtake(job, now):
+            elif account.is_new and self._is_crowded(job, now):
+                if job.need(now) == AWAITED:
+                    self.short_of_space = True
+                    blocked.update(other for other in self._hungry if other.is_new)
+                else:
+                    del self._hungry[account]
+            elif not job.claims:
+                continue  # making room cut the only connection that wanted it
+            elif is_blocked and not self._may_overtake(job, now):
                 blocked.add(account)
             elif self._reserve(job, job.size or self._likely_size(job.key), now):
                 self._start(job, account, now)
                 return job
             elif job.claims and job.need(now) == AWAITED:
-                self.short_of_space = True
+                self.short_of_space = is_blocked = True
                 blocked.add(account)
             else:
                 self._hungry.pop(account, None)  # until its trainer moves
@@ -212,6 +225,14 @@ class Scheduler:
         job.lease = lease
         return lease is not None
 
+    def _is_crowded(self, job: Job, now: float) -> bool:
+        """Clients that connect, stall, are cut and connect again must not crowd out a trainer that reads."""
+        if now - self._proven_at > _PROTECTED_FOR:
+            return False
+        if job.need(now) != AWAITED:
+            return self.store.held_by_newcomers() > self.store.allocator.size // 4
+        return not self.store.admit_newcomer(job.size or self._likely_size(job.key), now) and bool(job.claims)
+
     def _may_overtake(self, job: Job, now: float) -> bool:
         """If anything could pass a frame that waits for space, it might never fit. But a stuck build may hold that."""
         is_quick = job.need(now) == AWAITED and self._cost.get(job.key.stream, 0.0) < _STUCK / 2
@@ -265,7 +286,7 @@ class Scheduler:
         is_wanted = any(accounts and not running[other] for other, accounts in self.accounts.items())
         if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
             return True  # a sample that hangs must not hold every worker
-        cost = max(self._cost.get(stream, float("inf")), now - own[0].started)
+        cost = max(self._cost.get(stream, math.inf), now - own[0].started)
         return cost > _BRIEF and any(
             # At its present pace, it would empty its queue before that build is done.
             len(account.takes) == account.takes.maxlen and now - account.takes[0] < min(cost, 10.0)

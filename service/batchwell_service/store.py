@@ -33,6 +33,18 @@ class Store:
                 return lease
         return None
 
+    def held_by_newcomers(self) -> int:
+        return sum(job.size for job in {job for account, job in self.pins.items() if account.is_new})
+
+    def admit_newcomer(self, size: int, now: float) -> bool:
+        """Whether trainers that have yet to read anything would hold at most half, once the stalled are cut."""
+        while (held := self.held_by_newcomers()) and held + size > self.allocator.size // 2:
+            oldest = min((account for account in self.pins if account.is_new), key=lambda account: account.active_at)
+            if now - oldest.active_at <= IDLE_AFTER:
+                return False
+            self._cut(oldest)
+        return True
+
     def release(self, job: Job) -> int:
         """Free a job's space, and return the size of the hole that leaves."""
         lease, job.lease = job.lease, None

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from batchwell.address import Series
+from batchwell.address import Address, Series
 from batchwell.errors import Error, SampleError
 from batchwell_workers.messages import Plan, Wire
 
@@ -36,11 +36,12 @@ class Rate:
 
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.name, self.samples = plan, plan.name, plan.survey.samples
+        self.plan, self.name, self.samples = plan, plan.name, plan.samples
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
         self.rate = Rate()
-        self.bad_ids: set[int] = set()
+        self.bad_ids: set[tuple[str | None, int]] = set()
+        self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = []
         self._ceiling = plan.spec.bad_ceiling(self.samples)
         self._refused: dict[int, tuple[float, Wire]] = {}
@@ -52,11 +53,15 @@ class ServedStream:
         series.check()
         return series
 
+    def headline(self) -> str:
+        size = f"{self.samples:,} samples" if self.samples else "a generator"
+        return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
+
     def describe(self) -> dict[str, Any]:
         spec = self.plan.spec
         return {
             "name": self.name,
-            "samples": self.samples,
+            "samples": self.samples or None,
             "batch_size": spec.batch_size,
             "shuffle": spec.shuffle,
             "seed": spec.seed,
@@ -76,9 +81,13 @@ class ServedStream:
 
     def record_bad(self, error: Wire) -> None:
         id = error.get("id")
-        if id is None or id in self.bad_ids or len(self.bad_ids) > max(self._ceiling, MAX_LISTED):
+        if (
+            id is None
+            or (error.get("origin"), id) in self.bad_ids
+            or len(self.bad_ids) > max(self._ceiling, MAX_LISTED)
+        ):
             return
-        self.bad_ids.add(id)
+        self.bad_ids.add((error.get("origin"), id))
         if len(self.bad_listed) < MAX_LISTED:
             listed = {
                 "id": id,
@@ -86,7 +95,7 @@ class ServedStream:
                 "code": error["code"],
                 "message": error["message"][:4000],
             }
-            self.bad_listed.append(listed)
+            self.bad_listed.append(listed | ({"origin": error["origin"]} if "origin" in error else {}))
         if len(self.bad_ids) <= _MAX_LOGGED:
             log.warning("%s", error["message"].partition("\n")[0])
 
@@ -102,9 +111,9 @@ class ServedStream:
             file=last.get("file"),
         )
 
-    def refuse(self, id: int, error: Error) -> None:
+    def refuse(self, mark: int, error: Error) -> None:
         """Spare the workers a sample that has killed several."""
-        self._refused[id] = (time.monotonic() + _REFUSE_FOR, error.to_wire())
+        self._refused[mark] = (time.monotonic() + _REFUSE_FOR, error.to_wire())
 
     def refused(self) -> dict[int, Wire]:
         if not self._refused:

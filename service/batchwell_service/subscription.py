@@ -1,22 +1,16 @@
 """One trainer's bounded queue of promised batches, in order."""
 
 import asyncio
-import json
-import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from batchwell.address import MAX_POSITION, Address, Position, Series
-from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Account, Job, Key, State
 from batchwell_service.streams import ServedStream
-
-log = logging.getLogger("batchwell")
-
-_PROBED_SAMPLES = 8
-_MANY_FIELDS = 32
+from batchwell_service.waiter import Waiter
+from batchwell_workers.messages import PROBES
 
 
 class Span(NamedTuple):
@@ -39,18 +33,18 @@ class Span(NamedTuple):
             position, count = series.after(position), count + 1
 
 
-class Subscription:
+class Subscription(Waiter):
     """Used as: `ready` until it is true, `pin`, send the bytes, `advance`; and in the end `close`.
 
     A batch is promised only when the queue has room, and only promised batches are built.
     """
 
     def __init__(self, engine: Engine, stream: ServedStream, span: Span, format: str = "frame", copy: int = 0) -> None:
+        super().__init__()
         self._engine, self._scheduler, self.stream = engine, engine.scheduler, stream
         self._keys = (Key(stream.name, address, format, copy) for address in span.addresses())
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
-        self._waiter: asyncio.Future[None] | None = None
         self._closed = False
         self.depth = self._queue.maxsize  # promised batches, the one being sent among them
         self.on_reset: Callable[[], None] = lambda: None
@@ -89,19 +83,8 @@ class Subscription:
         """Until `wake`. Raises if the service has stopped serving."""
         self._engine.check_serving()
         self._engine.dispatch()
-        loop = asyncio.get_running_loop()
-        self._waiter = loop.create_future()
-        timer = loop.call_later(timeout, self.wake) if timeout else None
-        try:
-            await self._waiter
-        finally:
-            if timer:
-                timer.cancel()
+        await self.sleep(timeout)
         self._engine.check_serving()
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
     def pin(self) -> memoryview:
         """The ready batch's bytes. They hold until `advance`, `close` or a call of `on_reset`."""
@@ -119,7 +102,9 @@ class Subscription:
         if not self._closed:
             self._scheduler.take(self._account, time.monotonic())
             series, position = job.key.address
-            self.stream.count_served(len(series.rows(position.offset)), job.size)
+            if job.key.format not in PROBES:
+                self.stream.count_served(len(series.rows(position.offset)), job.size)
+                self.stream.on_served(job.key.address)
             self.finished()
             self._engine.dispatch()
 
@@ -132,29 +117,3 @@ class Subscription:
         self._closed = True
         self._engine.connections_reset += 1
         self.on_reset()
-
-
-async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
-    """A copy of one batch's bytes, for the service's own use."""
-    with Subscription(engine, stream, Span(*address, steps=1), format, copy) as subscription:
-        subscription.finished()
-        while not await subscription.ready():
-            pass
-        return bytes(subscription.pin())
-
-
-async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
-    """A stream's fields, from the first of its first few samples that can be made."""
-    series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
-    for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
-        try:
-            stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
-            if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):
-                log.warning("stream %s: each item of a list is a field, which is slow. Return an array.", stream.name)
-            break
-        except ConfigError:
-            raise
-        except Error as error:
-            if error.code != "sample_failed":
-                break
-    return stream.fields or {}

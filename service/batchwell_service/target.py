@@ -10,11 +10,10 @@ from typing import Any
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config import Document
 from batchwell_workers import layout
+from batchwell_workers.storage import is_url
 
 MAX_CONFIG = 16 << 20
 
-_TRAIN_OPS = [{"op": "random_resized_crop", "size": 224}, {"op": "flip"}]
-_HELD_OUT_OPS = [{"op": "resize", "size": 256}, {"op": "center_crop", "size": 224}]
 _HINTS = {
     "[“”‘’]": 'Use straight quotes ("), not curly ones.',
     r'"[^"]*\\[^"]*"': "In double quotes a backslash is an escape: write paths with /, or in single quotes.",
@@ -28,10 +27,12 @@ _HINTS = {
 
 
 def read_target(target: str) -> Document:
+    if is_url(target):
+        return _inferred(_streams(target))
     path = Path(os.path.abspath(os.path.expanduser(target)))
     if printable(str(path)) != str(path):
         raise ConfigError(f"the path {printable(str(path))} is not valid UTF-8. Rename it, or link to it.")
-    if not target or not os.path.exists(path):
+    if not target or not (os.path.exists(path) or layout.split_pattern(str(path))[1]):
         if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", target):
             return _inferred({"default": {"source": {"type": "dataset", "call": target}}})
         raise ConfigError(f"{target!r} does not exist. {_nearby(path)}")
@@ -39,18 +40,30 @@ def read_target(target: str) -> Document:
         return Document(_read_toml(path, target), path.parent, target)
     if layout.suffix(path.name) == ".py":
         raise ConfigError(f"name the dataset in that file too, as in {target}:MyDataset.")
-    parts = layout.splits(path) if path.is_dir() else []
-    return _inferred({part.name.lower(): _stream(part) for part in parts} or {"default": _stream(path)})
+    return _inferred(_streams(str(path)))
 
 
 def _inferred(streams: dict[str, Any]) -> Document:
     return Document({"streams": streams}, Path.cwd(), "")
 
 
-def _stream(path: Path) -> dict[str, Any]:
-    kind, held_out = layout.infer_type(path), path.name.lower() in layout.HELD_OUT_NAMES
-    ops = [] if kind != "images" else _HELD_OUT_OPS if held_out else _TRAIN_OPS
-    return {"source": {"type": kind, "path": str(path)}, "ops": ops, "shuffle": not held_out}
+def _streams(path: str) -> dict[str, Any]:
+    folder, names = layout.first_names(path)
+    if folder and (parts := layout.splits(folder)):
+        paths = {part.lower(): folder.show(part) for part in parts}
+        return {name: _stream(name, layout.infer_type(at, layout.first_names(at)[1]), at) for name, at in paths.items()}
+    kind = layout.infer_type(path, names)
+    streams = {split: _stream(split, kind, path, split=split) for split in layout.file_splits(kind, names) if folder}
+    return streams or {"default": _stream(folder.name.lower() if folder else "", kind, path)}
+
+
+def _stream(name: str, kind: str, path: str, **keys: str) -> dict[str, Any]:
+    held_out = name in (*layout.HELD_OUT_NAMES, "eval", "dev", "pred")
+    return {
+        "source": {"type": kind, "path": path, **keys},
+        "ops": "val" if held_out else "train",
+        "shuffle": not held_out,
+    }
 
 
 def _nearby(path: Path) -> str:

@@ -1,9 +1,6 @@
 """Behind a real nginx, with the location block that the docs give and everything else at its default."""
 
 import re
-import shutil
-import socket
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -18,33 +15,12 @@ both_transports = pytest.mark.parametrize("transport", ["http", "ws"])
 
 
 @pytest.fixture
-def nginx(tmp_path):
-    started = []
-
+def nginx(start_nginx):
     def start(served, location=None):
         location = location or re.search(r"```nginx\n(.*?)```", DOCS.read_text(), re.S)[1]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        (tmp_path / "nginx.conf").write_text(
-            "daemon off; master_process off; pid nginx.pid; events {}\n"
-            f"http {{ access_log off; {folders} server {{ listen 127.0.0.1:{port};\n"
-            f"{location.replace('8470', str(served.port))} }} }}"
-        )
-        program = shutil.which("nginx") or "/usr/sbin/nginx"
-        started.append(subprocess.Popen([program, "-p", tmp_path, "-c", "nginx.conf", "-e", "error.log"]))
+        return start_nginx(location.replace("8470", str(served.port))) + "/data"
 
-        def is_listening():
-            with socket.socket() as client:
-                return client.connect_ex(("127.0.0.1", port)) == 0
-
-        eventually(is_listening)
-        return f"http://127.0.0.1:{port}/data"
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
+    return start
 
 
 @pytest.mark.parametrize(("transport", "location"), [("http", None), ("ws", None), ("http", MINIMAL)])

@@ -1,6 +1,7 @@
 """User code for the tests, well behaved and otherwise. Workers import it; the tests do not."""
 
 import ctypes
+import itertools
 import os
 import random
 import subprocess
@@ -236,3 +237,38 @@ def pad_tokens(samples, rng):
     longest = max(len(sample["tokens"]) for sample in samples)
     tokens = np.array([sample["tokens"] + [-1] * (longest - len(sample["tokens"])) for sample in samples])
     return {"tokens": tokens, "names": [sample["name"] for sample in samples], "mix": rng.random()}
+
+
+class Many(Numbers):
+    def __getitem__(self, id):
+        if id == 7:
+            complain()
+        return {"id": id, "together": 1}
+
+    def __getitems__(self, ids):
+        return [self[id] | {"together": len(ids)} for id in ids]
+
+
+class Counting(Numbers):
+    def __getitem__(self, id):
+        self.count = getattr(self, "count", 0) + 1
+        return {"id": id, "count": self.count}
+
+
+class Owning(Numbers):
+    own = np.random.default_rng(0)
+
+    def __getitem__(self, id):
+        return {"id": id, "own": self.own.random()}
+
+
+def count(worker, workers, n=103, size=0, fault=None):
+    for id in itertools.count(worker, workers) if n < 0 else range(worker, n, workers):
+        if fault and id == 17:
+            globals()[fault]()
+        yield {"id": id, "draw": random.random(), "fill": np.full(size, id % 251, np.uint8)}
+
+
+def count_in_batches(worker, workers):
+    for start in range(worker * 7, 70, workers * 7):
+        yield np.arange(start, start + 7), {"name": [str(id) for id in range(start, start + 7)]}

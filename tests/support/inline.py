@@ -4,37 +4,47 @@ import io
 import tempfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from PIL import Image
 
 from batchwell.address import Address, Position, Series
+from batchwell_workers.catalog import Catalog
 from batchwell_workers.encode import encode
-from batchwell_workers.index import IndexBuilder
+from batchwell_workers.messages import Plan
 from batchwell_workers.params import parse
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.stream import Stream, Watch
+from batchwell_workers.stream import Watch
 from batchwell_workers.usercode import Library
 from support.service import Frame
 
 
 class Inline:
-    def __init__(self, type, path, ops=(), stream=None, **keys):
-        table = {"source": {"type": type, "path": str(path), **keys}, "ops": list(ops), **(stream or {})}
-        spec, library = parse(table, StreamSpec, "streams.test"), Library(Path.cwd())
+    def __init__(self, type, path, ops=(), stream=None, others=None, **keys):
+        """`others` are further streams, for a mix."""
+        source = {"type": type, "path": path and str(path), **keys}
+        table = {"source": {key: value for key, value in source.items() if value is not None}, **(stream or {})}
+        tables = {**(others or {}), "test": {"ops": ops if isinstance(ops, str) else list(ops), **table}}
+        specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
         self.bad = []
         with tempfile.TemporaryFile() as index:
-            self.plan = Stream("test", spec, library).scan(IndexBuilder(index.fileno(), lambda *progress: None))
-            self.stream = Stream("test", spec, library)  # another, as in a worker that did not scan
-            self.stream.open(self.plan, index.fileno())
-        survey = self.plan.survey
-        self.samples, self.classes, self.notes = survey.samples, survey.classes, " ".join(survey.notes)
+            plans = Catalog(Library(Path.cwd()), index.fileno()).scan(specs, lambda *progress: None)
+            catalog = Catalog(Library(Path.cwd()), index.fileno())  # another, as in a worker that did not scan
+            catalog.plans = msgspec.msgpack.decode(
+                msgspec.msgpack.encode({p.name: p for p in plans}), type=dict[str, Plan]
+            )
+            self.stream, self.plan = catalog["test"], catalog.plans["test"]
+        self.samples, self.classes, self.notes = (
+            self.plan.samples,
+            self.plan.survey.classes,
+            " ".join(self.plan.survey.notes),
+        )
         self.fingerprint = self.plan.fingerprint
 
-    def encoded(self, format="frame", batch_size=None, shuffle=False, epoch=0, offset=0):
-        series = Series(self.samples, batch_size or self.samples, 0, 1, 0, shuffle, "keep")
-        batch = self.stream.build(
-            Address(series, Position(epoch, offset)), Watch(1 << 30, lambda id: None, self.bad.append)
-        )
+    def encoded(self, format="frame", batch_size=None, shuffle=False, epoch=0, offset=0, seed=0):
+        series = Series(self.samples, batch_size or self.samples, 0, 1, seed, shuffle, "keep")
+        watch = Watch(1 << 30, lambda id: None, self.bad.append)
+        batch = self.stream.build(Address(series, Position(epoch, offset)), watch)
         encoded = encode(batch, format)
         out = np.full(encoded.size, 0xAB, np.uint8)  # as dirty as reused space
         encoded.write(out)
@@ -46,6 +56,15 @@ class Inline:
     def all(self, **address):
         """Every sample, in one batch."""
         return self.frame(**address).data
+
+    def lists(self, **address):
+        """The same in plain lists, with None for NaN."""
+
+        def plain(value):
+            value = value.tolist() if isinstance(value, np.ndarray) else value
+            return [plain(item) for item in value] if isinstance(value, list) else value if value == value else None
+
+        return {name: plain(rows) for name, rows in self.all(**address).items()}
 
 
 def photo(height=60, width=80, seed=0):

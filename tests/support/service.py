@@ -52,6 +52,16 @@ def eventually(condition, timeout=30):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -1,15 +1,16 @@
 """From samples to a batch's fields."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
 from batchwell.errors import ConfigError, SampleError, printable
 from batchwell.frame import DTYPE_NAMES, Array
 from batchwell_workers import tree
-from batchwell_workers.columns import Column, Field, Ragged, Stack, Values, Whole, rows_of
+from batchwell_workers.columns import Column, Field, Ragged, Stack, Unpadded, Values, Whole, rows_of
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -17,6 +18,13 @@ _INT64 = range(-(2**63), 2**63)
 class Collated(NamedTuple):
     structure: Any
     fields: dict[str, Field]
+
+
+class Batch(NamedTuple):
+    header: dict[str, Any]
+    structure: Any
+    fields: dict[str, Field]
+    classes: list[str] | None
 
 
 class Row(NamedTuple):
@@ -31,15 +39,25 @@ def to_row(sample: Any, ragged: Collection[str]) -> Row:
     for name, leaf in leaves.items():
         if isinstance(leaf, str | PurePath):
             leaves[name] = printable(str(leaf) if isinstance(leaf, PurePath) else leaf)
-        elif _is_words(leaf):
-            leaves[name] = [printable(word) if isinstance(word, str) else word for word in leaf]
-        elif not (tree.is_value(leaf) or type(leaf) is float or (type(leaf) is int and leaf in _INT64)):
+        elif isinstance(leaf, list | dict | tuple) and (tree.is_value(leaf) or _is_words(leaf)):
+            leaves[name] = _checked_value(leaf, name)
+        elif not (tree.is_value(leaf) or type(leaf) in (float, Unpadded) or (type(leaf) is int and leaf in _INT64)):
             leaves[name] = tree.to_array(leaf, name)
     return Row(structure, leaves)
 
 
 def _is_words(leaf: Any) -> bool:
-    return isinstance(leaf, list | tuple) and len(leaf) > 0 and all(tree.is_value(item) for item in leaf)
+    return len(leaf) > 0 and all(tree.is_value(item) for item in leaf)
+
+
+def _checked_value(leaf: Any, name: str) -> Any:
+    try:
+        msgpack.packb(leaf)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"field {name!r} travels as plain lists and dicts, but holds something else: {error}"
+        ) from None
+    return leaf if tree.is_value(leaf) else tree.ListValue(leaf)
 
 
 def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> Collated:
@@ -51,15 +69,16 @@ def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> C
                 f"samples {ids[0]} and {id} differ in structure{f': only one has {odd[0]!r}' if odd else ''}. "
                 "Give every sample the same fields. A list of varying length must be named in the stream's `ragged`"
             )
-    _check_ragged(ragged, first.leaves)
     fields = {name: _field(name, [row.leaves[name] for row in rows], ids, name in ragged) for name in first.leaves}
     return Collated(first.structure, fields)
 
 
 def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Field:
+    if isinstance(leaves[0], Unpadded):
+        return _padded(name, leaves, ids)
     if any(isinstance(leaf, list) for leaf in leaves):  # ragged text, in which an empty list has become an array
-        leaves = [[] if getattr(leaf, "size", 1) == 0 else leaf for leaf in leaves]
-    values = [tree.is_value(leaf) or isinstance(leaf, list) for leaf in leaves]
+        leaves = [tree.ListValue() if getattr(leaf, "size", 1) == 0 else leaf for leaf in leaves]
+    values = [tree.is_value(leaf) for leaf in leaves]
     if all(values):
         return Values(leaves)
     if any(values):
@@ -88,9 +107,16 @@ def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Fi
         if array.shape != arrays[0].shape:
             raise _unequal(
                 f"field {name!r} has shape {arrays[0].shape} in sample {ids[0]} but {array.shape} in sample "
-                f'{ids[at]}. Resize, crop or pad it to one size, or set ragged = ["{name}"] on the stream'
+                f'{ids[at]}. Add a resize, crop or pad op, or set ragged = ["{name}"] on the stream'
             )
     return Stack([array.astype(dtype, copy=False) for array in arrays])
+
+
+def _padded(name: str, leaves: list[Unpadded], ids: Sequence[int]) -> Field:
+    filled = [(id, leaf.row) for id, leaf in zip(ids, leaves, strict=True) if len(leaf.row)]
+    if filled:  # their items must agree as whole rows would
+        _field(name, [row[:1] for _, row in filled], [id for id, _ in filled], False)
+    return Whole(leaves[0].padding.stack([leaf.row for leaf in leaves]))
 
 
 def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
@@ -100,7 +126,6 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
         return name in ragged or _is_words(node) or _is_numbers(node)
 
     structure, leaves = tree.flatten(batch, is_leaf)
-    _check_ragged(ragged, leaves)
     fields: dict[str, Field] = {}
     for name, leaf in leaves.items():
         if tree.is_value(leaf):
@@ -119,7 +144,7 @@ def _is_numbers(node: Any) -> bool:
     return isinstance(node, list) and len(node) > 0 and all(isinstance(item, int | float | np.number) for item in node)
 
 
-def _check_ragged(ragged: Collection[str], leaves: Mapping[str, Any]) -> None:
+def check_ragged(ragged: Collection[str], leaves: Collection[str]) -> None:
     for name in ragged:
         if name not in leaves:
             raise ConfigError(f"ragged: {tree.missing_field(name, leaves)}")

@@ -3,10 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwell.errors import ConfigError
 from batchwell.frame import Array
 
 
@@ -70,6 +71,31 @@ class Values:
 
     def __init__(self, rows: list[Any]) -> None:
         self.rows = rows
+
+
+class Padding(NamedTuple):
+    value: float
+    multiple: int
+    left: bool
+
+    def stack(self, rows: Sequence[Array], length: int | None = None) -> Array:
+        length = length or -(-max(map(len, rows)) // self.multiple) * self.multiple
+        model = max(rows, key=len)
+        out = np.full((len(rows), length, *model.shape[1:]), self.value, model.dtype)
+        for place, row in zip(out, rows, strict=True):
+            if len(row):
+                place[slice(length - len(row), None) if self.left else slice(len(row))] = row
+        return out
+
+
+class Unpadded:
+    """A row that is to be padded once the batch's longest is known."""
+
+    def __init__(self, row: Array, padding: Padding) -> None:
+        self.row, self.padding, self.nbytes = row, padding, row.nbytes
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        raise ConfigError("a `pad` without `length` must be the last op on its field. Move it, or give it a length.")
 
 
 Field = Column | Ragged | Values

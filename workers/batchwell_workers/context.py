@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.errors import ConfigError
+from batchwell.frame import MAX_FRAME
+from batchwell_workers import failures
 from batchwell_workers.usercode import Library, UserFunction
 
 
@@ -16,6 +18,12 @@ class Context:
         self._library = library
         self.deterministic = deterministic
         self.code: list[str] = []
+        self.frame_limit = MAX_FRAME
+
+    def check_size(self, size: int) -> None:
+        """Refuse a batch before the worker has filled its own memory with it. Ops may yet shrink it."""
+        if size > self.frame_limit * 8:
+            raise failures.too_large(size, self.frame_limit)
 
     def path(self, text: str) -> Path:
         """An existing file or folder, named as the config names it."""

@@ -8,6 +8,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchwell.frame import Array
 from batchwell_workers import jpeg
+from batchwell_workers.storage import Item
 
 MAX_PIXELS = 2**28
 MAX_FILE = 2**30
@@ -19,6 +20,26 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG200
 
 class BadImage(ValueError):
     pass
+
+
+def read_image(item: Item) -> bytes:
+    if item.stamp.size > MAX_FILE:
+        raise BadImage(f"the file has {item.stamp.size} bytes; the limit is {MAX_FILE}")
+    return item.whole().read()
+
+
+def image_size(data: bytes) -> tuple[int, int] | None:
+    """Width and height as stored, from the header alone. None for what is no image."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _identify(data).size
+    except (OSError, SyntaxError, EOFError, ValueError):
+        return None
+
+
+def _identify(data: bytes) -> Image.Image:
+    Image.init()
+    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def decode_image(data: bytes, lines: jpeg.Lines | None = None) -> Array:
@@ -36,10 +57,9 @@ def open_image(data: bytes) -> Image.Image:
     """The first frame, loaded and upright, in the file's own mode."""
     if not data:
         raise BadImage("the file is empty")
-    Image.init()
     try:
         with warnings.catch_warnings(action="ignore"):  # of corrupt EXIF tags, once a sample
-            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+            image = _identify(data)
             _check_size(*image.size)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)

@@ -4,6 +4,7 @@ import io
 import json
 import zipfile
 from collections.abc import Callable
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +12,22 @@ import numpy as np
 from batchwell import frame
 from batchwell.errors import RequestError
 from batchwell.frame import Array
-from batchwell_workers.columns import Column, Ragged, Values, rows_of
+from batchwell_workers.collate import Batch
+from batchwell_workers.columns import Column, Field, Ragged, Values, rows_of
 from batchwell_workers.params import show_size
-from batchwell_workers.stream import Batch
 
 
 class Encoded(NamedTuple):
     size: int
     write: Callable[[Array], None]  # fills `size` bytes
 
+    @classmethod
+    def of(cls, data: bytes) -> "Encoded":
+        return cls(len(data), lambda out: np.copyto(out, np.frombuffer(data, np.uint8)))
+
 
 def encode(batch: Batch, format: str) -> Encoded:
-    if format == "frame":
-        return _frame(batch)
-    data = np.frombuffer(_FILE_FORMATS[format](batch), np.uint8)
-    return Encoded(data.size, lambda out: np.copyto(out, data))
+    return _frame(batch) if format == "frame" else Encoded.of(_FILE_FORMATS[format](batch))
 
 
 def _frame(batch: Batch) -> Encoded:
@@ -77,7 +79,7 @@ def _npz(batch: Batch) -> bytes:
             members |= {f"{name}/{at}": np.frombuffer(row, np.uint8) for at, row in enumerate(encoded)}
         else:
             members[name] = np.array([row or "" for row in rows], np.str_)
-    for name in ("ids", "valid", "step", "epoch", "offset"):
+    for name in ("ids", "valid", "step", "epoch", "offset", *["origins"] * ("origins" in batch.header)):
         members[f"batchwell/{name}" if name in members else name] = np.array(batch.header[name])
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
@@ -99,7 +101,7 @@ def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
     fields: dict[str, dict[str, Any]] = {}
     for name, field in batch.fields.items():
         if isinstance(field, Values):
-            fields[name] = {"dtype": "bytes" if isinstance(field.rows[0], bytes) else "text", "shape": []}
+            fields[name] = {"dtype": _value_kind(field.rows[0]), "shape": []}
         elif isinstance(field, Ragged):
             shape = [None] * field.rows[0].ndim
             fields[name] = {"dtype": frame.DTYPE_NAMES[field.dtype], "shape": shape, "ragged": True}
@@ -108,8 +110,25 @@ def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
     return fields
 
 
+def _value_kind(row: Any) -> str:
+    return "bytes" if isinstance(row, bytes) else "value" if isinstance(row, list | dict) else "text"
+
+
+def _digests(batch: Batch) -> bytes:
+    """A hash of each field, to compare two builds by."""
+
+    def digest(field: Field) -> str:
+        hasher = blake2b()
+        for row in [np.asarray(field)] if isinstance(field, Column) else field.rows:
+            hasher.update(row.tobytes() if isinstance(row, np.ndarray) else repr(row).encode())
+        return hasher.hexdigest()
+
+    return json.dumps({name: digest(field) for name, field in batch.fields.items()}).encode()
+
+
 _FILE_FORMATS: dict[str, Callable[[Batch], bytes]] = {
     "npz": _npz,
     "png": _png,
+    "digests": _digests,
     "fields": lambda batch: json.dumps(describe_fields(batch)).encode(),
 }

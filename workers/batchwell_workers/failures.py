@@ -3,8 +3,11 @@
 import errno
 import socket
 import urllib.error
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from batchwell.errors import ConfigError, Error, SampleError
+from batchwell.errors import ConfigError, Error, RequestError, SampleError
+from batchwell_workers.params import show_size
 from batchwell_workers.usercode import describe_failure
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try of a failure that may pass
@@ -33,13 +36,34 @@ def name_sample(stream: str, id: int, file: str | None) -> str:
     return f"stream {stream!r}, sample id {id}" + (f" ({file})" if file else "")
 
 
-def explain(error: BaseException, stream: str, id: int, file: str | None, stage: str) -> Error:
+def explain(
+    error: BaseException, stream: str, id: int, file: str | None, stage: str, tries: int = len(PAUSES) + 1
+) -> Error:
     sample = name_sample(stream, id, file)
     if isinstance(error, ConfigError):
         return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
     if isinstance(error, Error):
         return type(error)(f"{sample}: {error}", error.code, id=id, file=error.file or file)
-    if may_pass(error):
-        message = f"{sample}: {stage} failed {len(PAUSES) + 1} times, last with {describe_failure(error)}"
+    if may_pass(error) and tries > 1:
+        message = f"{sample}: {stage} failed {tries} times, last with {describe_failure(error)}"
         return SampleError(message, "read_failed", id=id, file=file)
     return SampleError(f"{sample}: {stage} failed with {describe_failure(error)}", id=id, file=file)
+
+
+def too_large(size: int, limit: int) -> RequestError:
+    return RequestError(
+        f"this batch takes {show_size(size)} or more, and the limit for a frame is {show_size(limit)}, half of its "
+        f'share of memory. Use a smaller batch_size, or set memory = "{-(-size * 2.1 // 2**20):.0f}MiB" or more.',
+        "frame_too_large",
+    )
+
+
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    """Start a config error with the key that it is about."""
+    try:
+        yield
+    except ConfigError as error:
+        if str(error).startswith(where):
+            raise
+        raise ConfigError(f"{where}: {error}") from error.__cause__

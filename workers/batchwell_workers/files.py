@@ -1,4 +1,4 @@
-"""Listing data files, and reading them only while they are the files that were listed."""
+"""Listing this machine's files, and reading them only while they are the files that were listed."""
 
 import os
 import re
@@ -13,7 +13,6 @@ T = TypeVar("T")
 
 MAX_FOLDER_DEPTH = 64
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "$recycle.bin"}
-_PIECE = 4096
 
 
 class Stamp(NamedTuple):
@@ -89,11 +88,11 @@ def check_unchanged(descriptor: int, path: str | bytes | Path, stamp: Stamp) -> 
         raise changed(path)
 
 
-def read_listed(path: str | bytes | Path, stamp: Stamp) -> bytes:
+def read_listed(path: str, stamp: Stamp, start: int, size: int) -> bytes:
     descriptor = open_listed(path)
     try:
-        data = os.read(descriptor, stamp.size)
-        while len(data) < stamp.size and (more := os.read(descriptor, stamp.size - len(data))):
+        data = os.pread(descriptor, size, start)
+        while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
             data += more
         check_unchanged(descriptor, path, stamp)
     finally:
@@ -104,25 +103,6 @@ def read_listed(path: str | bytes | Path, stamp: Stamp) -> bytes:
 def spread(count: int, most: int) -> list[int]:
     """At most `most` places spread evenly over range(count), both ends included."""
     return list(range(count)) if count <= most else [at * (count - 1) // (most - 1) for at in range(most)]
-
-
-def cover_bytes(index: IndexBuilder, path: str | bytes | Path, size: int, pieces: int) -> None:
-    """Put a fixed sample of a file's bytes into the fingerprint."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            for piece in spread(-(-size // _PIECE), pieces):
-                index.cover(os.pread(file.fileno(), _PIECE, piece * _PIECE))
-    except OSError as error:
-        raise ConfigError(f"cannot read {os.fsdecode(path)}: {error.strerror}.") from None
-
-
-def cover_files(index: IndexBuilder, paths: Sequence[Path]) -> None:
-    """Put the sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
-    sizes = [stamp_of(path).size for path in paths]
-    index.cover(repr(sizes))
-    covered = spread(len(paths), 32)
-    for at in covered:
-        cover_bytes(index, paths[at], sizes[at], 512 // len(covered))
 
 
 def counted(index: IndexBuilder, what: str, items: Sequence[T]) -> Iterator[T]:

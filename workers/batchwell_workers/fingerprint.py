@@ -2,38 +2,38 @@
 
 import json
 import os
-from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
+from batchwell_workers.index import IndexBuilder
 from batchwell_workers.order import ORDER_VERSION
 from batchwell_workers.params import chosen
 from batchwell_workers.spec import StreamSpec
+from batchwell_workers.steps import Steps
 
 # A trainer may override the first four; the rest enter in another form, or change no byte.
-_STREAM_KEYS_LEFT_OUT = ("batch_size", "shuffle", "seed", "last", "source", "ops", "collate", "max_bad")
-_STEP_KEYS_LEFT_OUT = ("path", "call", "unpack")  # the index and the code's digest stand for the first two
+_STREAM_KEYS_LEFT_OUT = ("batch_size", "shuffle", "seed", "last", "source", "ops", "collate", "max_bad", "weights")
+# The index and the code's digest stand for what these lead to.
+_STEP_KEYS_LEFT_OUT = ("path", "root", "split", "call", "unpack", "options", "retry")
 
 
-def fingerprint(name: str, spec: StreamSpec, steps: Sequence[msgspec.Struct], code: list[str], index: bytes) -> str:
-    """`steps` are the parameters of the source and then of each op."""
-    kinds = [spec.source["type"], *(table["op"] for table in spec.ops)]
+def fingerprint(
+    name: str, spec: StreamSpec, source: msgspec.Struct, steps: Steps, code: list[str], index: IndexBuilder
+) -> str:
     definition = {
         "order": ORDER_VERSION,
         "name": name,  # it keys the draws
         "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
         "steps": [
-            [
-                kind,
-                {key: _portable(value) for key, value in chosen(step).items() if key not in _STEP_KEYS_LEFT_OUT},
-            ]
-            for kind, step in zip(kinds, steps, strict=True)
+            [kind, {key: _portable(value) for key, value in chosen(step).items() if key not in _STEP_KEYS_LEFT_OUT}]
+            for kind, step in [(spec.kind, source), *steps.named]
         ],
         "code": code,
     }
-    return blake2b(json.dumps(definition, sort_keys=True, default=str).encode() + index, digest_size=12).hexdigest()
+    text = json.dumps(definition, sort_keys=True, default=str)
+    return blake2b(text.encode() + index.digest.digest(), digest_size=12).hexdigest()
 
 
 def _portable(value: Any) -> Any:

@@ -27,6 +27,7 @@ class Survey(msgspec.Struct):
     samples: int = 0
     classes: list[str] | None = None
     notes: list[str] = []
+    uneven_image: str | None = None  # the one image field, where its sizes differ
     meta: dict[str, Any] = {}
     arrays: dict[str, Placed] = {}
 
@@ -40,7 +41,8 @@ class IndexBuilder:
 
     def note(self, text: str) -> None:
         """Tell the user of something left out or changed."""
-        self.survey.notes.append(printable(text))
+        if printable(text) not in self.survey.notes:
+            self.survey.notes.append(printable(text))
 
     def cover(self, *parts: bytes | str | Array) -> None:
         """Make the fingerprint depend on `parts`."""
@@ -60,14 +62,19 @@ class IndexBuilder:
             written = os.pwrite(self._descriptor, data[: 1 << 30].data, offset)
             data, offset = data[written:], offset + written
 
-    def add_texts(self, name: str, texts: Sequence[bytes]) -> None:
-        self.add(name, np.frombuffer(b"".join(texts), np.uint8))
-        self.add(f"{name}/starts", starts(map(len, texts)))
+    def add_texts(self, name: str, texts: Sequence[bytes], cover: bool = True) -> None:
+        self.add(name, np.frombuffer(b"".join(texts), np.uint8), cover)
+        self.add(f"{name}/starts", starts(map(len, texts)), cover)
+
+    def opened(self) -> "Index":
+        """What has been added so far."""
+        return Index(self._descriptor, self.survey)
 
 
 def starts(lengths: Iterable[int]) -> Array:
     """Where each of these lengths starts when they are laid end to end, and then where the last one ends."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(np.fromiter(lengths, np.int64))])
+    array = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(array, dtype=np.int64)])
 
 
 class Index:
@@ -81,6 +88,12 @@ class Index:
         if 0 in placed.shape:
             return np.empty(placed.shape, placed.dtype)
         return np.ndarray(placed.shape, placed.dtype, self._memory, placed.offset)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def get(self, name: str) -> Array | None:
+        return self[name] if name in self._arrays else None
 
     def texts(self, name: str) -> "Texts":
         return Texts(self[name], self[f"{name}/starts"])

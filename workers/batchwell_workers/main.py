@@ -11,13 +11,29 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell_workers import lifeline, messages, snapshot
-from batchwell_workers.encode import encode
-from batchwell_workers.index import IndexBuilder
-from batchwell_workers.messages import Build, Built, Descriptors, Failed, NeedSpace, Open, Opened, Scan, Space
+from batchwell_workers.audit import audit
+from batchwell_workers.catalog import Catalog
+from batchwell_workers.encode import Encoded, describe_fields, encode
+from batchwell_workers.failures import too_large
+from batchwell_workers.generator import GeneratorStream
+from batchwell_workers.messages import (
+    Build,
+    Built,
+    Descriptors,
+    Failed,
+    Finished,
+    NeedSpace,
+    Open,
+    Opened,
+    Pull,
+    Scan,
+    Space,
+)
 from batchwell_workers.status import NO_SAMPLE, Status
-from batchwell_workers.stream import Stream, Watch, too_large
+from batchwell_workers.stream import Stream, Watch
 from batchwell_workers.usercode import Library, describe_failure
 
 _PROGRESS_INTERVAL = 0.1
@@ -51,17 +67,12 @@ class Worker:
     def __init__(self, descriptors: Descriptors) -> None:
         self._channel = Channel(descriptors.channel)
         self._status = Status(descriptors.status)
-        self._status.report_stacks()
-        self._index = descriptors.index
+        self._status.own()
         memory = mmap.mmap(descriptors.arena, 0)
         if hasattr(mmap, "MADV_DONTFORK"):
             memory.madvise(mmap.MADV_DONTFORK)  # a child of user code must not be able to write there
         self._arena = np.frombuffer(memory, np.uint8)
-        self._frame_limit = messages.frame_limit(len(memory))
-        self._library = Library(Path.cwd(), descriptors.parcel)
-        self._streams: dict[str, Stream] = {}
-        self._plans: dict[str, messages.Plan] = {}
-        self._opened: set[str] = set()
+        self._catalog = Catalog(Library(Path.cwd(), descriptors.parcel), descriptors.index)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
 
@@ -83,57 +94,64 @@ class Worker:
     def _answer(self, message: messages.ToWorker) -> messages.FromWorker | None:
         if isinstance(message, Build):
             return self._build(message)
+        if isinstance(message, Pull):
+            return self._pull(message)
         if isinstance(message, Scan):
-            return self._scan(message)
+            return Open(self._catalog.scan(message.specs, self._progress), snapshot.sources)
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
-        self._plans = {plan.name: plan for plan in message.plans}
-        for name in self._plans:
-            self._stream(name)
+        self._catalog.plans = {plan.name: plan for plan in message.plans}
+        for name in self._catalog.plans:
+            self._catalog[name]
         return Opened()
-
-    def _scan(self, message: Scan) -> Open:
-        plans = []
-        for name, spec in message.specs.items():
-            stream = self._streams[name] = Stream(name, spec, self._library)
-            plans.append(stream.scan(IndexBuilder(self._index, self._progress)))
-        return Open(plans, snapshot.sources)
 
     def _progress(self, what: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._reported > _PROGRESS_INTERVAL:
             self._reported = time.monotonic()
             self._channel.send(messages.Progress(what, done, total))
 
-    def _stream(self, name: str) -> Stream:
-        """The open stream. If opening failed before, it is tried again, and fails with its reason."""
-        if name not in self._opened:
-            plan = self._plans[name]
-            stream = self._streams.pop(name, None) or Stream(name, plan.spec, self._library)
-            stream.open(plan, self._index)
-            self._streams[name] = stream
-            self._opened.add(name)
-        return self._streams[name]
-
     def _build(self, build: Build) -> Built | None:
-        def begin(id: int) -> None:
-            if id in build.refused:
-                raise from_wire(build.refused[id])
-            self._status.begin(id)
+        def begin(mark: int) -> None:
+            if mark in build.refused:
+                raise from_wire(build.refused[mark])
+            self._status.begin(mark)
 
-        watch = Watch(self._frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
-        encoded = encode(self._stream(build.stream).build(build.address, watch), build.format)
-        if encoded.size > self._frame_limit:
-            raise too_large(encoded.size, self._frame_limit)
-        offset: int | None = build.offset
-        if encoded.size > build.capacity:
-            self._channel.send(NeedSpace(encoded.size))
-            space = self._channel.receive()
-            assert isinstance(space, Space)
-            offset = space.offset
+        watch = Watch(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
+        stream = self._catalog[build.stream]
+        assert isinstance(stream, Stream)
+        if build.format == "audit":
+            encoded = Encoded.of(audit(self._catalog.child(build.stream), build.address, watch))
+        else:
+            encoded = encode(stream.build(build.address, watch), build.format)
+        if encoded.size > build.frame_limit:
+            raise too_large(encoded.size, build.frame_limit)
+        offset = build.offset if encoded.size <= build.capacity else self._space(NeedSpace(encoded.size)).offset
         if offset is None:
             return None
         encoded.write(self._arena[offset : offset + encoded.size])
         return Built(encoded.size, self._bad)
+
+    def _pull(self, pull: Pull) -> Built | Finished:
+        stream = self._catalog[pull.stream]
+        assert isinstance(stream, GeneratorStream)
+        batch = stream.pull(pull, Watch(pull.frame_limit, self._status.begin, lambda error: None))
+        if batch is None:
+            return Finished()
+        batch.header.update(messages.generator_place(MAX_POSITION, MAX_POSITION, 0))  # the longest that it can be
+        if (size := encode(batch, "frame").size) > pull.frame_limit:
+            raise too_large(size, pull.frame_limit)
+        space = self._space(NeedSpace(size, sum(batch.header["valid"])))
+        assert space.offset is not None
+        batch.header.update(space.place)
+        encoded = encode(batch, "frame")
+        encoded.write(self._arena[space.offset : space.offset + encoded.size])
+        return Built(encoded.size, [], describe_fields(batch))
+
+    def _space(self, need: NeedSpace) -> Space:
+        self._channel.send(need)
+        space = self._channel.receive()
+        assert isinstance(space, Space)
+        return space
 
 
 def main() -> None:

@@ -3,7 +3,8 @@
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+import resource
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -17,8 +18,11 @@ from batchwell_workers import files
 from batchwell_workers.files import Stamp
 from batchwell_workers.index import starts
 from batchwell_workers.order import Ids
+from batchwell_workers.storage import Item, LocalFolder
 
-_OPEN_FILES = 96  # a mapping holds a descriptor, and `ulimit -n` can be 256
+_ROOT = LocalFolder(Path("/"))
+_SOFT_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_OPEN_FILES = _SOFT_LIMIT * 3 // 8 if 0 < _SOFT_LIMIT < 8192 else 3072  # a mapping holds a descriptor
 
 
 class File(msgspec.Struct, frozen=True, array_like=True):
@@ -29,7 +33,11 @@ class File(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def at(cls, path: Path) -> "File":
-        return cls(os.fsencode(path), files.stamp_of(path))
+        return cls(os.fsencode(path.absolute()), files.stamp_of(path))
+
+    @property
+    def item(self) -> Item:
+        return Item(_ROOT, os.fsdecode(self.path), self.stamp)
 
     def check(self) -> None:
         try:
@@ -63,11 +71,16 @@ class Extent(msgspec.Struct, array_like=True, tag=True):
     offset: int
     rows: int
     fortran: bool = False
+    stride: int | None = None  # in items, where rows of one axis overlap or leave gaps
 
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         if not out.size:
             return
         with self.file.mapped() as memory:
+            if self.stride:
+                steps = (self.stride * stored.itemsize, stored.itemsize)
+                out[...] = np.ndarray((self.rows, out.shape[1]), stored, memory, self.offset, steps)[ids]
+                return
             if self.fortran or stored != out.dtype:
                 shape = (self.rows, *out.shape[1:])
                 out[...] = np.ndarray(shape, stored, memory, self.offset, order="F" if self.fortran else "C")[ids]
@@ -81,7 +94,7 @@ class Extent(msgspec.Struct, array_like=True, tag=True):
 class Shards:
     """Finds the rows of several parts that are numbered end to end."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Iterable[int]) -> None:
         self.starts = starts(lengths)
 
     def part_of(self, id: int) -> tuple[int, int]:

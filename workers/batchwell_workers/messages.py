@@ -33,6 +33,9 @@ class Plan(msgspec.Struct):
     fingerprint: str
     survey: Survey
     has_user_code: bool
+    samples: int  # of an epoch; 0 for a generator
+    members: int  # different samples of its own source that it can draw
+    origins: list[str] = []  # a mix's children
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -70,24 +73,44 @@ class Build(_Message):
     format: str
     offset: int
     capacity: int
-    refused: dict[int, Wire]  # samples that have killed workers
+    frame_limit: int
+    refused: dict[int, Wire]  # by mark: samples that have killed workers
+
+
+class Pull(_Message):
+    """For a generator's next batch. Answered by NeedSpace, Finished or Failed."""
+
+    stream: str
+    worker: int
+    workers: int
+    batch_size: int
+    last: str
+    run: str
+    frame_limit: int
+
+
+class Finished(_Message):
+    pass
 
 
 class NeedSpace(_Message):
     """The guess was too small, and is given back. Answered by Space."""
 
     size: int
+    rows: int = 0
 
 
 class Space(_Message):
     """Answered by Built or Failed. With no offset, the worker drops the batch and says nothing."""
 
     offset: int | None
+    place: dict[str, Any] = {}  # of a generator's batch among all of them, as keys of its header
 
 
 class Built(_Message):
     size: int
     bad: list[Wire]
+    fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
 
 
 class Failed(_Message):
@@ -95,8 +118,15 @@ class Failed(_Message):
     bad: list[Wire] = []
 
 
-ToWorker = Scan | Open | Build | Space
-FromWorker = Progress | Open | Opened | NeedSpace | Built | Failed
+def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
+    return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
+
+
+PROBES = ("fields", "digests", "audit")  # formats that the service asks for itself: nobody's batch
+
+ToWorker = Scan | Open | Build | Pull | Space
+Outcome = NeedSpace | Built | Finished | Failed
+FromWorker = Progress | Open | Opened | Outcome
 
 _ENCODER = msgspec.msgpack.Encoder()
 

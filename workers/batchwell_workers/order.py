@@ -68,3 +68,14 @@ def mix(values: Words) -> Words:
 def replacement(samples: int, seed: int, bad: int, attempt: int) -> int:
     """The sample that stands in for `bad`: any other one."""
     return (bad + 1 + words(b"replace", seed, bad, attempt)[0] % max(samples - 1, 1)) % samples
+
+
+def shared_out(samples: int, places: Ids) -> Ids:
+    """The one permutation of which a `subset` is a slice. No seed enters it."""
+    return permute(samples, 0, 2**64 - 1, places)
+
+
+def jitter(seed: int, epoch: int, slots: Ids) -> NDArray[np.float64]:
+    """A number in [0, 1) for each slot of a weighted epoch."""
+    first, second = np.array(words(b"weights", seed, epoch)[:2], np.uint64)
+    return (mix(mix(slots.astype(np.uint64) + first) ^ second) >> np.uint64(11)) / 2.0**53

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from batchwell.errors import RequestError
 from batchwell.frame import BFLOAT16, Array, widen_bfloat16
+from batchwell_workers.collate import Batch
 from batchwell_workers.columns import Column, Field, Ragged, rows_of
-from batchwell_workers.stream import Batch
 
 MAX_ROWS = 256
 _LARGEST, _SMALLEST = 224, 96  # a picture's longer side

@@ -7,11 +7,30 @@ import signal
 import struct
 import time
 
+from batchwell.address import MAX_POSITION
+
 NO_SAMPLE = -1
 DUMP_STACK = signal.SIGUSR1
 
 _SLOT = struct.Struct("<dq")  # since when, by the machine's monotonic clock, and which id
 _MAX_STACK = 16_384
+
+_own: "Status | None" = None
+
+
+def mark(origin: int, id: int) -> int:
+    """One number for a sample of one of a mix's children. Outside a mix, it is the id."""
+    return origin * MAX_POSITION + id
+
+
+def unmark(number: int) -> tuple[int, int]:
+    return divmod(number, MAX_POSITION)
+
+
+def beat() -> None:
+    """Long work of our own, with limits of its own, says that it is no hang."""
+    if _own:
+        _own.begin(_own.current()[1])
 
 
 class Status:
@@ -23,7 +42,10 @@ class Status:
             os.write(descriptor, _SLOT.pack(0, NO_SAMPLE))
         self._slot = mmap.mmap(descriptor, _SLOT.size)
 
-    def report_stacks(self) -> None:
+    def own(self) -> None:
+        """This process is the worker."""
+        global _own
+        _own = self
         faulthandler.enable(self.descriptor)
         faulthandler.register(DUMP_STACK, self.descriptor)
 

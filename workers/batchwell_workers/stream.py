@@ -1,107 +1,84 @@
-"""A stream in a worker: order, then source, then ops, then collation."""
+"""A stream in a worker, from an address to a batch: order, then source, then steps."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
+
 from batchwell.address import Address
-from batchwell.errors import ConfigError, Error, RequestError, SampleError
-from batchwell_workers import collate, failures, order, tree
-from batchwell_workers.columns import Field
+from batchwell.errors import ConfigError, Error, SampleError
+from batchwell_workers import failures, tree
+from batchwell_workers.collate import Batch
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.messages import Plan
-from batchwell_workers.ops import make_op
-from batchwell_workers.params import show_size
-from batchwell_workers.rng import COLLATE_STAGE, SOURCE_STAGE, Draws, Key, name_key
-from batchwell_workers.sources import make_source
-from batchwell_workers.sources.base import ColumnSource, split_rows
+from batchwell_workers.mix import Mix, MixParams
+from batchwell_workers.ops import usual_ops
+from batchwell_workers.order import Ids
+from batchwell_workers.params import parse
+from batchwell_workers.rng import SOURCE_STAGE, Key, name_key
+from batchwell_workers.selection import Selection
+from batchwell_workers.sources import make_source, with_type
+from batchwell_workers.sources.base import UNREAD, ColumnSource
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.status import NO_SAMPLE
-from batchwell_workers.usercode import Library, describe_failure
+from batchwell_workers.status import NO_SAMPLE, mark
+from batchwell_workers.steps import Steps, Trail, draws_for
+from batchwell_workers.usercode import Library
 
 _REPLACEMENTS = 32  # tried for one bad sample
 _ROWS_TO_JUDGE = 256  # before a batch is refused for its likely size
-_UNREAD = object()
-
-
-class Batch(NamedTuple):
-    header: dict[str, Any]
-    structure: Any
-    fields: dict[str, Field]
-    classes: list[str] | None
 
 
 class Watch(NamedTuple):
     """A build's ties to whoever runs it."""
 
     frame_limit: int
-    begin: Callable[[int], None]  # told each sample's id before it is touched; may refuse it by raising
+    begin: Callable[[int], None]  # told each sample's mark before it is touched; may refuse it by raising
     bad: Callable[[Error], None]  # told of each sample that is replaced
 
 
-def too_large(size: int, limit: int) -> RequestError:
-    return RequestError(
-        f"this batch takes {show_size(size)} or more, and the limit for a frame is {show_size(limit)}, half of the "
-        f'service\'s memory. Use a smaller batch_size, or set memory = "{-(-size * 2.1 // 2**20):.0f}MiB" or more.',
-        "frame_too_large",
-    )
+class Pick(NamedTuple):
+    """One row: which sample of which child, and the key of its draws."""
+
+    origin: int
+    id: int
+    key: Key
 
 
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    """Start a config error with the key that it is about."""
-    try:
-        yield
-    except ConfigError as error:
-        if str(error).startswith(where):
-            raise
-        raise ConfigError(f"{where}: {error}") from error.__cause__
-
-
-class Stream:
+class Stream(ABC):
     """Made in every worker. One of them calls `scan`; all of them then `open` its plan."""
 
+    steps: Steps
+    plan: Plan
+    children: Sequence["SourceStream"]  # whose samples it draws; but for a mix, itself alone
+
     def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
-        self.name, self._spec, self._key = name, spec, name_key(name)
-        self._context = context = Context(library, spec.deterministic)
-        self._where = where = f"streams.{name}"
-        self._ops = [make_op(table, f"{where}.ops[{at}]") for at, table in enumerate(spec.ops)]
-        with _at(f"{where}.source"):
-            self._source = make_source(spec.source, context, f"{where}.source")
-        for at, op in enumerate(self._ops):
-            with _at(f"{where}.ops[{at}]"):
-                op.open(context)
-        with _at(f"{where}.collate"):
-            self._collate = context.function(spec.collate, {}, 1) if spec.collate else None
+        self.name, self.spec, self.where = name, spec, f"streams.{name}"
+        self.context = Context(library, spec.deterministic)
 
-    def scan(self, builder: IndexBuilder) -> Plan:
-        with _at(f"{self._where}.source"):
-            builder.survey.samples = self._source.scan(builder)
-        builder.cover(str(builder.survey.samples))
-        steps, code = [self._source.params, *self._ops], self._context.code
-        digest = fingerprint(self.name, self._spec, steps, code, builder.digest.digest())
-        return Plan(self.name, self._spec, digest, builder.survey, has_user_code=bool(code))
+    @abstractmethod
+    def scan(self, index: IndexBuilder) -> Plan: ...
 
-    def open(self, plan: Plan, index_descriptor: int) -> None:
-        self._plan = plan
-        with _at(f"{self._where}.source"):
-            self._source.open(Index(index_descriptor, plan.survey))
+    @abstractmethod
+    def open(self, plan: Plan, index_descriptor: int) -> None: ...
 
-    def locate(self, id: int) -> str | None:
-        return self._source.locate(id)
+    @abstractmethod
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        """Each offset's child and id."""
 
     def build(self, address: Address, watch: Watch) -> Batch:
         series, position = address
         offsets = series.rows(position.offset)
-        ids = order.ids_at(series.samples, series.seed, series.shuffle, position.epoch, offsets)
+        origins, ids = self.picks(series.seed, series.shuffle, position.epoch, offsets)
         real = max(0, min(len(offsets), series.samples - offsets.start))
         header: dict[str, Any] = {
             "type": "batch",
             "stream": self.name,
-            "fingerprint": self._plan.fingerprint,
+            "fingerprint": self.plan.fingerprint,
             "step": series.step_of(position),
             "epoch": position.epoch,
             "offset": position.offset,
@@ -110,51 +87,53 @@ class Stream:
             "valid": [True] * real + [False] * (len(offsets) - real),
             "replaced": [],
         }
-        samples: Sequence[Any] = [_UNREAD] * len(ids)
-        if isinstance(self._source, ColumnSource):
-            columns = self._source.gather(ids)
-            if (size := tree.weigh(columns)) > watch.frame_limit * 8:  # ops may yet shrink it
-                raise too_large(size, watch.frame_limit)
-            if not self._collate and all(op.batched for op in self._ops):
-                collated = collate.adopt(self._apply_to_columns(columns), header["ids"], self._spec.ragged)
-                return Batch(header, *collated, self._plan.survey.classes)
-            samples = split_rows(columns, len(ids))
-        first = Key(series.seed, self._key, position.epoch, offsets.start % series.samples)
-        rows = self._rows(header, (Key(*first[:3], offset % series.samples) for offset in offsets), samples, watch)
+        if self.plan.origins:
+            header["origins"] = [self.plan.origins[origin] for origin in origins.tolist()]
+        for child in self.children:
+            child.context.frame_limit = watch.frame_limit
+        if (columns := self.columns(ids)) is not None:
+            return Batch(header, *self.steps.from_columns(columns, header["ids"]), self.plan.survey.classes)
+        first = Key(series.seed, name_key(self.name), position.epoch, offsets.start % series.samples)
+        keys = (Key(*first[:3], offset % series.samples) for offset in offsets)
+        rows = self._rows(header, map(Pick, origins.tolist(), ids.tolist(), keys), self._given(origins, ids), watch)
         watch.begin(NO_SAMPLE)
-        return Batch(header, *self._collated(rows, header["ids"], first), self._plan.survey.classes)
+        return Batch(header, *self.steps.from_rows(rows, header["ids"], first), self.plan.survey.classes)
 
-    def _apply_to_columns(self, columns: Any) -> Any:
-        for at, op in enumerate(self._ops):
-            with _at(f"{self._where}.ops[{at}]"):
-                columns = op.apply_batch(columns)
-        return columns
+    def columns(self, ids: Ids) -> Any:
+        """All the rows at once, where nothing has to be done row by row."""
+        return None
 
-    def _rows(self, header: dict[str, Any], keys: Iterator[Key], samples: Sequence[Any], watch: Watch) -> list[Any]:
+    def _given(self, origins: Ids, ids: Ids) -> list[Iterator[Any]]:
+        return [child.source.read_many(ids[origins == at]) for at, child in enumerate(self.children)]
+
+    def _rows(
+        self, header: dict[str, Any], picks: Iterator[Pick], given: list[Iterator[Any]], watch: Watch
+    ) -> list[Any]:
         rows, size = [], 0
-        for at, (id, key, sample) in enumerate(zip(header["ids"], keys, samples, strict=True)):
+        for at, pick in enumerate(picks):
+            watch.begin(NO_SAMPLE)  # reading many at once is no one sample's doing
             try:
-                row = self._row(id, key, sample, watch)
+                row = self.row(pick, next(given[pick.origin]), watch)
             except SampleError as error:
-                if self._spec.on_error != "skip" or error.code != "sample_failed":
+                skips = "skip" in (self.spec.on_error, self.children[pick.origin].spec.on_error)
+                if not skips or error.code != "sample_failed":
                     raise
                 watch.bad(error)
-                header["ids"][at], row = self._replace(error, id, key, watch)
+                header["ids"][at], row = self._replace(error, pick, watch)
                 header["valid"][at] = False
                 header["replaced"].append(at)
             rows.append(row)
-            # Refused before the worker has filled its own memory with it.
-            size += tree.weigh(row if self._collate else row.leaves)
-            limit, likely = watch.frame_limit * (8 if self._collate else 1), size * len(samples) // len(rows)
-            if size > limit or (len(rows) >= _ROWS_TO_JUDGE and likely > 8 * limit):
-                raise too_large(likely, watch.frame_limit)
+            size += self.steps.weigh(row)  # refused before the worker has filled its own memory with it
+            likely = size * len(header["ids"]) // len(rows)
+            if size > watch.frame_limit or (len(rows) >= _ROWS_TO_JUDGE and likely > 8 * watch.frame_limit):
+                raise failures.too_large(likely, watch.frame_limit)
         return rows
 
-    def _replace(self, error: SampleError, bad: int, key: Key, watch: Watch) -> tuple[int, Any]:
+    def _replace(self, error: SampleError, bad: Pick, watch: Watch) -> tuple[int, Any]:
         for attempt in range(_REPLACEMENTS):
-            id = order.replacement(self._plan.survey.samples, key.seed, bad, attempt)
+            id = self.children[bad.origin].selection.replacement(bad.key.seed, bad.id, attempt)
             try:
-                return id, self._row(id, key, _UNREAD, watch)
+                return id, self.row(bad._replace(id=id), UNREAD, watch)
             except SampleError as other:
                 if other.code != "sample_failed":
                     raise
@@ -162,42 +141,112 @@ class Stream:
         message = f"{_REPLACEMENTS} replacements for a bad sample were bad too. The first: {error}"
         raise SampleError(message, "too_many_bad_samples", id=error.id, file=error.file)
 
-    def _row(self, id: int, key: Key, given: Any, watch: Watch) -> Any:
-        pauses = iter(failures.PAUSES)
+    def row(self, pick: Pick, given: Any, watch: Watch) -> Any:
+        (origin, id, key), pauses = pick, iter(failures.PAUSES)
+        child = self.children[origin]
+        own = key if child is self else key._replace(stream=name_key(f"{self.name}/{child.name}"))
         while True:
-            watch.begin(id)
-            stage = "reading it"
+            watch.begin(mark(origin, id))
+            trail = Trail()
             try:
-                sample, given = self._read(id, key) if given is _UNREAD else given, _UNREAD
-                for at, op in enumerate(self._ops):
-                    stage = f"ops[{at}] ({self._spec.ops[at]['op']})"
-                    sample = op(sample, self._draws(op.random, key, id, at + 1))
-                stage = "serializing it"
-                return tree.writable(sample) if self._collate else collate.to_row(sample, self._spec.ragged)
+                sample, given = child.read(id, own) if given is UNREAD else given, UNREAD
+                sample = child.steps.apply(sample, own, id, trail)
+                return self.steps.to_row(sample if child is self else self.steps.apply(sample, key, id, trail), trail)
             except (Exception, SystemExit) as error:
                 pause = next(pauses, None) if failures.may_pass(error) and not isinstance(error, Error) else None
                 if pause is None:
-                    raise failures.explain(error, self.name, id, self.locate(id), stage) from error
+                    named = self.name if child is self else f"{self.name}/{child.name}"
+                    explained = failures.explain(error, named, id, child.source.locate(id), trail.stage)
+                    explained.origin = None if child is self else child.name
+                    raise explained from error
             time.sleep(pause)
 
-    def _read(self, id: int, key: Key) -> Any:
-        lines = self._ops[0].lines(self._draws(self._ops[0].random, key, id, 1)) if self._ops else None
-        return self._source.read(id, self._draws(self._source.random, key, id, SOURCE_STAGE), lines)
 
-    def _draws(self, random: bool, key: Key, id: int, stage: int) -> Draws:
-        """What is not random is keyed by its id alone, so that it is the same in every epoch whatever it does."""
-        return (key if random else Key(0, 0, 0, id)).draws(stage)
+class SourceStream(Stream):
+    def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
+        super().__init__(name, spec, library)
+        self.children = [self]
+        self.steps = Steps(name, spec, self.context)
+        with failures.at(f"{self.where}.source"):
+            self.spec = msgspec.structs.replace(spec, source=with_type(spec.source, self.context))
+            self.source = make_source(self.spec.source, self.context, f"{self.where}.source")
 
-    def _collated(self, rows: list[Any], ids: list[int], key: Key) -> collate.Collated:
-        try:
-            if not self._collate:
-                return collate.stack(rows, ids, self._spec.ragged)
-            batch = self._collate(key.draws(COLLATE_STAGE), rows)
-            if batch is None:
-                raise ConfigError(f"{self._spec.collate} returned None; it must return the batch.")
-            return collate.adopt(batch, ids, self._spec.ragged)
-        except Error as error:
-            raise type(error)(f"stream {self.name!r}: {error}", error.code) from error
-        except (Exception, SystemExit) as error:
-            message = f"stream {self.name!r}: collating ids {ids!s:.200} failed with {describe_failure(error)}"
-            raise SampleError(message, "collate_failed") from error
+    def scan(self, index: IndexBuilder) -> Plan:
+        with failures.at(f"{self.where}.source"):
+            index.survey.samples = self.source.scan(index)
+            self.source.open(index.opened())
+        index.cover(str(index.survey.samples))
+        if isinstance(self.spec.ops, str):
+            self._choose_ops(self.spec.ops, index)
+        with failures.at(self.where):
+            selection = Selection.scan(self.spec, self.source, self.context, index)
+        digest = fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
+        return Plan(
+            self.name, self.spec, digest, index.survey, bool(self.context.code), selection.samples, selection.members
+        )
+
+    def _choose_ops(self, purpose: str, index: IndexBuilder) -> None:
+        field = index.survey.uneven_image
+        if field and self.spec.kind != "images":
+            index.note(
+                f"the images of {field!r} differ in size, and are brought to 224×224. A config can set other ops."
+            )
+        self.spec = msgspec.structs.replace(self.spec, ops=usual_ops(purpose, field) if field else [])
+        self.steps = Steps(self.name, self.spec, self.context)
+
+    def open(self, plan: Plan, index_descriptor: int) -> None:
+        self.plan, index = plan, Index(index_descriptor, plan.survey)
+        with failures.at(f"{self.where}.source"):
+            self.source.open(index)
+        self.selection = Selection(index)
+        self.steps.inherit(self.source.ragged)
+
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        return np.zeros(len(offsets), np.int64), self.selection.ids_at(seed, shuffle, epoch, offsets)
+
+    def columns(self, ids: Ids) -> Any:
+        if not (isinstance(self.source, ColumnSource) and self.source.gathers_samples and self.steps.takes_columns):
+            return None
+        columns = self.source.gather(ids)
+        self.context.check_size(tree.weigh(columns))
+        return columns
+
+    def read(self, id: int, key: Key) -> Any:
+        return self.source.read(id, draws_for(self.source.random, key, id, SOURCE_STAGE), self.steps.lines(key, id))
+
+
+class MixStream(Stream):
+    """Its children are open before it is made."""
+
+    def __init__(self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStream]) -> None:
+        super().__init__(name, spec, library)
+        self._params = params = parse(spec.source, MixParams, f"{self.where}.source", also=["type"])
+        self.children = [child(name) for name in params.streams]
+        if odd := [child.name for child in self.children if child.spec.collate not in (None, spec.collate)]:
+            raise ConfigError(
+                f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
+            )
+        self._mix = Mix([child.selection for child in self.children], list(params.streams.values()), params.samples)
+        self.steps = Steps(name, spec, self.context)
+        self.steps.inherit({name for child in self.children for name in child.steps.ragged})
+
+    def scan(self, index: IndexBuilder) -> Plan:
+        plans = [child.plan for child in self.children]
+        index.cover(*(plan.fingerprint for plan in plans))
+        index.survey.samples = samples = self._mix.samples
+        classes = {tuple(plan.survey.classes) for plan in plans if plan.survey.classes}
+        if len(classes) > 1:
+            index.note("its children have different classes, so one label may mean two. Give them the same `classes`.")
+        index.survey.classes = list(classes.pop()) if len(classes) == 1 else None
+        for (name, weight), quota in zip(self._params.streams.items(), self._mix.quotas, strict=True):
+            if weight and not quota:
+                index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
+        digest = fingerprint(self.name, self.spec, self._params, self.steps, self.context.code, index)
+        has_user_code = bool(self.context.code) or any(plan.has_user_code for plan in plans)
+        return Plan(self.name, self.spec, digest, index.survey, has_user_code, samples, 0, list(self._params.streams))
+
+    def open(self, plan: Plan, index_descriptor: int) -> None:
+        self.plan = plan
+
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        return self._mix.picks(seed, shuffle, epoch, offsets)

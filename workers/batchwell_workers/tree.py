@@ -1,17 +1,29 @@
 """Samples as trees: walking them, naming their fields, and the kinds of leaf that can be sent."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwell.batch import MAX_DEPTH
+from batchwell.batch import MAX_DEPTH as MAX_DEPTH
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import BFLOAT16, DTYPE_NAMES, Array
 
 LONE = "data"  # the name of a sample that is one leaf
 MAX_FIELDS = 65_536
+
+
+class ListValue(list[Any]):
+    """A list that is one value, not a branch: a row of words, or a JSON array."""
+
+
+class DictValue(dict[Any, Any]):
+    """A dict that is one value, so it may have other keys in the next sample."""
+
+
+def as_value(value: Any) -> Any:
+    return ListValue(value) if type(value) is list else DictValue(value) if type(value) is dict else value
 
 
 def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict[str, Any]]:
@@ -22,10 +34,10 @@ def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict
         if depth > MAX_DEPTH:
             raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
         prefix = f"{name}/" if depth else ""
-        if isinstance(node, Mapping):
+        if isinstance(node, Mapping) and not is_value(node):
             return {_key(key): walk(child, f"{prefix}{_key(key)}", depth + 1) for key, child in node.items()}
         name = name if depth else LONE
-        if isinstance(node, list | tuple) and not is_leaf(name, node):
+        if isinstance(node, list | tuple) and not (is_value(node) or is_leaf(name, node)):
             return [walk(child, f"{prefix}{at}", depth + 1) for at, child in enumerate(node)]
         if name in leaves:
             raise ValueError(f"two fields are both named {name!r}; rename one")
@@ -50,13 +62,16 @@ def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
     if isinstance(node, Mapping):
-        return {key: map_leaves(child, change, depth + 1) for key, child in node.items()}
+        return like(node, {key: map_leaves(child, change, depth + 1) for key, child in node.items()})
     if isinstance(node, list | tuple):
-        return _like(node, [map_leaves(child, change, depth + 1) for child in node])
+        return like(node, [map_leaves(child, change, depth + 1) for child in node])
     return change(node)
 
 
-def _like(node: list[Any] | tuple[Any, ...], children: list[Any]) -> Any:
+def like(node: Any, children: Any) -> Any:
+    """`children`, a list or a dict, in the kind of container that `node` is."""
+    if is_value(node):
+        return as_value(children)
     if hasattr(node, "_make"):
         return node._make(children)
     return tuple(children) if isinstance(node, tuple) else children
@@ -96,7 +111,7 @@ def weigh(node: Any) -> int:
 
 def is_value(leaf: Any) -> bool:
     """Whether a leaf travels in the header rather than as an array."""
-    return leaf is None or isinstance(leaf, str | bytes)
+    return leaf is None or isinstance(leaf, str | bytes | ListValue | DictValue)
 
 
 def to_array(leaf: Any, name: str) -> Array:
@@ -157,6 +172,19 @@ def path_to(sample: Any, name: str) -> list[Any]:
     raise missing_field(name, flatten(sample, lambda name, node: False)[1])
 
 
+def nest(leaves: Iterable[tuple[Sequence[str], Any]]) -> dict[str, Any]:
+    """A tree of dicts from its leaves and their paths."""
+    root: dict[str, Any] = {}
+    for path, leaf in leaves:
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or path[-1] in node:
+            raise ConfigError(f"the field {'/'.join(path)!r} collides with another. Rename one in `fields`.")
+        node[path[-1]] = leaf
+    return root
+
+
 def missing_field(name: str, known: Collection[str]) -> ConfigError:
     return ConfigError(f"the sample has no field {name!r}. {suggest(name, known)}")
 
@@ -173,4 +201,4 @@ def put(sample: Any, path: list[Any], value: Any) -> Any:
         return value
     children: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
     children[path[0]] = put(sample[path[0]], path[1:], value) if len(path) > 1 else value
-    return children if isinstance(sample, Mapping) else _like(sample, children)
+    return like(sample, children)

@@ -1,1 +1,1 @@
-"""One module a command, each with `run(arguments) -> exit status`."""
+"""A module for each command, with `run(arguments) -> exit status`, and beside them the parts of `check`."""

@@ -12,7 +12,8 @@ from batchwell_workers.tree import weigh
 
 
 def _batches(loader: Loader) -> Iterator[Any]:
-    while True:
+    yield from loader
+    while loader.samples:  # a generator has one epoch
         yield from loader
 
 
@@ -23,7 +24,8 @@ def run(arguments: Namespace) -> int:
         "timeout": arguments.timeout,
     }
     with Loader(arguments.url, arguments.stream, rank=0, world_size=1, **options) as loader, Bars() as bars:
-        steps = None if arguments.seconds else arguments.steps or (arguments.epochs or 1) * len(loader)
+        epochs = None if arguments.seconds or not loader.samples else (arguments.epochs or 1) * len(loader)
+        steps = arguments.steps or epochs
         started, batches, samples, size, first = time.monotonic(), 0, 0, 0, 0.0
         try:
             for batch in itertools.islice(_batches(loader), steps):
@@ -31,7 +33,8 @@ def run(arguments: Namespace) -> int:
                 took = time.monotonic() - started
                 batches, samples, size = batches + 1, samples + len(loader.info.ids), size + weigh(batch)
                 first = first or took
-                bars.update("pulling", batches if steps else int(took * 100), steps or arguments.seconds * 100)
+                done, total = (int(took * 100), arguments.seconds * 100) if arguments.seconds else (batches, steps)
+                bars.update("pulling", done, total)
                 if arguments.seconds and took >= arguments.seconds:
                     break
         except KeyboardInterrupt:

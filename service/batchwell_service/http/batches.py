@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from aiohttp import WSMsgType, web
 
 from batchwell.address import Address, whole_number
-from batchwell.errors import ConfigError, Error, RequestError
+from batchwell.errors import ConfigError, Error, RequestError, no_address
 from batchwell.frame import pack_head
 from batchwell_service.engine import Engine
+from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
 from batchwell_service.http.query import MAX_CREDIT, Query
 from batchwell_service.http.readahead import ReadAhead
-from batchwell_service.http.sink import Sink
+from batchwell_service.http.sink import AnySubscription, Sink
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Subscription
 
@@ -56,7 +58,7 @@ class Credit:
                 self.error = RequestError(f"the unused credit is {self.left}; the limit is {MAX_CREDIT}.")
 
 
-async def _pump(subscription: Subscription, out: Sink, credit: Credit) -> None:
+async def _pump(subscription: AnySubscription, out: Sink, credit: Credit) -> None:
     """Send batches in order, and then `end` or an error."""
     try:
         while not subscription.finished():
@@ -67,7 +69,7 @@ async def _pump(subscription: Subscription, out: Sink, credit: Credit) -> None:
             elif await subscription.ready(WAIT_INTERVAL):
                 credit.left = credit.left and credit.left - 1
                 await out.send_batch(subscription)
-            else:
+            elif not subscription.finished():
                 await out.send(_WAIT)
         last = _END
     except Error as error:
@@ -85,8 +87,16 @@ class BatchRoutes:
         self._engine.check_serving()
         return self._engine.stream(request.match_info["name"])
 
+    def _subscriber(self, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
+        """Checks the request now, and subscribes once the response has begun."""
+        if feed := self._engine.feeds.get(stream.name):
+            return functools.partial(FeedSubscription, feed, given.generator_steps(feed))
+        return functools.partial(Subscription, self._engine, stream, given.span(stream))
+
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = self._stream(request), request.match_info.get("step")
+        if not stream.samples:
+            raise no_address(stream.name, "give a step")
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
             format, series = given.one_of("format", _FORMATS) or "frame", given.series(stream)
@@ -111,13 +121,13 @@ class BatchRoutes:
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "format"))
             given.one_of("format", ["frame"])
-            span = given.span(stream)
+            subscribe = self._subscriber(stream, given)
         response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
         is_chunked = request.version >= (1, 1)  # nginx speaks HTTP/1.0 to its upstream unless told otherwise
         if not is_chunked:
             response.force_close()
         await response.prepare(request)
-        with Subscription(self._engine, stream, span) as subscription:
+        with subscribe() as subscription:
             await _pump(subscription, Sink(request, sink.chunk if is_chunked else sink.bare), Credit())
         return response
 
@@ -125,7 +135,7 @@ class BatchRoutes:
         stream = self._stream(request)
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit"))
-            span, credit = given.span(stream), Credit(given.number("credit", MAX_CREDIT))
+            credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(stream, given)
         # No heartbeat: a trainer in a long step answers no ping. No automatic replies: one could land
         # in the middle of a frame.
         response = web.WebSocketResponse(
@@ -141,7 +151,7 @@ class BatchRoutes:
             )
         await response.prepare(request)
         out = Sink(request, sink.binary_message)
-        with Subscription(self._engine, stream, span) as subscription:
+        with subscribe() as subscription:
             pump = asyncio.create_task(_pump_and_close(subscription, out, credit))
             try:
                 await _listen(response, out, credit, subscription)
@@ -155,14 +165,14 @@ class BatchRoutes:
         return response
 
 
-async def _pump_and_close(subscription: Subscription, out: Sink, credit: Credit) -> None:
+async def _pump_and_close(subscription: AnySubscription, out: Sink, credit: Credit) -> None:
     """The trainer closes first: a close while credit is still arriving is a reset, which destroys unread frames."""
     with contextlib.suppress(ConnectionError):
         await _pump(subscription, out, credit)
         await out.say_close()
 
 
-async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, subscription: Subscription) -> None:
+async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, subscription: AnySubscription) -> None:
     """Take credit and answer pings, until the trainer closes."""
     async for message in websocket:
         if message.type is WSMsgType.PING:

@@ -12,8 +12,8 @@ from batchwell_service import metrics
 from batchwell_service.engine import Engine
 from batchwell_service.http.batches import as_bad_request
 from batchwell_service.http.query import Query
+from batchwell_service.probes import probe_fields
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import probe_fields
 
 _PROBE_TIME = 20.0  # then a description goes out without its fields
 _METRIC_FORMATS = {
@@ -71,4 +71,5 @@ class InfoRoutes:
         if probe:
             with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
-        return stream.describe() | {"frame_limit": self._engine.frame_limit}
+        feed = self._engine.feeds.get(stream.name)
+        return stream.describe() | {"frame_limit": (feed or self._engine).frame_limit}

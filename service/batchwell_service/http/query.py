@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from batchwell.address import MAX_POSITION, Position, Series, whole_number
-from batchwell.errors import ConfigError, StreamChanged, suggest
+from batchwell.address import MAX_POSITION, Position, Series, check_choice, whole_number
+from batchwell.errors import ConfigError, StreamChanged, no_address, suggest
+from batchwell_service.feed import Feed
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span
 
@@ -48,7 +49,7 @@ class Query:
             raise ConfigError(f"{name} is {text!r:.80}; it must be one of: {', '.join(values)}.")
         return text
 
-    def series(self, stream: ServedStream) -> Series:
+    def _choices(self, stream: ServedStream) -> dict[str, Any]:
         expected = self._values.get("fingerprint", stream.plan.fingerprint)
         if expected != stream.plan.fingerprint:
             raise StreamChanged(
@@ -59,9 +60,23 @@ class Query:
         for name in ("batch_size", "rank", "world_size", "seed"):
             text = self._values.get(name)
             choices[name] = int(text) if text and re.fullmatch(r"-?[0-9]{1,24}", text) else text
-        if choices["rank"] is None and choices["world_size"] not in (None, 1):
+        return {name: check_choice(name, value) for name, value in choices.items() if value is not None}
+
+    def series(self, stream: ServedStream) -> Series:
+        choices = self._choices(stream)
+        if "rank" not in choices and choices.get("world_size", 1) != 1:
             raise ConfigError("world_size is given without rank, so all ranks would get the same batches. Add rank.")
-        return stream.series({name: value for name, value in choices.items() if value is not None})
+        return stream.series(choices)
+
+    def generator_steps(self, feed: Feed) -> int | None:
+        """Each batch goes to one subscriber, so a rank needs no part of its own, and there is one epoch."""
+        choices, steps = self._choices(feed.stream), self.number("steps")
+        if any(self.number(name) for name in (*POSITION, "start_step")):
+            raise no_address(feed.stream.name, "start at a position")
+        if choices.get("seed", feed.stream.plan.spec.seed) != feed.stream.plan.spec.seed:
+            raise ConfigError("a generator runs once for all its subscribers, so its seed is set in the config alone.")
+        feed.check_shape(choices.get("batch_size"), choices.get("last"))
+        return 0 if self.number("epochs") == 0 else steps
 
     def position(self, series: Series, step: int | None = None) -> Position:
         """That of `step` if there is one, else that of the epoch and offset parameters."""

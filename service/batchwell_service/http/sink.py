@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from batchwell_service.feed import FeedSubscription
 from batchwell_service.subscription import Subscription
 
 _SLICE = 2 << 20
@@ -21,6 +22,7 @@ _LOOK_INTERVAL = 0.5  # at a send that is blocked: the kernel does not announce 
 _TLS_SLICE = 256 << 10  # encrypting copies, and those copies are outside the arena's bound
 _NORMAL_CLOSE = struct.pack("!BBH", 0x88, 2, 1000)
 
+AnySubscription = Subscription | FeedSubscription
 Envelope = Callable[[int], tuple[bytes, bytes]]  # what goes before and after a payload of that size
 
 
@@ -60,7 +62,7 @@ class Sink:
         if not self._secure:
             self._transport.set_write_buffer_limits(0, 0)  # so that a drain means an empty buffer
 
-    async def send_batch(self, subscription: Subscription) -> None:
+    async def send_batch(self, subscription: AnySubscription) -> None:
         subscription.on_reset = self.cut
         await self.send(subscription.pin(), subscription.made_progress)
         subscription.advance()

@@ -8,6 +8,7 @@ from batchwell_workers.ops.crop import CenterCrop, RandomCrop
 from batchwell_workers.ops.fields import Rename, Select
 from batchwell_workers.ops.flip import Flip
 from batchwell_workers.ops.numbers import Cast, ChannelsFirst, Normalize
+from batchwell_workers.ops.pad import Pad
 from batchwell_workers.ops.resize import RandomResizedCrop, Resize
 from batchwell_workers.params import choose, parse
 
@@ -20,10 +21,18 @@ OPS: dict[str, type[Op]] = {
     "normalize": Normalize,
     "cast": Cast,
     "channels_first": ChannelsFirst,
+    "pad": Pad,
     "select": Select,
     "rename": Rename,
     "call": Call,
 }
+
+
+def usual_ops(purpose: str, field: str) -> list[dict[str, Any]]:
+    """What `ops = "train"` and `ops = "val"` stand for."""
+    train: list[dict[str, Any]] = [{"op": "random_resized_crop", "size": 224}, {"op": "flip"}]
+    val = [{"op": "resize", "size": 256}, {"op": "center_crop", "size": 224}]
+    return [{**table, "field": field} for table in (train if purpose == "train" else val)]
 
 
 def make_op(table: Any, where: str) -> Op:

@@ -34,6 +34,10 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
         raise NotImplementedError
 
+    def renamed(self, name: str) -> str | None:
+        """What a field that its source made ragged is called afterwards. None if it may no longer be ragged."""
+        return name
+
     def lines(self, draws: Draws) -> Lines | None:
         """How much of `image` this op would look at, for a decoder that can stop early."""
         return None

@@ -25,6 +25,9 @@ class Call(Op, kw_only=True):
     def random(self) -> bool:
         return self._random
 
+    def renamed(self, name: str) -> str | None:
+        return None if self.field in (None, name) else name
+
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path = [] if self.field is None else tree.path_to(sample, self.field)
         result = self._function(draws, tree.writable(tree.get(sample, path)))

@@ -40,6 +40,10 @@ class Rename(_FieldsOp, kw_only=True):
 
     fields: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 
+    def renamed(self, name: str) -> str | None:
+        old = next((old for old in self.fields if f"{name}/".startswith(f"{old}/")), None)
+        return name if old is None else self.fields[old] + name.removeprefix(old)
+
     def apply_batch(self, columns: Any) -> Any:
         top = columns if isinstance(columns, Mapping | list | tuple) else {tree.LONE: columns}
         top = top if isinstance(top, Mapping) else {str(at): part for at, part in enumerate(top)}
@@ -67,4 +71,8 @@ def _without(node: Any, paths: list[list[Any]]) -> Any:
     children = node.items() if isinstance(node, Mapping) else enumerate(node)
     left = {key: _without(child, [path[1:] for path in paths if path[0] == key]) for key, child in children}
     left = {key: child for key, child in left.items() if child is not _NOTHING}
-    return (left if isinstance(node, Mapping) else tuple(left.values())) or _NOTHING
+    return (
+        tree.like(node, left if isinstance(node, Mapping) else list(left.values()))
+        if left or tree.is_value(node)
+        else _NOTHING
+    )

@@ -3,19 +3,37 @@
 import importlib
 from typing import Any
 
+from batchwell_workers import layout
 from batchwell_workers.context import Context
 from batchwell_workers.params import choose, parse
 from batchwell_workers.sources.base import Source
+from batchwell_workers.storage import is_url
 
 SOURCES = {
     "images": "ImagesSource",
     "arrays": "ArraysSource",
+    "hdf5": "Hdf5Source",
+    "table": "TableSource",
+    "tar": "TarSource",
+    "tokens": "TokensSource",
     "dataset": "DatasetSource",
     "function": "FunctionSource",
 }
+_OTHER_TYPES = {"mix": "", "generator": ""}  # streams of their own kind, named here so that a slip finds them
+
+
+def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
+    """A source's table, with the `type` that its path suggests if it has none."""
+    path, options = table.get("path"), table.get("options", {})
+    if "type" in table or not isinstance(path, str) or not isinstance(options, dict):
+        return table
+    if not is_url(path):
+        located = str(context.locate(path))
+        path = located if layout.split_pattern(located)[1] else str(context.path(path))
+    return {**table, "type": layout.infer_type(path, layout.first_names(path, options)[1])}
 
 
 def make_source(table: dict[str, Any], context: Context, where: str) -> Source[Any]:
-    name = choose(table, "type", SOURCES, where)
+    name = choose(table, "type", SOURCES | _OTHER_TYPES, where)
     kind: type[Source[Any]] = getattr(importlib.import_module(f"{__name__}.{table['type']}"), name)
     return kind(parse(table, kind.Params, where, also=["type"]), context)

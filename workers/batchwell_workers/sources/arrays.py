@@ -2,10 +2,11 @@
 
 import math
 import os
+import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -13,26 +14,23 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError, printable
-from batchwell_workers import files, layout
+from batchwell.frame import Array
+from batchwell_workers import files, layout, listing, packed
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.mapped import Extent, File
 from batchwell_workers.order import Ids
 from batchwell_workers.sources import stored
-from batchwell_workers.sources.base import ColumnSource
-from batchwell_workers.sources.stored import Fields, Outline, Stored
-from batchwell_workers.unpack import DEFAULT_BUDGET, NoRoom, Unpacker
+from batchwell_workers.sources.rows import RowParams, RowSource
+from batchwell_workers.sources.stored import Outline, Stored
+from batchwell_workers.storage import Span, local_item
+from batchwell_workers.unpack import NoRoom, Unpacker
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header ends with the sizes of the name and of the extra field
+_BLOCK = 4 << 20
 _DAMAGED = (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error, struct.error, RuntimeError)
 
 
-class ArraysParams(msgspec.Struct, frozen=True):
-    path: str
-    fields: Fields = None
-    unpack: int | str = DEFAULT_BUDGET
-
-
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
     """One array in a file."""
 
     path: Path
@@ -42,70 +40,87 @@ class _Saved(NamedTuple):
     header_size: int
 
 
+class _Deflated(msgspec.Struct, array_like=True, tag=True, dict=True):
+    """Rows that stay compressed in their .npz file."""
+
+    file: File
+    start: int
+    size: int
+    offset: int
+    rows: int
+    chunk: int
+
+    def __post_init__(self) -> None:
+        self._stream = packed.Inflated(Span(self.file.item, self.start, self.size), packed.RAW, self.chunk)
+
+    def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
+        width = math.prod(out.shape[1:]) * stored.itemsize
+        for at in np.argsort(ids).tolist():
+            out[at] = np.ndarray(out.shape[1:], stored, self._stream.read(self.offset + int(ids[at]) * width, width))
+        self.file.check()
+
+
 class _Field(msgspec.Struct):
     row_shape: list[int]
-    parts: list[tuple[Extent, str]]
+    parts: list[tuple[Extent | _Deflated, str]]
 
 
-class ArraysSource(ColumnSource[ArraysParams]):
-    Params = ArraysParams
+class ArraysSource(RowSource[RowParams]):
+    Params = RowParams
 
-    def scan(self, index: IndexBuilder) -> int:
-        root = self.context.path(self.params.path)
-        paths = _list(root)
-        files.cover_files(index, paths)
-        shards = _shards([_read_outlines(path) for path in files.counted(index, "reading", paths)])
-        outlines = [{name: saved.outline for name, saved in shard.items()} for shard in shards]
-        chosen = stored.choose_arrays(outlines[0], self.params.fields, str(root), index)
-        names, rows = list(chosen.values()), 0
-        for shard, outline in zip(shards, outlines, strict=True):
-            pair = f"{next(iter(shards[0].values())).path} and {next(iter(shard.values())).path}"
-            rows += stored.check_shard(outlines[0], outline, names, pair)
-        if not rows:
-            raise ConfigError(f"the arrays of {root} have no rows.")
-        if len(shards) > 1:
-            index.note(f"the rows of {len(shards)} files are joined, in the order of their names.")
+    def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
+        items = listing.find(self.params, self.context, index, layout.ARRAY_SUFFIXES)
+        listing.cover(index, items)
+        shards = stored.as_shards([read_outlines(item.path) for item in files.counted(index, "reading", items)])
+        if len(shards) == 1:
+            shards = self._numbered(shards[0])
+        named = [(str(next(iter(s.values())).path), {name: saved.outline for name, saved in s.items()}) for s in shards]
+        if len(shards) == 1 and len(items) > 1:
+            named = [(str(items[0].folder), named[0][1])]
+        chosen, lengths = stored.join_shards(named, self.params.fields, index)
         unpacker, fields = Unpacker(index, self.params.unpack), {}
+        chunk = packed.chunk_size(sum(saved.member.file_size for s in shards for saved in s.values() if saved.member))
         for new, name in chosen.items():
-            dtype, shape = outlines[0][name]
-            if dtype.hasobject:
+            dtype, shape, _ = shards[0][name].outline
+            if holders := [shard[name].path for shard in shards if shard[name].outline.dtype.hasobject]:
                 raise ConfigError(
-                    f"{name!r} in {shards[0][name].path} holds Python objects, which only unpickling could read, "
+                    f"{name!r} in {holders[0]} holds Python objects, which only unpickling could read, "
                     "and that can run code. Save numbers or fixed-width text, or leave it out with `fields`."
                 )
             stored.check_dtype(dtype, name, index)
-            parts = [(_extent(s[name], unpacker), stored.dtype_to_text(s[name].outline.dtype)) for s in shards]
+            parts = [
+                (_part(s[name], unpacker, chunk, index), stored.dtype_to_text(s[name].outline.dtype)) for s in shards
+            ]
             fields[printable(new)] = _Field(list(shape[1:]), parts)
             index.cover(new, parts[0][1], str(shape[1:]))
         index.survey.meta["fields"] = msgspec.msgpack.encode(fields)
-        return rows
+        return lengths
 
-    def open(self, index: Index) -> None:
-        self._fields = {
-            name: Stored([(part, stored.dtype_from_text(dtype)) for part, dtype in field.parts], field.row_shape)
-            for name, field in msgspec.msgpack.decode(index.meta["fields"], type=dict[str, _Field]).items()
-        }
+    def _numbered(self, arrays: dict[str, Saved]) -> list[dict[str, Saved]]:
+        """x_0.npy and x_1.npy are shards of x where the path is a pattern; in a folder they may as well be a pair."""
+        shards: dict[str, dict[str, Saved]] = {}
+        for name, saved in arrays.items():
+            if saved.member or not (parts := re.fullmatch(r"(.*?)[-_. ]*([0-9]+)", name)):
+                return [arrays]
+            shards.setdefault(parts[2], {})[parts[1] or "data"] = saved
+        if len(shards) > 1 and layout.split_pattern(str(self.context.locate(self.params.path)))[1]:
+            return list(shards.values())
+        if len(shards) > 1 and self.params.fields is None:
+            raise ConfigError(
+                f"{files.some(list(arrays))} may be shards or fields. To join them, end the path in /*.npy. To serve "
+                'them side by side, name them in `fields`. If each is one sample, read them with type = "dataset".'
+            )
+        return [arrays]
 
-    def gather(self, ids: Ids) -> Any:
-        return {name: array.gather(ids) for name, array in self._fields.items()}
+    def open_rows(self, index: Index) -> None:
+        fields = msgspec.msgpack.decode(index.meta["fields"], type=dict[str, _Field])
+        self._fields = {name: Stored(field.parts, field.row_shape) for name, field in fields.items()}
+
+    def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
+        return {name: array.gather(rows) for name, array in self._fields.items()}
 
 
-def _list(root: Path) -> list[Path]:
-    if not root.is_dir():
-        return [root]
-    names = [entry.name for entry in files.entries(root) if layout.suffix(entry.name) in layout.ARRAY_SUFFIXES]
-    if not names:
-        raise ConfigError(f"{root} holds no .npy or .npz file directly.")
-    return [root / name for name in sorted(names, key=files.natural)]
-
-
-def _shards(contents: list[dict[str, _Saved]]) -> list[dict[str, _Saved]]:
-    """Files with different arrays are fields side by side; files with the same arrays are shards."""
-    merged = {name: saved for content in contents for name, saved in content.items()}
-    return [merged] if len(merged) == sum(map(len, contents)) else contents
-
-
-def _read_outlines(path: Path) -> dict[str, _Saved]:
+def read_outlines(path: Path) -> dict[str, Saved]:
     try:
         with open(path, "rb") as file:
             if os.pread(file.fileno(), 2, 0) != b"PK":
@@ -123,7 +138,7 @@ def _read_outlines(path: Path) -> dict[str, _Saved]:
         raise ConfigError(f"{path} is not a whole .npy or .npz file: {error}. Save or copy it again.") from None
 
 
-def _read_header(file: IO[bytes], path: Path, member: zipfile.ZipInfo | None, size: int) -> _Saved:
+def _read_header(file: IO[bytes], path: Path, member: zipfile.ZipInfo | None, size: int) -> Saved:
     format = np.lib.format
     version = format.read_magic(file)
     read = format.read_array_header_1_0 if version == (1, 0) else format.read_array_header_2_0
@@ -133,27 +148,36 @@ def _read_header(file: IO[bytes], path: Path, member: zipfile.ZipInfo | None, si
     needed = file.tell() + math.prod(shape) * dtype.itemsize
     if size < needed and not dtype.hasobject:
         raise ValueError(f"{member.filename if member else 'it'} is truncated, at {size} of {needed} bytes")
-    return _Saved(path, member, Outline(dtype, shape), fortran, file.tell())
+    return Saved(path, member, Outline(dtype, shape), fortran, file.tell())
 
 
-def _extent(saved: _Saved, unpacker: Unpacker) -> Extent:
-    path, member, start = saved.path, saved.member, 0
-    if member and member.compress_type == zipfile.ZIP_STORED:
-        with open(path, "rb") as file:
-            sizes = _ZIP_ENTRY.unpack(os.pread(file.fileno(), _ZIP_ENTRY.size, member.header_offset))
-        start = member.header_offset + _ZIP_ENTRY.size + sum(sizes)
-    elif member:
-        try:
-            path = unpacker.unpacked(path, member.filename, member.file_size, lambda: _blocks(saved.path, member))
-        except NoRoom as reason:
-            raise ConfigError(f"{member.filename} of {path} is compressed and cannot be unpacked: {reason}.") from None
-    return Extent(File.at(path), start + saved.header_size, saved.outline.shape[0], saved.fortran)
+def _part(saved: Saved, unpacker: Unpacker, chunk: int, index: IndexBuilder) -> Extent | _Deflated:
+    path, member, rows = saved.path, saved.member, saved.outline.shape[0]
+    if member is None:
+        return Extent(File.at(path), saved.header_size, rows, saved.fortran)
+    with open(path, "rb") as file:
+        sizes = _ZIP_ENTRY.unpack(os.pread(file.fileno(), _ZIP_ENTRY.size, member.header_offset))
+    start = member.header_offset + _ZIP_ENTRY.size + sum(sizes)
+    if member.compress_type == zipfile.ZIP_STORED:
+        return Extent(File.at(path), start + saved.header_size, rows, saved.fortran)
+    try:
+        entry = unpacker.unpacked([local_item(path)], member.filename, member.file_size, lambda: _blocks(path, member))
+    except NoRoom as reason:
+        if saved.fortran or member.compress_type != zipfile.ZIP_DEFLATED:
+            raise ConfigError(
+                f"{member.filename} of {path} must be unpacked to be read by row, but {reason}."
+            ) from None
+        for done, _ in enumerate(_blocks(path, member)):  # only its end has a checksum
+            index.progress(f"checking {printable(path.name)}", done * _BLOCK, member.file_size)
+        index.note(packed.cost(f"the compressed {member.filename}", reason, chunk))
+        return _Deflated(File.at(path), start, member.compress_size, saved.header_size, rows, chunk)
+    return Extent(entry, saved.header_size, rows, saved.fortran)
 
 
 def _blocks(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
     try:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-            while block := file.read(1 << 22):
+            while block := file.read(_BLOCK):
                 yield block
     except _DAMAGED as error:
         raise ConfigError(f"{member.filename} in {path} is damaged: {error}. Save or copy it again.") from None

@@ -1,11 +1,15 @@
 """What a source is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
 from batchwell_workers import tree
 from batchwell_workers.columns import rows_of
 from batchwell_workers.context import Context
@@ -16,12 +20,16 @@ from batchwell_workers.rng import Draws
 
 P = TypeVar("P", bound=msgspec.Struct)
 
+UNREAD: Any = object()
+AHEAD = 64  # samples that a source fetches together
+
 
 class Source(ABC, Generic[P]):
     """Gives samples by id. Every worker makes one and opens it; only the first also scans."""
 
     Params: ClassVar[type[msgspec.Struct]]
     random = False
+    ragged: Collection[str] = ()  # fields whose rows differ in length, once it is open
 
     def __init__(self, params: P, context: Context) -> None:
         self.params, self.context = params, context
@@ -37,13 +45,36 @@ class Source(ABC, Generic[P]):
     def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         """One sample, which the caller may change. `lines` says how much of its `image` the first op keeps."""
 
+    def read_many(self, ids: Ids) -> Iterator[Any]:
+        """For each id its sample, where reading many at once is faster, or else UNREAD to have `read` called."""
+        for start in range(0, len(ids), AHEAD):
+            part = ids[start : start + AHEAD].tolist()
+            self.expect(part)
+            yield from [UNREAD] * len(part)
+
+    def expect(self, ids: list[int]) -> None:
+        """These will be read next, so a source behind a network starts to fetch them."""
+
     def locate(self, id: int) -> str | None:
         """The file that a sample comes from, for error messages."""
+        return None
+
+    def labels(self, ids: Ids, field: str) -> Sequence[Any] | Array:
+        """For balancing, without reading whole samples. `field` is empty for the usual one."""
+        raise ConfigError("this source has no labels to balance by. Give a .npy of weights instead.")
+
+    def share(self, low: Fraction, high: Fraction) -> Ids | range | None:
+        """The ids of a `subset`, where samples overlap and a scattered one would leak."""
         return None
 
 
 class ColumnSource(Source[P]):
     """A source that reads a whole batch at once."""
+
+    @property
+    def gathers_samples(self) -> bool:
+        """False where each row still needs work or draws of its own, in `read`."""
+        return True
 
     @abstractmethod
     def gather(self, ids: Ids) -> Any:
@@ -51,6 +82,14 @@ class ColumnSource(Source[P]):
 
     def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         return split_rows(self.gather(np.array([id], np.int64)), 1)[0]
+
+    def read_many(self, ids: Ids) -> Iterator[Any]:
+        if not self.gathers_samples:
+            yield from super().read_many(ids)
+            return
+        for start in range(0, len(ids), AHEAD):
+            part = ids[start : start + AHEAD]
+            yield from split_rows(self.gather(part), len(part))
 
 
 class _Rows:
@@ -62,4 +101,4 @@ class _Rows:
 
 def split_rows(columns: Any, count: int) -> list[Any]:
     held = tree.map_leaves(columns, _Rows)
-    return [tree.map_leaves(held, lambda leaf: leaf.rows[at]) for at in range(count)]  # noqa: B023
+    return [tree.map_leaves(held, lambda leaf: tree.as_value(leaf.rows[at])) for at in range(count)]  # noqa: B023

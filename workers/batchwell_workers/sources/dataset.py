@@ -1,9 +1,11 @@
 """`obj[id]` of anything with a length: a torch Dataset, a list, a user's own source."""
 
 import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batchwell.address import MAX_POSITION
 from batchwell.errors import ConfigError, StreamChanged
@@ -11,10 +13,13 @@ from batchwell_workers import tree
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.jpeg import Lines
+from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.seeding import Seeder
-from batchwell_workers.sources.base import Source
+from batchwell_workers.sources.base import UNREAD, Source
 from batchwell_workers.usercode import construct
+
+_AT_ONCE = 1024
 
 
 class DatasetParams(msgspec.Struct, frozen=True):
@@ -41,7 +46,7 @@ class DatasetSource(Source[DatasetParams]):
         if not _is_dataset(dataset):
             raise ConfigError(
                 f"{params.call} gives a {type(dataset).__name__}, which lacks __len__ or __getitem__. "
-                'For a function that makes one sample, use type = "function".'
+                'For a function that makes one sample use type = "function", and for one that yields, "generator".'
             )
         self._dataset = dataset
         self._length = construct(f"len() of {params.call}", lambda: len(dataset))
@@ -69,3 +74,29 @@ class DatasetSource(Source[DatasetParams]):
         if sample is None:
             raise ValueError("__getitem__ returned None instead of a sample")
         return tree.private_copy(sample)
+
+    def read_many(self, ids: Ids) -> Iterator[Any]:
+        """`__getitems__` would give a whole batch one seed, so only code that draws nothing is asked that way."""
+        if self.random or not hasattr(self._dataset, "__getitems__"):
+            yield from super().read_many(ids)
+            return
+        for start in range(0, len(ids), _AT_ONCE):
+            part = ids[start : start + _AT_ONCE].tolist()
+            self._seed(Draws(b"many"))
+            try:
+                samples = self._dataset.__getitems__(part)
+            except (Exception, SystemExit):
+                samples = [None] * len(part)  # one at a time, the guilty id is found
+            if not isinstance(samples, list | tuple) or len(samples) != len(part):
+                raise ConfigError(f"__getitems__ of {self.params.call} must return a list with a sample for each id.")
+            yield from [UNREAD if sample is None else tree.private_copy(sample) for sample in samples]
+
+    def labels(self, ids: Ids, field: str) -> Sequence[Any]:
+        for name in [field] if field else ["targets", "labels"]:
+            labels: Any = getattr(self._dataset, name, None)
+            if hasattr(labels, "__len__") and len(labels) == self._length:
+                return [np.asarray(labels[id]).tolist() for id in ids.tolist()]
+        raise ConfigError(
+            f"'balanced' needs the dataset to have `{field or 'targets'}`, with a label for each sample. "
+            "Give a .npy of weights instead."
+        )

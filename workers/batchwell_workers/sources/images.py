@@ -5,30 +5,34 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
-from batchwell_workers import files, layout
-from batchwell_workers.decode import MAX_FILE, BadImage, decode_image
+from batchwell.frame import Array
+from batchwell_workers import files, layout, listing
+from batchwell_workers.decode import decode_image, read_image
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.jpeg import Lines
+from batchwell_workers.listing import Listed
+from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
+from batchwell_workers.storage import Folder, LocalFolder
 
 _FILES_COVERED, _PIECES_COVERED = 128, 4
 
 
-class ImagesParams(msgspec.Struct, frozen=True):
-    path: str
+class ImagesParams(listing.Located, frozen=True, kw_only=True):
     classes: list[str] | bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if isinstance(self.classes, list) and (twice := [n for n, c in Counter(self.classes).items() if c > 1]):
             raise ConfigError(f"classes lists {twice[0]!r} twice.")
+        if self.split:
+            raise ConfigError(f"images take no split. Name its folder in the path, as in {self.path}/{self.split}.")
 
 
 class _Folder:
@@ -45,8 +49,8 @@ class ImagesSource(Source[ImagesParams]):
     Params = ImagesParams
 
     def scan(self, index: IndexBuilder) -> int:
-        root = self.context.path(self.params.path)
-        if not root.is_dir():
+        root = self.params.as_folder(self.context)
+        if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
         folders = _list(root, index)
         classes = self._classes(root, folders, index)
@@ -58,15 +62,13 @@ class ImagesSource(Source[ImagesParams]):
             index.survey.classes = [printable(name) for name in classes]
         names = [name for folder in folders for name in folder.names]
         stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
-        index.add_texts("names", names)
-        index.add("sizes", stamps[:, 0])
-        index.add("modified", stamps[:, 1], cover=False)
-        index.survey.meta["labelled"] = classes is not None
-        for id in files.spread(len(names), _FILES_COVERED):
-            files.cover_bytes(index, root / os.fsdecode(names[id]), int(stamps[id, 0]), _PIECES_COVERED)
+        Listed.save(index, root, names, stamps)
+        index.survey.uneven_image = "image"
+        listed = Listed(index.opened(), self.params)
+        listing.cover_bytes(index, [listed[id] for id in files.spread(len(names), _FILES_COVERED)], _PIECES_COVERED)
         return len(names)
 
-    def _classes(self, root: Path, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
+    def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
         given = self.params.classes
         loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
         filed = sum(len(folder.names) for folder in folders) - len(loose)
@@ -84,10 +86,10 @@ class ImagesSource(Source[ImagesParams]):
             if unknown := sorted(found - set(given)):
                 raise ConfigError(f"the folder {unknown[0]!r} is not in classes. {suggest(unknown[0], given)}")
             return given
-        if parts := [part.name for part in layout.splits(root)] or sorted(found) * all(map(layout.split_of, found)):
+        if parts := layout.splits(root) or sorted(found) * all(map(layout.split_of, found)):
             raise ConfigError(
                 f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
-                f"in {Path(self.params.path) / parts[0]}. If they are classes, list them in `classes`."
+                f"in {os.path.join(self.params.path, parts[0])}. If they are classes, list them in `classes`."
             )
         classes = _class_list(root, index)
         if len(found) == 1 and not found <= set(classes):
@@ -98,37 +100,40 @@ class ImagesSource(Source[ImagesParams]):
         return classes
 
     def open(self, index: Index) -> None:
-        self._root = os.fsencode(self.context.locate(self.params.path)) + b"/"
-        self._names, self._sizes, self._modified = index.texts("names"), index["sizes"], index["modified"]
-        self._labels = index["labels"] if index.meta["labelled"] else None
+        self._files = Listed(index, self.params)
+        self._labels = index.get("labels")
+
+    def expect(self, ids: list[int]) -> None:
+        self._files.folder.expect(self._files[id].whole() for id in ids)
 
     def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
-        name, stamp = self._names[id], files.Stamp(int(self._sizes[id]), int(self._modified[id]))
-        if stamp.size > MAX_FILE:
-            raise BadImage(f"the file has {stamp.size} bytes; the limit is {MAX_FILE}")
-        sample: dict[str, Any] = {"image": decode_image(files.read_listed(self._root + name, stamp), lines)}
+        sample: dict[str, Any] = {"image": decode_image(read_image(self._files[id]), lines)}
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
-        sample["path"] = name.decode("utf-8", "backslashreplace")
+        sample["path"] = self._files.name(id)
         return sample
 
     def locate(self, id: int) -> str:
-        return self._names[id].decode("utf-8", "backslashreplace")
+        return self._files.name(id)
+
+    def labels(self, ids: Ids, field: str) -> Array:
+        if self._labels is None or field not in ("", "label"):
+            raise ConfigError("images are balanced by `label`, which needs a folder for each class.")
+        return self._labels[ids]
 
 
-def _list(root: Path, index: IndexBuilder) -> list[_Folder]:
+def _list(root: Folder, index: IndexBuilder) -> list[_Folder]:
     """The folders that hold images, in torchvision's order."""
     folders, others, count = [], Counter[str](), 0
-    for prefix, entries in files.walk(root):
+    for prefix, entries in root.walk(lambda name: layout.suffix(name) in layout.IMAGE_SUFFIXES):
         folder = _Folder(prefix)
-        for entry in entries:
-            if (suffix := layout.suffix(entry.name)) not in layout.IMAGE_SUFFIXES:
-                others[suffix or entry.name] += 1
-                continue
-            folder.names.append(os.fsencode(prefix + entry.name))
-            folder.stamps.extend(files.stamp_of(entry))
-            if (count := count + 1) % 1024 == 0:
-                index.progress(f"listing {printable(root.name)}", count, None)
+        for name, stamp in entries:
+            if stamp is None:
+                others[layout.suffix(name) or name] += 1
+            else:
+                folder.names.append(os.fsencode(prefix + name))
+                folder.stamps.extend(stamp)
+        index.progress(f"listing {printable(root.name)}", count := count + len(folder.names), None)
         if folder.names:
             folders.append(folder)
     kinds = files.some([f"{number} {suffix}" for suffix, number in others.most_common()], 5)
@@ -140,19 +145,18 @@ def _list(root: Path, index: IndexBuilder) -> list[_Folder]:
     return sorted(folders, key=lambda folder: (folder.top, folder.prefix.rstrip("/")))
 
 
-def _class_list(root: Path, index: IndexBuilder) -> list[str]:
+def _class_list(root: Folder, index: IndexBuilder) -> list[str]:
     """The class folders by name. Splits share one list: that of `train`, then what only the others have."""
-    root = Path(os.path.abspath(root))
     is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
-    parts = layout.splits(root.parent) if is_split else []
-    train, *others = ([entry.name for entry in files.entries(part) if entry.is_dir()] for part in [*parts, root])
+    parts = [root.at("..").at(part) for part in layout.splits(root.at(".."))] if is_split else []
+    train, *others = (part.subfolders() for part in [*parts, root])
     spelt = {_plain(name): name for name in train}
     # A split with one folder of another name, such as `test/images`, has no labels.
     extra = dict.fromkeys(name for names in others if len(names) > 1 for name in names if name not in train)
     for name in [name for names in others for name in names if name not in train]:
         if _plain(name) in spelt:
             raise ConfigError(
-                f"the splits of {root.parent} spell a class both {spelt[_plain(name)]!r} and {name!r}, which would "
+                f"the splits of {root.at('..')} spell a class both {spelt[_plain(name)]!r} and {name!r}, which would "
                 "get two labels. Rename one."
             )
     if extra:

@@ -2,8 +2,8 @@
 
 import ast
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from batchwell_workers.index import IndexBuilder
 from batchwell_workers.mapped import Shards
 from batchwell_workers.order import Ids
 
+T = TypeVar("T")
+
 MAX_ARRAYS = 1024  # fields of one source
 
 Fields = list[str] | dict[str, str] | None
@@ -25,10 +27,16 @@ class Outline(NamedTuple):
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    items: str | None = None  # their dtype, where each row is a list of numbers of its own length
 
     @property
     def is_text(self) -> bool:
-        return self.dtype.kind in "OSUT"
+        return self.dtype.kind in "OSUT" and self.items is None
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """What shards must agree in."""
+        return self.dtype.kind == "U" if self.is_text else self.dtype.newbyteorder("<"), self.shape[1:], self.items
 
 
 def named_fields(fields: Fields, known: Iterable[str], where: str) -> dict[str, str]:
@@ -37,7 +45,7 @@ def named_fields(fields: Fields, known: Iterable[str], where: str) -> dict[str, 
     chosen = fields if isinstance(fields, dict) else {name: name for name in (known if fields is None else fields)}
     if not chosen:
         raise ConfigError(f"{where} has no fields to serve." if fields is None else "fields is empty.")
-    if missing := [name for name in chosen.values() if name not in set(known)]:
+    if missing := sorted(set(chosen.values()) - set(known)):
         raise ConfigError(f"{where} has no {missing[0]!r}. {suggest(missing[0], known)}")
     return chosen
 
@@ -63,7 +71,7 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
     if len(by_length[rows]) > MAX_ARRAYS:
         raise ConfigError(
             f"{where} has {len(by_length[rows])} arrays, and each would be a field; the limit is {MAX_ARRAYS}. "
-            'If each is one sample, read them with type = "dataset".'
+            'If each is one sample, read them with type = "dataset"; if each group is an episode, set group = "NAME/*".'
         )
     return {new: name for new, name in chosen.items() if name in by_length[rows]}
 
@@ -73,8 +81,7 @@ def check_shard(first: Mapping[str, Outline], other: Mapping[str, Outline], name
     for name in names:
         if name not in other:
             raise ConfigError(f"{pair} differ: only the first has {name!r}. Serve them apart, or set `fields`.")
-        kinds = [(one.dtype.kind if one.is_text else one.dtype, one.shape[1:]) for one in (first[name], other[name])]
-        if kinds[0] != kinds[1] or not other[name].shape:
+        if first[name].kind != other[name].kind or not other[name].shape:
             a, b = (f"{one.dtype} {one.shape}" for one in (first[name], other[name]))
             raise ConfigError(f"{pair} differ in {name!r}: {a} and {b}. Shards need one dtype and one row shape.")
     lengths = Counter(other[name].shape[0] for name in names)
@@ -94,6 +101,31 @@ def check_dtype(dtype: np.dtype[Any], name: str, index: IndexBuilder) -> None:
         raise ConfigError(f"{name} is {dtype}, which a batch cannot hold. Leave it out with `fields`.")
 
 
+def as_shards(contents: list[dict[str, T]]) -> list[dict[str, T]]:
+    """Files with different arrays are fields side by side; files with the same arrays are shards."""
+    merged = {name: array for content in contents for name, array in content.items()}
+    return [merged] if len(merged) == sum(map(len, contents)) else contents
+
+
+def join_shards(
+    shards: list[tuple[str, dict[str, Outline]]], fields: Fields, index: IndexBuilder
+) -> tuple[dict[str, str], list[int]]:
+    """The arrays to serve by field name, and each named shard's rows."""
+    (first_name, first), *_ = shards
+    chosen = choose_arrays(first, fields, first_name, index)
+    lengths = [check_shard(first, other, list(chosen.values()), f"{first_name} and {name}") for name, other in shards]
+    if len(shards) > 1:
+        if fields is None and (lone := [name for name, outline in first.items() if not outline.shape]):
+            raise ConfigError(
+                f"{first_name} holds the single value {lone[0]!r}, so each file may be one sample rather than many "
+                'rows. If it is, read them with type = "dataset". If not, name the arrays to join in `fields`.'
+            )
+        if fields is None and (more := sorted({name for _, other in shards for name in other} - first.keys())):
+            index.note(f"left out {files.some(more)}, which {first_name} lacks.")
+        index.note(f"the rows of {len(shards)} shards are joined, in the order of their names.")
+    return chosen, lengths
+
+
 def dtype_to_text(dtype: np.dtype[Any]) -> str:
     return repr(np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype)))
 
@@ -111,12 +143,16 @@ class Part(Protocol):
 
 
 class Stored:
-    """One array, over all shards. Each part has its own dtype only in that texts differ in width."""
+    """One array, over all shards. Each has its own dtype, since widths and byte orders may differ."""
 
-    def __init__(self, parts: list[tuple[Part, np.dtype[Any]]], row_shape: Iterable[int]) -> None:
-        self._parts, self.row_shape = parts, tuple(row_shape)
-        self.shards = Shards([part.rows for part, _ in parts])
-        self.dtype = max((dtype for _, dtype in parts), key=lambda dtype: dtype.itemsize).newbyteorder("<")
+    def __init__(
+        self, parts: Sequence[tuple[Part, str]], row_shape: Iterable[int], dtype: np.dtype[Any] | None = None
+    ) -> None:
+        dtypes = {text: dtype_from_text(text) for text in {text for _, text in parts}}
+        self._parts, self.row_shape = [(part, dtypes[text]) for part, text in parts], tuple(row_shape)
+        self.shards = Shards(part.rows for part, _ in parts)
+        widest = max(dtypes.values(), key=lambda dtype: (dtype.hasobject, dtype.itemsize))
+        self.dtype = widest.newbyteorder("<") if dtype is None else dtype
 
     def take(self, ids: Ids, out: Array) -> None:
         self.shards.take(lambda at, own, rows: self._parts[at][0].take(self._parts[at][1], own, rows), ids, out)
@@ -141,8 +177,6 @@ class _Gather(Column):
 def _converted(rows: Array, text: Callable[[bytes], Any]) -> Any:
     if rows.dtype.names:
         return {name: _converted(rows[name], text) for name in rows.dtype.names}
-    if rows.dtype.kind in "SU":
-        if rows.ndim > 1:  # several texts a row are a tuple of fields
-            return tuple(_converted(rows[:, at], text) for at in range(rows.shape[1]))
-        return Values(rows.tolist() if rows.dtype.kind == "U" else [text(row) for row in rows.tolist()])
+    if rows.dtype.kind in "OSU":
+        return Values(rows.tolist() if rows.dtype.kind == "U" else np.frompyfunc(text, 1, 1)(rows).tolist())
     return rows.astype(np.int64) if rows.dtype.kind in "mM" else rows

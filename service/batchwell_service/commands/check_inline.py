@@ -1,0 +1,82 @@
+"""`batchwell check --inline`: the one place where the service's process runs user code, so that a debugger works."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+
+import numpy as np
+
+from batchwell.address import Position, whole_number
+from batchwell.errors import ConfigError, Error
+from batchwell_service.arena import nameless_file
+from batchwell_service.commands.report import Report
+from batchwell_service.config import Config, within
+from batchwell_service.console import Bars
+from batchwell_service.streams import ServedStream
+from batchwell_service.subscription import Span
+from batchwell_workers import snapshot
+from batchwell_workers.catalog import Catalog
+from batchwell_workers.collate import Batch
+from batchwell_workers.encode import describe_fields, encode
+from batchwell_workers.generator import GeneratorStream
+from batchwell_workers.messages import Pull, frame_limit
+from batchwell_workers.rng import Key, name_key
+from batchwell_workers.sources.base import UNREAD
+from batchwell_workers.stream import Pick, SourceStream, Stream, Watch
+from batchwell_workers.usercode import Library
+
+_BATCHES = 2
+
+
+def check_inline(config: Config, id: int | None) -> list[Report]:
+    """An exception in user code is left to the debugger."""
+    os.chdir(config.root)
+    del sys.argv[1:]  # user code may parse them
+    catalog = Catalog(Library(config.root), nameless_file("index"))
+    try:
+        with Bars() as bars:
+            plans = catalog.scan(config.streams, bars.update)
+        return [_report(catalog[plan.name], ServedStream(plan), config, id) for plan in plans]
+    except Error as error:
+        cause = error.__cause__
+        frames = traceback.extract_tb(cause.__traceback__) if cause and not isinstance(cause, Error) else []
+        if cause and any(frame.filename in snapshot.sources for frame in frames):
+            cause.add_note(str(error).partition(" failed ")[0])
+            raise cause from cause.__cause__
+        raise within(config.origin, ConfigError(str(error))) from None
+
+
+def _report(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Report:
+    report, started, rows = Report(served), time.monotonic(), 0
+    report.warnings += served.plan.survey.notes
+
+    def skipped(error: Error) -> None:
+        report.warnings.append("skipped: " + str(error).partition("\n")[0])
+
+    for batch in _batches(
+        stream, served, id, Watch(frame_limit(config.server.memory_bytes), lambda mark: None, skipped)
+    ):
+        encoded = encode(batch, "frame")
+        encoded.write(np.empty(encoded.size, np.uint8))
+        served.fields, rows = describe_fields(batch), rows + len(batch.header["ids"])
+    report.speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
+    return report
+
+
+def _batches(stream: Stream | GeneratorStream, served: ServedStream, id: int | None, watch: Watch) -> Iterator[Batch]:
+    spec = served.plan.spec
+    if id is not None:
+        if not isinstance(stream, SourceStream):
+            raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
+        key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.survey.samples - 1))
+        yield Batch(
+            {"ids": [id]}, *stream.steps.from_rows([stream.row(Pick(0, id, key), UNREAD, watch)], [id], key), None
+        )
+    elif isinstance(stream, GeneratorStream):
+        pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", watch.frame_limit)
+        yield from filter(None, (stream.pull(pull, watch) for _ in range(_BATCHES)))
+    else:
+        for address in Span(served.series({}), Position(0, 0), _BATCHES).addresses():
+            yield stream.build(address, watch)

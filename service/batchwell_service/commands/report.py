@@ -1,0 +1,24 @@
+"""What `check` says of one stream."""
+
+from batchwell_service.streams import ServedStream
+from batchwell_workers import files
+
+
+class Report:
+    def __init__(self, stream: ServedStream) -> None:
+        self.stream = stream
+        self.speed = self.read = ""
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def __str__(self) -> str:
+        fields, classes = self.stream.fields or {}, self.stream.plan.survey.classes
+        lines, width = [self.stream.headline()], max(map(len, fields), default=0)
+        for name, field in fields.items():
+            shape = "×".join("?" if side is None else str(side) for side in field["shape"])
+            lines.append(f"  {name:{width}}  {field['dtype']:8} {shape}".rstrip())
+        lines += [f"  classes: {files.some(classes, 10)}"] if classes else []
+        lines += [f"  {label}: {text}" for label, text in (("speed", self.speed), ("read", self.read)) if text]
+        lines += [f"  warning: {warning}" for warning in self.warnings]
+        lines += ["  problem: " + problem.replace("\n", "\n    ") for problem in self.problems]
+        return "\n".join(lines)

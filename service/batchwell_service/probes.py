@@ -1,0 +1,79 @@
+"""What the service builds for itself: a stream's fields, and the test of whether its user code is reproducible."""
+
+import asyncio
+import json
+import logging
+from typing import Any
+
+from batchwell.address import Address, Position
+from batchwell.errors import ConfigError, Error
+from batchwell_service.engine import Engine
+from batchwell_service.streams import ServedStream
+from batchwell_service.subscription import Span, Subscription
+from batchwell_workers import files
+
+log = logging.getLogger("batchwell")
+
+_PROBED_SAMPLES = 8
+_MANY_FIELDS = 32
+_DOUBT_TIME = 20.0
+_DOUBTED_ROWS = 4
+
+
+async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
+    """A copy of one batch's bytes, for the service's own use."""
+    with Subscription(engine, stream, Span(*address, steps=1), format, copy) as subscription:
+        subscription.finished()
+        while not await subscription.ready():
+            pass
+        return bytes(subscription.pin())
+
+
+async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
+    """A stream's fields, from the first of its first few samples that can be made."""
+    if not stream.samples:
+        return stream.fields or {}
+    series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
+    for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
+        try:
+            stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
+            if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):
+                log.warning("stream %s: each item of a list is a field, which is slow. Return an array.", stream.name)
+            break
+        except ConfigError:
+            raise
+        except Error as error:
+            if error.code != "sample_failed":
+                break
+    return stream.fields or {}
+
+
+async def irreproducible(engine: Engine, stream: ServedStream, address: Address) -> str | None:
+    """Why an address does not always give the same bytes, if it does not."""
+
+    async def digests(copy: int) -> dict[str, str]:
+        found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy))
+        return found
+
+    # One alone first, so that a sample that hangs holds one worker. Then that worker again, and another beside it.
+    first, *others = [await digests(1), *await asyncio.gather(digests(2), digests(3))]
+    names = [name for name in first if any(other.get(name) != first[name] for other in others)]
+    if all(other == first for other in others):
+        return None
+    return (
+        f"not reproducible: the same batch, built again, differed in field {files.some(names) or 'names'}. User code "
+        "reads a clock, a counter or a generator of its own, so a resumed run will see other data. Draw from its "
+        "`rng` argument, from random or from numpy.random, or give the object a reseed(seed) method."
+    )
+
+
+async def warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
+    """On a few samples of what a trainer has asked for, or with none yet on the stream's last few."""
+    choices: dict[str, Any] = {"batch_size": min(_DOUBTED_ROWS, stream.samples), "last": "keep"}
+    last = Address(stream.series(choices | {"shuffle": False}), Position(0, max(stream.samples - _DOUBTED_ROWS, 0)))
+    address = Address(asked.series._replace(**choices, rank=0, world_size=1), asked.position) if asked else last
+    try:
+        if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _DOUBT_TIME):
+            log.warning("stream %s is %s", stream.name, reason)
+    except (Error, TimeoutError):
+        return  # the trainer that asks for those samples will be told

@@ -1,0 +1,142 @@
+import os
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+from batchwell import ConfigError, Loader, StreamChanged
+from support.inline import Inline
+
+X, Y = np.arange(50 * 12, dtype=np.float32).reshape(50, 3, 4), np.arange(50)
+both_budgets = pytest.mark.parametrize("unpack", ["1GiB", 0])
+
+
+def write(path, options=None, file=None, **datasets):
+    with h5py.File(path, "w", **(file or {})) as out:
+        for name, data in datasets.items():
+            out.create_dataset(name.replace("__", "/"), data=data, **(options or {}))
+    return path
+
+
+@both_budgets
+@pytest.mark.parametrize(
+    "options", [{}, {"chunks": (7, 2, 2)}, {"compression": "gzip", "shuffle": True}, {"compression": "lzf"}]
+)
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_any_storage_gives_native_rows(tmp_path, options, dtype, unpack):
+    stream = Inline(
+        "hdf5", write(tmp_path / "a.h5", options, {"userblock_size": 512}, x=X.astype(dtype)), unpack=unpack
+    )
+    frame = stream.frame(shuffle=True)
+    np.testing.assert_array_equal(frame.data["x"], X[frame.header["ids"]], strict=True)
+    assert ("read by chunk" in stream.notes) == bool(options and not unpack)
+
+
+def test_contiguous_data_is_mapped_and_compressed_data_is_unpacked_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path / "cache"))
+    plain = Inline("hdf5", write(tmp_path / "plain.h5", x=X))
+    assert not (tmp_path / "cache").exists()
+    packed = Inline("hdf5", write(tmp_path / "packed.h5", {"compression": "gzip"}, x=X))
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", None)
+    for stream in (plain, packed, Inline("hdf5", tmp_path / "packed.h5")):
+        assert (stream.all()["x"] == X).all()
+
+
+@both_budgets
+def test_strings_compounds_lists_and_groups(tmp_path, unpack):
+    text = h5py.string_dtype()
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["meta/name"] = np.array(["é", ""], text)
+        file["meta/code"] = np.array([b"ab", b"c"])
+        file["pairs"] = np.array([["a", "b"], ["c", "d"]], text)
+        file["point"] = np.array([(1, 0.5), (2, 1.5)], np.dtype([("a", ">i2"), ("b", "f8")], align=True))
+        file["mixed"] = np.array([(7, "x"), (8, "yz")], [("n", "u1"), ("s", text)])
+        file["flag"] = [True, False]
+        file.create_dataset("unwritten", (2,), "i4", fillvalue=5)
+        file.create_dataset("lists", (2,), h5py.vlen_dtype("i4"))[0] = [1, 2, 3]
+        file["meta/loop"] = h5py.SoftLink("/meta")
+    stream = Inline("hdf5", tmp_path / "a.h5", unpack=unpack)
+    assert stream.lists() == {
+        "flag": [True, False],
+        "lists": [[1, 2, 3], []],
+        "meta/code": ["ab", "c"],
+        "meta/name": ["é", ""],
+        "mixed/n": [7, 8],
+        "mixed/s": ["x", "yz"],
+        "pairs": [["a", "b"], ["c", "d"]],
+        "point/a": [1, 2],
+        "point/b": [0.5, 1.5],
+        "unwritten": [5, 5],
+    }
+    chosen = Inline("hdf5", tmp_path / "a.h5", fields={"m": "/meta", "ok": "flag"}).frame().header["structure"]
+    assert chosen == {"m": {"code": "m/code", "name": "m/name"}, "ok": "ok"}
+
+
+def test_a_side_dataset_is_mentioned_and_a_tie_lists_the_lengths(tmp_path):
+    stream = Inline("hdf5", write(tmp_path / "a.h5", x=X, classes=[b"cat", b"dog"]))
+    assert list(stream.all()) == ["x"] and "left out classes" in stream.notes
+    write(tmp_path / "b.h5", train__x=X, train__y=Y, test__x=X[:9], test__y=Y[:9])
+    with pytest.raises(ConfigError, match="test/x, test/y: 9 rows; train/x, train/y: 50 rows"):
+        Inline("hdf5", tmp_path / "b.h5")
+    assert Inline("hdf5", tmp_path / "b.h5", group="test").lists()["y"] == list(range(9))
+
+
+def test_many_files_and_many_groups_are_shards(tmp_path):
+    write(tmp_path / "part2.h5", demo_2__y=Y[:5], demo_10__y=Y[5:20])
+    write(tmp_path / "part10.h5", {"compression": "gzip"}, demo_0__y=Y[20:].astype(">i8"))
+    for path in (tmp_path, tmp_path / "*.h5", tmp_path / "part{2,10}.h5"):
+        assert Inline(None, path, group="demo_*").lists() == {"y": Y.tolist()}
+
+
+def test_linked_and_virtual_datasets_follow_their_files(tmp_path):
+    write(tmp_path / "real.h5", y=Y)
+    layout = h5py.VirtualLayout(Y.shape, Y.dtype)
+    layout[:] = h5py.VirtualSource("real.h5", "y", Y.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["linked"] = h5py.ExternalLink("real.h5", "y")
+        file.create_virtual_dataset("sub/virtual", layout)
+    for values in (Y, Y + 1):
+        write(tmp_path / "real.h5", y=values)
+        assert Inline("hdf5", tmp_path / "a.h5").lists() == dict.fromkeys(["linked", "sub/virtual"], values.tolist())
+    (tmp_path / "real.h5").unlink()
+    for group, complaint in (("", "/linked .* broken link"), ("sub", "real.h5, which does not exist")):
+        with pytest.raises(ConfigError, match=complaint):
+            Inline("hdf5", tmp_path / "a.h5", group=group)
+
+
+def test_bad_files_are_refused_by_name(tmp_path):
+    path = write(tmp_path / "a.h5", {"compression": "gzip"}, x=X)
+    with h5py.File(path) as file:
+        start = file["x"].id.get_chunk_info(0).byte_offset
+    data = path.read_bytes()
+    for broken in (data[: start + 9] + bytes(40) + data[start + 49 :], data[:-100], b"hello"):
+        path.write_bytes(broken)
+        with pytest.raises(ConfigError, match="a.h5.* cannot be read as HDF5"):
+            Inline("hdf5", path)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+def test_a_file_that_changes_is_a_named_error(tmp_path, options):
+    stream = Inline("hdf5", write(tmp_path / "a.h5", options, x=X), unpack=0)
+    os.utime(tmp_path / "a.h5", (1, 1))
+    with pytest.raises(StreamChanged, match="a.h5"):
+        stream.all()
+
+
+def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
+    write(tmp_path / "a.h5", x=X)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ConfigError, match=r'pip install "\.\[hdf5\]"'):
+        Inline("hdf5", tmp_path / "a.h5")
+
+
+def test_files_named_for_splits_become_streams(serve, tmp_path):
+    (tmp_path / "data").mkdir()
+    write(tmp_path / "data" / "mnist_train.h5", y=Y)
+    write(tmp_path / "data" / "mnist_test.h5", y=Y[:7] + 100)
+    with pytest.raises(ConfigError, match="splits test, train, which would be mixed"):
+        Inline("hdf5", tmp_path / "data")
+    served = serve(tmp_path / "data")
+    with Loader(served.url) as train, Loader(served.url, "test") as test:
+        assert sorted(train[0]["y"]) == Y.tolist() and test[0]["y"].tolist() == list(range(100, 107))

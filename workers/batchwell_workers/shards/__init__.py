@@ -1,0 +1,1 @@
+"""WebDataset shards: what is in one, which members make a sample, and what each member means."""

@@ -1,0 +1,44 @@
+"""Decoding a file by the extension of its name. Nothing is unpickled: what is unknown stays bytes."""
+
+import io
+import json
+import zlib
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from batchwell_workers import layout, tree
+from batchwell_workers.decode import MAX_FILE, decode_image
+from batchwell_workers.jpeg import Lines
+
+PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
+
+
+def kind_of(extension: str) -> str:
+    last = extension.removesuffix(".gz").rpartition(".")[2]
+    return "image" if f".{last}" in layout.IMAGE_SUFFIXES else last
+
+
+def decode(extension: str, data: bytes, lines: Lines | None = None) -> Any:
+    if extension.endswith(".gz"):
+        inflater = zlib.decompressobj(31)
+        data = inflater.decompress(data, MAX_FILE)
+        if not inflater.eof:
+            raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
+    match kind_of(extension):
+        case "image":
+            return decode_image(data, lines)
+        case "cls" | "cls2" | "class" | "count" | "index" | "inx" | "id":
+            return int(data.decode("utf-8-sig"))
+        case "txt" | "text" | "transcript":
+            return data.decode("utf-8-sig")
+        case "json" | "jsn":
+            return tree.as_value(json.loads(data))
+        case "mp" | "msgpack" | "msg":
+            return tree.as_value(msgpack.unpackb(data, strict_map_key=False))
+        case "npy":
+            return np.load(io.BytesIO(data), allow_pickle=False)
+        case "npz":
+            return dict(np.load(io.BytesIO(data), allow_pickle=False))
+    return data

@@ -1,0 +1,169 @@
+"""Rows of CSV, TSV, JSON Lines and Parquet files, with images in a column or named by one."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError, printable, suggest
+from batchwell_workers import decode, files, layout, listing, tree
+from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Lines
+from batchwell_workers.listing import Listed
+from batchwell_workers.order import Ids
+from batchwell_workers.rng import Draws
+from batchwell_workers.sources.base import split_rows
+from batchwell_workers.sources.rows import RowSource
+from batchwell_workers.storage import Folder, Item, is_url
+from batchwell_workers.tables import kept, slots
+from batchwell_workers.tables.params import TableParams
+from batchwell_workers.tables.slots import Layout
+
+_BLOCK = 1 << 14
+_LOOKED_AT = 16
+
+
+class TableSource(RowSource[TableParams]):
+    Params = TableParams
+
+    def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
+        items = listing.find(self.params, self.context, index, layout.TABLE_SUFFIXES, remote=True)
+        listing.cover(index, items)
+        found = kept.keep(items, self.params, index)
+        for note in found.notes:
+            index.note(note)
+        index.cover(msgspec.msgpack.encode(found.slots))
+        index.survey.meta |= {"layout": msgspec.msgpack.encode(found), "images": {}}
+        if len(found.classes) == 1:
+            (index.survey.classes,) = found.classes.values()
+        self.open_rows(index.opened())
+        if rows := sum(found.lengths):
+            self._scan_images(items[0], rows, index)
+        return found.lengths
+
+    def _scan_images(self, table: Item, rows: int, index: IndexBuilder) -> None:
+        looked_at, named = np.array(files.spread(rows, _LOOKED_AT)), self.params.images
+        tops = list(dict.fromkeys(path[0] for path, _ in self._fields))
+        if unknown := [name for name in named or [] if name not in tops]:
+            raise ConfigError(f"images names {unknown[0]!r}, which is no field. {suggest(unknown[0], tops)}")
+        sizes: set[tuple[int, int] | None] = set()
+        for name in tops if named is None else named:
+            leaves = {"/".join(path[1:]): self._slots[at].kind for path, at in self._fields if path[0] == name}
+            if leaves.keys() == {"bytes", "path"}:  # as Hugging Face stores an image, or a sound
+                leaf = f"{name}/bytes" if any(self.field(looked_at, f"{name}/bytes")) else f"{name}/path"
+            elif named is None:
+                continue
+            elif leaves in ({"": "bytes"}, {"": "text"}):
+                leaf = name
+            else:
+                raise ConfigError(f"images names {name!r}, which holds neither bytes nor paths.")
+            cells = [cell for cell in self.field(looked_at, leaf) if cell]
+            has_paths = any(isinstance(cell, str) for cell in cells)
+            if named is None and not any(map(_is_image, cells)):
+                continue
+            if has_paths:
+                listed = self._list_images(name, leaf, table, rows, index)
+                cells = [
+                    listed[row].whole().read() for row in looked_at if 0 <= listed[row].stamp.size <= decode.MAX_FILE
+                ]
+            sizes = set(map(decode.image_size, cells)) - {None}
+            index.survey.meta["images"][name] = None if has_paths else leaf
+        if len(index.survey.meta["images"]) == 1 and len(sizes) > 1:
+            (index.survey.uneven_image,) = index.survey.meta["images"]
+
+    def _list_images(self, name: str, leaf: str, table: Item, rows: int, index: IndexBuilder) -> Listed:
+        root = self.params.root
+        folder: Folder = (
+            self.params.folder(root if is_url(root) else str(self.context.path(root))) if root else table.folder
+        )
+        names: list[bytes] = []
+        stamps = np.empty((rows, 2), np.int64)
+        for start in range(0, rows, _BLOCK):
+            index.progress(f"finding the images of {name}", start, rows)
+            paths = [(cell or "").strip() for cell in self.field(np.arange(start, min(start + _BLOCK, rows)), leaf)]
+            stamps[start : start + _BLOCK] = [stamp or (-1, 0) for stamp in folder.stamps(paths)]
+            names += map(os.fsencode, paths)
+        if (missing := np.flatnonzero(stamps[:, 0] < 0)).size:
+            first = f"row {missing[0]} names {os.fsdecode(names[missing[0]])!r}, which is no file in {folder}"
+            if len(missing) == rows:
+                raise ConfigError(f"no image of {name!r} is found: {first}. Set `root` to where the paths start.")
+            index.note(f"{len(missing)} images of {name!r} are missing, and are bad samples: {first}.")
+        Listed.save(index, folder, names, stamps, f"{name}/")
+        listed = Listed(index.opened(), self.params, f"{name}/")
+        present = np.flatnonzero(stamps[:, 0] >= 0)
+        listing.cover_bytes(index, [listed[present[at]] for at in files.spread(len(present), 128)], 4)
+        return listed
+
+    def open_rows(self, index: Index) -> None:
+        found = msgspec.msgpack.decode(index.meta["layout"], type=Layout)
+        self._slots, self._record = found.slots, slots.record_of(found.slots)
+        self._rows = kept.RowGroups(index, found, self.params) if "groups" in index else kept.Unpacked(index, found)
+        given = self.params.fields
+        self._fields = [([printable(slot.path[0]), *slot.path[1:]], at) for at, slot in enumerate(found.slots)]
+        if isinstance(given, dict):
+            self._fields = [
+                ([new, *path[1:]], at) for new, old in given.items() for path, at in self._fields if path[0] == old
+            ]
+        self.ragged = ["/".join(path) for path, at in self._fields if found.slots[at].kind == "ragged"]
+        self._images: dict[str, str | Listed] = {
+            name: leaf or Listed(index, self.params, f"{name}/") for name, leaf in index.meta["images"].items()
+        }
+
+    def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
+        fields = [(path, at) for path, at in self._fields if only is None or f"{only}/".startswith(f"{path[0]}/")]
+        varying = {at: np.empty(len(rows), object) for _, at in fields if self._slots[at].kind != "array"}
+        size = len(rows) * self._record.itemsize
+        self.context.check_size(size)
+        records = np.empty(len(rows), self._record)
+        for places, found, heap in self._rows.pieces(rows):
+            if isinstance(places, slice):
+                records = found
+            else:
+                records[places] = found
+            for at, column in varying.items():
+                self.context.check_size(size := size + int(found[str(at)][:, 1].sum()))
+                column[places] = np.fromiter(slots.pieces(found[str(at)], heap), object, len(found))
+        return tree.nest(
+            (path, slots.to_field(self._slots[at], varying[at].tolist()) if at in varying else records[str(at)])
+            for path, at in fields
+        )
+
+    @property
+    def gathers_samples(self) -> bool:
+        return super().gathers_samples and not self._images
+
+    def expect(self, ids: list[int]) -> None:
+        for listed in self._images.values():
+            if isinstance(listed, Listed) and not self.random:
+                images = (listed[row] for row in self.rows_at(np.array(ids), None).tolist())
+                listed.folder.expect(item.whole() for item in images if 0 <= item.stamp.size <= decode.MAX_FILE)
+
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+        rows = self.rows_at(np.array([id]), draws)
+        columns = self.gather_rows(rows)
+        for name, place in self._images.items():
+            if isinstance(place, Listed):
+                cells = [decode.read_image(_existing(place[row])) for row in rows.tolist()]
+            else:
+                cells = tree.get(columns, tree.path_to(columns, place)).rows
+            images = [decode.decode_image(cell or b"", lines if name == "image" else None) for cell in cells]
+            columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
+        return split_rows(self.folded(columns), 1)[0]
+
+    def locate(self, id: int) -> str | None:
+        row = int(self.first_rows(np.array([id]))[0])
+        return next((place.name(row) for place in self._images.values() if isinstance(place, Listed)), None)
+
+
+def _is_image(cell: str | bytes) -> bool:
+    return (
+        layout.suffix(cell) in layout.IMAGE_SUFFIXES if isinstance(cell, str) else decode.image_size(cell) is not None
+    )
+
+
+def _existing(item: Item) -> Item:
+    if item.stamp.size < 0:
+        raise ValueError(f"{item} did not exist when the service started")
+    return item

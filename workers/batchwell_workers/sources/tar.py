@@ -1,0 +1,166 @@
+"""WebDataset shards, indexed once so that any sample can be read first."""
+
+import gzip
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell_workers import decode, files, layout, listing, packed
+from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Lines
+from batchwell_workers.listing import Listed
+from batchwell_workers.order import Ids
+from batchwell_workers.rng import Draws
+from batchwell_workers.shards import members, shard
+from batchwell_workers.shards.grouping import EXTENSION, SHARD, SIZE, START, Grouping
+from batchwell_workers.shards.shard import Contents
+from batchwell_workers.sources.base import Source
+from batchwell_workers.sources.stored import Fields
+from batchwell_workers.storage import Item, LocalFolder, Span
+from batchwell_workers.unpack import NoRoom, Unpacker, content_size
+
+_SLACK = 16 << 10  # of bytes between members that are still read together
+_PLAIN, _UNPACKED, _GZIP = range(3)
+
+
+class TarParams(listing.Located, frozen=True, kw_only=True):
+    fields: Fields = None
+
+
+class TarSource(Source[TarParams]):
+    Params = TarParams
+
+    def scan(self, index: IndexBuilder) -> int:
+        items = listing.find(self.params, self.context, index, layout.TAR_SUFFIXES, remote=True)
+        listing.cover(index, items)
+        unpacker, indexer = Unpacker(index, self.params.unpack), Unpacker(index, 1 << 50)
+        found, ways, copies, size, reason = Grouping(), [], [], 0, None
+        for at, item in enumerate(items):
+            progress = partial(_report, index, items, at)
+            way, copy = _PLAIN, item
+            if codec := packed.codec_of(item):
+                try:
+                    way, copy = (
+                        _UNPACKED,
+                        unpacker.unpacked([item], "", None, partial(shard.blocks, item, progress)).item,
+                    )
+                except NoRoom as error:
+                    if codec is not gzip:
+                        raise ConfigError(f"{item} must be unpacked to be read by sample, but {error}.") from None
+                    way, reason = _GZIP, error
+            contents = _contents(item, indexer, progress)
+            found.add(contents, at)
+            ways.append(way)
+            copies.append(copy)
+            size += contents.size * (way == _GZIP)
+        if reason:
+            index.note(packed.cost("gzipped data", reason, packed.chunk_size(size)))
+        Listed.save_items(items, index)
+        Listed.save_items(copies, index, "copies/", LocalFolder(Path("/")))
+        index.add("ways", np.array(ways), cover=False)
+        index.survey.meta["chunk"] = packed.chunk_size(size)
+        count = found.save(self.params.fields, items, index)
+        self.open(index.opened())
+        index.survey.uneven_image = self._uneven_image(count)
+        return count
+
+    def _uneven_image(self, count: int) -> str | None:
+        images = [
+            at
+            for at, kind in enumerate(self._places[0, :, EXTENSION])
+            if members.kind_of(self._extensions[kind]) == "image"
+        ]
+        if len(images) != 1:
+            return None
+        places = [self._places[id, images[0]].tolist() for id in files.spread(count, 16)]
+        sizes = {decode.image_size(self._read(at, start, size)) for at, _, start, size in places if at >= 0}
+        return self._fields[images[0]] if len(sizes - {None}) > 1 else None
+
+    def open(self, index: Index) -> None:
+        self._shards, self._copies = Listed(index, self.params), Listed(index, self.params, "copies/")
+        self._places, self._keys, self._ways = index["places"], index.texts("keys"), index["ways"]
+        self._fields: list[str] = index.meta["fields"]
+        self._extensions: list[str] = index.meta["extensions"]
+        self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
+        self._inflated: dict[int, packed.Inflated] = {}
+
+    def _stretches(self, id: int) -> list[list[int]]:
+        """The shard, start and size of each read that a sample takes: one, if its members are adjacent."""
+        stretches: list[list[int]] = []
+        for at, start, size in sorted(self._places[id][:, [SHARD, START, SIZE]].tolist()):
+            if size > decode.MAX_FILE:
+                raise ValueError(f"a member has {size} bytes; the limit is {decode.MAX_FILE}")
+            if stretches and (last := stretches[-1])[0] == at and start - last[1] - last[2] <= _SLACK:
+                last[2] = max(last[2], start + size - last[1])
+            elif at >= 0:
+                stretches.append([at, start, size])
+        return stretches
+
+    def expect(self, ids: list[int]) -> None:
+        wanted = (id for id in ids if self._places[id, :, SIZE].max() <= decode.MAX_FILE)
+        stretches = (stretch for id in wanted for stretch in self._stretches(id) if self._ways[stretch[0]] == _PLAIN)
+        self._shards.folder.expect(Span(self._shards[at], start, size) for at, start, size in stretches)
+
+    def _read(self, at: int, start: int, size: int) -> bytes:
+        if self._ways[at] != _GZIP:
+            return Span((self._copies if self._ways[at] == _UNPACKED else self._shards)[at], start, size).read()
+        if at not in self._inflated:
+            self._inflated[at] = packed.Inflated(self._shards[at].whole(), packed.GZIP, self._chunk)
+        return self._inflated[at].read(start, size)
+
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+        stretches = [(at, start, self._read(at, start, size)) for at, start, size in self._stretches(id)]
+        sample = {self._key_field: self._key(id)} if self._key_field else {}
+        for field, (at, kind, start, size) in zip(self._fields, self._places[id].tolist(), strict=True):
+            if at < 0:
+                raise ValueError(f"it has no member for the field {field!r}")
+            _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
+            extension = self._extensions[kind]
+            try:
+                sample[field] = members.decode(
+                    extension, data[start - first :][:size], lines if field == "image" else None
+                )
+            except Exception as error:
+                raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
+        return sample
+
+    def _key(self, id: int) -> str:
+        return self._keys[id].decode("utf-8", "backslashreplace")
+
+    def locate(self, id: int) -> str:
+        shard_name = self._shards.name(int(self._places[id, :, SHARD].max())).partition("?")[0]
+        return f"{shard_name}: {self._key(id)}"
+
+    def labels(self, ids: Ids, field: str) -> list[Any]:
+        field = field or next((name for name in ("label", "cls") if name in self._fields), "")
+        if field not in self._fields:
+            raise ConfigError(f'name the field to balance by, as in "balanced:{self._fields[-1]}".')
+        labels = []
+        for id, (at, kind, start, size) in zip(ids, self._places[ids, self._fields.index(field)].tolist(), strict=True):
+            try:
+                labels.append(members.decode(self._extensions[kind], self._read(at, start, size)) if at >= 0 else None)
+            except ValueError as error:
+                raise ConfigError(f"the {field} of {self.locate(id)} cannot be decoded: {error}") from None
+        return labels
+
+
+def _report(index: IndexBuilder, items: list[Item], at: int, done: int) -> None:
+    index.progress(
+        f"indexing {len(items)} shards", at * 100 + min(done * 100 // items[at].stamp.size, 99), len(items) * 100
+    )
+
+
+def _contents(item: Item, indexer: Unpacker, progress: Callable[[int], None]) -> Contents:
+    def make() -> Contents:
+        return shard.list_contents(item, progress)
+
+    try:
+        entry = indexer.unpacked([item], "index", None, lambda: [msgspec.msgpack.encode(make())])
+    except NoRoom:
+        return make()
+    return msgspec.msgpack.decode(Span(entry.item, 0, content_size(entry)).read(), type=Contents)

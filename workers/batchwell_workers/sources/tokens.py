@@ -1,0 +1,106 @@
+"""Windows of flat token files, for language models."""
+
+import struct
+from fractions import Fraction
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell_workers import files, layout, listing
+from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.mapped import Extent, File
+from batchwell_workers.order import Ids
+from batchwell_workers.sources.arrays import read_outlines
+from batchwell_workers.sources.base import ColumnSource
+from batchwell_workers.sources.stored import Stored, dtype_to_text
+from batchwell_workers.storage import Item, Span
+from batchwell_workers.windows import Step, Windows
+
+_HEADED = {20240520: "uint16", 20240801: "uint32"}  # llm.c's files start with one of these, in a header of 1024 bytes
+_LOOKED_AT = 1 << 16
+
+
+class TokensParams(listing.Located, frozen=True, kw_only=True):
+    dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+    length: Step | None = None
+    stride: Step | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.length is None:
+            raise ConfigError(
+                "a token file does not say how long a sample is. In a config, write "
+                f'source = {{ type = "tokens", path = "{self.path}", dtype = "uint16", length = 1024 }}.'
+            )
+
+
+class TokensSource(ColumnSource[TokensParams]):
+    Params = TokensParams
+
+    def scan(self, index: IndexBuilder) -> int:
+        items = listing.find(self.params, self.context, index, layout.TOKEN_SUFFIXES | {".npy"})
+        listing.cover(index, items)
+        length = self.params.length or 1
+        stride, parts, counts = self.params.stride or length, [], []
+        for item in files.counted(index, "reading", items):
+            dtype, offset, count = self._outline(item)
+            rows = max(count - length + stride, 0) // stride
+            parts.append((Extent(File.at(item.path), offset, rows, stride=stride), dtype_to_text(dtype)))
+            counts.append(count)
+            if item is items[0] and not offset:
+                _doubt_width(item, dtype, index)
+        index.survey.meta["parts"] = msgspec.msgpack.encode(parts)
+        return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
+
+    def _outline(self, item: Item) -> tuple[np.dtype[Any], int, int]:
+        """A file's dtype, where its tokens start, and how many there are."""
+        given, size = self.params.dtype, item.stamp.size
+        head = Span(item, 0, min(size, 12)).read().ljust(12, b"\0")
+        magic, _, count = struct.unpack("<3I", head)
+        if head.startswith(b"\x93NUMPY"):
+            (saved,) = read_outlines(item.path).values()
+            dtype, offset = saved.outline.dtype, saved.header_size
+            if dtype.kind not in "iu" or len(saved.outline.shape) != 1:
+                raise ConfigError(f'{item} holds {dtype} {saved.outline.shape}, not flat tokens. Use type = "arrays".')
+            count = saved.outline.shape[0]
+        elif magic in _HEADED:
+            dtype, offset = np.dtype(_HEADED[magic]), 1024
+            if size != offset + count * dtype.itemsize:
+                raise ConfigError(f"{item} has {size} bytes, but its header promises {count} tokens. Copy it again.")
+        elif given is None:
+            raise ConfigError(f'{item} does not say how wide its tokens are. Set dtype, often "uint16" or "uint32".')
+        else:
+            dtype, offset = np.dtype(given).newbyteorder("<"), 0
+            count, odd = divmod(size, dtype.itemsize)
+            if odd:
+                raise ConfigError(
+                    f"{item} has {size} bytes, no whole number of {given}. It is truncated, or dtype is wrong."
+                )
+        if given not in (None, dtype.name):
+            raise ConfigError(f"dtype is {given}, but the header of {item} says {dtype.name}. Leave dtype out.")
+        return dtype, offset, count
+
+    def open(self, index: Index) -> None:
+        parts = msgspec.msgpack.decode(index.meta["parts"], type=list[tuple[Extent, str]])
+        self._tokens, self._windows = Stored(parts, [self.params.length or 1], np.dtype(np.int64)), Windows(index)
+
+    def gather(self, ids: Ids) -> Any:
+        return {"tokens": self._tokens.gather(ids)}
+
+    def share(self, low: Fraction, high: Fraction) -> range:
+        return self._windows.between(low, high)
+
+
+def _doubt_width(item: Item, dtype: np.dtype[Any], index: IndexBuilder) -> None:
+    """Any width reads without an error, so a wrong one shows only in the values."""
+    tokens = np.frombuffer(Span(item, 0, min(item.stamp.size, _LOOKED_AT)).read(), dtype)
+    if len(tokens) < 64:
+        return
+    if tokens[1::2].max() < 4 <= np.median(tokens[::2]):
+        index.note(f"every second token of {item.name} is about 0. Is dtype wider than {dtype.name}?")
+    elif tokens.min() < 0 or np.median(tokens) > 1 << 21:
+        index.note(
+            f"the tokens of {item.name} run from {tokens.min()} to {tokens.max()}. Is dtype really {dtype.name}?"
+        )

@@ -1,0 +1,105 @@
+"""CSV and TSV.
+
+Python's csv module splits the rows, since pyarrow's reader lets a stray quote swallow the lines after it.
+"""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwell.errors import ConfigError
+from batchwell_workers.storage import Item
+from batchwell_workers.tables.cells import Cells, Where
+from batchwell_workers.tables.dialect import LINES_LOOKED_AT, Dialect, sniff
+from batchwell_workers.tables.reader import BLOCK, MAX_LINE, Reader
+
+
+class DelimitedReader(Reader):
+    def schema(self) -> pa.Schema:
+        csv.field_size_limit(MAX_LINE)
+        self._dialects = {item: self._sniff(item) for item in self.items}
+        first = self._dialects[self.items[0]]
+        self._columns = {name: Cells(name, self.params) for name in self.wanted(first.names)}
+        for item in self.items:
+            self.check_columns(first.names, item, self._dialects[item].names, list(self._columns))
+            for columns, where in self._blocks(item, list(self._columns)):
+                for cells, column in zip(self._columns.values(), columns, strict=True):
+                    cells.see(column, where)
+        marks = {cells.evidence for cells in self._columns.values() if cells.evidence}
+        for cells in self._columns.values():
+            cells.decide(self.params.decimal, marks, first.separator, self.note)
+        return pa.schema([pa.field(name, cells.type, cells.is_nullable) for name, cells in self._columns.items()])
+
+    def _sniff(self, item: Item) -> Dialect:
+        head, size = [], 0
+        for line in itertools.islice(self.lines(item), LINES_LOOKED_AT + (self.params.skip_rows or 0)):
+            head.append(line)
+            if (size := size + len(line)) > 8 * BLOCK and len(head) > (self.params.skip_rows or 0) + 8:
+                break
+        return sniff(head, item, self.params, self.note)
+
+    def tables(self, item: Item, columns: list[str]) -> Iterator[pa.Table]:
+        for block, _ in self._blocks(item, columns):
+            yield pa.table(
+                {name: self._columns[name].convert(cells) for name, cells in zip(columns, block, strict=True)}
+            )
+
+    def _blocks(self, item: Item, columns: list[str]) -> Iterator[tuple[list[Any], Where]]:
+        names = self._dialects[item].names
+        places = {name: at for at, name in enumerate(names)}
+        for cells, lines in self._cells(item):
+            flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), len(names))
+            yield [flat.take(starts + places[name]) for name in columns], lambda at: f"line {lines[at]} of {item.name}"  # noqa: B023
+
+    def _cells(self, item: Item) -> Iterator[tuple[list[str], list[int]]]:
+        """The cells of some rows, end to end, and the line that each row starts on."""
+        dialect = self._dialects[item]
+        reader, width = dialect.rows(itertools.islice(self.lines(item), dialect.skip, None)), len(dialect.names)
+        cells: list[str] = []
+        lines: list[int] = []
+        size = empty = headers = done = 0
+        try:
+            for row in reader:
+                line, done, text = dialect.skip + done + 1, reader.line_num, "".join(row)
+                if not text.strip():
+                    empty += len(row) > 1 or width == 1
+                    continue
+                if row == dialect.header and width > 1:
+                    headers += 1
+                    continue
+                if len(row) != width:
+                    row = _fitted(row, width, f"line {line} of {item}")
+                cells += row
+                lines.append(line)
+                if (size := size + len(text) + width) > BLOCK * (1 + width // 32):
+                    yield cells, lines
+                    cells, lines, size = [], [], 0
+        except csv.Error as error:
+            raise ConfigError(
+                f"the row that starts on line {dialect.skip + done + 1} of {item} has a quote that is not closed "
+                f"where a cell ends ({error}). Mend it, or if quotes are plain text here, set quotes = false."
+            ) from None
+        if cells:
+            yield cells, lines
+        if empty or headers:
+            skipped = [
+                f"{count} {what}"
+                for count, what in ((empty, "empty rows"), (headers, "repeats of the header"))
+                if count
+            ]
+            self.note(f"skipped {' and '.join(skipped)} in {item.name}.")
+
+
+def _fitted(row: list[str], width: int, where: str) -> list[str]:
+    if len(row) > width and not "".join(row[width:]).strip():
+        return row[:width]
+    cause = (
+        "a cell with the separator in it lacks its quotes" if len(row) > width else "it is cut short, or is a footer"
+    )
+    raise ConfigError(
+        f"{where} has {len(row)} cells, and the table has {width} columns: {row!s:.150}. Perhaps {cause}."
+    )

@@ -1,0 +1,34 @@
+"""The keys of a `table` source."""
+
+import codecs
+from typing import Annotated, Literal
+
+import msgspec
+
+from batchwell.errors import ConfigError
+from batchwell_workers.sources.rows import RowParams
+
+MAX_COLUMNS = 16_384
+DELIMITED_KEYS = ("separator", "decimal", "header", "skip_rows", "quotes", "missing")
+
+
+class TableParams(RowParams, frozen=True, kw_only=True):
+    images: list[str] | None = None
+    root: str | None = None
+    types: dict[str, Literal["text", "number"]] = {}  # noqa: RUF012 (msgspec copies it)
+    encoding: str | None = None
+    separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | list[str] | None = None
+    skip_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    quotes: bool | None = None
+    missing: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.separator in ('"', "\n", "\r"):
+            raise ConfigError(f"separator cannot be {self.separator!r}.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, ValueError):
+            raise ConfigError(f'encoding {self.encoding!r} is unknown. Write it like "utf-8" or "cp1252".') from None
