@@ -1,7 +1,9 @@
 """The benchmarks' data, made once under one folder."""
 
+import io
 import random
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -67,3 +69,73 @@ def tiny_images(root, count):
                 path.hardlink_to(first)
 
     return made(root / f"images-{count}", make)
+
+
+def hdf5_rows(root, count=60_000, compression=None):
+    """As sparse as handwritten digits, and with h5py's own choice of chunks when it is compressed."""
+
+    def make(out):
+        import h5py
+
+        rng = np.random.default_rng(0)
+        with h5py.File(out, "w") as file:
+            images = file.create_dataset("image", (count, 28, 28), np.uint8, compression=compression)
+            for start in range(0, count, 60_000):
+                pixels = rng.integers(0, 256, images[start : start + 60_000].shape, np.uint8)
+                images[start : start + 60_000] = np.where(pixels > 204, pixels, 0)
+            file.create_dataset("label", data=rng.integers(0, 10, count), compression=compression)
+
+    return made(root / f"rows-{count}-{compression or 'plain'}.h5", make)
+
+
+def table(root, count, format="parquet"):
+    """Eight floats, a label and a short text a row."""
+
+    def make(out):
+        import pyarrow as pa
+        import pyarrow.csv
+        import pyarrow.parquet
+
+        rng = np.random.default_rng(0)
+        columns = {f"x{at}": rng.normal(size=count).round(4).astype(np.float32) for at in range(8)}
+        rows = pa.table(
+            {**columns, "label": rng.integers(0, 10, count), "name": np.char.add("row ", np.arange(count).astype(str))}
+        )
+        pa.csv.write_csv(rows, out) if format == "csv" else pa.parquet.write_table(rows, out, row_group_size=100_000)
+
+    return made(root / f"table-{count}.{format}", make)
+
+
+def _write_shard(path, members):
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+
+
+def photo_shards(root, folder):
+    def make(out):
+        out.mkdir()
+        paths = sorted(photos(root, folder).rglob("*.jpg"), key=lambda path: int(path.stem))
+        for at in range(10):
+            members = [
+                (f"{p.stem}.{kind}", data)
+                for p in paths[at::10]
+                for kind, data in (("jpg", p.read_bytes()), ("cls", b"1"))
+            ]
+            _write_shard(out / f"{at}.tar", members)
+
+    return made(root / f"shards-{Path(folder).resolve().name}", make)
+
+
+def small_shards(root, count):
+    """Of 500 samples each."""
+
+    def make(out):
+        out.mkdir()
+        _write_shard(out / "0.tar", [(f"{at}.{kind}", b"%d" % at) for at in range(500) for kind in ("cls", "txt")])
+        for at in range(1, count):
+            (out / f"{at}.tar").hardlink_to(out / "0.tar")
+
+    return made(root / f"small-shards-{count}", make)

@@ -67,9 +67,12 @@ def test_a_csv_as_people_save_it_reads_as_the_clean_one(table, content):
         ("1,2.5\n3,4.5\n", "looks like data", {"header": ["a", "b"]}, {"a": [1, 3], "b": [2.5, 4.5]}),
         ("Notes\na,b\nx,y\n", "skip_rows = 1", {"skip_rows": 1}, {"a": ["x"], "b": ["y"]}),
         ('a,b\n"x,1\ny,2\n', "line 2 .* quote that is not closed", {"quotes": False}, {"a": ['"x', "y"], "b": [1, 2]}),
+        (CLEAN + "Total,1201.75,\n", "line 5 .* row of totals", {"footer": 1}, ROWS),
+        (CLEAN.replace("Ann", ",kg,AD\nAnn"), "line 2 .* subheader = 1", {"subheader": 1}, ROWS),
+        ("Who,What,When\n" + CLEAN, "line 2 .* skip_rows = 1", {"skip_rows": 1}, ROWS),
         ("a,a,b\n1,2,3\n", "two columns named 'a'", {"fields": {"c": "b"}}, {"c": [3]}),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_an_ambiguous_file_is_refused_with_the_key_that_settles_it(table, content, complaint, keys, rows):
     with pytest.raises(ConfigError, match=complaint):

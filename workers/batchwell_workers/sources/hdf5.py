@@ -198,7 +198,7 @@ def _datasets(item: Item, group: Any, root: str, above: list[Any], index: IndexB
         node, path = group.get(name), f"{root.rstrip('/')}/{name}"
         if node is None:
             raise ConfigError(f"{path} in {item} is a broken link. Mend it, or choose a `group` without it.")
-        if isinstance(node, h5py.Group) and node not in above and len(above) < tree.MAX_DEPTH - 2:
+        if isinstance(node, h5py.Group) and node not in [*above, group] and len(above) < tree.MAX_DEPTH - 2:
             yield from ((f"{name}/{key}", found) for key, found in _datasets(item, node, path, [*above, group], index))
         elif isinstance(node, h5py.Dataset):
             try:

@@ -5,6 +5,8 @@ Python's csv module splits the rows, since pyarrow's reader lets a stray quote s
 
 import csv
 import itertools
+import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,8 @@ from batchwell_workers.storage import Item
 from batchwell_workers.tables.cells import Cells, Where
 from batchwell_workers.tables.dialect import LINES_LOOKED_AT, Dialect, sniff
 from batchwell_workers.tables.reader import BLOCK, MAX_LINE, Reader
+
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 
 
 class DelimitedReader(Reader):
@@ -57,48 +61,68 @@ class DelimitedReader(Reader):
 
     def _cells(self, item: Item) -> Iterator[tuple[list[str], list[int]]]:
         """The cells of some rows, end to end, and the line that each row starts on."""
-        dialect = self._dialects[item]
-        reader, width = dialect.rows(itertools.islice(self.lines(item), dialect.skip, None)), len(dialect.names)
+        width, size = len(self._dialects[item].names), 0
         cells: list[str] = []
         lines: list[int] = []
-        size = empty = headers = done = 0
+        for row, line, length in self._rows(item):
+            cells += row if len(row) == width else _fitted(row, width, f"line {line} of {item}")
+            lines.append(line)
+            if (size := size + length + width) > BLOCK * min(1 + width // 32, 16):
+                yield cells, lines
+                cells, lines, size = [], [], 0
+        if cells:
+            yield cells, lines
+
+    def _rows(self, item: Item) -> Iterator[tuple[list[str], int, int]]:
+        """Each row of data, with its first line and its length."""
+        dialect, footer = self._dialects[item], self.params.footer or 0
+        reader, is_narrow = (
+            dialect.rows(itertools.islice(self.lines(item), dialect.skip, None)),
+            len(dialect.names) == 1,
+        )
+        held: deque[tuple[list[str], int, int]] = deque()
+        empty = headers = done = 0
         try:
             for row in reader:
                 line, done, text = dialect.skip + done + 1, reader.line_num, "".join(row)
                 if not text.strip():
-                    empty += len(row) > 1 or width == 1
-                    continue
-                if row == dialect.header and width > 1:
+                    empty += len(row) > 1 or is_narrow
+                elif row == dialect.header and not is_narrow:
                     headers += 1
-                    continue
-                if len(row) != width:
-                    row = _fitted(row, width, f"line {line} of {item}")
-                cells += row
-                lines.append(line)
-                if (size := size + len(text) + width) > BLOCK * (1 + width // 32):
-                    yield cells, lines
-                    cells, lines, size = [], [], 0
+                else:
+                    held.append((row, line, len(text)))
+                    if len(held) > footer + 1:
+                        yield held.popleft()
         except csv.Error as error:
             raise ConfigError(
                 f"the row that starts on line {dialect.skip + done + 1} of {item} has a quote that is not closed "
                 f"where a cell ends ({error}). Mend it, or if quotes are plain text here, set quotes = false."
             ) from None
-        if cells:
-            yield cells, lines
-        if empty or headers:
-            skipped = [
-                f"{count} {what}"
-                for count, what in ((empty, "empty rows"), (headers, "repeats of the header"))
-                if count
-            ]
-            self.note(f"skipped {' and '.join(skipped)} in {item.name}.")
+        if len(held) > footer:
+            if self.params.footer is None:
+                _check_last(*held[0][:2], item)
+            yield held[0]
+        for count, what in ((empty, "empty rows"), (headers, "repeats of the header")):
+            if count:
+                self.note(f"skipped {count} {what} in {item.name}.")
+
+
+def _check_last(row: list[str], line: int, item: Item) -> None:
+    first, *rest = (cell.strip() for cell in row if cell.strip())
+    if _TOTAL.fullmatch(first) and rest and not any(cell[0].isalpha() for cell in rest):
+        raise ConfigError(
+            f"line {line} of {item} looks like a row of totals: {row!s:.100}. Set footer = 1 to leave it out, or "
+            "footer = 0 if it is data."
+        )
 
 
 def _fitted(row: list[str], width: int, where: str) -> list[str]:
     if len(row) > width and not "".join(row[width:]).strip():
         return row[:width]
     cause = (
-        "a cell with the separator in it lacks its quotes" if len(row) > width else "it is cut short, or is a footer"
+        "a cell with the separator in it lacks its quotes"
+        if len(row) > width
+        else "it is cut short, or needs footer = 1"
     )
     raise ConfigError(
         f"{where} has {len(row)} cells, and the table has {width} columns: {row!s:.150}. Perhaps {cause}."

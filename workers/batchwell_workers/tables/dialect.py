@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from batchwell.errors import ConfigError
 from batchwell_workers import layout
 from batchwell_workers.storage import Item
+from batchwell_workers.tables.cells import MISSING
 from batchwell_workers.tables.params import TableParams
 
 LINES_LOOKED_AT = 500
@@ -64,10 +65,14 @@ def sniff(head: list[str], item: Item, params: TableParams, note: Callable[[str]
     names = [cell.strip() for cell in first]
     if params.header is None:
         _check_header(names, rows, item)
+    if params.subheader is None:
+        _check_subheader(rows, item)
     while not names[-1] and not any(row.cells[len(names) - 1 :][:1] not in ([], [""]) for row in rows[1:]):
         names.pop()
     return dialect._replace(
-        skip=rows[0].end, header=first, names=[name or f"column_{at}" for at, name in enumerate(names)]
+        skip=rows[: (params.subheader or 0) + 1][-1].end,
+        header=first,
+        names=[name or f"column_{at}" for at, name in enumerate(names)],
     )
 
 
@@ -121,6 +126,22 @@ def _below_titles(
         f"line {rows[0].end} of {item} fills {rows[0].filled} cells, and the rows below have {width}. "
         f"If it is a title, set skip_rows = {rows[count - 1].end}. If not, set skip_rows = 0, and check `separator`."
     )
+
+
+def _check_subheader(rows: list[_Row], item: Item) -> None:
+    """A row of units, or a second row of names, would turn every number into text."""
+    if len(rows) < 4:
+        return
+    second = [cell.strip() for cell in rows[1].cells]
+    below = ([row.cells[at].strip() for row in rows[2:] if at < len(row.cells)] for at in range(len(second)))
+    filled = ([cell for cell in cells if cell not in MISSING] for cells in below)
+    tops = [top for top, cells in zip(second, filled, strict=True) if cells and all(map(_NUMBER.fullmatch, cells))]
+    words = [top for top in tops if top not in MISSING]
+    if (len(words) > 1 or len(words) == rows[1].filled < len(second)) and not any(map(_NUMBER.fullmatch, words)):
+        raise ConfigError(
+            f"line {rows[1].end} of {item} has words above columns of numbers: {words!s:.80}. If they are units, set "
+            f"subheader = 1; if they are the header, skip_rows = {rows[0].end}; if they are data, subheader = 0."
+        )
 
 
 def _check_header(names: list[str], rows: list[_Row], item: Item) -> None:

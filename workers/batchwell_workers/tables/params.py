@@ -9,7 +9,9 @@ from batchwell.errors import ConfigError
 from batchwell_workers.sources.rows import RowParams
 
 MAX_COLUMNS = 16_384
-DELIMITED_KEYS = ("separator", "decimal", "header", "skip_rows", "quotes", "missing")
+DELIMITED_KEYS = ("separator", "decimal", "header", "skip_rows", "subheader", "footer", "quotes", "missing")
+
+Rows = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
 
 
 class TableParams(RowParams, frozen=True, kw_only=True):
@@ -20,7 +22,9 @@ class TableParams(RowParams, frozen=True, kw_only=True):
     separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | list[str] | None = None
-    skip_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    skip_rows: Rows | None = None
+    subheader: Rows | None = None
+    footer: Rows | None = None
     quotes: bool | None = None
     missing: list[str] | None = None
 

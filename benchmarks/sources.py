@@ -1,0 +1,144 @@
+"""HDF5, Parquet and tar beside their usual readers, and what ten times the data costs."""
+
+import itertools
+import os
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+
+import batchwell
+import data
+import harness
+
+ROWS, PHOTOS = 256, 64  # batch sizes
+
+
+class H5Rows:
+    """As h5py is usually put behind a DataLoader: opened once in each worker, and read a row at a time."""
+
+    def __init__(self, path):
+        self.path, self.datasets = path, None
+
+    def __len__(self):
+        return 60_000
+
+    def __getitem__(self, id):
+        import h5py
+
+        self.datasets = self.datasets or list(h5py.File(self.path).values())
+        return [dataset[id] for dataset in self.datasets]
+
+
+def rows(given):
+    plain, packed = data.hdf5_rows(given.data), data.hdf5_rows(given.data, compression="gzip")
+
+    def ours(path):
+        return harness.our_rate(harness.one_stream({"path": path}, batch_size=ROWS), given.seconds)
+
+    contenders = {
+        "batchwell": partial(ours, plain),
+        "batchwell, gzip": partial(ours, packed),
+        "DataLoader over h5py": partial(harness.in_own_process, harness.torch_rate, H5Rows(plain), ROWS, given.seconds),
+    }
+    harness.compare("rows: 60,000 shuffled 28×28 rows of an HDF5 file", contenders, given.rounds)
+
+
+def _arrow_rate(path, shuffled, seconds):
+    import pyarrow.parquet as pq
+
+    def batches():
+        table, rng = shuffled and pq.read_table(path).combine_chunks(), np.random.default_rng(0)
+        while shuffled:
+            yield from map(table.take, np.array_split(rng.permutation(len(table)), len(table) // ROWS))
+        while True:
+            yield from pq.ParquetFile(path).iter_batches(ROWS)
+
+    converted = ([column.to_numpy(zero_copy_only=False) for column in batch.columns] for batch in batches())
+    return harness.rate((len(columns[0]) for columns in converted), seconds)
+
+
+def parquet(given):
+    path = data.table(given.data, 10**6)
+    contenders = {
+        "batchwell, shuffled": partial(
+            harness.our_rate, harness.one_stream({"path": path}, batch_size=ROWS), given.seconds
+        ),
+        "pyarrow iter_batches, in file order": partial(harness.in_own_process, _arrow_rate, path, False, given.seconds),
+        "pyarrow take, shuffled, all in memory": partial(
+            harness.in_own_process, _arrow_rate, path, True, given.seconds
+        ),
+    }
+    harness.compare(
+        "Parquet: a million rows of ten columns; pyarrow runs in the trainer's process", contenders, given.rounds
+    )
+
+
+def _webdataset_rate(folder, seconds):
+    import webdataset
+    from torchvision.transforms import v2
+
+    transform = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.PILToTensor()])
+    shards = webdataset.WebDataset(f"{folder}/{{0..9}}.tar", shardshuffle=10).shuffle(500).decode("pil")
+    return harness.torch_rate(shards.to_tuple("jpg", "cls").map_tuple(transform, None), PHOTOS, seconds, shuffle=False)
+
+
+def tar(given):
+    folder = data.photo_shards(given.data, given.photos)
+    source = {"path": folder, "fields": {"image": "jpg", "label": "cls"}}
+    contenders = {
+        "batchwell, full shuffle": partial(
+            harness.our_rate, harness.one_stream(source, ops="train", batch_size=PHOTOS), given.seconds
+        ),
+        "webdataset, buffer of 500": partial(harness.in_own_process, _webdataset_rate, folder, given.seconds),
+    }
+    harness.compare("tar: the photos in ten shards, cropped and flipped", contenders, given.rounds)
+
+
+def _start(path):
+    """Seconds to the first batch, and the largest worker's private MB after 100,000 samples."""
+    started = time.perf_counter()
+    with (
+        harness.serve(harness.one_stream({"path": path}, batch_size=1000)) as service,
+        batchwell.Loader(service.url) as loader,
+    ):
+        batches = harness.epochs(loader)
+        next(batches)
+        took = time.perf_counter() - started
+        for _ in itertools.islice(batches, 100):
+            pass
+        return took, max(map(harness.anonymous, harness.family(service.pid)[1:])) / 1e6
+
+
+def scale(given):
+    kinds = {
+        "image files": (data.tiny_images, 10**5),
+        "Parquet rows": (data.table, 10**6),
+        "CSV rows": (partial(data.table, format="csv"), 10**6),
+        "gzip HDF5 rows": (partial(data.hdf5_rows, compression="gzip"), 10**5),
+        "shards": (data.small_shards, 100),
+    }
+    print("\nlaunch to first batch, and the largest worker's private memory: first start, then second")
+    for name, (make, small) in kinds.items():
+        for count in (small, 10 * small):
+            path = make(given.data, count)
+            with tempfile.TemporaryDirectory() as os.environ["BATCHWELL_CACHE_DIR"]:
+                results = "; ".join("{:6.1f} s {:4.0f} MB".format(*_start(path)) for _ in range(2))
+            print(f"  {count:>10,} {name:15} {results}")
+
+
+def main():
+    parts = {part.__name__: part for part in (rows, parquet, tar, scale)}
+    parser = harness.arguments(__doc__)
+    parser.add_argument("photos", help="any folder of real photos")
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    given = parser.parse_args()
+    os.environ["BATCHWELL_CACHE_DIR"] = str(given.data / "cache")
+    print(harness.machine())
+    for name in given.only:
+        parts[name](given)
+
+
+if __name__ == "__main__":
+    main()
