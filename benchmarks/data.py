@@ -139,3 +139,39 @@ def small_shards(root, count):
             (out / f"{at}.tar").hardlink_to(out / "0.tar")
 
     return made(root / f"small-shards-{count}", make)
+
+
+def clips(root, folder):
+    """The photos again, as 50 clips of 100 frames of one size."""
+
+    def make(out):
+        for at, path in enumerate(sorted(photos(root, folder).rglob("*.jpg"))):
+            (out / f"clip{at // 100}").mkdir(parents=True, exist_ok=True)
+            with Image.open(path) as image:
+                wide = image if image.width > image.height else image.transpose(Image.Transpose.ROTATE_90)
+                wide.save(out / f"clip{at // 100}" / f"{at % 100}.jpg", quality=90)
+
+    return made(root / f"clips-{Path(folder).resolve().name}", make)
+
+
+def looped_video(root, path, times):
+    """A real video's packets again and again, with no new encoding."""
+
+    def make(out):
+        import av
+
+        with av.open(out, "w", "mp4") as target, av.open(path) as source:
+            stream = target.add_stream_from_template(source.streams.video[0])
+            length = source.streams.video[0].duration
+            for turn in range(times):
+                source.seek(0)
+                for packet in source.demux(video=0):
+                    if packet.size:
+                        packet.pts, packet.dts, packet.stream = (
+                            packet.pts + turn * length,
+                            packet.dts + turn * length,
+                            stream,
+                        )
+                        target.mux(packet)
+
+    return made(root / f"{Path(path).stem}-{times}.mp4", make)

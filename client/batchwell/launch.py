@@ -112,7 +112,18 @@ class _LocalLoader(Loader):
 
 
 _SERVER_KEYS = ("workers", "memory", "queue", "sample_timeout")
-_STREAM_KEYS = ("ragged", "version", "deterministic", "on_error", "max_bad", "subset", "weights", "samples")
+_STREAM_KEYS = (
+    "ragged",
+    "version",
+    "deterministic",
+    "on_error",
+    "max_bad",
+    "subset",
+    "weights",
+    "samples",
+    "outputs",
+    "annotations",
+)
 
 
 def local(
@@ -125,9 +136,8 @@ def local(
 ) -> Loader:
     """A Loader over anything with `__len__` and `__getitem__`, served by a private child service.
 
-    `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options`
-    are Loader's arguments, the server keys workers, memory, queue and sample_timeout, and the stream keys
-    ragged, version, deterministic, on_error, max_bad, subset, weights and samples.
+    `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options` are
+    Loader's arguments, the server keys workers, memory, queue and sample_timeout, and the other stream keys.
     """
     if isinstance(dataset, str | os.PathLike):
         raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
@@ -141,8 +151,15 @@ def local(
         objects[name] = value
         return f"{parcel.MODULE}:{name}"
 
+    def tables(prefix: str, ops: Any) -> Any:
+        if not isinstance(ops, list | tuple):
+            return ops
+        return [{"op": "call", "call": send(f"{prefix}{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
+
     stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
-    stream["ops"] = [{"op": "call", "call": send(f"op{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
+    stream["ops"] = tables("op", ops)
+    if isinstance(outputs := stream.get("outputs"), Mapping):
+        stream["outputs"] = {name: tables(f"output{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
     if collate or collate_fn:
         stream["collate"] = send("collate", collate or collate_fn)
 

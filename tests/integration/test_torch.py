@@ -69,3 +69,10 @@ def test_the_rank_comes_from_torch_distributed(serve, tmp_path):
     ]
     first, second = (json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks)
     assert sorted(first + second) == list(range(103)) and len(first) == 52
+
+
+def test_the_autoencoder_example_learns_to_remove_noise():
+    script = Path(__file__).parents[2] / "examples" / "denoise.py"
+    lines = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    last = {line["metric"]: line["value"] for line in map(json.loads, lines)}
+    assert last["val_loss"] < last["val_input_loss"] / 2

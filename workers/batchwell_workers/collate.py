@@ -1,6 +1,6 @@
 """From samples to a batch's fields."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -20,11 +20,25 @@ class Collated(NamedTuple):
     fields: dict[str, Field]
 
 
+class Look(NamedTuple):
+    """What a field is, and what has to be undone before a person can look at it."""
+
+    kind: str = "image"
+    undo: tuple[Callable[[Array], Array], ...] = ()
+    is_bgr: bool = False
+
+
+class Legend(NamedTuple):
+    classes: list[str] | None = None
+    looks: Mapping[str, Look] = {}
+    annotated: str | None = None  # the field that keypoints and boxes lie on
+
+
 class Batch(NamedTuple):
     header: dict[str, Any]
     structure: Any
     fields: dict[str, Field]
-    classes: list[str] | None
+    legend: Legend
 
 
 class Row(NamedTuple):

@@ -8,15 +8,18 @@ from typing import Any
 from batchwell.errors import ConfigError
 from batchwell.frame import MAX_FRAME
 from batchwell_workers import failures
+from batchwell_workers.spec import StreamSpec
 from batchwell_workers.usercode import Library, UserFunction
 
 
 class Context:
     """One stream's view of a worker. It remembers the user code that was asked for."""
 
-    def __init__(self, library: Library, deterministic: bool = False) -> None:
+    def __init__(self, library: Library, spec: StreamSpec) -> None:
         self._library = library
-        self.deterministic = deterministic
+        self.deterministic, self.skips = spec.deterministic, spec.on_error == "skip"
+        self.annotations: Mapping[str, str] = spec.followers
+        self.annotated = "image"  # the field that they follow
         self.code: list[str] = []
         self.frame_limit = MAX_FRAME
 

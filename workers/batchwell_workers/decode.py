@@ -53,6 +53,18 @@ def decode_image(data: bytes, lines: jpeg.Lines | None = None) -> Array:
     return to_rgb(open_image(data))
 
 
+def decode_mask(data: bytes) -> Array:
+    """The stored numbers of a palette or grey image, as H×W. A mask in colours stays H×W×3."""
+    image = open_image(data)
+    if image.mode in ("1", "LA", "PA"):
+        return (
+            np.asarray(image.getchannel(0))
+            if image.mode != "1"
+            else (np.asarray(image).view(np.uint8) > 0).view(np.uint8)
+        )
+    return np.asarray(image) if len(image.getbands()) == 1 else to_rgb(image)
+
+
 def open_image(data: bytes) -> Image.Image:
     """The first frame, loaded and upright, in the file's own mode."""
     if not data:

@@ -8,15 +8,27 @@ from typing import Any
 import msgspec
 
 from batchwell_workers.index import IndexBuilder
+from batchwell_workers.ops.base import Op
 from batchwell_workers.order import ORDER_VERSION
 from batchwell_workers.params import chosen
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.steps import Steps
 
 # A trainer may override the first four; the rest enter in another form, or change no byte.
-_STREAM_KEYS_LEFT_OUT = ("batch_size", "shuffle", "seed", "last", "source", "ops", "collate", "max_bad", "weights")
+_STREAM_KEYS_LEFT_OUT = (
+    "batch_size",
+    "shuffle",
+    "seed",
+    "last",
+    "source",
+    "ops",
+    "collate",
+    "max_bad",
+    "weights",
+    "outputs",
+)
 # The index and the code's digest stand for what these lead to.
-_STEP_KEYS_LEFT_OUT = ("path", "root", "split", "call", "unpack", "options", "retry")
+_SOURCE_KEYS_LEFT_OUT = ("path", "root", "masks", "keypoints", "boxes", "split", "call", "unpack", "options", "retry")
 
 
 def fingerprint(
@@ -27,13 +39,17 @@ def fingerprint(
         "name": name,  # it keys the draws
         "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
         "steps": [
-            [kind, {key: _portable(value) for key, value in chosen(step).items() if key not in _STEP_KEYS_LEFT_OUT}]
+            [kind, {key: _portable(value) for key, value in chosen(step).items() if key not in _left_out(step)}]
             for kind, step in [(spec.kind, source), *steps.named]
         ],
         "code": code,
     }
     text = json.dumps(definition, sort_keys=True, default=str)
     return blake2b(text.encode() + index.digest.digest(), digest_size=12).hexdigest()
+
+
+def _left_out(step: msgspec.Struct) -> tuple[str, ...]:
+    return ("call",) if isinstance(step, Op) else _SOURCE_KEYS_LEFT_OUT
 
 
 def _portable(value: Any) -> Any:

@@ -9,7 +9,8 @@ import msgspec
 
 from batchwell.errors import ConfigError
 from batchwell_workers import failures, tree
-from batchwell_workers.collate import Batch
+from batchwell_workers.chain import Trail
+from batchwell_workers.collate import Batch, Legend
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
 from batchwell_workers.index import IndexBuilder
@@ -18,7 +19,7 @@ from batchwell_workers.params import parse
 from batchwell_workers.rng import SOURCE_STAGE, Key, name_key
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.status import NO_SAMPLE
-from batchwell_workers.steps import Steps, Trail
+from batchwell_workers.steps import Steps
 from batchwell_workers.stream import Watch
 from batchwell_workers.usercode import Library
 
@@ -34,7 +35,7 @@ class GeneratorParams(msgspec.Struct, frozen=True):
 
 class GeneratorStream:
     def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
-        self.name, self._spec, self._context = name, spec, Context(library)
+        self.name, self._spec, self._context = name, spec, Context(library, spec)
         self._params = parse(spec.source, GeneratorParams, f"streams.{name}.source", also=["type"])
         self._steps = Steps(name, spec, self._context)
         with failures.at(f"streams.{name}.source"):
@@ -77,7 +78,7 @@ class GeneratorStream:
         rows, ids = (list(itertools.islice(itertools.cycle(part), count)) for part in (rows, ids))
         header = {"type": "batch", "stream": self.name, "fingerprint": self._fingerprint, "run": pull.run, "ids": ids}
         header |= {"valid": [at < real for at in range(count)], "replaced": []}
-        return Batch(header, *self._steps.from_rows(rows, ids, first), None)
+        return Batch(header, *self._steps.from_rows(rows, ids, first), Legend())
 
     def _run(self, pull: Pull, key: Key) -> Iterator[Any]:
         made = self._function(key.draws(SOURCE_STAGE), pull.worker, pull.workers)

@@ -20,11 +20,13 @@ HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
 TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
 TAR_SUFFIXES = _suffixes("tar tgz")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
+VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
 TRAIN_NAMES = ("train", "training")
 HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
 
 _TYPES = {
     "images": IMAGE_SUFFIXES,
+    "frames": VIDEO_SUFFIXES,
     "arrays": ARRAY_SUFFIXES,
     "hdf5": HDF5_SUFFIXES,
     "table": TABLE_SUFFIXES,

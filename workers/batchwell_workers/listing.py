@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ MAX_NAMES = 1_000_000  # that a brace pattern may stand for
 _PIECE = 4096
 
 
-class Located(msgspec.Struct, frozen=True, kw_only=True):
+class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """The keys that say where a source's files are, and how they are reached."""
 
     path: str
@@ -38,7 +38,14 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
         parse_size("unpack", self.unpack)
 
     def folder(self, text: str) -> Folder:
-        return folder_at(text, self.options, parse_duration("retry", self.retry))
+        """All of a source's folders on one store share it, and what is expected of it."""
+        opened = vars(self).setdefault("opened", {})
+        scheme, _, path = text.partition("://")
+        if is_url(text) and scheme in opened:
+            folder: Folder = opened[scheme].beside(path)
+            return folder
+        opened[scheme] = folder = folder_at(text, self.options, parse_duration("retry", self.retry))
+        return folder
 
     def as_folder(self, context: Context) -> Folder:
         return self.folder(self.path if is_url(self.path) else str(context.path(self.path)))
@@ -143,10 +150,14 @@ def cover(index: IndexBuilder, items: Sequence[Item]) -> None:
     cover_bytes(index, covered, 512 // len(covered))
 
 
+class Opener(Protocol):
+    def folder(self, text: str) -> Folder: ...
+
+
 class Listed:
     """Many files of one folder, in the index: no worker holds an object for each."""
 
-    def __init__(self, index: Index, where: Located, key: str = "") -> None:
+    def __init__(self, index: Index, where: Opener, key: str = "") -> None:
         self.folder = where.folder(os.fsdecode(index.meta[f"{key}folder"]))
         self._names, self._sizes, self._modified = (
             index.texts(f"{key}names"),

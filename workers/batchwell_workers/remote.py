@@ -37,6 +37,7 @@ class _Store:
     def __init__(self, fs: Any, scheme: str, retry: float) -> None:
         self.fs, self.scheme, self.is_web = fs, scheme, scheme in ("http", "https")
         self._retry, self.has_answered = retry, False
+        self.expected: dict[tuple[Any, ...], Future[bytes]] = {}
 
     def ask(self, what: str, call: Callable[[], T]) -> T:
         """FileNotFoundError is left to the caller."""
@@ -95,11 +96,15 @@ def _stamp(info: Mapping[str, Any]) -> Stamp:
     return Stamp(info["size"], int.from_bytes(blake2b(version.encode(), digest_size=7).digest()))
 
 
+def _key(span: Span) -> tuple[Any, ...]:
+    return str(span.item.folder), *span.item[1:], *span[1:]
+
+
 class RemoteFolder(Folder):
     def __init__(self, store: _Store, path: str) -> None:
         self._store, self._path = store, path.rstrip("/")  # the path is without its scheme
         self.name = self._path.rpartition("/")[2]
-        self._expected: dict[Span, Future[bytes]] = {}
+        self._expected = store.expected
 
     @classmethod
     def connect(cls, url: str, options: Mapping[str, Any], retry: float) -> "RemoteFolder":
@@ -128,7 +133,12 @@ class RemoteFolder(Folder):
         up = self._path.rpartition("/")[0] or self._path
         return RemoteFolder(self._store, up if relative == ".." else f"{self._path}/{relative}")
 
+    def beside(self, path: str) -> "RemoteFolder":
+        return RemoteFolder(self._store, path)
+
     def _url(self, name: str) -> str:
+        if name.startswith("../"):
+            return self.at("..")._url(name[3:])
         return f"{self}/{quote(name, '/?&=%+:') if self._store.is_web else name}"
 
     def _ask(self, name: str, call: Callable[[], T]) -> Future[T]:
@@ -209,11 +219,15 @@ class RemoteFolder(Folder):
     def expect(self, spans: Iterable[Span]) -> None:
         for future in self._expected.values():
             future.cancel()
-        self._expected = {span: self._start(span) for span in dict.fromkeys(spans)}
+        self._expected.clear()
+        for span in spans:
+            folder = span.item.folder
+            if isinstance(folder, RemoteFolder) and (key := _key(span)) not in self._expected:
+                self._expected[key] = folder._start(span)
 
     def read(self, span: Span) -> bytes:
         try:
-            return _result(self._expected.pop(span) if span in self._expected else self._start(span))
+            return _result(self._expected.pop(_key(span)) if _key(span) in self._expected else self._start(span))
         except FileNotFoundError:
             raise files.changed(str(span.item), "has been removed") from None
 

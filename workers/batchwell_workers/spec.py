@@ -12,6 +12,9 @@ from batchwell_workers.params import Count
 
 MAX_BAD = 1_000_000  # their ids are kept in memory
 
+Annotation = Literal["mask", "keypoints", "boxes", "image"]
+USUAL_ANNOTATIONS: dict[str, Annotation] = {"mask": "mask", "keypoints": "keypoints", "boxes": "boxes"}
+
 _PERCENT = r"\s*(\d{1,3}(?:\.\d{1,12})?) ?%\s*"
 
 
@@ -31,6 +34,8 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     subset: str | None = None
     weights: str | None = None
     samples: Count | None = None
+    outputs: dict[str, list[Any]] = {}
+    annotations: dict[str, Annotation] | None = None
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)
@@ -60,6 +65,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     def children(self) -> list[str]:
         named = self.source.get("streams")
         return list(named) if self.kind == "mix" and isinstance(named, dict) else []
+
+    @property
+    def followers(self) -> dict[str, Annotation]:
+        return USUAL_ANNOTATIONS if self.annotations is None else self.annotations
 
     def share(self) -> tuple[Fraction, Fraction]:
         ends = re.fullmatch(f"(?:{_PERCENT})?:(?:{_PERCENT})?", ":" if self.subset is None else self.subset)

@@ -1,72 +1,79 @@
-"""What a stream does with the samples it is given: its ops, and then collation."""
+"""What a stream does with the samples it is given: its ops, its outputs, and then collation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import collate, failures, tree
-from batchwell_workers.collate import Collated
+from batchwell_workers.chain import Chain, Output, Trail
+from batchwell_workers.collate import Collated, Legend, Look
 from batchwell_workers.context import Context
 from batchwell_workers.jpeg import Lines
-from batchwell_workers.ops import make_op
+from batchwell_workers.ops.fields import Rename
+from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.ops.hull import HullMask
 from batchwell_workers.ops.pad import Pad
-from batchwell_workers.rng import COLLATE_STAGE, Draws, Key
+from batchwell_workers.rng import COLLATE_STAGE, Key
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.usercode import describe_failure
 
 
-class Trail:
-    """The stage that a sample has reached, for the message if it fails there."""
-
-    stage = "reading it"
-
-
-def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
-    """What is not random is keyed by its id alone, so that it is the same in every epoch whatever it does."""
-    return (key if random else Key(0, 0, 0, id)).draws(stage)
-
-
 class Steps:
-    def __init__(self, name: str, spec: StreamSpec, context: Context) -> None:
-        self._name, self._spec, self._where = name, spec, f"streams.{name}"
-        tables = [] if isinstance(spec.ops, str) else spec.ops
-        self.ops = [make_op(table, f"{self._where}.ops[{at}]") for at, table in enumerate(tables)]
-        self.named = [(table["op"], op) for table, op in zip(tables, self.ops, strict=True)]
-        self._stages = [f"ops[{at}] ({table['op']})" for at, table in enumerate(tables)]
-        for at, op in enumerate(self.ops):
-            with failures.at(f"{self._where}.ops[{at}]"):
-                op.open(context)
-        with failures.at(f"{self._where}.collate"):
+    def __init__(self, name: str, spec: StreamSpec, context: Context, looks: Mapping[str, Look] = {}) -> None:
+        self._name, self._spec, where = name, spec, f"streams.{name}"
+        self._chain = Chain([] if isinstance(spec.ops, str) else spec.ops, where)
+        self._outputs = [Output(output, tables, where) for output, tables in spec.outputs.items()]
+        self.named = [entry for chain in (self._chain, *self._outputs) for entry in chain.named]
+        moved = [op.field for _, op in self.named if isinstance(op, GeometricOp)]
+        self._annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
+        self._chain.open(context, {**{field: Look(kind) for field, kind in spec.followers.items()}, **looks})
+        self.looks = dict(self._chain.looks)
+        for output in self._outputs:
+            output.open(context, self._chain.looks)
+            self.looks |= {field: output.looks.get(own, Look()) for field, own in output.made_of().items()}
+        with failures.at(f"{where}.collate"):
             self._collate = context.function(spec.collate, {}, 1) if spec.collate else None
-            if self._collate and any(isinstance(op, Pad) and not op.length for op in self.ops):
+            if self._collate and any(isinstance(op, Pad) and not op.length for _, op in self.named):
                 raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
         self.ragged = set(spec.ragged)
+        self._named_by_ops = {op.mask for _, op in self.named if isinstance(op, HullMask)}
+        self._named_by_ops |= {new for _, op in self.named if isinstance(op, Rename) for new in op.fields.values()}
 
     def inherit(self, ragged: Collection[str]) -> None:
         """Fields that arrive ragged stay so, under the names that the ops give them."""
-        names = set(ragged)
-        for op in self.ops:
-            names = set(filter(None, map(op.renamed, names)))
-        self.ragged |= names
+        shared = self._chain.renamed(ragged)
+        self.ragged |= shared
+        for output in self._outputs:
+            self.ragged |= {field for field, own in output.made_of().items() if own in output.renamed(shared)}
+
+    def legend(self, classes: list[str] | None) -> Legend:
+        return Legend(classes, self.looks, self._annotated)
 
     @property
     def takes_columns(self) -> bool:
-        return not self._collate and all(op.batched for op in self.ops)
+        return not (self._collate or self._outputs) and all(op.batched for op in self._chain.ops)
 
     def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
-        for at, op in enumerate(self.ops):
-            with failures.at(f"{self._where}.ops[{at}]"):
-                columns = op.apply_batch(columns)
-        return self._checked(collate.adopt(columns, ids, self.ragged))
+        return self._checked(collate.adopt(self._chain.apply_batch(columns), ids, self.ragged))
 
     def lines(self, key: Key, id: int) -> Lines | None:
-        return self.ops[0].lines(draws_for(self.ops[0].random, key, id, 1)) if self.ops else None
+        return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
 
     def apply(self, sample: Any, key: Key, id: int, trail: Trail) -> Any:
-        for at, op in enumerate(self.ops):
-            trail.stage = self._stages[at]
-            sample = op(sample, draws_for(op.random, key, id, at + 1))
-        return sample
+        unseen = [name for name in self._spec.annotations or () if tree.find(sample, name) is None]
+        sample = self._chain.apply(sample, key, id, trail)
+        if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
+            trail.stage = "annotations"  # a slip here would leave the real field behind in silence
+            tree.path_to(sample, unseen[0])
+        if not self._outputs:
+            return sample
+        trail.stage = "outputs"
+        if not isinstance(sample, Mapping) or "image" not in sample:
+            raise ConfigError("they are made from the field `image`, which the sample lacks. Name it with `rename`.")
+        made = {output.name: output.make(sample, key, id, trail) for output in self._outputs}
+        if taken := [name for name in made if name in sample and name != "image" and name not in self._spec.followers]:
+            raise ConfigError(f"the sample has a field {taken[0]!r} already. Give the output another name.")
+        return made | {name: leaf for name, leaf in sample.items() if name != "image" and name not in made}
 
     def to_row(self, sample: Any, trail: Trail) -> Any:
         trail.stage = "serializing it"

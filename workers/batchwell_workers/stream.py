@@ -11,6 +11,7 @@ import numpy as np
 from batchwell.address import Address
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import failures, tree
+from batchwell_workers.chain import Trail, draws_for
 from batchwell_workers.collate import Batch
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
@@ -26,7 +27,7 @@ from batchwell_workers.sources import make_source, with_type
 from batchwell_workers.sources.base import UNREAD, ColumnSource
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.status import NO_SAMPLE, mark
-from batchwell_workers.steps import Steps, Trail, draws_for
+from batchwell_workers.steps import Steps
 from batchwell_workers.usercode import Library
 
 _REPLACEMENTS = 32  # tried for one bad sample
@@ -58,7 +59,7 @@ class Stream(ABC):
 
     def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
         self.name, self.spec, self.where = name, spec, f"streams.{name}"
-        self.context = Context(library, spec.deterministic)
+        self.context = Context(library, spec)
 
     @abstractmethod
     def scan(self, index: IndexBuilder) -> Plan: ...
@@ -92,12 +93,16 @@ class Stream(ABC):
         for child in self.children:
             child.context.frame_limit = watch.frame_limit
         if (columns := self.columns(ids)) is not None:
-            return Batch(header, *self.steps.from_columns(columns, header["ids"]), self.plan.survey.classes)
+            return Batch(
+                header, *self.steps.from_columns(columns, header["ids"]), self.steps.legend(self.plan.survey.classes)
+            )
         first = Key(series.seed, name_key(self.name), position.epoch, offsets.start % series.samples)
         keys = (Key(*first[:3], offset % series.samples) for offset in offsets)
         rows = self._rows(header, map(Pick, origins.tolist(), ids.tolist(), keys), self._given(origins, ids), watch)
         watch.begin(NO_SAMPLE)
-        return Batch(header, *self.steps.from_rows(rows, header["ids"], first), self.plan.survey.classes)
+        return Batch(
+            header, *self.steps.from_rows(rows, header["ids"], first), self.steps.legend(self.plan.survey.classes)
+        )
 
     def columns(self, ids: Ids) -> Any:
         """All the rows at once, where nothing has to be done row by row."""
@@ -187,7 +192,7 @@ class SourceStream(Stream):
 
     def _choose_ops(self, purpose: str, index: IndexBuilder) -> None:
         field = index.survey.uneven_image
-        if field and self.spec.kind != "images":
+        if field and self.spec.kind not in ("images", "frames"):
             index.note(
                 f"the images of {field!r} differ in size, and are brought to 224×224. A config can set other ops."
             )
@@ -227,7 +232,7 @@ class MixStream(Stream):
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
         self._mix = Mix([child.selection for child in self.children], list(params.streams.values()), params.samples)
-        self.steps = Steps(name, spec, self.context)
+        self.steps = Steps(name, spec, self.context, self.children[0].steps.looks)
         self.steps.inherit({name for child in self.children for name in child.steps.ragged})
 
     def scan(self, index: IndexBuilder) -> Plan:

@@ -17,7 +17,7 @@ from batchwell.errors import ConfigError, printable
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.mapped import File
 from batchwell_workers.params import parse_size, show_size
-from batchwell_workers.storage import Item, is_url
+from batchwell_workers.storage import Item, Span, is_url
 
 FORMAT_VERSION = 1  # of the trailer and of every kind of content
 DEFAULT_BUDGET = "64GiB"
@@ -48,9 +48,9 @@ def content_size(entry: File) -> int:
 class Unpacker:
     """Unpacks for one source, within its `unpack` budget."""
 
-    def __init__(self, index: IndexBuilder, budget: int | str) -> None:
+    def __init__(self, index: IndexBuilder, budget: int | str | None) -> None:
         self._index = index
-        self._budget = self._left = parse_size("unpack", budget)
+        self._budget = self._left = sys.maxsize if budget is None else parse_size("unpack", budget)
         self.folder = cache_folder() / f"unpacked-v{FORMAT_VERSION}"
 
     def unpacked(self, sources: Sequence[Item], part: str, size: int | None, blocks: Blocks, label: str = "") -> File:
@@ -79,6 +79,14 @@ class Unpacker:
         self.check_budget(content_size(file))
         self._left -= content_size(file)
         return file
+
+    def kept(self, source: Item, part: str, make: Callable[[], bytes]) -> bytes:
+        """Something small that is slow to make. Where it cannot be kept, it is made at every start."""
+        try:
+            entry = self.unpacked([source], part, None, lambda: [make()])
+        except NoRoom:
+            return make()
+        return Span(entry.item, 0, content_size(entry)).read()
 
     def check_budget(self, size: int) -> None:
         if size > self._left:

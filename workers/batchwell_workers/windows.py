@@ -28,8 +28,6 @@ class Windowed(Located, frozen=True, kw_only=True):
         super().__post_init__()
         if self.gaps[0] > self.gaps[1]:
             raise ConfigError(f"gap is {self.gap}; the smaller number comes first.")
-        if self.window is None and (self.stride, self.gap) != (1, 1):
-            raise ConfigError("stride and gap need a window.")
 
     @property
     def gaps(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span
 from batchwell_workers import snapshot
 from batchwell_workers.catalog import Catalog
-from batchwell_workers.collate import Batch
+from batchwell_workers.collate import Batch, Legend
 from batchwell_workers.encode import describe_fields, encode
 from batchwell_workers.generator import GeneratorStream
 from batchwell_workers.messages import Pull, frame_limit
@@ -71,9 +71,8 @@ def _batches(stream: Stream | GeneratorStream, served: ServedStream, id: int | N
         if not isinstance(stream, SourceStream):
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
         key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.survey.samples - 1))
-        yield Batch(
-            {"ids": [id]}, *stream.steps.from_rows([stream.row(Pick(0, id, key), UNREAD, watch)], [id], key), None
-        )
+        row = stream.row(Pick(0, id, key), UNREAD, watch)
+        yield Batch({"ids": [id]}, *stream.steps.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):
         pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", watch.frame_limit)
         yield from filter(None, (stream.pull(pull, watch) for _ in range(_BATCHES)))

@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from batchwell_workers.ops.affine import Affine
 from batchwell_workers.ops.base import Op
 from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
 from batchwell_workers.ops.crop import CenterCrop, RandomCrop
 from batchwell_workers.ops.fields import Rename, Select
 from batchwell_workers.ops.flip import Flip
+from batchwell_workers.ops.hull import HullMask
 from batchwell_workers.ops.numbers import Cast, ChannelsFirst, Normalize
 from batchwell_workers.ops.pad import Pad
 from batchwell_workers.ops.resize import RandomResizedCrop, Resize
+from batchwell_workers.ops.warp import Warp
 from batchwell_workers.params import choose, parse
 
 OPS: dict[str, type[Op]] = {
@@ -18,6 +22,12 @@ OPS: dict[str, type[Op]] = {
     "random_crop": RandomCrop,
     "random_resized_crop": RandomResizedCrop,
     "flip": Flip,
+    "affine": Affine,
+    "warp": Warp,
+    "color_jitter": ColorJitter,
+    "gray": Gray,
+    "bgr": Bgr,
+    "hull_mask": HullMask,
     "normalize": Normalize,
     "cast": Cast,
     "channels_first": ChannelsFirst,

@@ -1,7 +1,8 @@
 """What an op is. Its Struct fields are its config keys, and it runs without a stream."""
 
+import math
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ MAX_SIDE = 16_384
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Size = Side | Annotated[list[Side], msgspec.Meta(min_length=2, max_length=2)]  # with a tuple, msgspec 0.23 crashes
+Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)]
 
 
 class Op(msgspec.Struct, kw_only=True, dict=True):
@@ -51,7 +53,7 @@ def array_at(sample: Any, field: str) -> tuple[list[Any], Array]:
     path = tree.path_to(sample, field)
     leaf = tree.get(sample, path)
     if tree.is_value(leaf) or isinstance(leaf, dict | Values):
-        kind = "text" if isinstance(leaf, Values | str) else type(leaf).__name__
+        kind = "text" if isinstance(leaf, Values | str | list) else type(leaf).__name__
         raise ConfigError(f"field {field!r} is {kind}, not an array. Name the right one with `field`.")
     return path, tree.to_array(leaf, field)
 
@@ -78,39 +80,16 @@ class ArrayOp(Op, kw_only=True):
         return tree.put(columns, path, self.change(array_at(columns, self.field)[1]))
 
 
-class Move(Protocol):
-    """A geometric op's parameters, once drawn."""
-
-    def image(self, pixels: Array) -> Array:
-        """Move one H×W×C image."""
-
-    @property
-    def bottom(self) -> int:
-        """It looks at no line from this one down."""
-
-
-class GeometricOp(Op, kw_only=True):
-    """Draws a Move from the image's size alone, then applies it, so that one draw serves a whole window."""
-
-    field: str = "image"
-
-    def draw(self, draws: Draws, height: int, width: int) -> Move:
-        raise NotImplementedError
-
-    def lines(self, draws: Draws) -> Lines | None:
-        return (lambda height, width: self.draw(draws, height, width).bottom) if self.field == "image" else None
-
-    def __call__(self, sample: Any, draws: Draws) -> Any:
-        path, pixels = array_at(sample, self.field)
-        return tree.put(sample, path, each_image(pixels, self.draw(draws, *image_size(pixels, self.field)).image))
-
-
 def image_size(pixels: Array, field: str) -> tuple[int, int]:
     if pixels.ndim not in (2, 3, 4):
         raise ConfigError(f"field {field!r} has shape {pixels.shape}; an image is H×W, H×W×C or T×H×W×C.")
     check_channels_last(pixels.shape, field)
     if not pixels.size:
         raise ValueError(f"field {field!r} is an empty image, of shape {pixels.shape}")
+    return size_of(pixels)
+
+
+def size_of(pixels: Array) -> tuple[int, int]:
     height, width = pixels.shape[-3:-1] if pixels.ndim > 2 else pixels.shape
     return height, width
 
@@ -128,6 +107,15 @@ def each_image(pixels: Array, change: Callable[[Array], Array]) -> Array:
     if pixels.ndim == 2:
         return change(pixels[..., None])[..., 0]
     return change(pixels) if pixels.ndim == 3 else np.stack([change(image) for image in pixels])
+
+
+def ends(name: str, spread: Spread, centre: float, least: float = -math.inf) -> tuple[float, float]:
+    """A number is that much either side of `centre`, and a pair is the range itself."""
+    low, high = (spread[0], spread[1]) if isinstance(spread, list) else (centre - spread, centre + spread)
+    if not least <= low <= high:
+        floor = f", from {least:g} up" if least > -math.inf else ""
+        raise ConfigError(f"{name} is {spread}, which is the range [{low:g}, {high:g}]; it must rise{floor}.")
+    return low, high
 
 
 def both_sides(size: Size) -> tuple[int, int]:

@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from batchwell.frame import Array
-from batchwell_workers.ops.base import MAX_SIDE, GeometricOp, Size, both_sides
+from batchwell_workers.ops.base import MAX_SIDE, Size, both_sides
+from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.rng import Draws
 
 
@@ -34,6 +35,12 @@ class Box(NamedTuple):
         top, left = max(-self.top, 0), max(-self.left, 0)
         out[top : top + part.shape[0], left : left + part.shape[1]] = part
         return out
+
+    def mask(self, pixels: Array) -> Array:
+        return self.image(pixels)
+
+    def points(self, xy: Array) -> Array:
+        return np.subtract(xy, (self.left, self.top))
 
 
 class CenterCrop(GeometricOp, kw_only=True):

@@ -6,14 +6,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers.ops.base import GeometricOp
+from batchwell_workers.ops.geometry import GeometricOp, Move
 from batchwell_workers.params import Probability
 from batchwell_workers.rng import Draws
 
 
 class Mirror(NamedTuple):
     axis: int | None
+    side: int  # the image's, along that axis
 
     @property
     def bottom(self) -> int:
@@ -25,6 +27,12 @@ class Mirror(NamedTuple):
         if self.axis == 1 and pixels.dtype == np.uint8 and pixels.shape[2] == 3 and pixels.shape[1] % 8 == 0:
             return _mirror_rgb(pixels)
         return np.flip(pixels, self.axis)
+
+    def mask(self, pixels: Array) -> Array:
+        return self.image(pixels)
+
+    def points(self, xy: Array) -> Array:
+        return xy if self.axis is None else np.where([self.axis == 1, self.axis == 0], self.side - xy, xy)
 
 
 def _mirror_rgb(pixels: Array) -> Array:
@@ -48,10 +56,28 @@ def _channel_masks(size: int) -> tuple[Array, Array, Array]:
 class Flip(GeometricOp, kw_only=True):
     p: Probability = 0.5
     direction: Literal["horizontal", "vertical"] = "horizontal"
+    swap: list[tuple[int, int]] = []  # noqa: RUF012 (msgspec copies it)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = [at for pair in self.swap for at in pair]
+        if len(set(named)) < len(named) or min(named, default=0) < 0:
+            raise ConfigError(f"swap is {self.swap}; it lists pairs of keypoints by number from 0, each once.")
 
     @property
     def random(self) -> bool:
         return 0 < self.p < 1
 
     def draw(self, draws: Draws, height: int, width: int) -> Mirror:
-        return Mirror(int(self.direction == "horizontal") if draws.uniform() < self.p else None)
+        axis = int(self.direction == "horizontal")
+        return Mirror(axis if draws.uniform() < self.p else None, (height, width)[axis])
+
+    def follow_keypoints(self, points: Array, move: Move) -> Array:
+        points = super().follow_keypoints(points, move)
+        if self.swap and points.size:
+            pairs = np.array(self.swap)
+            if points.ndim < 2 or pairs.max() >= points.shape[-2]:
+                raise ConfigError(f"swap names keypoint {pairs.max()}, but the keypoints have shape {points.shape}.")
+            if isinstance(move, Mirror) and move.axis is not None:
+                points[..., pairs, :] = points[..., pairs[:, ::-1], :]
+        return points

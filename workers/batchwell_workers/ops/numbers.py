@@ -61,6 +61,12 @@ class Normalize(ArrayOp, kw_only=True):
         flat += shift
         return out
 
+    def undo(self, pixels: Array) -> Array:
+        """Channels-last values back on the scale they came from, which for bytes is [0, 1]."""
+        fits = self._scale.size in (1, pixels.shape[-1])
+        restored: Array = (pixels - self._shift) / self._scale if fits else pixels
+        return restored
+
     def _check_scale(self, rows: Array) -> None:
         """Floats are taken as they are, so pixels that were cast first would come out 255 times too large."""
         expects_unit = np.max(np.abs(self.mean or 0)) <= 1 and np.max(self.std or 1) <= 1

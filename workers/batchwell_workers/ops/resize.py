@@ -10,8 +10,9 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.decode import MAX_PIXELS
-from batchwell_workers.ops.base import GeometricOp, Size, both_sides
+from batchwell_workers.ops.base import Size, both_sides
 from batchwell_workers.ops.crop import Box
+from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.rng import Draws
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
@@ -38,7 +39,7 @@ def resample(pixels: Array, height: int, width: int) -> Array:
     if kind is None:
         raise ConfigError(
             f"an image of {pixels.dtype} cannot be resized, since blending such values is rarely meant. "
-            "If it is, cast it to float32 first."
+            "If it is, cast it to float32 first; if it is a mask, name it in the stream's `annotations`."
         )
     target = resizer.ImageData(width, height, kind)
     _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, _BILINEAR)
@@ -58,6 +59,14 @@ class Scale(NamedTuple):
 
     def image(self, pixels: Array) -> Array:
         return resample(self.box.inside(pixels), self.height, self.width)
+
+    def mask(self, pixels: Array) -> Array:
+        sides = ((self.box.height, self.height), (self.box.width, self.width))
+        rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides)  # under each pixel's centre
+        return self.box.inside(pixels).take(rows, 0).take(columns, 1)
+
+    def points(self, xy: Array) -> Array:
+        return np.multiply(self.box.points(xy), (self.width / self.box.width, self.height / self.box.height))
 
 
 class Resize(GeometricOp, kw_only=True):
@@ -84,6 +93,7 @@ class RandomResizedCrop(GeometricOp, kw_only=True):
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
             if low > high:
                 raise ConfigError(f"{name} is [{low}, {high}]; the smaller number comes first.")

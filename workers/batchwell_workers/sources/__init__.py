@@ -16,6 +16,7 @@ SOURCES = {
     "table": "TableSource",
     "tar": "TarSource",
     "tokens": "TokensSource",
+    "frames": "FramesSource",
     "dataset": "DatasetSource",
     "function": "FunctionSource",
 }

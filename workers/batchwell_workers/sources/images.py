@@ -1,5 +1,6 @@
 """A folder of images, labelled by the folders directly under it."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -11,7 +12,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell.frame import Array
-from batchwell_workers import files, layout, listing
+from batchwell_workers import files, layout, listing, sidecars
 from batchwell_workers.decode import decode_image, read_image
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.jpeg import Lines
@@ -25,6 +26,9 @@ _FILES_COVERED, _PIECES_COVERED = 128, 4
 
 
 class ImagesParams(listing.Located, frozen=True, kw_only=True):
+    masks: str | None = None
+    keypoints: str | None = None
+    boxes: str | None = None
     classes: list[str] | bool = True
 
     def __post_init__(self) -> None:
@@ -44,6 +48,13 @@ class _Folder:
         self.names: list[bytes] = []
         self.stamps = array("q")
 
+    def leave_out(self, names: set[str]) -> int:
+        """Returns how many are left."""
+        kept = [at for at, name in enumerate(self.names) if os.fsdecode(name) not in names]
+        self.names = [self.names[at] for at in kept]
+        self.stamps = array("q", (number for at in kept for number in self.stamps[2 * at : 2 * at + 2]))
+        return len(kept)
+
 
 class ImagesSource(Source[ImagesParams]):
     Params = ImagesParams
@@ -53,6 +64,12 @@ class ImagesSource(Source[ImagesParams]):
         if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
         folders = _list(root, index)
+        if self.params.masks:
+            masks = sidecars.claimed(
+                self.params, self.context, root, [os.fsdecode(n) for f in folders for n in f.names]
+            )
+            if not (folders := [folder for folder in folders if folder.leave_out(masks)]):
+                raise ConfigError(f"every image in {root} is a mask, by masks = {self.params.masks!r}.")
         classes = self._classes(root, folders, index)
         if classes is not None:
             folders = [folder for folder in folders if folder.top]
@@ -66,6 +83,8 @@ class ImagesSource(Source[ImagesParams]):
         index.survey.uneven_image = "image"
         listed = Listed(index.opened(), self.params)
         listing.cover_bytes(index, [listed[id] for id in files.spread(len(names), _FILES_COVERED)], _PIECES_COVERED)
+        if self.params.masks or self.params.keypoints or self.params.boxes:
+            sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)
 
     def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
@@ -91,7 +110,7 @@ class ImagesSource(Source[ImagesParams]):
                 f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
                 f"in {os.path.join(self.params.path, parts[0])}. If they are classes, list them in `classes`."
             )
-        classes = _class_list(root, index)
+        classes = class_list(root, index)
         if len(found) == 1 and not found <= set(classes):
             index.note(f"served without labels: its one folder, {found.pop()!r}, is no class of the training split.")
             return None
@@ -102,16 +121,18 @@ class ImagesSource(Source[ImagesParams]):
     def open(self, index: Index) -> None:
         self._files = Listed(index, self.params)
         self._labels = index.get("labels")
+        self._sidecars = sidecars.Sidecars(index, self.params)
+        self.ragged = self._sidecars.ragged
 
     def expect(self, ids: list[int]) -> None:
-        self._files.folder.expect(self._files[id].whole() for id in ids)
+        self._files.folder.expect(itertools.chain((self._files[id].whole() for id in ids), self._sidecars.spans(ids)))
 
     def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
         sample: dict[str, Any] = {"image": decode_image(read_image(self._files[id]), lines)}
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
         sample["path"] = self._files.name(id)
-        return sample
+        return sample | self._sidecars.read(id, sample["image"].shape[:2])
 
     def locate(self, id: int) -> str:
         return self._files.name(id)
@@ -145,7 +166,7 @@ def _list(root: Folder, index: IndexBuilder) -> list[_Folder]:
     return sorted(folders, key=lambda folder: (folder.top, folder.prefix.rstrip("/")))
 
 
-def _class_list(root: Folder, index: IndexBuilder) -> list[str]:
+def class_list(root: Folder, index: IndexBuilder) -> list[str]:
     """The class folders by name. Splits share one list: that of `train`, then what only the others have."""
     is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
     parts = [root.at("..").at(part) for part in layout.splits(root.at(".."))] if is_split else []

@@ -28,8 +28,8 @@ class RowParams(Windowed, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.key and not self.window:
-            raise ConfigError("key names the field that windows may not cross, and needs a window.")
+        if not self.window and (self.key, self.stride, self.gap) != (None, 1, 1):
+            raise ConfigError("key, stride and gap say how windows are made, and need a window.")
 
 
 P = TypeVar("P", bound=RowParams)

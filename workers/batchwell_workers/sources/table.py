@@ -148,7 +148,10 @@ class TableSource(RowSource[TableParams]):
                 cells = [decode.read_image(_existing(place[row])) for row in rows.tolist()]
             else:
                 cells = tree.get(columns, tree.path_to(columns, place)).rows
-            images = [decode.decode_image(cell or b"", lines if name == "image" else None) for cell in cells]
+            if self.context.annotations.get(name) == "mask":
+                images = [decode.decode_mask(cell or b"") for cell in cells]
+            else:
+                images = [decode.decode_image(cell or b"", lines if name == "image" else None) for cell in cells]
             columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
         return split_rows(self.folded(columns), 1)[0]
 

@@ -22,7 +22,7 @@ from batchwell_workers.shards.shard import Contents
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.stored import Fields
 from batchwell_workers.storage import Item, LocalFolder, Span
-from batchwell_workers.unpack import NoRoom, Unpacker, content_size
+from batchwell_workers.unpack import NoRoom, Unpacker
 
 _SLACK = 16 << 10  # of bytes between members that are still read together
 _PLAIN, _UNPACKED, _GZIP = range(3)
@@ -38,7 +38,7 @@ class TarSource(Source[TarParams]):
     def scan(self, index: IndexBuilder) -> int:
         items = listing.find(self.params, self.context, index, layout.TAR_SUFFIXES, remote=True)
         listing.cover(index, items)
-        unpacker, indexer = Unpacker(index, self.params.unpack), Unpacker(index, 1 << 50)
+        unpacker, indexer = Unpacker(index, self.params.unpack), Unpacker(index, None)
         found, ways, copies, size, reason = Grouping(), [], [], 0, None
         for at, item in enumerate(items):
             progress = partial(_report, index, items, at)
@@ -122,9 +122,8 @@ class TarSource(Source[TarParams]):
             _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
             extension = self._extensions[kind]
             try:
-                sample[field] = members.decode(
-                    extension, data[start - first :][:size], lines if field == "image" else None
-                )
+                own_lines, is_mask = lines if field == "image" else None, self.context.annotations.get(field) == "mask"
+                sample[field] = members.decode(extension, data[start - first :][:size], own_lines, is_mask)
             except Exception as error:
                 raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
         return sample
@@ -156,11 +155,5 @@ def _report(index: IndexBuilder, items: list[Item], at: int, done: int) -> None:
 
 
 def _contents(item: Item, indexer: Unpacker, progress: Callable[[int], None]) -> Contents:
-    def make() -> Contents:
-        return shard.list_contents(item, progress)
-
-    try:
-        entry = indexer.unpacked([item], "index", None, lambda: [msgspec.msgpack.encode(make())])
-    except NoRoom:
-        return make()
-    return msgspec.msgpack.decode(Span(entry.item, 0, content_size(entry)).read(), type=Contents)
+    kept = indexer.kept(item, "index", lambda: msgspec.msgpack.encode(shard.list_contents(item, progress)))
+    return msgspec.msgpack.decode(kept, type=Contents)

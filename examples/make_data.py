@@ -1,0 +1,78 @@
+"""Draws the small data set in examples/data, on which the configs and the docs' examples run."""
+
+import csv
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+SIDE = 64
+
+
+def draw(shape, x, y, radius, colors):
+    """A picture of one shape, and its mask."""
+    mask = Image.new("1", (SIDE, SIDE))
+    pen = ImageDraw.Draw(mask)
+    (pen.ellipse if shape == "circle" else pen.rectangle)([x - radius, y - radius, x + radius, y + radius], 1)
+    back, front = (Image.new("RGB", mask.size, tuple(color)) for color in colors)
+    return Image.composite(front, back, mask), mask
+
+
+def two_colors(rng):
+    return rng.integers(0, 90, 3), rng.integers(140, 256, 3)
+
+
+def draw_clips(root, count, frames, rng):
+    """Shapes that drift, with a mask beside each frame."""
+    for clip in range(count):
+        (folder := root / f"clip{clip}").mkdir(parents=True, exist_ok=True)
+        start, speed, radius, colors = (
+            rng.uniform(24, 40, 2),
+            rng.uniform(-2, 2, 2),
+            rng.uniform(7, 14),
+            two_colors(rng),
+        )
+        for at in range(frames):
+            image, mask = draw(("circle", "square")[clip % 2], *(start + at * speed), radius, colors)
+            image.save(folder / f"{at}.png", optimize=True)
+            mask.save(folder / f"{at}_mask.png", optimize=True)
+
+
+def draw_photos(root, rng):
+    rows = []
+    for split, count in (("train", 8), ("val", 2)):
+        for shape in ("circle", "square"):
+            (root / "photos" / split / shape).mkdir(parents=True, exist_ok=True)
+            for at in range(count):
+                rows.append((f"photos/{split}/{shape}/{at}.png", shape, round(rng.uniform(8, 20), 1)))
+                draw(shape, *rng.uniform(24, 40, 2), rows[-1][2], two_colors(rng))[0].save(root / rows[-1][0])
+    with open(root / "shapes.csv", "w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("file", "shape", "radius"), *rows])
+    return rows
+
+
+def write_shards(root, rows):
+    (root / "shards").mkdir(exist_ok=True)
+    for shard in range(2):
+        with tarfile.open(root / "shards" / f"{shard:03}.tar", "w") as archive:
+            for at, (name, shape, _) in enumerate(rows[shard::5]):
+                for kind, data in (("png", (root / name).read_bytes()), ("cls", b"%d" % (shape == "square"))):
+                    info = tarfile.TarInfo(f"{shard}-{at}.{kind}")
+                    info.size = len(data)
+                    archive.addfile(info, io.BytesIO(data))
+
+
+def main():
+    root, rng = Path(__file__).with_name("data"), np.random.default_rng(0)
+    write_shards(root, draw_photos(root, rng))
+    draw_clips(root / "clips", 4, 6, rng)
+    episode = np.repeat(np.arange(10, dtype=np.uint8), 20)
+    signal = np.sin(np.arange(200)[:, None] * [0.1, 0.3] + episode[:, None]).astype(np.float32)
+    np.savez(root / "signals.npz", signal=signal, episode=episode)
+    rng.integers(0, 50_000, 1025, np.uint16).tofile(root / "tokens.bin")
+
+
+if __name__ == "__main__":
+    main()

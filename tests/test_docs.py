@@ -1,0 +1,80 @@
+"""Every example in the README, the docs and config/ runs."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import batchwell
+from batchwell import Loader
+from batchwell_service.config import Server
+from batchwell_workers.ops import OPS
+from batchwell_workers.spec import StreamSpec
+from support.service import Served
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = [(page, text) for page in PAGES for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+    return [pytest.param(text, id=page.stem) for page, text in found]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """The README's own server."""
+    target = re.search(r"```sh\nbatchwell serve (\S+)\n```", PAGES[0].read_text())[1]
+    served = Served(tmp_path_factory.mktemp("service"), ROOT / target)
+    yield served
+    served.close()
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python(served, code):
+    command = [sys.executable, "-c", code.replace("8470", str(served.port))]
+    assert subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+
+
+def test_curl(served, tmp_path):
+    for line in re.findall(r"^curl .*", (ROOT / "docs" / "protocol.md").read_text(), re.M):
+        subprocess.run([*shlex.split(line.replace("8470", str(served.port))), "-sf"], cwd=tmp_path, check=True)
+    with np.load(tmp_path / "batch.npz") as batch:
+        assert batch["image"].shape == (8, 224, 224, 3) and (tmp_path / "batch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def assert_serves(config):
+    with batchwell.serve(config, workers=1) as service:
+        for name in re.findall(r"^\[streams\.(\w+)\]", config.read_text(), re.M):
+            with Loader(service.url, name) as loader:
+                assert list(loader)
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_toml(tmp_path, text):
+    for name in ("data", "sources.py"):
+        (tmp_path / name).symlink_to(ROOT / "examples" / name)
+    (tmp_path / "a.toml").write_text(text)
+    assert_serves(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "config").glob("*.toml")), ids=lambda path: path.name)
+def test_configs(config):
+    assert_serves(config)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_no_key_is_left_out(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or re.search(f"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.M | re.I), anchor
+    keys = {
+        "config.md": [*Server.__struct_fields__, *StreamSpec.__struct_fields__],
+        "ops.md": [key for name, op in OPS.items() for key in (name, *op.__struct_fields__)],
+    }
+    assert [key for key in keys.get(page.name, []) if f"`{key}`" not in page.read_text()] == []

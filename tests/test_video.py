@@ -1,0 +1,134 @@
+import os
+import sys
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from batchwell import ConfigError, Loader, SampleError, StreamChanged
+from batchwell_workers import video
+from support.inline import Inline, photo
+
+X264 = {"g": "12", "bf": "3", "sc_threshold": "0", "b_strategy": "0"}
+
+
+def write_video(path, codec="libx264", options=X264, count=50, muxer=None, times=None, rotation=None):
+    scene = photo(48, 64 + 2 * count)
+    with av.open(path, "w", options=muxer or {}) as container:
+        stream = container.add_stream(codec, 25, options=options)
+        stream.width, stream.height, stream.pix_fmt = 64, 48, "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for at in range(count):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, 2 * at : 2 * at + 64]), "rgb24")
+            frame.pts, frame.time_base = times[at] if times else at, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def in_sequence(path):
+    with av.open(path) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("b-frames.mp4", {}),
+        ("open-gop.mp4", {"options": X264 | {"x264-params": "open-gop=1"}}),
+        ("refresh.mp4", {"options": {"g": "10", "x264-params": "intra-refresh=1"}}),
+        ("fragmented.mp4", {"muxer": {"movflags": "frag_keyframe+empty_moov"}}),
+        ("trimmed.mp4", {"times": range(-5, 45)}),
+        ("uneven.mkv", {"times": [at + at // 7 * 9 for at in range(50)]}),
+        ("hevc.mov", {"codec": "libx265", "options": {"g": "12", "x265-params": "log-level=none"}}),
+        ("vp9.webm", {"codec": "libvpx-vp9", "options": {"g": "12", "deadline": "realtime"}}),
+        ("h264.avi", {}),
+        ("xvid.avi", {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}}),
+        ("broadcast.ts", {}),
+        ("mpeg2.mpg", {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}}),
+        ("raw.h264", {}),
+        ("still.mp4", {"count": 1}),
+    ],
+)
+def test_frames_out_of_order_equal_a_sequential_decode(tmp_path, name, keys):
+    expected = in_sequence(write_video(tmp_path / name, **keys))
+    window = min(3, len(expected))
+    stream = Inline(None, tmp_path / name, window=window, gap=[1, 4])
+    assert stream.samples == len(expected) - 4 * (window - 1)
+    batches = [stream.all(shuffle=True, batch_size=1, offset=at) for at in range(stream.samples)]
+    for batch in [*batches, stream.all(shuffle=True, epoch=1), stream.all()]:
+        assert (batch["image"] == expected[batch["frame"]]).all() and batch["clip"][0] == name
+
+
+def test_no_more_is_decoded_than_must_be(tmp_path, monkeypatch):
+    decoded, decode = [], video.Reader._decode
+    monkeypatch.setattr(video.Reader, "_decode", lambda self: (decoded.append(e[0]) or e for e in decode(self)))
+    stream = Inline("frames", write_video(tmp_path / "a.mp4", count=120), window=2)
+    stream.all(batch_size=1, offset=105)
+    assert min(decoded) == 96 and max(decoded) == 106 and len(decoded) < 11
+    decoded.clear()
+    stream.all(batch_size=60)
+    assert decoded == list(range(61))
+
+
+def test_a_phone_video_is_upright(tmp_path):
+    expected = in_sequence(write_video(tmp_path / "a.mp4", count=2, rotation=90))
+    assert (Inline("frames", tmp_path / "a.mp4", window=2).all()["image"][0] == np.rot90(expected, 1, (1, 2))).all()
+
+
+@pytest.mark.parametrize(("name", "muxer"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])
+@pytest.mark.parametrize("kept", [0, 0.7])
+def test_a_truncated_video_is_named_or_left_out(tmp_path, name, muxer, kept):
+    write_video(tmp_path / "whole.mp4", count=3)
+    os.truncate(path := write_video(tmp_path / name, muxer=muxer), int(path.stat().st_size * kept))
+    with pytest.raises(ConfigError, match=f"{name}: it is .*(damaged|truncated)"):
+        Inline("frames", tmp_path)
+    stream = Inline("frames", tmp_path, stream={"on_error": "skip"})
+    assert stream.samples == 3 and name in stream.notes
+
+
+@pytest.mark.parametrize(("number", "part"), [(24, 0), (24, 0.5), (28, 0.5)])
+def test_damage_inside_a_video_is_a_bad_sample_whatever_was_read_before(tmp_path, number, part):
+    expected = in_sequence(path := write_video(tmp_path / "a.mp4"))
+    with av.open(path) as container:
+        start, size = [
+            (pos, size) for _, pos, size in sorted((p.pts, p.pos, p.size) for p in container.demux() if p.size)
+        ][number]
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes(size - (sound := 5 + int(size * part))), start + sound)
+    with pytest.raises(SampleError, match=r"\(a.mp4\).*frame 27 cannot be decoded"):
+        Inline("frames", path).all(batch_size=1, offset=27)
+    stream = Inline("frames", path, stream={"on_error": "skip"})
+    whole, shuffled = stream.frame(), stream.frame(shuffle=True)
+    alone = [stream.frame(batch_size=1, offset=at).header["valid"][0] for at in reversed(range(50))][::-1]
+    assert whole.header["valid"] == alone and sum(shuffled.header["valid"]) == sum(alone) > 30
+    assert (whole.data["image"] == expected[whole.data["frame"]]).all()
+
+
+def test_a_video_is_indexed_once_and_a_change_is_an_error(tmp_path, monkeypatch):
+    first = Inline("frames", write_video(tmp_path / "a.avi"))
+    monkeypatch.setattr(video, "list_frames", None)
+    assert Inline("frames", tmp_path / "a.avi").encoded() == first.encoded()
+    os.truncate(tmp_path / "a.avi", 99)
+    with pytest.raises(StreamChanged, match="a.avi"):
+        first.all()
+
+
+def test_keypoints_for_a_video_and_a_folder_of_videos_as_the_target(serve, tmp_path):
+    (tmp_path / "videos").mkdir()
+    for name in "ab":
+        write_video(tmp_path / "videos" / f"{name}.mp4", count=4)
+        np.save(tmp_path / "videos" / f"{name}.npy", np.arange(4.0)[:, None, None] + np.zeros((3, 2)))
+    batch = Inline("frames", tmp_path / "videos", window=2, keypoints="{stem}.npy").all()
+    assert batch["keypoints"].shape == (6, 2, 3, 2) and (batch["keypoints"][..., 0, 0] == batch["frame"]).all()
+    with Loader(serve(tmp_path / "videos").url) as loader:
+        assert loader[0]["image"].shape == (8, 1, 224, 224, 3)
+
+
+def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
+    write_video(tmp_path / "a.mp4", count=1)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ConfigError, match=r'pip install "\.\[video\]"'):
+        Inline("frames", tmp_path)

@@ -1,0 +1,107 @@
+"""Ops on an image's colours."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers import tree
+from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
+from batchwell_workers.rng import Draws
+
+_LUMA = (19595, 38470, 7471)  # in 65536ths, as Pillow weighs red, green and blue
+_USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
+_TINY = np.float32(1e-12)
+
+
+def _with_channels(rows: Array, field: str, counts: tuple[int, ...]) -> Array:
+    check_channels_last(rows.shape[1:], field)
+    rows = rows[..., None] if rows.ndim == 3 else rows
+    if rows.ndim not in (4, 5) or rows.shape[-1] not in counts or rows.dtype.kind not in "uf":
+        raise ConfigError(f"field {field!r} is {rows.dtype} {rows.shape[1:]}; this op needs RGB, as H×W×3 or T×H×W×3.")
+    return rows
+
+
+class Gray(ArrayOp, kw_only=True):
+    channels: Literal[1, 3] = 1
+
+    def change(self, rows: Array) -> Array:
+        rows = _with_channels(rows, self.field, (1, 3))
+        if rows.shape[-1] == 1:
+            luma: Any = rows[..., 0]
+        elif rows.dtype.kind == "f":
+            luma = sum(rows[..., at] * np.float32(weight / 65536) for at, weight in enumerate(_LUMA))
+        else:
+            luma = sum((rows[..., at] * np.uint32(weight) for at, weight in enumerate(_LUMA)), np.uint32(0x8000)) >> 16
+        return np.stack([np.asarray(luma).astype(rows.dtype)] * self.channels, -1)
+
+
+class Bgr(ArrayOp, kw_only=True):
+    def change(self, rows: Array) -> Array:
+        rows = _with_channels(rows, self.field, (3,))
+        return np.stack([rows[..., at] for at in (2, 1, 0)], -1)
+
+
+class ColorJitter(Op, kw_only=True):
+    field: str = "image"
+    hue: Spread | None = None
+    saturation: Spread | None = None
+    value: Spread | None = None
+    brightness: Spread | None = None
+    contrast: Spread | None = None
+
+    def __post_init__(self) -> None:
+        centres = {"hue": 0, "saturation": 1, "value": 0, "brightness": 1, "contrast": 1}
+        given = {name: getattr(self, name) for name in centres if getattr(self, name) is not None} or _USUAL
+        least = {"hue": -0.5, "value": -1}
+        self._ranges = [
+            ends(name, given.get(name, 0.0), centre, least.get(name, 0)) for name, centre in centres.items()
+        ]
+
+    @property
+    def random(self) -> bool:
+        return any(low < high for low, high in self._ranges)
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        path, pixels = array_at(sample, self.field)
+        image_size(pixels, self.field)
+        _with_channels(pixels[None], self.field, (1, 3))
+        if pixels.dtype.kind == "f" and not -1e-3 <= pixels.min() <= pixels.max() <= 1.001:
+            raise ConfigError(f"field {self.field!r} has floats outside [0, 1]. Put color_jitter before normalize.")
+        full = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+        hue, saturation, value, brightness, contrast = (draws.uniform(*limits) for limits in self._ranges)
+        # About the whole window's mean, so that a colour becomes the same in all its frames.
+        offset = (1 - contrast) * brightness * float(pixels.mean()) if contrast != 1 else 0.0
+
+        def change(image: Array) -> Array:
+            planes = np.moveaxis(image, -1, 0).astype(np.float32, order="C")
+            if len(planes) == 3 and (hue, saturation, value) != (0, 1, 0):
+                _shift_hsv(planes, hue, saturation, value * full, full)
+            elif value:
+                planes += value * full
+            planes *= brightness * contrast
+            planes += offset + 0.5 * (full > 1)
+            return np.stack(list(np.clip(planes, 0, full, out=planes).astype(image.dtype)), -1)
+
+        return tree.put(sample, path, each_image(pixels, change))
+
+
+def _shift_hsv(planes: Array, hue: float, saturation: float, value: float, full: float) -> None:
+    """In place, on red, green and blue."""
+    red, green, blue = planes
+    high = np.maximum(np.maximum(red, green), blue)
+    chroma = high - np.minimum(np.minimum(red, green), blue)
+    # The hue, in sixths of a turn from red.
+    sixths = np.where(
+        high == red, green - blue, np.where(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    )
+    sixths /= chroma + _TINY
+    sixths += 6 * hue
+    depth = np.minimum(chroma * saturation / (high + _TINY), 1)
+    high = np.clip(high + value, 0, full)
+    depth *= high
+    for plane, peak in zip(planes, (0, 2, 4), strict=True):
+        away = sixths - peak
+        away -= 6 * np.rint(away / 6)
+        np.subtract(high, depth * np.clip(np.abs(away) - 1, 0, 1), out=plane)

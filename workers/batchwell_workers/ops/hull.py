@@ -1,0 +1,63 @@
+"""A mask from the convex hull of keypoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers import tree
+from batchwell_workers.ops.base import Op, array_at, image_size
+from batchwell_workers.rng import Draws
+
+_SLACK = 1e-3  # of a pixel, so that a centre on the outline is inside
+
+
+class HullMask(Op, kw_only=True):
+    """Keypoints are K×2, or N×K×2 for several hulls. In a window, they may have the frames before that."""
+
+    field: str = "image"
+    keypoints: str = "keypoints"
+    mask: str = "mask"
+
+    def __call__(self, sample: Any, draws: Draws) -> Any:
+        pixels, points = array_at(sample, self.field)[1], array_at(sample, self.keypoints)[1]
+        size = image_size(pixels, self.field)
+        if not isinstance(sample, Mapping):
+            raise ConfigError("the sample is a tuple, which a named mask cannot join. Give it names with `rename`.")
+        if points.ndim < 2 or points.shape[-1] < 2:
+            raise ConfigError(f"field {self.keypoints!r} has shape {points.shape}; keypoints are K×2.")
+        if pixels.ndim < 4:
+            mask = _hulls(points, *size)
+        elif points.ndim == 2 or len(points) == len(pixels):
+            mask = np.stack([_hulls(points if points.ndim == 2 else points[at], *size) for at in range(len(pixels))])
+        else:
+            raise ValueError(f"field {self.keypoints!r} has {len(points)} frames, and its window has {len(pixels)}")
+        return tree.put(sample, [self.mask], mask)
+
+
+def _hulls(points: Array, height: int, width: int) -> Array:
+    inside, rows, columns = np.zeros((height, width), np.bool_), np.arange(height), np.arange(width)
+    for group in points[..., :2].reshape(-1, points.shape[-2], 2).astype(np.float64) if points.size else []:
+        known = sorted((y, x) for x, y in group[np.isfinite(group).all(1)].tolist())
+        if known:
+            left, right = _side(known, rows), -_side(sorted((y, -x) for y, x in known), rows)
+            is_spanned = (rows >= known[0][0] - _SLACK) & (rows <= known[-1][0] + _SLACK)
+            inside |= is_spanned[:, None] & (columns >= left[:, None] - _SLACK) & (columns <= right[:, None] + _SLACK)
+    return inside.view(np.uint8)
+
+
+def _side(points: list[tuple[float, float]], rows: Array) -> Array:
+    """The hull's least x in each row, from points (y, x) in rising order: one half of a monotone chain."""
+    ys: list[float] = []
+    xs: list[float] = []
+    for y, x in points:
+        if ys and y == ys[-1]:
+            continue
+        while len(ys) > 1 and (xs[-1] - xs[-2]) * (y - ys[-2]) >= (x - xs[-2]) * (ys[-1] - ys[-2]):
+            del ys[-1], xs[-1]
+        ys.append(y)
+        xs.append(x)
+    side: Array = np.interp(rows, ys, xs)
+    return side

@@ -1,0 +1,104 @@
+"""Moves that look each pixel up somewhere else. The look-ups are worked out once, for all frames of a window."""
+
+import sys
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+
+Border = Literal["edge", "zero"]
+
+_EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)
+
+
+class Remap(ABC):
+    bottom = sys.maxsize
+
+    def __init__(self, height: int, width: int, border: Border) -> None:
+        self.height, self.width, self._border = height, width, border
+
+    @abstractmethod
+    def origins(self) -> tuple[Array, Array]:
+        """For each pixel, the x and y at which it is looked up, with (0, 0) the first pixel's centre."""
+
+    @abstractmethod
+    def points(self, xy: Array) -> Array: ...
+
+    @cached_property
+    def _places(self) -> tuple[Array, Array]:
+        """The origins in an image that has a border of one pixel, in 256ths of a pixel."""
+        x, y = self.origins()
+        return _fixed(x, self.width), _fixed(y, self.height)
+
+    @cached_property
+    def _corners(self) -> tuple[Array, Array, Array]:
+        """The first of the four pixels round each origin, and the weights of the right and the lower ones."""
+        x, y = self._places
+        first = ((y >> 8) * (self.width + 3) + (x >> 8)).astype(np.intp)
+        return first, (x & 255).view(np.uint32), (y & 255).view(np.uint32)
+
+    def _bordered(self, pixels: Array) -> Array:
+        """As a list of pixels. A second line below and to the right keeps every look-up inside."""
+        out = np.zeros((self.height + 3, self.width + 3, pixels.shape[2]), pixels.dtype)
+        out[1:-2, 1:-2] = pixels
+        if self._border == "edge":
+            out[0], out[-2] = out[1], out[-3]
+            out[:, 0], out[:, -2] = out[:, 1], out[:, -3]
+        return out.reshape(-1, pixels.shape[2])
+
+    def mask(self, pixels: Array) -> Array:
+        x, y = self._places
+        nearest = ((y + 128) >> 8) * (self.width + 3) + ((x + 128) >> 8)
+        moved: Array = self._bordered(pixels).take(nearest, 0)
+        return moved.reshape(pixels.shape)
+
+    def image(self, pixels: Array) -> Array:
+        if pixels.dtype == np.uint8 and pixels.shape[2] <= 4:
+            return self._bytes(pixels)
+        if pixels.dtype.kind not in "fu" or pixels.dtype in (np.uint32, np.uint64):
+            raise ConfigError(
+                f"an image of {pixels.dtype} cannot be blended. If it should be, cast it to float32 first; if it is a "
+                "mask, name it in the stream's `annotations`."
+            )
+        (first, right, below), source, line = self._corners, self._bordered(pixels), self.width + 3
+        right, below = (weight[:, None].astype(np.float32) / 256 for weight in (right, below))
+        top, low = (
+            source[at:].take(first, 0) * (1 - right) + source[at + 1 :].take(first, 0) * right for at in (0, line)
+        )
+        out: Array = top * (1 - below) + low * below
+        return (out if pixels.dtype.kind == "f" else np.rint(out)).astype(pixels.dtype).reshape(pixels.shape)
+
+    def _bytes(self, pixels: Array) -> Array:
+        """A pixel as one 32-bit word, of which two channels are blended at once: NumPy is slow on an axis of 3."""
+        (first, right, below), channels, line = self._corners, pixels.shape[2], self.width + 3
+        source = self._bordered(pixels)
+        words = np.ndarray(len(source) - 3, "<u4", source, strides=(channels,)).copy()
+        corners = [words[at:].take(first, mode="clip") for at in (0, 1, line, line + 1)]
+        left, above, out = 256 - right, 256 - below, np.zeros(len(first), np.uint32)
+        for shift in (0, 8)[:channels]:
+            a, b, c, d = ((corner >> shift) & _EVEN_BYTES for corner in corners)
+            out |= _blend(_blend(a, b, left, right), _blend(c, d, left, right), above, below) << shift
+        result = np.empty(pixels.shape, np.uint8)
+        for channel in range(channels):
+            result.reshape(-1, channels)[:, channel] = out >> (8 * channel)
+        return result
+
+
+def _fixed(places: Array, side: int) -> Array:
+    fixed: Array = ((np.clip(places, -1, side) + 1) * 256 + 0.5).astype(np.int32).reshape(-1)
+    return fixed
+
+
+def _blend(one: Array, other: Array, weight: Array, other_weight: Array) -> Array:
+    """It overwrites both."""
+    one *= weight
+    other *= other_weight
+    one += other
+    one += _HALVES
+    one >>= 8
+    one &= _EVEN_BYTES
+    return one

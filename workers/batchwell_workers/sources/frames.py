@@ -1,0 +1,208 @@
+"""Windows of consecutive frames, from folders of frames and from videos."""
+
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cache, partial
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError, printable
+from batchwell.frame import Array
+from batchwell_workers import decode, files, layout, listing, numbering, sidecars, video
+from batchwell_workers.index import Index, IndexBuilder, starts
+from batchwell_workers.jpeg import Lines
+from batchwell_workers.listing import Listed
+from batchwell_workers.order import Ids
+from batchwell_workers.rng import Draws
+from batchwell_workers.sources.base import Source
+from batchwell_workers.sources.images import class_list
+from batchwell_workers.storage import Item
+from batchwell_workers.unpack import Unpacker
+from batchwell_workers.windows import Windowed, Windows
+
+
+class FramesParams(Windowed, frozen=True, kw_only=True):
+    masks: str | None = None
+    keypoints: str | None = None
+    boxes: str | None = None
+    classes: bool = False
+    number: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_step: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+
+class _Clip(NamedTuple):
+    name: str
+    items: list[Item]  # its frames, or its one video
+    runs: list[int]
+    frames: Array | None = None  # of a video
+
+
+class FramesSource(Source[FramesParams]):
+    Params = FramesParams
+
+    def scan(self, index: IndexBuilder) -> int:
+        items = listing.find(self.params, self.context, index, layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES)
+        root = items[0].folder
+        masks = sidecars.claimed(self.params, self.context, root, [item.name for item in items])
+        images = [
+            item for item in items if layout.suffix(item.name) in layout.IMAGE_SUFFIXES and item.name not in masks
+        ]
+        videos = [item for item in items if layout.suffix(item.name) not in layout.IMAGE_SUFFIXES]
+        clips = [*self._of_images(images, index), *self._of_videos(videos, index)]
+        if not clips:
+            raise ConfigError(f"{root} holds no frames, and no video that can be read. {' '.join(index.survey.notes)}")
+        clips.sort(key=lambda clip: files.natural(clip.name))
+        items = [item for clip in clips for item in clip.items]
+        Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
+        listing.cover_bytes(index, [items[at] for at in files.spread(len(items), 128)], 4 if images else 16)
+        sidecars.scan(self.params, self.context, root, [item.name for item in items], index)
+        index.add_texts("clips", [printable(clip.name).encode() for clip in clips], cover=False)
+        index.add("first rows", starts(sum(clip.runs) for clip in clips))
+        index.add("first files", starts(len(clip.items) for clip in clips))
+        listed = [np.zeros(0, video.FRAME) if clip.frames is None else clip.frames for clip in clips]
+        index.add("first frames", starts(map(len, listed)))
+        index.add("frames", np.concatenate(listed).view(np.uint8), cover=False)
+        if self.params.classes:
+            _label(clips, index)
+        index.survey.uneven_image = "image"
+        runs = np.array([length for clip in clips for length in clip.runs])
+        numbers = np.repeat(np.arange(len(clips)), [len(clip.runs) for clip in clips])
+        return Windows.save(index, runs, numbers, self.params.reach, self.params.stride, "frames")
+
+    def _of_images(self, images: list[Item], index: IndexBuilder) -> Iterator[_Clip]:
+        folders: dict[str, dict[str, Item]] = {}
+        for item in images:
+            folder, _, name = item.name.rpartition("/")
+            folders.setdefault(folder, {})[name] = item
+        holes: list[str] = []
+        notes: list[str] = []
+        for folder, items in folders.items():
+            where = folder or images[0].folder.name
+            found = numbering.clips(
+                list(items), printable(where), self.params.number, self.params.max_step, notes.append
+            )
+            for clip in found:
+                name = where if len(found) == 1 else f"{folder}/{clip.pattern}".lstrip("/")
+                holes += [f"{where}/{clip.names[end - 1]}" for end in np.cumsum(clip.runs[:-1])]
+                yield _Clip(name if folder or len(found) > 1 else ".", [items[own] for own in clip.names], clip.runs)
+        if notes:
+            index.note(notes[0] + f" The same goes for {len(notes) - 1} more folders." * (len(notes) > 1))
+        if holes:
+            index.note(f"the numbering has {len(holes)} holes, which no window crosses: after {files.some(holes)}.")
+
+    def _of_videos(self, videos: list[Item], index: IndexBuilder) -> Iterator[_Clip]:
+        indexer, bad = Unpacker(index, None), []
+        for done, item in enumerate(videos):
+            report = partial(_report, index, done, len(videos))
+            try:
+                listed = indexer.kept(item, "frames", lambda: video.list_frames(item, report).tobytes())  # noqa: B023
+            except video.BadVideo as error:
+                if not self.context.skips:
+                    raise ConfigError(
+                        f'{item}: {error}. Copy it again, or set on_error = "skip" to leave it out.'
+                    ) from None
+                bad.append(f"{item.name} ({error})")
+                continue
+            frames = np.frombuffer(listed, video.FRAME)
+            if len(frames) > 1 and frames["time"][0] == frames["time"][1]:
+                index.note("some videos have no usable times, so each read starts at the first frame. MP4 is faster.")
+            yield _Clip(item.name, [item], [len(frames)], frames)
+        if bad:
+            index.note(f"left out {len(bad)} videos that cannot be read: {files.some(bad, 10)}.")
+
+    def open(self, index: Index) -> None:
+        self._files, self._names, self._labels = Listed(index, self.params), index.texts("clips"), index.get("labels")
+        self._rows, self._first_files, self._first_frames = (
+            index[f"first {what}"] for what in ("rows", "files", "frames")
+        )
+        self._frames, self._videos = index["frames"].view(video.FRAME), video.Videos()
+        self._windows, self._sidecars = Windows(index), sidecars.Sidecars(index, self.params)
+        self.random, self.ragged = self.params.gaps[0] != self.params.gaps[1], self._sidecars.ragged
+
+    def _place(self, id: int) -> tuple[int, int]:
+        """A window's clip, and its first frame's place in that."""
+        row = self._windows.first_rows(np.array([id]))[0]
+        clip = int(np.searchsorted(self._rows, row, "right")) - 1
+        return clip, int(row - self._rows[clip])
+
+    def _may_need(self, first: int) -> set[int]:
+        low, high = self.params.gaps
+        return {
+            first + at * gap for at in range(self.params.window or 1) for gap in range(low, min(high, low + 64) + 1)
+        }
+
+    def expect(self, ids: list[int]) -> None:
+        if len(self._frames):
+            self._videos.expect(
+                (clip, number) for clip, first in map(self._place, ids) for number in self._may_need(first)
+            )
+
+    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+        clip, first = self._place(id)
+        places, file = first + self.params.steps(draws), int(self._first_files[clip])
+        frames = self._frames[self._first_frames[clip] : self._first_frames[clip + 1]]
+        if len(frames):
+            images = self._videos.read(clip, self._files[file], frames, places.tolist(), self._may_need(first))
+            _check_sizes(images, [f"frame {place}" for place in places])
+            annotations = self._sidecars.read_video(file, places, len(frames), images[0].shape[:2])
+        else:
+            items, lines = [self._files[file + place] for place in places.tolist()], lines and cache(lines)
+            images = [_decoded(item, lines) for item in items]
+            _check_sizes(images, [item.name for item in items])
+            annotations = [self._sidecars.read(file + place, images[0].shape[:2]) for place in places.tolist()]
+        sample: dict[str, Any] = {"image": np.stack(images), "frame": places, "clip": self._names[clip].decode()}
+        if self._labels is not None:
+            sample["label"] = int(self._labels[clip])
+        return sample | sidecars.stacked(annotations)
+
+    def locate(self, id: int) -> str:
+        clip, first = self._place(id)
+        is_video = self._first_frames[clip] < self._first_frames[clip + 1]
+        return self._files.name(int(self._first_files[clip]) + (0 if is_video else first))
+
+    def labels(self, ids: Ids, field: str) -> Array:
+        clips = np.searchsorted(self._rows, self._windows.first_rows(ids), "right") - 1
+        if field == "clip":
+            return clips
+        if self._labels is None or field not in ("", "label"):
+            raise ConfigError('frames are balanced by `label`, which needs classes = true, or as "balanced:clip".')
+        return self._labels[clips]
+
+    def share(self, low: Fraction, high: Fraction) -> Ids | range:
+        return self._windows.share(low, high)
+
+
+def _report(index: IndexBuilder, done: int, count: int, share: float) -> None:
+    index.progress(f"indexing {count} videos", int((done + share) * 100), count * 100)
+
+
+def _label(clips: list[_Clip], index: IndexBuilder) -> None:
+    tops = [clip.items[0].name.rpartition("/")[0].partition("/")[0] for clip in clips]
+    if "" in tops:
+        raise ConfigError(f"classes is true, but {clips[tops.index('')].items[0]} is in no class's folder.")
+    classes = class_list(clips[0].items[0].folder, index)
+    if unknown := set(tops) - set(classes):
+        raise ConfigError(f"classes is true, but {min(unknown)!r} is no class of the training split.")
+    index.survey.classes = list(map(printable, classes))
+    numbers = {name: label for label, name in enumerate(classes)}
+    index.add("labels", np.array([numbers[top] for top in tops], np.int64))
+
+
+def _decoded(item: Item, lines: Lines | None) -> Array:
+    try:
+        return decode.decode_image(decode.read_image(item), lines)
+    except decode.BadImage as error:
+        raise decode.BadImage(f"{printable(item.name)}: {error}") from None
+
+
+def _check_sizes(images: list[Array], names: list[str]) -> None:
+    for image, name in zip(images, names, strict=True):
+        if image.shape != images[0].shape:
+            sizes = [
+                f"{printable(own)} is {one.shape[0]}×{one.shape[1]}"
+                for one, own in ((images[0], names[0]), (image, name))
+            ]
+            raise ValueError(f"the frames of a clip differ in size: {' but '.join(sizes)}")
