@@ -1,5 +1,6 @@
 """The frame: its prefix, header and body. It knows nothing of sockets or streams."""
 
+import ctypes
 import math
 import struct
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ ALIGNMENT = 64
 MAX_HEADER = 256 << 20
 MAX_FRAME = 64 << 30
 MAX_DIMENSIONS = 32
+_PIECE = 1 << 20
 
 # NumPy has no bfloat16, so its bits ride in a one-field record that no arithmetic accepts by accident.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
@@ -86,7 +88,7 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
         read_into(body.data)
     try:
         fields = {entry.name: _view(entry, body) for entry in entries}
-    except (ValueError, OverflowError) as error:  # an empty array with an absurd other side
+    except (ValueError, TypeError, OverflowError) as error:  # an empty array with an absurd other side
         raise ProtocolError(f"a frame holds an impossible shape: {error}") from None
     values = header.get("values", {})
     if not isinstance(values, dict) or not all(isinstance(column, list) for column in values.values()):
@@ -97,7 +99,7 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
 def _pieces(read_into: ReadInto, size: int) -> Iterator[bytearray]:
     """`size` bytes a little at a time, so that memory follows what arrives and not what was claimed."""
     while size:
-        piece = bytearray(min(size, 1 << 20))
+        piece = bytearray(min(size, _PIECE))
         read_into(memoryview(piece))
         size -= len(piece)
         yield piece
@@ -145,18 +147,20 @@ def _aligned_buffer(size: int) -> Array:
         raw = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:
         raise ProtocolError(f"a frame of {size} bytes does not fit in this machine's memory.") from None
-    skip = -raw.__array_interface__["data"][0] % ALIGNMENT
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
     return raw[skip : skip + size]
 
 
 def _view(entry: _Entry, body: Array) -> Array | list[Array]:
-    flat = body[entry.start : entry.end].view(entry.dtype)
+    size = entry.end - entry.start
+    flat = np.ndarray(size // entry.dtype.itemsize if entry.ragged else entry.shapes[0], entry.dtype, body, entry.start)
     # Someone who collects an epoch's labels must not keep every batch's images alive with them.
-    if flat.nbytes * 16 < body.nbytes:
-        flat = flat.copy()
+    flat = flat.copy() if size * 16 < body.nbytes else flat
+    if not entry.ragged:
+        return flat
     rows, at = [], 0
     for shape in entry.shapes:
         count = math.prod(shape)
         rows.append(flat[at : at + count].reshape(tuple(shape)))
         at += count
-    return rows if entry.ragged else rows[0]
+    return rows

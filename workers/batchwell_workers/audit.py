@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwell.address import Address
 from batchwell.errors import SampleError
-from batchwell_workers import tree
+from batchwell_workers import mapped, tree
 from batchwell_workers.columns import Column
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.stream import Pick, SourceStream, Watch
@@ -18,6 +18,7 @@ MAX_FORMS = 3  # of one field
 
 def audit(stream: SourceStream, address: Address, watch: Watch) -> bytes:
     """The address counts the stream's members in order, whatever their weights. Gives JSON."""
+    mapped.begin()
     series, position = address
     offsets = series.rows(position.offset)
     ids = stream.selection.ids_of(np.arange(offsets.start, offsets.stop))

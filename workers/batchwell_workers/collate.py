@@ -136,6 +136,9 @@ def _padded(name: str, leaves: list[Unpadded], ids: Sequence[int]) -> Field:
 def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
     """The fields of what is a batch already: a source's columns, or the result of a user's `collate`."""
 
+    if type(batch) is dict and not ragged and all(type(k) is str and isinstance(v, Field) for k, v in batch.items()):
+        return Collated({name: name for name in batch}, batch)  # the usual case, where a batch costs microseconds
+
     def is_leaf(name: str, node: Any) -> bool:
         return name in ragged or _is_words(node) or _is_numbers(node)
 

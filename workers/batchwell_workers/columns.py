@@ -1,7 +1,6 @@
 """A batch's fields before they are written. Each knows its size, and copies itself once, into the frame."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +10,15 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 
 
-class Column(ABC):
-    """Rows of one shape. `shape` counts the rows too."""
+class Column:
+    """Rows of one shape. `shape` counts the rows too. No ABC, whose isinstance is slow."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
-    @abstractmethod
     def write(self, out: Array) -> None:
         """Fill `out`, which has this dtype and shape."""
+        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:

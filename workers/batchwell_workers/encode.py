@@ -32,18 +32,18 @@ def encode(batch: Batch, format: str) -> Encoded:
 
 def _frame(batch: Batch) -> Encoded:
     arrays: list[dict[str, Any]] = []
-    placed: list[tuple[int, Column | Ragged]] = []
+    placed: list[tuple[int, int, Column | Ragged]] = []
     values, end = {}, 0
     for name, field in batch.fields.items():
         if isinstance(field, Values):
             values[name] = field.rows
             continue
-        offset = frame.align(end) if field.nbytes else 0
+        offset = frame.align(end) if (size := field.nbytes) else 0
         shape = {"shape": field.shape} if isinstance(field, Column) else {"shapes": [r.shape for r in field.rows]}
         arrays.append({"name": name, "dtype": frame.DTYPE_NAMES[field.dtype], **shape, "offset": offset})
-        if field.nbytes:
-            placed.append((offset, field))
-            end = offset + field.nbytes
+        if size:
+            placed.append((offset, size, field))
+            end = offset + size
     head = frame.pack_head({**batch.header, "arrays": arrays, "values": values, "structure": batch.structure}, end)
     if len(head) > frame.MAX_HEADER:
         raise RequestError(
@@ -55,11 +55,12 @@ def _frame(batch: Batch) -> Encoded:
     def write(out: Array) -> None:
         out[: len(head)] = np.frombuffer(head, np.uint8)
         body, written = out[len(head) :], 0
-        for offset, field in placed:
-            body[written:offset] = 0  # the space has held other batches
-            written = offset + field.nbytes
-            flat = body[offset:written].view(field.dtype)
-            field.write(flat.reshape(field.shape) if isinstance(field, Column) else flat)
+        for offset, size, field in placed:
+            if written < offset:
+                body[written:offset] = 0  # the space has held other batches
+            written = offset + size
+            shape = field.shape if isinstance(field, Column) else size // field.dtype.itemsize
+            field.write(np.ndarray(shape, field.dtype, body, offset))
 
     return Encoded(len(head) + end, write)
 

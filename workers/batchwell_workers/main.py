@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
-from batchwell_workers import lifeline, messages, snapshot
+from batchwell_workers import lifeline, mapped, messages, snapshot
 from batchwell_workers.audit import audit
 from batchwell_workers.catalog import Catalog
 from batchwell_workers.encode import Encoded, describe_fields, encode
@@ -129,6 +129,7 @@ class Worker:
         if offset is None:
             return None
         encoded.write(self._arena[offset : offset + encoded.size])
+        mapped.vouch()
         return Built(encoded.size, self._bad)
 
     def _pull(self, pull: Pull) -> Built | Finished:

@@ -1,11 +1,9 @@
 """Arrays that lie in files as they would in memory, read through a bounded set of mappings."""
 
-import math
 import mmap
 import os
 import resource
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -47,11 +45,25 @@ class File(msgspec.Struct, frozen=True, array_like=True):
         if stamp != self.stamp:
             raise files.changed(self.path)
 
-    @contextmanager
-    def mapped(self) -> Iterator[mmap.mmap]:
-        self.check()  # first, because reading past a truncated file's end is a SIGBUS
-        yield _mapping(self)
-        self.check()
+    def mapped(self) -> mmap.mmap:
+        """What is read from it counts only once `vouch` has passed."""
+        if self not in _read:
+            self.check()  # first, because reading past a truncated file's end is a SIGBUS
+            _read.add(self)
+        return _mapping(self)
+
+
+_read: set[File] = set()
+
+
+def begin() -> None:
+    _read.clear()
+
+
+def vouch() -> None:
+    """Raise if a file that has been read since `begin` has changed."""
+    for file in _read:
+        file.check()
 
 
 @lru_cache(maxsize=_OPEN_FILES)
@@ -76,18 +88,15 @@ class Extent(msgspec.Struct, array_like=True, tag=True):
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         if not out.size:
             return
-        with self.file.mapped() as memory:
-            if self.stride:
-                steps = (self.stride * stored.itemsize, stored.itemsize)
-                out[...] = np.ndarray((self.rows, out.shape[1]), stored, memory, self.offset, steps)[ids]
-                return
-            if self.fortran or stored != out.dtype:
-                shape = (self.rows, *out.shape[1:])
-                out[...] = np.ndarray(shape, stored, memory, self.offset, order="F" if self.fortran else "C")[ids]
-                return
-            # As bytes, since np.take would first copy the whole of an array that is not aligned.
-            width = math.prod(out.shape[1:]) * stored.itemsize
-            rows = np.ndarray((self.rows, width), np.uint8, memory, self.offset)
+        memory = self.file.mapped()
+        if self.stride:
+            steps = (self.stride * stored.itemsize, stored.itemsize)
+            out[...] = np.ndarray((self.rows, out.shape[1]), stored, memory, self.offset, steps)[ids]
+        elif self.fortran or stored != out.dtype:
+            shape = (self.rows, *out.shape[1:])
+            out[...] = np.ndarray(shape, stored, memory, self.offset, order="F" if self.fortran else "C")[ids]
+        else:  # as bytes, since np.take would first copy the whole of an array that is not aligned
+            rows = np.ndarray((self.rows, out.nbytes // len(out)), np.uint8, memory, self.offset)
             rows.take(ids, 0, out.reshape(len(out), -1).view(np.uint8), "clip")  # "raise" would buffer
 
 

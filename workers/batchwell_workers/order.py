@@ -14,7 +14,8 @@ Ids = NDArray[np.int64]
 Words = NDArray[np.uint64]
 
 _SMALL = 4096  # part of the order: up to here an epoch is sorted by hash, above it enciphered
-_BLOCK = 4096  # not part of it: offsets computed at a time, to spread NumPy's cost per call
+_TABLED = 4096  # not part of it: up to this side, a round is looked up rather than computed
+_BLOCK = 4096  # nor is this: offsets computed at a time, to spread NumPy's cost per call
 
 
 def ids_at(samples: int, seed: int, shuffle: bool, epoch: int, offsets: range) -> Ids:
@@ -25,8 +26,10 @@ def ids_at(samples: int, seed: int, shuffle: bool, epoch: int, offsets: range) -
     if not shuffle:
         return np.arange(offsets.start, offsets.stop, dtype=np.int64)
     first, last = offsets.start // _BLOCK, (offsets.stop - 1) // _BLOCK
-    blocks = np.concatenate([_block(samples, seed, epoch, block) for block in range(first, last + 1)])
-    return blocks[offsets.start - first * _BLOCK : offsets.stop - first * _BLOCK]
+    blocks = [_block(samples, seed, epoch, block) for block in range(first, last + 1)]
+    return (blocks[0] if first == last else np.concatenate(blocks))[
+        offsets.start - first * _BLOCK : offsets.stop - first * _BLOCK
+    ]
 
 
 @lru_cache(maxsize=64)
@@ -49,13 +52,23 @@ def permute(samples: int, seed: int, epoch: int, offsets: Ids) -> Ids:
 
 def _encipher(values: Words, samples: int, keys: Words) -> Words:
     """Eight Feistel rounds over the smallest square that holds `samples`."""
-    side, half = np.uint64(math.isqrt(samples - 1) + 1), np.uint64(32)
+    side = np.uint64(math.isqrt(samples - 1) + 1)
     left, right = np.divmod(values, side)
-    for key in keys:
-        total = left + ((mix(right + key) >> half) * side >> half)
-        left, right = right, np.minimum(total, total - side)  # modulo `side`: too small a total wraps high
+    tables = _round_tables(int(side), keys.tobytes()) if side <= _TABLED else None
+    for at, key in enumerate(keys):
+        left += _scramble(right + key, side) if tables is None else tables[at].take(right.view(np.int64))
+        left, right = right, np.minimum(left, left - side)  # modulo `side`: too small a total wraps high
     joined: Words = left * side + right
     return joined
+
+
+def _scramble(values: Words, side: np.uint64) -> Words:
+    return (mix(values) >> np.uint64(32)) * side >> np.uint64(32)
+
+
+@lru_cache(maxsize=8)
+def _round_tables(side: int, keys: bytes) -> Words:
+    return _scramble(np.arange(side, dtype=np.uint64) + np.frombuffer(keys, np.uint64)[:, None], np.uint64(side))
 
 
 def mix(values: Words) -> Words:

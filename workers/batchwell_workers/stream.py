@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell.address import Address
 from batchwell.errors import ConfigError, Error, SampleError
-from batchwell_workers import failures, tree
+from batchwell_workers import failures, mapped, tree
 from batchwell_workers.chain import Trail, draws_for
 from batchwell_workers.collate import Batch
 from batchwell_workers.context import Context
@@ -72,6 +72,7 @@ class Stream(ABC):
         """Each offset's child and id."""
 
     def build(self, address: Address, watch: Watch) -> Batch:
+        mapped.begin()
         series, position = address
         offsets = series.rows(position.offset)
         origins, ids = self.picks(series.seed, series.shuffle, position.epoch, offsets)

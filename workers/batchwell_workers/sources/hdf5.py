@@ -50,10 +50,10 @@ class _Pieces(msgspec.Struct, array_like=True, tag=True):
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         width = math.prod(out.shape[1:])
         count, places = self.rows * width + 1, (ids[:, None] * width + np.arange(width)).reshape(-1)
-        with self.file.mapped() as memory:
-            edges = np.ndarray(count, "<i8", memory, content_size(self.file) - count * 8)
-            ends = zip(edges[places].tolist(), edges[places + 1].tolist(), strict=True)
-            out.reshape(-1)[:] = [memory[start:end] for start, end in ends]
+        memory = self.file.mapped()
+        edges = np.ndarray(count, "<i8", memory, content_size(self.file) - count * 8)
+        ends = zip(edges[places].tolist(), edges[places + 1].tolist(), strict=True)
+        out.reshape(-1)[:] = [memory[start:end] for start, end in ends]
 
 
 class _Chunked(msgspec.Struct, array_like=True, tag=True):

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers import decode, files, layout, listing, tree
+from batchwell_workers.columns import Whole
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.jpeg import Lines
 from batchwell_workers.listing import Listed
@@ -126,7 +127,7 @@ class TableSource(RowSource[TableParams]):
                 self.context.check_size(size := size + int(found[str(at)][:, 1].sum()))
                 column[places] = np.fromiter(slots.pieces(found[str(at)], heap), object, len(found))
         return tree.nest(
-            (path, slots.to_field(self._slots[at], varying[at].tolist()) if at in varying else records[str(at)])
+            (path, slots.to_field(self._slots[at], varying[at].tolist()) if at in varying else Whole(records[str(at)]))
             for path, at in fields
         )
 

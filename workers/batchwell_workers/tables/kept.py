@@ -1,9 +1,7 @@
 """Where a table's rows are gathered from: what was unpacked, or beyond the budget Parquet's own row groups."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -83,17 +81,17 @@ def _leave_packed(items: Sequence[Item], unpacking: Any, reason: NoRoom, index: 
 class Unpacked:
     def __init__(self, index: Index, layout: Layout) -> None:
         self._record, self._layout = record_of(layout.slots), layout
-        self._mapped: Callable[[], AbstractContextManager[Any]]
+        self._mapped: Callable[[], Any]
         if "table" in index:
-            self._mapped = lambda: contextlib.nullcontext(index["table"].data)
+            self._mapped = lambda: index["table"].data
         else:
             self._mapped = msgspec.msgpack.decode(index.meta["entry"], type=File).mapped
         self._shape = (sum(layout.lengths), self._record.itemsize)
 
     def pieces(self, rows: Ids) -> Pieces:
-        with self._mapped() as memory:
-            records = np.ndarray(self._shape, np.uint8, memory, self._layout.heap).take(rows, 0)
-            yield slice(None), np.ndarray(len(rows), self._record, records), memory
+        memory = self._mapped()
+        records = np.ndarray(self._shape, np.uint8, memory, self._layout.heap).take(rows, 0)
+        yield slice(None), np.ndarray(len(rows), self._record, records), memory
 
 
 class RowGroups:
