@@ -68,22 +68,27 @@ def stream_path(stream: str, route: str = "") -> str:
 
 
 class _WaitAllSocket(socket.socket):
+    def makefile(self, *args: Any, **kwargs: Any) -> Any:
+        return io.BufferedReader(_WaitAllReader(self), _READ_BUFFER)
+
+
+class _WaitAllReader(io.RawIOBase):
     """Takes a large body in one system call.
 
     Every call gives up the GIL, and beside a busy training loop it takes 5 ms to get it back.
     """
 
-    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
-        # Only a read that asks for bytes known to be coming is larger than the reader's own buffer.
-        if len(buffer) > _READ_BUFFER:
-            flags |= socket.MSG_WAITALL
-        try:
-            return super().recv_into(buffer, nbytes, flags)
+    def __init__(self, connection: socket.socket) -> None:
+        self._receive = connection.recv_into
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:  # only a read that asks for bytes known to be coming is larger than the reader's own buffer
+            return self._receive(buffer, 0, socket.MSG_WAITALL if len(buffer) > _READ_BUFFER else 0)
         except BlockingIOError:
             raise TimeoutError("timed out") from None
-
-    def makefile(self, *args: Any, **kwargs: Any) -> Any:
-        return io.BufferedReader(super().makefile("rb", buffering=0), _READ_BUFFER)
 
 
 class Connection:

@@ -106,9 +106,12 @@ def _pieces(read_into: ReadInto, size: int) -> Iterator[bytearray]:
 
 
 def _read_header(read_into: ReadInto, size: int, padded: int) -> dict[str, Any]:
-    packed = memoryview(b"".join(_pieces(read_into, padded)))[:size]
+    if padded <= _PIECE:
+        read_into(packed := memoryview(bytearray(padded)))
+    else:
+        packed = memoryview(b"".join(_pieces(read_into, padded)))
     try:
-        header = msgpack.unpackb(packed, strict_map_key=False)  # a sample's dict may have integer keys
+        header = msgpack.unpackb(packed[:size], strict_map_key=False)  # a sample's dict may have integer keys
     except (ValueError, TypeError, OverflowError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a frame's header is not msgpack: {error!r:.200}") from None
     if not isinstance(header, dict) or not isinstance(header.get("type"), str):
@@ -121,10 +124,12 @@ def _entries(header: dict[str, Any], body_size: int) -> list[_Entry]:
         entries = [_entry(item) for item in header.get("arrays", [])]
     except (KeyError, TypeError, ValueError) as error:
         raise ProtocolError(f"a frame's `arrays` is malformed: {error!r:.200}") from None
-    end = max((entry.end for entry in entries), default=0)
+    end = total = 0
+    for entry in entries:
+        end, total = max(end, entry.end), total + entry.end - entry.start
     if not end <= body_size <= align(end):
         raise ProtocolError(f"a frame's arrays take {end} bytes, but its body claims {body_size}.")
-    if sum(entry.end - entry.start for entry in entries) > body_size:
+    if total > body_size:
         raise ProtocolError("a frame's arrays overlap.")
     return entries
 
@@ -136,7 +141,7 @@ def _entry(item: dict[str, Any]) -> _Entry:
         raise ValueError(f"name {name!r} at offset {start!r}")
     count = 0
     for shape in shapes:
-        if len(shape) > MAX_DIMENSIONS or not all(type(side) is int and side >= 0 for side in shape):
+        if len(shape) > MAX_DIMENSIONS or not set(map(type, shape)) <= {int} or min(shape, default=0) < 0:
             raise ValueError(f"shape {shape!r}")
         count += math.prod(shape)
     return _Entry(name, dtype, shapes, ragged, start, start + count * dtype.itemsize)

@@ -1,6 +1,7 @@
 """Loader and AsyncLoader: one cursor and one prefetcher, waited on in two ways."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
@@ -230,11 +231,13 @@ class Loader(_BaseLoader):
 
 
 def _block(prefetcher: Prefetcher) -> None:
-    if arrival := prefetcher.arrival():
-        try:
-            arrival.result()
-        finally:
-            arrival.cancel()  # after Ctrl-C, nobody is waiting any more
+    arrival = threading.Lock()
+    arrival.acquire()
+    try:
+        if prefetcher.call_on_arrival(arrival.release):
+            arrival.acquire()
+    finally:
+        prefetcher.forget()  # after Ctrl-C, nobody is waiting any more
 
 
 class AsyncLoader(_BaseLoader):
@@ -280,5 +283,14 @@ class AsyncLoader(_BaseLoader):
 
 
 async def _suspend(prefetcher: Prefetcher) -> None:
-    if arrival := prefetcher.arrival():
-        await asyncio.wrap_future(arrival)
+    loop, arrival = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(arrival.set)
+
+    try:
+        if prefetcher.call_on_arrival(wake):
+            await arrival.wait()
+    finally:
+        prefetcher.forget()

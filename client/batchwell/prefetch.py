@@ -1,11 +1,10 @@
 """A thread that keeps a few batches ready, across epoch ends, cuts and restarts of the service."""
 
-import contextlib
 import os
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable
 
 from batchwell.address import Position
 from batchwell.batch import Batch
@@ -21,17 +20,18 @@ class _End(Exception):
 
 
 class Prefetcher:
-    """The consumer waits on `arrival()` and then calls `take()`, so a wait that is cancelled loses nothing."""
+    """The consumer waits for a batch's arrival and then calls `take`, so a wait that is cancelled loses nothing."""
 
     def __init__(self, remote: Remote, course: Course, start: Position, depth: int) -> None:
         self._remote, self._course, self._depth = remote, course, depth
         self._taking: Position | None = start
         self._pid = os.getpid()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # the collector may stop a dropped loader from the reading thread
+        self._changed = threading.Condition(self._lock)
         self._stop = threading.Event()
         self._batches: deque[Batch] = deque()
         self._error: BaseException | None = None
-        self._arrival: Future[None] | None = None
+        self._wake: Callable[[], None] | None = None
         self._waiting_since = 0.0
         self._connection: Connection | None = None
         self._thread = threading.Thread(target=self._run, name="batchwell-prefetch", daemon=True)
@@ -40,21 +40,25 @@ class Prefetcher:
     def is_at(self, position: Position) -> bool:
         return self._taking == position and self._pid == os.getpid() and not self._stop.is_set()
 
-    def arrival(self) -> Future[None] | None:
-        """None if `take` can be called now, else a future that says when."""
-        with self._changed:
+    def call_on_arrival(self, wake: Callable[[], None]) -> bool:
+        """False if `take` can be called now. Otherwise `wake` says when, from another thread, unless `forget`."""
+        with self._lock:
             if self._batches or self._error:
-                return None
-            self._arrival, self._waiting_since = Future(), time.monotonic()
-            self._changed.notify()
-            return self._arrival
+                return False
+            self._wake, self._waiting_since = wake, time.monotonic()
+            if not self._depth:
+                self._changed.notify()
+            return True
+
+    def forget(self) -> None:
+        self._wake = None
 
     @property
     def has_ended(self) -> bool:
         return not self._batches and isinstance(self._error, _End)
 
     def take(self) -> Batch:
-        with self._changed:
+        with self._lock:
             if not self._batches:
                 assert self._error is not None
                 self._stop.set()
@@ -68,7 +72,7 @@ class Prefetcher:
     def stop(self) -> None:
         if self._pid != os.getpid():
             return  # a forked child shares the parent's socket, and must leave it alone
-        with self._changed:
+        with self._lock:
             self._stop.set()
             self._batches.clear()
             self._changed.notify()
@@ -94,7 +98,7 @@ class Prefetcher:
             self._deliver(error)
 
     def _read(self, connection: Connection, patience: Patience) -> None:
-        with self._changed:
+        with self._lock:
             self._connection = connection
         course, description = self._course, self._course.description
         query = course.query() | {"fingerprint": description.fingerprint}
@@ -112,22 +116,20 @@ class Prefetcher:
                 self._deliver(course.accept(frame))
 
     def _waited_since(self) -> float | None:
-        arrival = self._arrival
-        return None if arrival is None or arrival.done() else self._waiting_since
+        return self._waiting_since if self._wake else None
 
     def _wait_for_room(self) -> bool:
-        with self._changed:
-            while not (self._stop.is_set() or len(self._batches) < self._depth or self._waited_since()):
+        with self._lock:
+            while not (len(self._batches) < self._depth or self._wake or self._stop.is_set()):
                 self._changed.wait()
             return not self._stop.is_set()
 
     def _deliver(self, item: Batch | BaseException) -> None:
-        with self._changed:
+        with self._lock:
             if isinstance(item, BaseException):
                 self._error = self._error or item
             elif not self._stop.is_set():
                 self._batches.append(item)
-            arrival, self._arrival = self._arrival, None
-        if arrival:
-            with contextlib.suppress(InvalidStateError):  # the consumer's wait was cancelled
-                arrival.set_result(None)
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()

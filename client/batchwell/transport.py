@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from batchwell.endpoint import Connection, stream_path
@@ -11,6 +13,7 @@ from batchwell.errors import ProtocolError
 from batchwell.frame import Frame, read_frame
 
 _WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
 _TEXT, _BINARY, _CLOSE, _PING, _PONG = 1, 2, 8, 9, 10
 
 
@@ -19,8 +22,9 @@ def http_frames(
 ) -> Iterator[Frame]:
     """Frames of the HTTP stream, where TCP's backpressure stands in for `credit`."""
     response = connection.get(stream_path(stream, "/batches"), query)
+    read_into = _Chunks(response.fp).read_into if response.chunked else partial(_fill, response)
     while True:
-        yield read_frame(lambda view: _fill(response, view), limit)
+        yield read_frame(read_into, limit)
 
 
 def websocket_frames(
@@ -44,6 +48,24 @@ def _fill(reader: Any, view: memoryview) -> None:
         if not count:
             raise ConnectionError("the connection was cut")
         view = view[count:]
+
+
+class _Chunks:
+    """A chunked body. http.client's own reader would be a quarter of what a small batch costs the trainer."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader, self._left = reader, 0
+
+    def read_into(self, view: memoryview) -> None:
+        while view:
+            if not self._left:
+                line = self._reader.readline(_MAX_CHUNK_LINE).strip() or self._reader.readline(_MAX_CHUNK_LINE)
+                if not (size := _CHUNK_SIZE.match(line)) or not int(size[0], 16):
+                    raise ConnectionError("the connection was cut")
+                self._left = int(size[0], 16)
+            count = min(self._left, len(view))
+            _fill(self._reader, view[:count])
+            view, self._left = view[count:], self._left - count
 
 
 class _WebSocket:

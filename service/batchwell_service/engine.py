@@ -19,7 +19,7 @@ from batchwell_service.streams import ServedStream
 from batchwell_service.worker import Death, Worker
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
-from batchwell_workers.messages import PROBES, Build, Built, Failed, NeedSpace, Open, Outcome, Space
+from batchwell_workers.messages import PROBES, Build, Built, Burst, Failed, NeedSpace, Open, Outcome, Outcomes, Space
 from batchwell_workers.status import NO_SAMPLE, unmark
 
 log = logging.getLogger("batchwell")
@@ -48,7 +48,8 @@ class Engine:
         self._spawn_for: Callable[[Feed], Worker] = lambda feed: Worker(
             inheritance, server.timeout_seconds, feed, progress
         )
-        self._jobs: dict[Worker, Job] = {}
+        self._jobs: dict[Worker, list[Job]] = {}
+        self._turn: asyncio.Handle | None = None
         self._retry: asyncio.TimerHandle | None = None
 
     async def open(self) -> None:
@@ -98,15 +99,26 @@ class Engine:
         return self.streams[name]
 
     def dispatch(self) -> None:
-        """Give idle workers what they should do next. Call it after every change of demand or space."""
+        """Give idle workers what they should do next. Call it after every change of demand or space.
+
+        It waits for the loop's next turn, by which time a trainer may have taken several batches.
+        """
+        if self.pool.idle or not self._retry:
+            self._turn = self._turn or asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._turn = None
         while self.pool.idle and not self.refusal:
-            job = self.scheduler.next_job(len(self.pool.idle), time.monotonic())
+            job = self.scheduler.next_job(len(self.pool.idle), now := time.monotonic())
             if job is None:
                 break
-            worker, key = self.pool.idle.pop(), job.key
-            self._jobs[worker] = job
-            refused = self.streams[key.stream].refused()
-            worker.send(Build(key.stream, key.address, key.format, *(job.lease or (0, 0)), self.frame_limit, refused))
+            worker, stream = self.pool.idle.pop(), self.streams[job.key.stream]
+            # User code may stall at any sample, and would hold back the finished batches beside it.
+            most = 1 if stream.plan.has_user_code else self.config.server.queue // min(self.pool.size, 2)
+            jobs = self._jobs[worker] = self.scheduler.burst(job, most, now)
+            refused = stream.refused()
+            builds = [Build(*job.key[:3], *(job.lease or (0, 0)), self.frame_limit, refused) for job in jobs]
+            worker.send(builds[0] if len(builds) == 1 else Burst(builds))
         may_starve = len(self.streams) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self.scheduler.short_of_space or may_starve) and not (self._retry or self.refusal):
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
@@ -114,9 +126,9 @@ class Engine:
     def _dispatch_again(self) -> None:
         self._retry = None
         if len(self._jobs) == self.pool.size and not any(worker.is_condemned for worker in self._jobs):
-            stuck = {job: worker.time_on_sample() for worker, job in self._jobs.items()}
+            stuck = {jobs[0]: worker.time_on_sample() for worker, jobs in self._jobs.items()}
             if victim := self.scheduler.preempt(stuck, time.monotonic()):
-                next(worker for worker, job in self._jobs.items() if job is victim).preempt()
+                next(worker for worker, jobs in self._jobs.items() if victim in jobs).preempt()
         self.dispatch()
 
     def pool_changed(self) -> None:
@@ -125,16 +137,21 @@ class Engine:
         self.dispatch()
 
     def worker_said(self, worker: Worker, message: Outcome) -> None:
-        job = self._jobs.get(worker)
-        if job is None:
+        jobs = self._jobs.get(worker)
+        if jobs is None:
             return
         if isinstance(message, NeedSpace):
-            fits = self.scheduler.resize(job, message.size, time.monotonic())
-            worker.send(Space(job.lease.offset if job.lease else None))
+            fits = self.scheduler.resize(jobs[0], message.size, time.monotonic())
+            worker.send(Space(jobs[0].lease.offset if jobs[0].lease else None))
             if fits:
                 return
-        elif isinstance(message, Built | Failed):
-            self._finish(job, message)
+        else:
+            for job, outcome in zip(jobs, message.each if isinstance(message, Outcomes) else [message], strict=True):
+                if isinstance(outcome, NeedSpace):
+                    job.size = outcome.size
+                    self.scheduler.requeue(job, time.monotonic())
+                elif isinstance(outcome, Built | Failed):
+                    self._finish(job, outcome)
         del self._jobs[worker]
         self.pool.rest(worker)
         self.dispatch()
@@ -150,7 +167,7 @@ class Engine:
             self._fail(job, error)
         else:
             stream.batches_built += job.key.format not in PROBES
-            self.scheduler.built(job, message.size, time.monotonic())
+            self.scheduler.built(job, message.size, time.monotonic(), message.seconds)
 
     def _fail(self, job: Job, error: Error) -> None:
         if isinstance(error, SampleError) and job.key.format not in PROBES:
@@ -160,7 +177,7 @@ class Engine:
         self.scheduler.fail(job, error, time.monotonic())
 
     def worker_died(self, worker: Worker, death: Death) -> None:
-        if job := self._jobs.pop(worker, None):
+        for job in self._jobs.pop(worker, []):
             assert job.state is State.BUILDING
             job.deaths += [] if death.preempted else [death.sample]
             if error := self._blame(job, death):

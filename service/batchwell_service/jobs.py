@@ -9,6 +9,7 @@ A job's states:
     READY    -> WAITING    evicted while claimed
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -51,6 +52,7 @@ class Job:
         self.started = 0.0
         self.payer: Account | None = None
         self.charged = 0.0
+        self.share = 1.0  # of its worker's time, which those of a burst divide
 
     def need(self, now: float) -> "Need":
         return min(account.need(number, now) for account, number in self.claims.items())
@@ -79,6 +81,7 @@ class Account:
         self.waiting = False
         self.active_at = 0.0
         self.takes: deque[float] = deque(maxlen=max(queue, 2))
+        self.build_time = math.inf  # of its latest batch
         self.spent = 0.0  # worker time, on the scheduler's virtual clock
 
     @property

@@ -14,6 +14,7 @@ from batchwell_service.jobs import AWAITED, Account, Job, Key, State
 from batchwell_service.store import Store
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
+_BURST = 0.002  # seconds of work that a worker may be given at once
 _PROTECTED_FOR = 60.0
 _STUCK = 1.0  # seconds, and several times a stream's usual build
 _BRIEF = 0.02  # a build shorter than this keeps nobody waiting
@@ -124,12 +125,26 @@ class Scheduler:
                 self._hungry.pop(account, None)  # until its trainer moves
         return None
 
+    def burst(self, first: Job, most: int, now: float) -> list[Job]:
+        """`first`, and if its trainer's batches take less time than handing one over, those that follow it."""
+        jobs, account = [first], first.payer
+        assert account
+        if first.lease and not (first.deaths or self.short_of_space):
+            while len(jobs) < min(most, _BURST / account.build_time) and (job := self._first_unbuilt(account)):
+                if job.deaths or not self._reserve(job, job.size or first.lease.size, now):
+                    break
+                self._start(job, account, now)
+                jobs.append(job)
+        for job in jobs:
+            job.share = 1 / len(jobs)
+        return jobs
+
     def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:
         """The build to give up when no worker is idle. `on_sample` is how long each has been on one sample.
 
         One sample that hangs can be in several of a stream's batches, and so hold every worker.
         """
-        running = Counter(job.key.stream for job in self._building)
+        running = Counter(job.key.stream for job in on_sample)
         if not any(account.waiting and not running[account.stream] for account in self._hungry):
             return None
         stuck = [
@@ -152,8 +167,10 @@ class Scheduler:
         self.requeue(job, now)
         return False
 
-    def built(self, job: Job, size: int, now: float) -> None:
-        assert job.lease
+    def built(self, job: Job, size: int, now: float, seconds: float = math.inf) -> None:
+        """`seconds` is the time that it took by the worker's own clock."""
+        assert job.lease and job.payer
+        job.payer.build_time = max(seconds, 1e-6)
         self._settle(job, now)
         self._learn_size(job, size)
         if size < job.lease.size * 0.75:  # less than that is not worth a hole in the arena
@@ -268,7 +285,7 @@ class Scheduler:
 
     def _settle(self, job: Job, now: float) -> None:
         if job.payer:
-            took, stream = now - job.started, job.key.stream
+            took, stream = (now - job.started) * job.share, job.key.stream
             job.payer.spent += took - job.charged
             job.payer = None
             self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took

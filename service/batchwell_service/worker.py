@@ -49,7 +49,7 @@ class Worker:
             self.condemn(f"did not answer in {timeout:.0f} s")
         return reply.result() if reply.done() else None
 
-    def send(self, message: messages.Build | messages.Pull | messages.Space) -> None:
+    def send(self, message: messages.Build | messages.Burst | messages.Pull | messages.Space) -> None:
         self._busy_since = time.monotonic()
         self.process.send(message)
 

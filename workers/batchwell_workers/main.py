@@ -6,7 +6,10 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,12 +25,14 @@ from batchwell_workers.generator import GeneratorStream
 from batchwell_workers.messages import (
     Build,
     Built,
+    Burst,
     Descriptors,
     Failed,
     Finished,
     NeedSpace,
     Open,
     Opened,
+    Outcomes,
     Pull,
     Scan,
     Space,
@@ -79,21 +84,27 @@ class Worker:
     def run(self) -> None:
         while True:
             message = self._channel.receive()
-            self._bad = []
-            reply: messages.FromWorker | None
-            try:
-                reply = self._answer(message)
-            except Error as error:
-                reply = Failed(error.to_wire(), self._bad)
-            except Exception as error:
-                reply = Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
-            self._status.begin(NO_SAMPLE)
+            if isinstance(message, Burst):
+                reply = Outcomes([self._caught(partial(self._build, build, False)) for build in message.builds])
+            else:
+                reply = self._caught(partial(self._answer, message))
             if reply:
                 self._channel.send(reply)
 
+    def _caught(self, work: Callable[[], Any]) -> Any:
+        self._bad = []
+        try:
+            return work()
+        except Error as error:
+            return Failed(error.to_wire(), self._bad)
+        except Exception as error:
+            return Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
+        finally:
+            self._status.begin(NO_SAMPLE)
+
     def _answer(self, message: messages.ToWorker) -> messages.FromWorker | None:
         if isinstance(message, Build):
-            return self._build(message)
+            return self._build(message, True)
         if isinstance(message, Pull):
             return self._pull(message)
         if isinstance(message, Scan):
@@ -110,12 +121,13 @@ class Worker:
             self._reported = time.monotonic()
             self._channel.send(messages.Progress(what, done, total))
 
-    def _build(self, build: Build) -> Built | None:
+    def _build(self, build: Build, may_ask: bool) -> Built | NeedSpace | None:
         def begin(mark: int) -> None:
             if mark in build.refused:
                 raise from_wire(build.refused[mark])
             self._status.begin(mark)
 
+        started = time.monotonic()
         watch = Watch(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
@@ -125,12 +137,14 @@ class Worker:
             encoded = encode(stream.build(build.address, watch), build.format)
         if encoded.size > build.frame_limit:
             raise too_large(encoded.size, build.frame_limit)
+        if encoded.size > build.capacity and not may_ask:
+            return NeedSpace(encoded.size)
         offset = build.offset if encoded.size <= build.capacity else self._space(NeedSpace(encoded.size)).offset
         if offset is None:
             return None
         encoded.write(self._arena[offset : offset + encoded.size])
         mapped.vouch()
-        return Built(encoded.size, self._bad)
+        return Built(encoded.size, self._bad, time.monotonic() - started)
 
     def _pull(self, pull: Pull) -> Built | Finished:
         stream = self._catalog[pull.stream]
@@ -146,7 +160,7 @@ class Worker:
         batch.header.update(space.place)
         encoded = encode(batch, "frame")
         encoded.write(self._arena[space.offset : space.offset + encoded.size])
-        return Built(encoded.size, [], describe_fields(batch))
+        return Built(encoded.size, [], fields=describe_fields(batch))
 
     def _space(self, need: NeedSpace) -> Space:
         self._channel.send(need)

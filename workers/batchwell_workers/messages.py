@@ -77,6 +77,12 @@ class Build(_Message):
     refused: dict[int, Wire]  # by mark: samples that have killed workers
 
 
+class Burst(_Message):
+    """Several brief builds, answered together by Outcomes. One that does not fit its space is dropped."""
+
+    builds: list[Build]
+
+
 class Pull(_Message):
     """For a generator's next batch. Answered by NeedSpace, Finished or Failed."""
 
@@ -110,6 +116,7 @@ class Space(_Message):
 class Built(_Message):
     size: int
     bad: list[Wire]
+    seconds: float = 0.0
     fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
 
 
@@ -118,14 +125,18 @@ class Failed(_Message):
     bad: list[Wire] = []
 
 
+class Outcomes(_Message):
+    each: list[NeedSpace | Built | Failed]
+
+
 def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
 
 PROBES = ("fields", "digests", "audit")  # formats that the service asks for itself: nobody's batch
 
-ToWorker = Scan | Open | Build | Pull | Space
-Outcome = NeedSpace | Built | Finished | Failed
+ToWorker = Scan | Open | Build | Burst | Pull | Space
+Outcome = NeedSpace | Built | Finished | Failed | Outcomes
 FromWorker = Progress | Open | Opened | Outcome
 
 _ENCODER = msgspec.msgpack.Encoder()
