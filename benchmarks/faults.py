@@ -174,14 +174,9 @@ def paths(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (stalled, paused, crowd, deep, paths, soak)}
     parser = harness.arguments(__doc__)
-    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--minutes", type=int, default=10, help="of the soak")
-    given = parser.parse_args()
-    print(harness.machine())
-    for name in given.only:
-        parts[name](given)
+    harness.run_parts(parser, stalled, paused, crowd, deep, paths, soak)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,17 @@ def machine():
     return f"{os.cpu_count()} cores, {platform.platform()}"
 
 
+def run_parts(parser, *parts):
+    """Those that --only names, or all, with a cache folder that is not the user's."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("--only", choices=named, nargs="+", default=named)
+    given = parser.parse_args()
+    os.environ["BATCHWELL_CACHE_DIR"] = str(given.data / "cache")
+    print(machine())
+    for name in given.only:
+        named[name](given)
+
+
 def one_stream(source, **keys):
     return {"streams": {"default": {"source": source, **keys}}}
 

@@ -119,6 +119,7 @@ def scale(given):
         "gzip HDF5 rows": (partial(data.hdf5_rows, compression="gzip"), 10**5),
         "shards": (data.small_shards, 100),
     }
+    usual = os.environ["BATCHWELL_CACHE_DIR"]
     print("\nlaunch to first batch, and the largest worker's private memory: first start, then second")
     for name, (make, small) in kinds.items():
         for count in (small, 10 * small):
@@ -126,18 +127,13 @@ def scale(given):
             with tempfile.TemporaryDirectory() as os.environ["BATCHWELL_CACHE_DIR"]:
                 results = "; ".join("{:6.1f} s {:4.0f} MB".format(*_start(path)) for _ in range(2))
             print(f"  {count:>10,} {name:15} {results}")
+    os.environ["BATCHWELL_CACHE_DIR"] = usual
 
 
 def main():
-    parts = {part.__name__: part for part in (rows, parquet, tar, scale)}
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", help="any folder of real photos")
-    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
-    given = parser.parse_args()
-    os.environ["BATCHWELL_CACHE_DIR"] = str(given.data / "cache")
-    print(harness.machine())
-    for name in given.only:
-        parts[name](given)
+    harness.run_parts(parser, rows, parquet, tar, scale)
 
 
 if __name__ == "__main__":

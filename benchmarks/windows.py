@@ -1,7 +1,6 @@
 """3-frame windows from folders of frames and from video, beside a DataLoader that does the same work."""
 
 import itertools
-import os
 from functools import partial
 
 import batchwell
@@ -123,16 +122,10 @@ def memory(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (frames, video, memory)}
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", help="any folder of real photos")
     parser.add_argument("video", help="any short H.264 file")
-    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
-    given = parser.parse_args()
-    os.environ["BATCHWELL_CACHE_DIR"] = str(given.data / "cache")
-    print(harness.machine())
-    for name in given.only:
-        parts[name](given)
+    harness.run_parts(parser, frames, video, memory)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, Loader, SampleError
-from support.inline import Inline, save
+from batchwell_workers.decode import decode_image
+from support.inline import Inline, photo, save
 from support.service import frames
 
 
@@ -153,3 +154,10 @@ def test_the_same_bytes_for_any_workers(serve, tmp_path):
     assert ours == theirs and len(set(ours)) == 10
     with Loader(one.url) as loader:
         assert list(loader[0]) == ["input", "target", "mask", "frame", "clip", "keypoints"]
+
+
+def test_jpeg_frames_of_changing_sizes_are_each_their_own_pixels(tmp_path):
+    paths = [save(tmp_path / f"{at // 3}" / f"{at}.jpg", photo(20 + at // 3 % 2, 30, at)) for at in range(9)]
+    windows = Inline("frames", tmp_path, stream={"ragged": ["image"]}, window=2).all()["image"]
+    for window, first in zip(windows, [0, 1, 3, 4, 6, 7], strict=True):
+        assert (window == [decode_image(path.read_bytes()) for path in paths[first : first + 2]]).all()

@@ -257,3 +257,14 @@ def test_clients_that_stall_and_come_back_for_ever_leave_a_trainer_most_of_its_s
             trainer.was_cut or trainer.pin()
         world.run(0.02, [healthy])
     assert healthy.taken > 0.7 * alone and next(seeds) > 400
+
+
+def test_only_brief_builds_go_out_in_bursts():
+    for seconds, count in ((0.0001, 3), (0.01, 1)):
+        world = World()
+        Trainer(world)
+        first = world.scheduler.next_job(1, 0)
+        assert world.scheduler.burst(first, 4, 0) == [first] and world.scheduler.resize(first, 1000, 0)
+        world.scheduler.built(first, 1000, 0, seconds)
+        burst = world.scheduler.burst(world.scheduler.next_job(1, 0), 4, 0)
+        assert [job.key.address.position.epoch for job in burst] == [1, 2, 3][:count]

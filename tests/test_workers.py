@@ -234,3 +234,16 @@ def test_a_new_worker_that_cannot_open_is_replaced_and_fails_no_batch(serve, tmp
     (tmp_path / "poison").unlink()
     eventually(lambda: served.metric("workers/alive") == 2, timeout=90)
     served.log_path.write_text("")  # it holds the user's traceback
+
+
+def test_bursts_of_brief_builds_survive_deaths_and_frames_that_outgrow_their_space(serve, tmp_path):
+    names = [str(id) * (1 + 60 * (id % 7 == 0)) for id in range(3000)]
+    np.savez(tmp_path / "a.npz", id=np.arange(3000), name=names)
+    served, ids = serve({"s": {"source": {"path": "a.npz"}}}), []
+    with Loader(served.url, batch_size=2, transport="ws") as loader:
+        for step, batch in enumerate(loader):
+            assert batch["name"] == [names[id] for id in batch["id"]]
+            ids += batch["id"].tolist()
+            if step in (300, 900):
+                served.workers()[0].kill()
+    assert sorted(ids) == list(range(3000))

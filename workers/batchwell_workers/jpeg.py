@@ -47,28 +47,32 @@ def size(data: bytes) -> tuple[int, int] | None:
     return None if colorspace in ("CMYK", "YCCK") else (height, width)
 
 
-def decode(data: bytes, height: int, width: int, lines: Lines | None) -> Array | None:
-    """Upright RGB, in which what lies below `lines` may be left black. None if Pillow should try."""
+def decode(data: bytes, height: int, width: int, lines: Lines | None, out: Array | None = None) -> Array | None:
+    """Upright RGB, in which what lies below `lines` may be left black. None if Pillow should try.
+
+    It is decoded into `out` if that has its size.
+    """
     orientation, height_at = _read_segments(data)
+    if out is None or out.shape != (height, width, 3) or orientation in _UPRIGHT:
+        out = np.empty((height, width, 3), np.uint8)
     if lines and height_at and orientation not in _UPRIGHT:
         needed = lines(height, width) + 2  # colour is interpolated from the neighbouring lines
-        if needed + 16 < height and (top := _decode_top(data, height_at, height, width, needed)) is not None:
+        if needed + 16 < height and (top := _decode_top(data, height_at, needed, out)) is not None:
             return top
     try:
-        pixels: Array = simplejpeg.decode_jpeg(data)
+        simplejpeg.decode_jpeg(data, buffer=out.reshape(-1))
     except ValueError as error:
         if any(sign in str(error).lower() for sign in _DAMAGE):
             raise Damaged(str(error)) from None
         return None
-    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
+    return _UPRIGHT[orientation](out) if orientation in _UPRIGHT else out
 
 
-def _decode_top(data: bytes, height_at: int, height: int, width: int, needed: int) -> Array | None:
+def _decode_top(data: bytes, height_at: int, needed: int, pixels: Array) -> Array | None:
     """Tell the decoder that the image is shorter than it is."""
     needed = -(-needed // 16) * 16
     shortened = bytearray(data)
     shortened[height_at : height_at + 2] = needed.to_bytes(2, "big")
-    pixels = np.empty((height, width, 3), np.uint8)
     try:
         simplejpeg.decode_jpeg(shortened, buffer=pixels.reshape(-1))
     except ValueError as error:

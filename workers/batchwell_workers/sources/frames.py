@@ -1,5 +1,6 @@
 """Windows of consecutive frames, from folders of frames and from videos."""
 
+import operator
 import os
 from collections.abc import Iterator
 from fractions import Fraction
@@ -42,6 +43,7 @@ class _Clip(NamedTuple):
 
 class FramesSource(Source[FramesParams]):
     Params = FramesParams
+    _shape: tuple[int, ...] = (0, 0, 3)
 
     def scan(self, index: IndexBuilder) -> int:
         items = listing.find(self.params, self.context, index, layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES)
@@ -147,16 +149,24 @@ class FramesSource(Source[FramesParams]):
         if len(frames):
             images = self._videos.read(clip, self._files[file], frames, places.tolist(), self._may_need(first))
             _check_sizes(images, [f"frame {place}" for place in places])
-            annotations = self._sidecars.read_video(file, places, len(frames), images[0].shape[:2])
+            window = np.stack(images)
+            annotations = self._sidecars.read_video(file, places, len(frames), window.shape[1:3])
         else:
-            items, lines = [self._files[file + place] for place in places.tolist()], lines and cache(lines)
-            images = [_decoded(item, lines) for item in items]
-            _check_sizes(images, [item.name for item in items])
-            annotations = [self._sidecars.read(file + place, images[0].shape[:2]) for place in places.tolist()]
-        sample: dict[str, Any] = {"image": np.stack(images), "frame": places, "clip": self._names[clip].decode()}
+            window = self._decode([self._files[file + place] for place in places.tolist()], lines and cache(lines))
+            annotations = [self._sidecars.read(file + place, window.shape[1:3]) for place in places.tolist()]
+        sample: dict[str, Any] = {"image": window, "frame": places, "clip": self._names[clip].decode()}
         if self._labels is not None:
             sample["label"] = int(self._labels[clip])
         return sample | sidecars.stacked(annotations)
+
+    def _decode(self, items: list[Item], lines: Lines | None) -> Array:
+        """Straight into the window, on the guess that its frames are the size of the last one's."""
+        window = np.empty((len(items), *self._shape), np.uint8)
+        places = list(window)
+        images = [_decoded(item, lines, place) for item, place in zip(items, places, strict=True)]
+        _check_sizes(images, [item.name for item in items])
+        self._shape = images[0].shape
+        return window if all(map(operator.is_, images, places)) else np.stack(images)
 
     def locate(self, id: int) -> str:
         clip, first = self._place(id)
@@ -191,9 +201,9 @@ def _label(clips: list[_Clip], index: IndexBuilder) -> None:
     index.add("labels", np.array([numbers[top] for top in tops], np.int64))
 
 
-def _decoded(item: Item, lines: Lines | None) -> Array:
+def _decoded(item: Item, lines: Lines | None, out: Array) -> Array:
     try:
-        return decode.decode_image(decode.read_image(item), lines)
+        return decode.decode_image(decode.read_image(item), lines, out)
     except decode.BadImage as error:
         raise decode.BadImage(f"{printable(item.name)}: {error}") from None
 
