@@ -26,7 +26,7 @@ def _tensors(given, batch_size=64):
 
 def _ask(url, path):
     client = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
-    client.sendall(f"GET /v1/streams/default/{path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode())
+    client.sendall(f"GET /v1/streams/default/{path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n".encode())
     return client
 
 

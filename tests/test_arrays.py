@@ -136,3 +136,13 @@ def test_files_that_could_be_read_in_two_ways(tmp_path):
     with pytest.raises(ConfigError, match="may be shards or fields"):
         Inline("arrays", tmp_path)
     assert list(Inline("arrays", tmp_path, fields=["x_0", "x_1"]).all()) == ["x_0", "x_1"]
+
+
+def test_folders_of_like_arrays_are_shards_and_a_tiny_array_is_no_tie(tmp_path):
+    for name, rows in (("a", slice(30)), ("b", slice(30, 40))):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "x.npy", X[rows])
+        np.save(tmp_path / name / "y.npy", Y[rows])
+    assert_rows(Inline("arrays", tmp_path), x=X, y=Y)
+    np.savez(tmp_path / "c.npz", x=X, limits=[0, 1])
+    assert "left out limits" in Inline("arrays", tmp_path / "c.npz").notes

@@ -36,6 +36,11 @@ def shown(stream, **address):
         (["left_1", "left_2", "right_1", "right_2"], [0, 2]),
         (["v1_1", "v1_2", "v1_3", "v2_1", "v2_2"], [0, 1, 3]),
         (["v1_1", "v1_2", "v2_3", "v2_4"], [0, 2]),
+        (["1_0.9", "2_0.1", "3_0.5"], [0, 1]),
+        (["1_80", "2_90", "3_80", "4_90"], [0, 1, 2]),
+        (["t_0.0", "t_0.25", "t_0.5"], [0, 1]),
+        (["1403636605_900000000", "1403636605_950000000", "1403636606_000000000"], [0, 1]),
+        (["20230130_115800_0000", "20230130_115800_0001", "20230130_115801_0002"], [0, 1]),
         (["a", "b", "c"], [0, 1]),
     ],
 )
@@ -50,7 +55,7 @@ def test_names_that_could_be_counted_in_two_ways(tmp_path):
         Inline("frames", tmp_path)
     assert shown(Inline("frames", tmp_path, window=3, number=1)) == [[0, 1, 2], [3, 4, 5]]
     save(tmp_path / "1_0.jpg", np.zeros((6, 8, 3), np.uint8))
-    with pytest.raises(ConfigError, match="1_0.jpg and 1_0.png .* the same frame"):
+    with pytest.raises(ConfigError, match="1_0.jpg and 1_0.png .* the same number"):
         Inline("frames", tmp_path, number=1)
 
 

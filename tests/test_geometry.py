@@ -288,3 +288,45 @@ def test_the_contact_sheet_shows_strips_side_by_side_with_normalize_undone(tmp_p
     assert [
         color for color, before in zip(line[1:], line, strict=False) if color != before and color in colors
     ] == colors * 3
+
+
+def test_windows_without_channels_are_not_taken_for_one_image(tmp_path, clip):
+    rows = np.random.default_rng(0).integers(0, 256, (3, 6, 8), np.uint8)
+    np.save(tmp_path / "image.npy", rows)
+    ops = [{"op": "flip", "p": 1}, {"op": "color_jitter", "brightness": 0}, {"op": "channels_first"}]
+    np.testing.assert_array_equal(
+        Inline("arrays", tmp_path / "image.npy", ops, window=3).all()["image"][0], rows[:, None, :, ::-1], strict=True
+    )
+    mask = clip(outputs={"mask": [{"op": "normalize"}, {"op": "channels_first"}]}).all()["mask"]
+    assert (mask.shape, mask.dtype) == ((1, 3, 1, 64, 80), np.float32)
+
+
+def test_a_renamed_annotation_still_follows(clip):
+    ops = [{"op": "rename", "fields": {"mask": "seg"}}, {"op": "flip", "p": 1}]
+    assert (clip(ops).all()["seg"][0] == marked()["mask"][..., ::-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (",x,y\n0,5,6", "must start with x, y"),
+        ("y,x\n5,6", "must start with x, y"),
+        ("5 6 2 7 8 2", "a row of its own"),
+        ("0.1 0.2\n0.5 0.5", "in pixels"),
+    ],
+)
+def test_keypoints_in_another_form_are_refused(tmp_path, text, complaint):
+    save(tmp_path / "a.png", photo())
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SampleError, match=complaint):
+        Inline("images", tmp_path, [{"op": "flip"}], keypoints="{stem}.csv").all()
+
+
+def test_a_mask_in_the_alpha_channel_and_a_point_that_is_not_labelled(tmp_path):
+    save(tmp_path / "a.png", photo(2, 2))
+    save(tmp_path / "a_m.png", np.array([[[9, 9, 9, 0], [9, 9, 9, 255]]] * 2, np.uint8))
+    assert Inline("images", tmp_path, masks="{stem}_m.png").lists()["mask"] == [[[0, 255]] * 2]
+    assert (
+        apply({"op": "hull_mask"}, {"image": photo(), "keypoints": [[0, 0, 0], [5, 5, 2], [6, 5, 1]]})["mask"].sum()
+        == 2
+    )

@@ -99,6 +99,9 @@ def test_linked_and_virtual_datasets_follow_their_files(tmp_path):
     for values in (Y, Y + 1):
         write(tmp_path / "real.h5", y=values)
         assert Inline("hdf5", tmp_path / "a.h5").lists() == dict.fromkeys(["linked", "sub/virtual"], values.tolist())
+    write(tmp_path / "real.h5", other=Y)
+    with pytest.raises(ConfigError, match="draws on y, which .*real.h5 lacks"):
+        Inline("hdf5", tmp_path / "a.h5", group="sub")
     (tmp_path / "real.h5").unlink()
     for group, complaint in (("", "/linked .* broken link"), ("sub", "real.h5, which does not exist")):
         with pytest.raises(ConfigError, match=complaint):

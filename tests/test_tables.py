@@ -70,9 +70,13 @@ def test_a_csv_as_people_save_it_reads_as_the_clean_one(table, content):
         (CLEAN + "Total,1201.75,\n", "line 5 .* row of totals", {"footer": 1}, ROWS),
         (CLEAN.replace("Ann", ",kg,AD\nAnn"), "line 2 .* subheader = 1", {"subheader": 1}, ROWS),
         ("Who,What,When\n" + CLEAN, "line 2 .* skip_rows = 1", {"skip_rows": 1}, ROWS),
+        ('a\tb\n"x\t1\ny"\t2\n', "line 2 .* whole rows", {"quotes": False}, {"a": ['"x', 'y"'], "b": [1, 2]}),
+        ('a,b\n"x\\"y",1\n', "set `escape`", {"escape": "\\"}, {"a": ['x"y'], "b": [1]}),
+        ("a\tb\n8,20\t1.234\n", "'b' is ambiguous", {"types": {"a": "text"}}, {"a": ["8,20"], "b": [1.234]}),
+        ("a.jpg,cat\nb.jpg,dog\n", "like data", {"header": ["f", "c"]}, {"f": ["a.jpg", "b.jpg"], "c": ["cat", "dog"]}),
         ("a,a,b\n1,2,3\n", "two columns named 'a'", {"fields": {"c": "b"}}, {"c": [3]}),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_an_ambiguous_file_is_refused_with_the_key_that_settles_it(table, content, complaint, keys, rows):
     with pytest.raises(ConfigError, match=complaint):
@@ -268,3 +272,40 @@ def test_a_column_of_image_paths(table, tmp_path):
     save(tmp_path / "photos" / "é.png", photo(seed=1))
     with pytest.raises(StreamChanged, match="é.png"):
         stream.all(batch_size=1)
+
+
+def test_parquet_folders_as_other_tools_leave_them(tmp_path):
+    def write(name, kind, classes):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        tensors = pa.ExtensionArray.from_storage(
+            pa.fixed_shape_tensor(pa.int8(), [2, 1]), pa.array([[1, 2]], pa.list_(pa.int8(), 2))
+        )
+        features = json.dumps({"info": {"features": {"y": {"_type": "ClassLabel", "names": classes}}}})
+        pq.write_table(
+            pa.table({"x": tensors, "kind": kind, "y": [0]}, metadata={"huggingface": features}), tmp_path / name
+        )
+
+    write("0.parquet", pa.array(["a"]).dictionary_encode(), ["cat"])
+    write("1.parquet", ["b"], ["dog"])
+    write("_temporary/2.parquet", ["c"], ["dog"])
+    with pytest.raises(ConfigError, match="number the classes of 'y' differently"):
+        Inline("table", tmp_path)
+    stream = Inline("table", tmp_path, fields=["x", "kind"])
+    assert (stream.lists(), stream.classes) == ({"x": [[[1], [2]]] * 2, "kind": ["a", "b"]}, None)
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ConfigError, match="Delta"):
+        Inline("table", tmp_path)
+
+
+def test_a_split_is_named_by_the_outermost_part_and_what_has_none_is_mentioned(tmp_path):
+    (tmp_path / "train").mkdir()
+    for at, name in enumerate(["train/blood_test.csv", "trainset.csv", "testset.csv", "more.csv"]):
+        (tmp_path / name).write_text(f"n\n{at}\n")
+    stream = Inline("table", tmp_path, split="train")
+    assert stream.lists() == {"n": [0, 1]} and "more.csv" in stream.notes
+
+
+def test_a_sample_without_a_label_is_no_class_of_its_own(tmp_path):
+    (tmp_path / "a.csv").write_text("n,label\n-999.0,a\n1,\n2,b\n")
+    stream = Inline("table", tmp_path / "a.csv", stream={"weights": "balanced", "samples": 4}, missing=["-999"])
+    assert stream.lists() == {"n": [None, None, 2, 2], "label": ["a", "a", "b", "b"]} and "1 samples" in stream.notes

@@ -139,3 +139,12 @@ def test_a_shard_is_indexed_once_and_again_when_it_changes(tmp_path, monkeypatch
     assert Inline("tar", tmp_path / "a.tar").lists()["cls"] == [3, 4]
     with pytest.raises(StreamChanged, match="a.tar"):
         first.all()
+
+
+def test_halves_of_different_samples_are_never_joined(tmp_path):
+    for shard, lacking in enumerate(["0001.cls", "0001.txt"]):
+        write_tar(
+            tmp_path / f"{shard}.tar", {name: data for name, data in numbered(range(3)).items() if name != lacking}
+        )
+    with pytest.raises(ConfigError, match="2 of 6 samples lack a member"):
+        Inline("tar", tmp_path)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, Loader, SampleError, StreamChanged
-from batchwell_workers import video
+from batchwell_workers.video import frames as video
+from batchwell_workers.video.reader import Reader
 from support.inline import Inline, photo
 
 X264 = {"g": "12", "bf": "3", "sc_threshold": "0", "b_strategy": "0"}
@@ -19,7 +20,7 @@ def write_video(path, codec="libx264", options=X264, count=50, muxer=None, times
         stream = container.add_stream(codec, 25, options=options)
         stream.width, stream.height, stream.pix_fmt = 64, 48, "yuv420p"
         if rotation:
-            stream.set_display_rotation(rotation)
+            stream.set_display_rotation(*rotation)
         for at in range(count):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, 2 * at : 2 * at + 64]), "rgb24")
             frame.pts, frame.time_base = times[at] if times else at, Fraction(1, 25)
@@ -39,6 +40,7 @@ def in_sequence(path):
         ("b-frames.mp4", {}),
         ("open-gop.mp4", {"options": X264 | {"x264-params": "open-gop=1"}}),
         ("refresh.mp4", {"options": {"g": "10", "x264-params": "intra-refresh=1"}}),
+        ("pan.mp4", {"options": {"g": "12", "tune": "zerolatency", "x264-params": "intra-refresh=1"}}),
         ("fragmented.mp4", {"muxer": {"movflags": "frag_keyframe+empty_moov"}}),
         ("trimmed.mp4", {"times": range(-5, 45)}),
         ("uneven.mkv", {"times": [at + at // 7 * 9 for at in range(50)]}),
@@ -63,8 +65,8 @@ def test_frames_out_of_order_equal_a_sequential_decode(tmp_path, name, keys):
 
 
 def test_no_more_is_decoded_than_must_be(tmp_path, monkeypatch):
-    decoded, decode = [], video.Reader._decode
-    monkeypatch.setattr(video.Reader, "_decode", lambda self: (decoded.append(e[0]) or e for e in decode(self)))
+    decoded, decode = [], Reader._decode
+    monkeypatch.setattr(Reader, "_decode", lambda self, key: (decoded.append(e[0]) or e for e in decode(self, key)))
     stream = Inline("frames", write_video(tmp_path / "a.mp4", count=120), window=2)
     stream.all(batch_size=1, offset=105)
     assert min(decoded) == 96 and max(decoded) == 106 and len(decoded) < 11
@@ -73,9 +75,23 @@ def test_no_more_is_decoded_than_must_be(tmp_path, monkeypatch):
     assert decoded == list(range(61))
 
 
-def test_a_phone_video_is_upright(tmp_path):
-    expected = in_sequence(write_video(tmp_path / "a.mp4", count=2, rotation=90))
-    assert (Inline("frames", tmp_path / "a.mp4", window=2).all()["image"][0] == np.rot90(expected, 1, (1, 2))).all()
+@pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (-90, False), (0, True)])
+def test_a_phone_video_is_upright(tmp_path, degrees, mirrored):
+    stored = in_sequence(write_video(tmp_path / "a.mp4", count=2, rotation=(degrees, mirrored)))
+    expected = np.rot90(stored, degrees // 90, (1, 2))[:, :, :: -1 if mirrored else 1]
+    assert (Inline("frames", tmp_path / "a.mp4", window=2).all()["image"][0] == expected).all()
+
+
+@pytest.mark.parametrize(("name", "first"), [("a.mkv", 3), ("a.mp4", 3), ("a.mkv", 9)])
+def test_a_video_that_was_cut_without_encoding_it_again(tmp_path, name, first):
+    whole = write_video(tmp_path / "whole.mp4", options=X264 | {"x264-params": "open-gop=1"})
+    with av.open(whole) as source, av.open(tmp_path / name, "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in [packet for packet in source.demux() if packet.size][first:]:
+            packet.stream = stream
+            target.mux(packet)
+    batch = Inline("frames", tmp_path / name).all(shuffle=True)
+    assert (batch["image"] == in_sequence(tmp_path / name)[batch["frame"]]).all() and len(batch["frame"]) > 30
 
 
 @pytest.mark.parametrize(("name", "muxer"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])

@@ -1,5 +1,6 @@
 """A list of ops that run one after another: a stream's own, or those of one of its outputs."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -50,8 +51,15 @@ class Chain:
         self.looks = dict(looks)
         for op, place in zip(self.ops, self._places, strict=True):
             with failures.at(place):
+                vars(op)["window"] = context.window
                 op.open(context)
                 self._track(op)
+            if isinstance(op, Rename):  # what follows an image goes on following it under another name
+                context = copy.copy(context)
+                renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
+                context.annotations = {**context.annotations, **renamed}
+                context.annotated = op.renamed(context.annotated) or context.annotated
+        self.context = context
 
     def _track(self, op: Op) -> None:
         look = self.looks.get(getattr(op, "field", ""), Look())
@@ -124,6 +132,11 @@ class Output(Chain):
         )
 
     def _acting(self, op: Op, sample: Any) -> Op:
-        if self._is_annotation and isinstance(op, Cast | ChannelsFirst) and op.field == "image" and self.name in sample:
-            return msgspec.structs.replace(op, field=self.name)
+        """In the branch of an annotation, what changes numbers or layout is meant for it."""
+        (field, *others) = self.made_of().values()
+        is_aimed = not others and self.looks.get(field, Look()).kind != "image" and tree.find(sample, field)
+        if is_aimed and isinstance(op, Cast | ChannelsFirst | Normalize) and op.field == "image":
+            aimed = msgspec.structs.replace(op, field=field)
+            vars(aimed).update(vars(op))
+            return aimed
         return op

@@ -57,6 +57,12 @@ def decode_image(data: bytes, lines: jpeg.Lines | None = None, out: Array | None
 def decode_mask(data: bytes) -> Array:
     """The stored numbers of a palette or grey image, as H×W. A mask in colours stays H×W×3."""
     image = open_image(data)
+    if (
+        image.mode in ("RGBA", "LA")
+        and np.ptp(np.asarray(image)[..., -1])
+        and not np.ptp(np.asarray(image)[..., :-1], (0, 1)).any()
+    ):
+        return np.asarray(image.getchannel("A"))
     if image.mode in ("1", "LA", "PA"):
         return (
             np.asarray(image.getchannel(0))

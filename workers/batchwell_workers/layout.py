@@ -33,6 +33,7 @@ _TYPES = {
     "tar": TAR_SUFFIXES,
     "tokens": TOKEN_SUFFIXES,
 }
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILES_LOOKED_AT = 2000
 
 
@@ -45,10 +46,12 @@ def suffix(name: str) -> str:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a word in a file's or a folder's name stands for, as in `seg_train` or `test-00001.parquet`."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = {word.lower() for word in words} & {*TRAIN_NAMES, *HELD_OUT_NAMES, "eval", "dev", "pred"}
-    return found.pop() if len(found) == 1 else None
+    """The split that a word in a path stands for, as in `seg_train` or `test-00001.parquet`. The outermost counts."""
+    for part in name.split("/"):
+        words = {word.lower().removesuffix("set").removesuffix("data") for word in _WORDS.findall(part)}
+        if found := words & {*TRAIN_NAMES, *HELD_OUT_NAMES, "eval", "dev", "pred"}:
+            return found.pop() if len(found) == 1 else None
+    return None
 
 
 def splits(folder: Folder) -> list[str]:

@@ -76,6 +76,8 @@ def find(
             raise ConfigError(
                 f"no file of {base} is named for the split {where.split!r}. {suggest(where.split, found)}"
             )
+        if unnamed := [item.name for item, split in zip(items, splits, strict=True) if not split]:
+            index.note(f"left out files that are named for no split: {files.some(unnamed)}.")
         return [item for item, split in zip(items, splits, strict=True) if split == where.split]
     if len(found) > 1 and not pattern:
         raise ConfigError(
@@ -88,6 +90,13 @@ def find(
 def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> list[Item]:
     items, others = [], []
     for prefix, entries in folder.walk(lambda name: layout.suffix(name) in suffixes):
+        if prefix.endswith("_delta_log/") or (prefix == "metadata/" and any(".metadata.json" in n for n, _ in entries)):
+            raise ConfigError(
+                f"{folder} is a Delta or Iceberg table, whose files include rows that its log has removed. "
+                "Export it as plain Parquet, or to serve every file give a path that ends in /**/*.parquet."
+            )
+        if "_temporary" in prefix.split("/"):  # what a Spark job that failed leaves behind
+            entries = [(name, None) for name, _ in entries]
         items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
         others += [prefix + name for name, stamp in entries if not stamp]
         index.progress(f"listing {printable(folder.name)}", len(items), None)

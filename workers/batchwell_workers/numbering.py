@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import operator
 import os
 import re
 from collections import defaultdict
@@ -17,7 +18,8 @@ _DATE = (
     r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)[-_T ]?"
     r"(\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)(?:[-_.,]?(\d{3}|\d{6}))?(?!\d)"
 )
-_NUMBER = re.compile(r"\d{9,10}\.\d+|\d+", re.ASCII)  # seconds since 1970, or a count
+_NUMBER = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
+_SECONDS_AND_NANOSECONDS = re.compile(r"(?<!\d)(\d{10})_(\d{9})(?!\d)")
 
 
 class Clip(NamedTuple):
@@ -30,7 +32,7 @@ def clips(
     names: list[str], where: str, number: int | None, max_step: float | None, note: Callable[[str], None]
 ) -> list[Clip]:
     """`number` says which of a name's numbers counts the frames, from 1."""
-    stems = [os.path.splitext(name)[0] for name in names]
+    stems = [_SECONDS_AND_NANOSECONDS.sub(r"\1.\2", os.path.splitext(name)[0]) for name in names]
     timed = list(itertools.takewhile(bool, map(_with_seconds, stems)))
     # Where all have one date, it names the clip, and what looks like its milliseconds counts the frames.
     if len(timed) == len(stems) and len({re.sub(r"(\d{10})\.\d+", r"\1", stem) for stem in timed}) > 1:
@@ -65,41 +67,60 @@ def _split(
     texts: tuple[str, ...], frames: list[tuple[str, list[str]]], where: str, number: int | None, max_step: float | None
 ) -> Iterator[Clip]:
     """Frames that differ only in their numbers. One number counts them; another that varies names their clip."""
-    distinct = [len(set(column)) for column in zip(*(numbers for _, numbers in frames), strict=True)]
-    if not distinct:
+    frames = sorted(frames, key=lambda frame: list(map(_value, frame[1])))
+    columns = [list(map(_value, column)) for column in zip(*(numbers for _, numbers in frames), strict=True)]
+    if not columns:
         yield from (Clip(name, [name], [1]) for name, _ in frames)
         return
-    counter = max(range(len(distinct)), key=lambda at: (distinct[at] > 1, at))
-    counter = (
-        counter if distinct[counter] == len(frames) or len(frames) not in distinct else distinct.index(len(frames))
-    )
-    if number and number > len(distinct):
-        raise ConfigError(f"number is {number}, but {frames[0][0]} in {where} has only {len(distinct)}.")
-    if not number and distinct[counter] < max(distinct):
-        raise ConfigError(
-            f"several numbers vary in the frames of {where}, such as {frames[0][0]}. Say which one counts the frames, "
-            f"as in number = {distinct.index(max(distinct)) + 1} or number = {counter + 1}."
-        )
-    counter = number - 1 if number else counter
+    if number and number > len(columns):
+        raise ConfigError(f"number is {number}, but {frames[0][0]} in {where} has only {len(columns)}; a time is one.")
+    counter = number - 1 if number else _counter(columns, f"{where}, such as {frames[0][0]}")
+    distinct = [len(set(column)) for column in columns]
+
+    def names_a_clip(at: int) -> bool:
+        """A timestamp does not, nor does a measurement after a count that never repeats."""
+        is_aside = distinct[counter] == len(frames) and (at > counter or "." in frames[0][1][at])
+        return at != counter and (distinct[at] == 1 or not (is_aside or distinct[at] == len(frames)))
+
+    naming = list(map(names_a_clip, range(len(columns))))
     by_clip: dict[str, list[tuple[float, str]]] = defaultdict(list)
-    for name, numbers in frames:
-        # A second number that differs in every frame, such as a timestamp, names no clip.
-        parts = ["*" if at == counter or 1 < distinct[at] == len(frames) else text for at, text in enumerate(numbers)]
-        pattern = "".join(text + part for text, part in zip(texts, [*parts, ""], strict=True))
-        by_clip[pattern].append((float(numbers[counter]) if "." in numbers[counter] else int(numbers[counter]), name))
+    for (name, numbers), count in zip(frames, columns[counter], strict=True):
+        parts = [text if is_naming else "*" for text, is_naming in zip(numbers, naming, strict=True)]
+        by_clip["".join(text + part for text, part in zip(texts, [*parts, ""], strict=True))].append((count, name))
+    steps = {pattern: _steps(counted, where) for pattern, counted in by_clip.items()}
+    pooled = sorted(itertools.chain(*steps.values())) or [0]  # a sparse clip's own usual step would hide its holes
+    longest = max_step or HOLE * pooled[(len(pooled) - 1) // 2]
     for pattern, counted in by_clip.items():
-        counted.sort()
-        yield Clip(pattern, [name for _, name in counted], _runs(counted, where, max_step))
+        edges = [0, *(at + 1 for at, step in enumerate(steps[pattern]) if step > longest), len(counted)]
+        yield Clip(pattern, [name for _, name in counted], [end - start for start, end in itertools.pairwise(edges)])
 
 
-def _runs(counted: list[tuple[float, str]], where: str, max_step: float | None) -> list[int]:
+def _value(text: str) -> float:
+    return float(text) if "." in text else int(text)
+
+
+def _counter(columns: list[list[float]], where: str) -> int:
+    """The number that rises through all the frames in order; or else the last that varies, if it varies most."""
+    if rising := [at for at, column in enumerate(columns) if all(map(operator.lt, column, column[1:]))]:
+        return rising[0] if len(columns[0]) > 1 else len(columns) - 1
+    distinct = [len(set(column)) for column in columns]
+    last = max(range(len(columns)), key=lambda at: (distinct[at] > 1, at))
+    if distinct[last] < max(distinct):
+        raise ConfigError(
+            f"several numbers vary in the frames of {where}. Say which one counts the frames, "
+            f"as in number = {distinct.index(max(distinct)) + 1} or number = {last + 1}."
+        )
+    return last
+
+
+def _steps(counted: list[tuple[float, str]], where: str) -> list[float]:
+    """It sorts `counted`."""
+    counted.sort()
     steps = [after - before for (before, _), (after, _) in itertools.pairwise(counted)]
     if 0 in steps:
         (_, one), (_, other) = counted[steps.index(0) : steps.index(0) + 2]
         raise ConfigError(
-            f"{one} and {other} in {where} are the same frame. Remove one; or if one is a mask, set masks = "
-            f'"{{stem}}{os.path.splitext(other)[1]}".'
+            f"{one} and {other} in {where} have the same number. Remove or rename one; or if one is a mask, set "
+            f'masks = "{{stem}}{os.path.splitext(other)[1]}".'
         )
-    longest = max_step or HOLE * sorted(steps or [0])[(len(steps) - 1) // 2]
-    edges = [0, *(at + 1 for at, step in enumerate(steps) if step > longest), len(counted)]
-    return [end - start for start, end in itertools.pairwise(edges)]
+    return steps

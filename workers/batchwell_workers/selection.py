@@ -103,8 +103,13 @@ def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) ->
             labels = (labels.reshape(-1) if labels.size == len(labels) else labels).tolist()
         if any(isinstance(label, list | dict | np.ndarray) for label in labels):
             raise ConfigError("'balanced' needs one number or one text a sample. Give a .npy of weights instead.")
-        classes[at : at + _BLOCK] = [numbers.setdefault(x if x == x else None, len(numbers)) for x in labels]
+        classes[at : at + _BLOCK] = [
+            numbers.setdefault(x if x == x and x != "" else None, len(numbers)) for x in labels
+        ]
     weights: Array = 1 / np.bincount(classes)[classes]
+    if None in numbers:
+        weights[classes == numbers[None]] = 0
+        index.note(f"{np.count_nonzero(weights == 0)} samples have no label to balance by, and are never drawn.")
     return weights
 
 

@@ -23,6 +23,7 @@ from batchwell_workers.storage import Folder, Item, Span, is_url
 FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # by key
 _ROWS = {".npy", ".json", ".txt", ".csv"}
 _SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
+_HEADERS = {"keypoints": r"x y\b", "boxes": r"(x[01] y[01] x[12] y[12]|xmin ymin xmax ymax|left top right bottom)\b"}
 _ABSENT = Stamp(-1, 0)
 
 
@@ -163,6 +164,8 @@ class Sidecars:
         rows = np.atleast_2d(array).astype(np.float32) if array.size else np.zeros((0, columns), np.float32)
         if rows.shape[-1] < columns or (key == "boxes" and self._is_yolo and rows.shape[-1] > columns):
             raise ValueError(f"it has {rows.shape[-1]} numbers a row, and {key} need {columns}")
+        if key == "keypoints" and rows.shape[-1] > (4 if len(rows) > 1 else 3):
+            raise ValueError(f"it has {rows.shape[-1]} numbers in a row; give each keypoint a row of its own")
         if key == "keypoints" or not self._is_yolo:
             return {FIELDS[key]: rows}
         if (rows[:, 0] % 1).any() or (np.abs(rows[:, 1:] - 0.5) > 0.55).any():
@@ -181,7 +184,7 @@ def _load(item: Item, key: str) -> Array:
         return decode.decode_mask(data)
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\x1a")
     if suffix != ".json":
-        return _numbers(text)
+        return _numbers(text, key)
     rows = json.loads(text)
     rows = rows.get(key, rows) if isinstance(rows, dict) else rows
     if not isinstance(rows, list) or any(isinstance(row, dict) for row in rows):
@@ -189,7 +192,7 @@ def _load(item: Item, key: str) -> Array:
     return np.array(rows, np.float32)
 
 
-def _numbers(text: str) -> Array:
+def _numbers(text: str, key: str) -> Array:
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
         # Where a line has another separator, a comma between digits is a decimal mark.
@@ -202,6 +205,9 @@ def _numbers(text: str) -> Array:
         except ValueError:
             if rows or any(cell[0] in "+-.0123456789" for cell in cells):
                 raise ValueError(f"line {number} is not a row of numbers: {line!r:.80}") from None
+            if not re.match(_HEADERS[key], re.sub(r"[\s;,]+", " ", re.sub(r'["_]', "", line)), re.IGNORECASE):
+                wanted = "x, y" if key == "keypoints" else "x1, y1, x2, y2"
+                raise ValueError(f"its header is {line!r:.80}, but its columns must start with {wanted}") from None
         if rows and len(rows[-1]) != len(rows[0]):
             raise ValueError(f"line {number} has {len(rows[-1])} numbers, and the first has {len(rows[0])}")
     return np.array(rows, np.float32)

@@ -29,7 +29,7 @@ class Steps:
         self._chain.open(context, {**{field: Look(kind) for field, kind in spec.followers.items()}, **looks})
         self.looks = dict(self._chain.looks)
         for output in self._outputs:
-            output.open(context, self._chain.looks)
+            output.open(self._chain.context, self._chain.looks)
             self.looks |= {field: output.looks.get(own, Look()) for field, own in output.made_of().items()}
         with failures.at(f"{where}.collate"):
             self._collate = context.function(spec.collate, {}, 1) if spec.collate else None

@@ -233,6 +233,7 @@ class MixStream(Stream):
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
         self._mix = Mix([child.selection for child in self.children], list(params.streams.values()), params.samples)
+        self.context.window = self.children[0].context.window
         self.steps = Steps(name, spec, self.context, self.children[0].steps.looks)
         self.steps.inherit({name for child in self.children for name in child.steps.ragged})
 

@@ -36,6 +36,10 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
         raise NotImplementedError
 
+    def lacks_channels(self, shape: tuple[int, ...]) -> bool:
+        """Whether this is T×H×W, which only the stream's `window` tells from H×W×C."""
+        return len(shape) == 3 and shape[0] == vars(self).get("window") and shape[-1] > 4
+
     def renamed(self, name: str) -> str | None:
         """What a field that its source made ragged is called afterwards. None if it may no longer be ragged."""
         return name

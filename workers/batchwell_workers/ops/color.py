@@ -15,7 +15,8 @@ _USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
 _TINY = np.float32(1e-12)
 
 
-def _with_channels(rows: Array, field: str, counts: tuple[int, ...]) -> Array:
+def _with_channels(rows: Array, op: "ArrayOp | ColorJitter", counts: tuple[int, ...]) -> Array:
+    rows, field = rows[..., None] if op.lacks_channels(rows.shape[1:]) else rows, op.field
     check_channels_last(rows.shape[1:], field)
     rows = rows[..., None] if rows.ndim == 3 else rows
     if rows.ndim not in (4, 5) or rows.shape[-1] not in counts or rows.dtype.kind not in "uf":
@@ -27,19 +28,22 @@ class Gray(ArrayOp, kw_only=True):
     channels: Literal[1, 3] = 1
 
     def change(self, rows: Array) -> Array:
-        rows = _with_channels(rows, self.field, (1, 3))
+        rows = _with_channels(rows, self, (1, 3))
         if rows.shape[-1] == 1:
             luma: Any = rows[..., 0]
         elif rows.dtype.kind == "f":
             luma = sum(rows[..., at] * np.float32(weight / 65536) for at, weight in enumerate(_LUMA))
         else:
-            luma = sum((rows[..., at] * np.uint32(weight) for at, weight in enumerate(_LUMA)), np.uint32(0x8000)) >> 16
+            luma = (
+                sum((rows[..., at].astype(np.uint32) * weight for at, weight in enumerate(_LUMA)), np.uint32(0x8000))
+                >> 16
+            )
         return np.stack([np.asarray(luma).astype(rows.dtype)] * self.channels, -1)
 
 
 class Bgr(ArrayOp, kw_only=True):
     def change(self, rows: Array) -> Array:
-        rows = _with_channels(rows, self.field, (3,))
+        rows = _with_channels(rows, self, (3,))
         return np.stack([rows[..., at] for at in (2, 1, 0)], -1)
 
 
@@ -65,8 +69,8 @@ class ColorJitter(Op, kw_only=True):
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)
+        shape, pixels = pixels.shape, _with_channels(pixels[None], self, (1, 3))[0]
         image_size(pixels, self.field)
-        _with_channels(pixels[None], self.field, (1, 3))
         if pixels.dtype.kind == "f" and not -1e-3 <= pixels.min() <= pixels.max() <= 1.001:
             raise ConfigError(f"field {self.field!r} has floats outside [0, 1]. Put color_jitter before normalize.")
         full = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
@@ -84,7 +88,7 @@ class ColorJitter(Op, kw_only=True):
             planes += offset + 0.5 * (full > 1)
             return np.stack(list(np.clip(planes, 0, full, out=planes).astype(image.dtype)), -1)
 
-        return tree.put(sample, path, each_image(pixels, change))
+        return tree.put(sample, path, each_image(pixels, change).reshape(shape))
 
 
 def _shift_hsv(planes: Array, hue: float, saturation: float, value: float, full: float) -> None:

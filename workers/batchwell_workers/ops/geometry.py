@@ -62,22 +62,22 @@ class GeometricOp(Op, kw_only=True):
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)
-        if self._is_mask and pixels.ndim == 3 and pixels.shape[-1] > 4:  # a window of H×W masks
-            move = self.draw(draws, *pixels.shape[1:])
-            return tree.put(sample, path, each_image(pixels[..., None], move.mask)[..., 0])
+        shape = pixels.shape
+        if self.lacks_channels(shape) or (self._is_mask and len(shape) == 3 and shape[-1] > 4):
+            pixels = pixels[..., None]
         move = self.draw(draws, *image_size(pixels, self.field))
         moved = each_image(pixels, move.mask if self._is_mask else move.image)
         for name, kind in self._followers.items():
             if name != self.field and (place := tree.find(sample, name)) and tree.get(sample, place) is not None:
                 sample = tree.put(sample, place, self._follow(kind, name, tree.get(sample, place), move, pixels, moved))
-        return tree.put(sample, path, moved)
+        return tree.put(sample, path, moved if pixels.shape == shape else moved[..., 0])
 
     def _follow(self, kind: str, name: str, leaf: Any, move: Move, before: Array, after: Array) -> Array:
         if isinstance(leaf, str | bytes | dict):
             raise ConfigError(f"field {name!r} is a {type(leaf).__name__}, so it cannot move as {kind}. {_OPT_OUT}")
         array = tree.to_array(leaf, name)
         if kind == "keypoints":
-            return self.follow_keypoints(_rows_of(array, name, 2), move)
+            return self.follow_keypoints(_checked_keypoints(_rows_of(array, name, 2), name, size_of(before)), move)
         if kind == "boxes":
             return _move_boxes(_rows_of(array, name, 4), name, move, size_of(before), size_of(after))
         return _move_plane(array, name, move.mask if kind == "mask" else move.image, before)
@@ -98,6 +98,21 @@ def _rows_of(array: Array, name: str, columns: int) -> Array:
     return array.astype(np.float32)
 
 
+def _are_shares(places: Array, size: tuple[int, int]) -> bool:
+    known = places[np.isfinite(places)]
+    return bool(min(size) > 8 and (known % 1).any() and 0 <= known.min() <= known.max() <= 1)
+
+
+def _checked_keypoints(points: Array, name: str, size: tuple[int, int]) -> Array:
+    if points.shape[-1] > (4 if points.ndim > 1 else 3):
+        raise ValueError(
+            f"field {name!r} has shape {points.shape}; give each keypoint a row, as K×2 or K×3. {_OPT_OUT}"
+        )
+    if points.size > points.shape[-1] and _are_shares(points[..., :2], size):
+        raise ValueError(f"field {name!r} lies within [0, 1]; keypoints are in pixels. Convert it first. {_OPT_OUT}")
+    return points
+
+
 def _move_plane(array: Array, name: str, change: Callable[[Array], Array], image: Array) -> Array:
     """A mask is H×W, with frames or instances before that, or channels after it."""
     size = size_of(image)
@@ -112,10 +127,9 @@ def _move_plane(array: Array, name: str, change: Callable[[Array], Array], image
 
 def _move_boxes(boxes: Array, name: str, move: Move, before: tuple[int, int], after: tuple[int, int]) -> Array:
     low, high = boxes[..., None, :2].astype(np.float64), boxes[..., None, 2:4].astype(np.float64)
-    known = boxes[..., :4][np.isfinite(boxes[..., :4])]
-    if (high < low).any() or (min(before) > 8 and (known % 1).any() and 0 <= known.min() <= known.max() <= 1):
+    if (high < low).any() or _are_shares(boxes[..., :4], before):
         raise ValueError(
-            f"field {name!r} is not x1, y1, x2, y2 in pixels: {known[:8].tolist()}. Convert it first. {_OPT_OUT}"
+            f"field {name!r} is not x1, y1, x2, y2 in pixels: {boxes.flat[:8].tolist()}. Convert it first. {_OPT_OUT}"
         )
     outline = move.points(low + (high - low) * _OUTLINE)
     is_empty = (high <= low).any(-1)  # one that a crop has cut away must not come back as a sliver

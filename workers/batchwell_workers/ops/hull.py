@@ -23,11 +23,14 @@ class HullMask(Op, kw_only=True):
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         pixels, points = array_at(sample, self.field)[1], array_at(sample, self.keypoints)[1]
+        pixels = pixels[..., None] if self.lacks_channels(pixels.shape) else pixels
         size = image_size(pixels, self.field)
         if not isinstance(sample, Mapping):
             raise ConfigError("the sample is a tuple, which a named mask cannot join. Give it names with `rename`.")
         if points.ndim < 2 or points.shape[-1] < 2:
             raise ConfigError(f"field {self.keypoints!r} has shape {points.shape}; keypoints are K×2.")
+        if points.shape[-1] == 3 and points[..., 2].any() and np.isin(points[..., 2], (0, 1, 2)).all():
+            points = np.where(points[..., 2:] > 0, points, np.nan)  # as COCO marks a point that is not labelled
         if pixels.ndim < 4:
             mask = _hulls(points, *size)
         elif points.ndim == 2 or len(points) == len(pixels):

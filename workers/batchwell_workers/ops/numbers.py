@@ -120,5 +120,6 @@ class ChannelsFirst(ArrayOp, kw_only=True):
     def change(self, rows: Array) -> Array:
         if rows.ndim not in (3, 4, 5):
             raise ConfigError(f"field {self.field!r} has shape {rows.shape[1:]}; an image is H×W, H×W×C or T×H×W×C.")
+        rows = rows[..., None] if self.lacks_channels(rows.shape[1:]) else rows
         check_channels_last(rows.shape[1:], self.field)
         return rows[:, None] if rows.ndim == 3 else np.moveaxis(rows, -1, -3)

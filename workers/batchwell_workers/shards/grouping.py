@@ -1,7 +1,5 @@
 """The members of all shards, grouped into samples and put into the index."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from batchwell.errors import ConfigError, printable
@@ -48,7 +46,7 @@ class Grouping:
             for kind in reversed(kinds):  # so that the first wins
                 rows = found[found[:, 1 + EXTENSION] == self._numbers.get(kind, -1)]
                 places[rows[:, 0], at] = rows[:, 1:]
-        self._join_halves(places)
+        self._join_halves(places, index)
         held = places[..., SHARD] >= 0
         kept = np.flatnonzero(held.any(1))
         if (broken := kept[~held[kept].all(1)]).size:
@@ -87,15 +85,13 @@ class Grouping:
                 index.note(f"the .{kinds[0]} members are served as bytes: unpickling them could run code.")
         return chosen
 
-    def _join_halves(self, places: Array) -> None:
+    def _join_halves(self, places: Array, index: IndexBuilder) -> None:
         """One key in two shards is two samples, unless a shard's end has cut one in two."""
-        halves = defaultdict(list)
-        for key in np.flatnonzero((places[..., SHARD] < 0).any(1)).tolist():
-            halves[self._keys[key]].append(key)
-        for first, *others in halves.values():
-            for other in others:
-                held = places[other, :, SHARD] >= 0
-                if (places[first, held, SHARD] >= 0).any():
-                    first = other
-                else:
-                    places[first, held], places[other, :, SHARD] = places[other, held], -1
+        held = places[..., SHARD] >= 0
+        keys = np.flatnonzero(held.any(1))
+        ends = np.flatnonzero(np.diff(places[keys, :, SHARD].max(1)))
+        for last, first in zip(keys[ends].tolist(), keys[ends + 1].tolist(), strict=True):
+            if self._keys[last] == self._keys[first] and not (held[last] & held[first]).any():
+                places[first, held[last]], places[last, :, SHARD] = places[last, held[last]], -1
+                held[first] |= held[last]
+                index.note("samples that a shard's end has cut in two are joined.")

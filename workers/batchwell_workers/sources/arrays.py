@@ -71,7 +71,10 @@ class ArraysSource(RowSource[RowParams]):
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.ARRAY_SUFFIXES)
         listing.cover(index, items)
-        shards = stored.as_shards([read_outlines(item.path) for item in files.counted(index, "reading", items)])
+        folders: dict[Path, list[dict[str, Saved]]] = {}
+        for item in files.counted(index, "reading", items):
+            folders.setdefault(item.path.parent, []).append(read_outlines(item.path))
+        shards = stored.as_shards([shard for contents in folders.values() for shard in stored.as_shards(contents)])
         if len(shards) == 1:
             shards = self._numbered(shards[0])
         named = [(str(next(iter(s.values())).path), {name: saved.outline for name, saved in s.items()}) for s in shards]

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
-from batchwell_workers import decode, files, layout, listing, numbering, sidecars, video
+from batchwell_workers import decode, files, layout, listing, numbering, sidecars
 from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.jpeg import Lines
 from batchwell_workers.listing import Listed
@@ -22,6 +22,8 @@ from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.images import class_list
 from batchwell_workers.storage import Item
 from batchwell_workers.unpack import Unpacker
+from batchwell_workers.video import frames as video
+from batchwell_workers.video.reader import Videos
 from batchwell_workers.windows import Windowed, Windows
 
 
@@ -120,7 +122,7 @@ class FramesSource(Source[FramesParams]):
         self._rows, self._first_files, self._first_frames = (
             index[f"first {what}"] for what in ("rows", "files", "frames")
         )
-        self._frames, self._videos = index["frames"].view(video.FRAME), video.Videos()
+        self._frames, self._videos = index["frames"].view(video.FRAME), Videos()
         self._windows, self._sidecars = Windows(index), sidecars.Sidecars(index, self.params)
         self.random, self.ragged = self.params.gaps[0] != self.params.gaps[1], self._sidecars.ragged
 

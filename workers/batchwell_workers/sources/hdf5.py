@@ -277,4 +277,8 @@ def _other_files(dataset: Any, item: Item) -> list[Item]:
     paths = dict.fromkeys([holder, *(holder.parent / name for name in names if name != ".")])
     if missing := [path for path in paths if not path.is_file()]:
         raise ConfigError(f"{dataset.name} in {item} draws on {missing[0]}, which does not exist.")
+    for source in dataset.virtual_sources() if dataset.is_virtual else []:
+        with _open(local_item(holder if source.file_name == "." else holder.parent / source.file_name)) as file:
+            if source.dset_name not in file:
+                raise ConfigError(f"{dataset.name} in {item} draws on {source.dset_name}, which {file.filename} lacks.")
     return [local_item(path) for path in paths if path != item.path]

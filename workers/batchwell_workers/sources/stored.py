@@ -9,7 +9,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import DTYPE_NAMES, Array
-from batchwell_workers import files
+from batchwell_workers import files, layout
 from batchwell_workers.columns import Column, Values
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.mapped import Shards
@@ -60,7 +60,8 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
 
     def is_aside(length: int | None, names: list[str]) -> bool:
         outnumbered = len(names) < len(by_length[rows]) or all(found[name].is_text for name in names)
-        return fields is None and (length is None or (length * 2 <= rows and outnumbered))
+        is_tiny = (length or 0) * 20 <= rows and not any(map(layout.split_of, names))
+        return fields is None and (length is None or is_tiny or (length * 2 <= rows and outnumbered))
 
     others = {length: names for length, names in by_length.items() if length != rows}
     if rows not in by_length or not all(is_aside(*other) for other in others.items()):
@@ -113,6 +114,10 @@ def join_shards(
     """The arrays to serve by field name, and each named shard's rows."""
     (first_name, first), *_ = shards
     chosen = choose_arrays(first, fields, first_name, index)
+    if fields is None and len(set(filter(None, map(layout.split_of, chosen)))) > 1:
+        index.note(
+            f"{files.some(list(chosen), 6)} look like splits, but are served side by side. Set `fields` or `group`."
+        )
     lengths = [check_shard(first, other, list(chosen.values()), f"{first_name} and {name}") for name, other in shards]
     if len(shards) > 1:
         if fields is None and (lone := [name for name, outline in first.items() if not outline.shape]):
@@ -122,7 +127,7 @@ def join_shards(
             )
         if fields is None and (more := sorted({name for _, other in shards for name in other} - first.keys())):
             index.note(f"left out {files.some(more)}, which {first_name} lacks.")
-        index.note(f"the rows of {len(shards)} shards are joined, in the order of their names.")
+        index.note(f"the rows of {files.some([name for name, _ in shards])} are joined end to end.")
     return chosen, lengths
 
 

@@ -37,12 +37,20 @@ _FORCED_FORMS = _forms(r"\d+")
 _NUMBER_WITH_MORE = r"^[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*.{0,3}$"
 
 
+def _spellings(missing: list[str]) -> list[str]:
+    """A column of floats writes -999 as -999.0."""
+    zeros = ["", *(mark + "0" * count for mark in ".," for count in range(1, 7))]
+    return [cell + tail for cell in missing for tail in (zeros if cell.lstrip("-").isdecimal() else [""])]
+
+
 class Cells:
     """Shown every cell with `see`, then told to `decide`, and then able to `convert`."""
 
     def __init__(self, name: str, params: TableParams) -> None:
         self.name, self._forced, self._is_missing_given = name, params.types.get(name), params.missing is not None
-        self._missing = pa.array(MISSING if params.missing is None else ["", *params.missing], pa.large_string())
+        self._missing = pa.array(
+            MISSING if params.missing is None else ["", *_spellings(params.missing)], pa.large_string()
+        )
         self._patterns = _FORCED_FORMS if self._forced == "number" else _FORMS
         self._misfits: dict[str, str] = {}  # for each form that some cell lacks, the first such cell
         self._filled = self._blank = self._numeric = self._largest = 0
@@ -96,8 +104,8 @@ class Cells:
             self.type = pa.int64() if is_whole else pa.float64()
             if self._fits("whole") and self._blank:
                 note(f"column {self.name!r} is float64, with NaN for its {self._blank} missing values.")
-            if not decimal and not self._fits("plain"):
-                note(f"column {self.name!r} is read with {self._mark!r} as its decimal mark: {self._misfits['plain']}.")
+            if not decimal and (self._mark == "," or not self._fits("plain")):
+                note(f"column {self.name!r} is read with {self._mark!r} as its decimal mark: {self._misfits['whole']}.")
         elif self._forced == "number" and self._filled:
             raise ConfigError(f"column {self.name!r} is to be a number, but has {self._misfits[decimal or '.']}.")
         elif self._forced == "number":
@@ -111,7 +119,9 @@ class Cells:
             return self.evidence or "."
         if not self.evidence and self._fits("plain") and "," not in marks and (marks or separator != ";"):
             return "."
-        if not self.evidence and len(marks) == 1 and (marks == {"."} or separator != ","):
+        # Another column may settle it; but only where semicolons suggest a locale may 1.234 become 1234.
+        allows_comma = separator == ";" or (separator != "," and not self._fits("plain"))
+        if not self.evidence and len(marks) == 1 and (marks == {"."} or allows_comma):
             return next(iter(marks))
         raise ConfigError(
             f'column {self.name!r} is ambiguous: {self._misfits["whole"]}. Set decimal = "," if a comma is its decimal '

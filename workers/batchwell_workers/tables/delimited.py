@@ -85,6 +85,8 @@ class DelimitedReader(Reader):
         try:
             for row in reader:
                 line, done, text = dialect.skip + done + 1, reader.line_num, "".join(row)
+                if dialect.separator == "\t" and dialect.skip + done > line and self.params.quotes is None:
+                    _check_unswallowed(row, line, item)
                 if not text.strip():
                     empty += len(row) > 1 or is_narrow
                 elif row == dialect.header and not is_narrow:
@@ -96,7 +98,7 @@ class DelimitedReader(Reader):
         except csv.Error as error:
             raise ConfigError(
                 f"the row that starts on line {dialect.skip + done + 1} of {item} has a quote that is not closed "
-                f"where a cell ends ({error}). Mend it, or if quotes are plain text here, set quotes = false."
+                f"where a cell ends ({error}). Mend it, or set `escape`, or if quotes are plain text, quotes = false."
             ) from None
         if len(held) > footer:
             if self.params.footer is None:
@@ -105,6 +107,16 @@ class DelimitedReader(Reader):
         for count, what in ((empty, "empty rows"), (headers, "repeats of the header")):
             if count:
                 self.note(f"skipped {count} {what} in {item.name}.")
+
+
+def _check_unswallowed(row: list[str], line: int, item: Item) -> None:
+    """Many TSV files know no quoting, and two quotes in their text would make one cell of the rows between."""
+    lines = [part for part in "\t".join(row).splitlines() if part.strip()]
+    if len(row) > 1 and len(lines) > 1 and all(part.count("\t") == len(row) - 1 for part in lines):
+        raise ConfigError(
+            f"line {line} of {item} starts a quoted cell that holds what look like whole rows. If quotes are plain "
+            "text in this file, set quotes = false; if they enclose cells, quotes = true."
+        )
 
 
 def _check_last(row: list[str], line: int, item: Item) -> None:
@@ -120,7 +132,7 @@ def _fitted(row: list[str], width: int, where: str) -> list[str]:
     if len(row) > width and not "".join(row[width:]).strip():
         return row[:width]
     cause = (
-        "a cell with the separator in it lacks its quotes"
+        "a cell lacks its quotes, or the header lacks a name for the row names"
         if len(row) > width
         else "it is cut short, or needs footer = 1"
     )

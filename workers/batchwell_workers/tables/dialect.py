@@ -16,20 +16,26 @@ from batchwell_workers.tables.params import TableParams
 LINES_LOOKED_AT = 500
 
 _SEPARATORS = ",;\t|"
+# No column is called this: a date, a file with perhaps its label, a whole sentence, or numbers with spaces between.
+_DATUM = re.compile(
+    r"\d{4}-\d\d-\d\d.*|\S+\.(jpe?g|png|wav|mp4|npy)\b.*|[A-Z].* [.!?]|[A-Z].*\w!|[-+\d.e]+( [-+\d.e]+)+"
+)
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 
 class Dialect(NamedTuple):
     separator: str
     quotes: bool
+    escape: str | None
     spaced: bool = False  # a space follows each separator
     skip: int = 0  # lines before the first row of data
     header: list[str] | None = None  # as written
     names: list[str] = []  # noqa: RUF012
 
     def rows(self, lines: Iterable[str], strict: bool = True) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.spaced, strict=strict)
+        options: dict[str, Any] = {"escapechar": self.escape, "skipinitialspace": self.spaced, "strict": strict}
+        options["quoting"] = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.separator, **options)
 
 
 class _Row(NamedTuple):
@@ -46,7 +52,7 @@ def sniff(head: list[str], item: Item, params: TableParams, note: Callable[[str]
     if declared := re.fullmatch(r'"?sep=(.)"?\W*', "".join(head[skip : skip + 1]), re.IGNORECASE):  # as Excel reads it
         skip, separator = skip + 1, separator or declared[1]
     usual = "," if layout.suffix(item.name) == ".csv" else "\t"
-    candidates = [Dialect(one, params.quotes is not False) for one in separator or usual + _SEPARATORS]
+    candidates = [Dialect(one, params.quotes is not False, params.escape) for one in separator or usual + _SEPARATORS]
     dialect = max(candidates, key=lambda dialect: _regularity(_rows(dialect, head, skip)))
     if params.quotes is None and dialect.separator == "\t" and _has_stray_quotes(dialect, head[skip:]):
         note(f"the quotes in {item.name} do not enclose cells, and are kept as text.")
@@ -152,7 +158,7 @@ def _check_header(names: list[str], rows: list[_Row], item: Item) -> None:
     of_numbers = [name for name, cells in zip(names, columns, strict=True) if any(map(_NUMBER.fullmatch, cells[:20]))]
     looks_like_data = bool(numbers) and all(_NUMBER.fullmatch(name) or not name for name in of_numbers)
     repeats = not of_numbers and any(name and cells.count(name) > 2 for name, cells in zip(names, columns, strict=True))
-    if (looks_like_data and not is_counting) or repeats:
+    if (looks_like_data and not is_counting) or repeats or (not of_numbers and any(map(_DATUM.fullmatch, names))):
         raise ConfigError(
             f"line {rows[0].end} of {item} looks like data rather than a header: {names!s:.100}. If it is data, set "
             'header = false or header = ["name", ...]. If it is the header, set header = true.'

@@ -62,10 +62,10 @@ class ParquetReader(Reader):
                 names.append([*own.names, *(name for name in partition(item) if name not in own.names)])
                 wanted = self.wanted(names[0])
                 self.check_columns(names[0], item, names[-1], wanted)
-                self._survey(file, wanted)
+                self._survey(item, file, wanted)
         for item in self.items:
             with opened(item, self.unit) as file:
-                schemas.append(pa.schema([field for field in file.schema_arrow if field.name in wanted]))
+                schemas.append(pa.schema([self._plain(field) for field in file.schema_arrow if field.name in wanted]))
                 try:
                     schemas = [pa.unify_schemas(schemas, promote_options="permissive")]
                 except pa.ArrowException as error:
@@ -76,7 +76,7 @@ class ParquetReader(Reader):
         self._schema = pa.schema(fields)
         return self._schema
 
-    def _survey(self, file: Any, wanted: list[str]) -> None:
+    def _survey(self, item: Item, file: Any, wanted: list[str]) -> None:
         groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
         self.groups.append([group.num_rows for group in groups])
         for group in groups:
@@ -88,10 +88,26 @@ class ParquetReader(Reader):
             for batch in file.iter_batches(columns=[name], use_threads=False):
                 if (pc.max(pc.abs(batch[0].cast(pa.int64()))).as_py() or 0) >= _NANOSECOND_RANGE:
                     self.unit = "us"
+        classes = {}
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
             for name, feature in json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"].items():
-                if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-                    self.classes.setdefault(name, [str(label) for label in feature["names"]])
+                if name in wanted and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+                    classes[name] = [str(label) for label in feature["names"]]
+        for name, names in classes.items():
+            if self.classes.setdefault(name, names) != names:
+                raise ConfigError(
+                    f"{self.items[0]} and {item} number the classes of {name!r} differently. Serve them apart."
+                )
+
+    def _plain(self, field: Any) -> Any:
+        """Without a dictionary, which one file may have and the next not, or an extension type."""
+        if isinstance(field.type, pa.FixedShapeTensorType):
+            order = field.type.permutation
+            if order and order != sorted(order):
+                raise ConfigError(f"the tensors of {field.name!r} are stored transposed. Leave it out with `fields`.")
+            self.shapes[field.name] = field.type.shape
+        kind = getattr(field.type, "storage_type", field.type)
+        return field.with_type(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
     def _partition_field(self, name: str) -> Any:
         values = {partition(item)[name] for item in self.items} - {None}

@@ -36,6 +36,7 @@ class Reader(ABC):
         self._ends = dict(zip(items, itertools.accumulate(item.stamp.size for item in items), strict=True))
         self.doing = "reading"
         self.classes: dict[str, list[str]] = {}  # by column
+        self.shapes: dict[str, list[int]] = {}  # of the columns whose rows are stored flat
 
     @abstractmethod
     def schema(self) -> pa.Schema:

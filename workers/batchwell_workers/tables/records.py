@@ -1,5 +1,6 @@
 """From Arrow's columns to slots: choosing each one's form, and encoding rows in it."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,6 +79,8 @@ class _Survey:
     def slot(self, path: list[str], note: Callable[[str], None]) -> Slot:
         kind, name = self._kind, "/".join(path)
         if not _is_number(kind):
+            if re.search(r"\b(time|date|duration|decimal)\w*[\[(]", str(kind)):
+                note(f"the times and decimals inside column {name!r} are served as text.")
             is_text = _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind) or _is.is_null(kind)
             return Slot(path, "value" if self._depth or _is.is_nested(kind) else "text" if is_text else "bytes")
         lengths = [min(seen, default=0) for seen in self._lengths]
@@ -116,7 +119,10 @@ def plan(reader: Reader, schema: pa.Schema) -> list[Slot]:
                 for path, leaf in leaves(table).items():
                     if surveys[path].needs_values:
                         surveys[path].see(leaf)
-    return [survey.slot(list(path), reader.note) for path, survey in surveys.items()]
+    slots = [survey.slot(list(path), reader.note) for path, survey in surveys.items()]
+    for slot in slots:
+        slot.shape = reader.shapes.get(slot.path[0], slot.shape) if slot.kind == "array" else slot.shape
+    return slots
 
 
 def _numbers(array: Any, dtype: str) -> Array:

@@ -1,9 +1,6 @@
-"""Video through PyAV: a list of its frames, and any of them as a decode from the start would give it."""
+"""Seeking to a frame, and keeping those that pass on the way which the batch will need."""
 
 import bisect
-import contextlib
-import re
-import zlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -11,116 +8,14 @@ from typing import Any
 import numpy as np
 
 from batchwell.frame import Array
-from batchwell_workers import extras, status
-from batchwell_workers.decode import MAX_PIXELS
+from batchwell_workers import status
 from batchwell_workers.packed import KEPT
 from batchwell_workers.storage import Item, Span
+from batchwell_workers.video.frames import B_FRAME, I_FRAME, BadVideo, checksum_of, damage, open_video, pyav
 
-# Of each frame, in the order shown: its time, whether a decode may start there, and a checksum or 0.
-FRAME = np.dtype([("time", "<i8"), ("is_key", "?"), ("checksum", "<u4")])
-
-# In these, each packet is one frame and carries its time, so that listing them needs no decoding.
-_PLAIN_CONTAINERS = {"mp4", "matroska"}
-_PLAIN_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png", "rawvideo", "dnxhd"}
-_PROGRESSIVE = (0, 1)  # FFmpeg's field orders: unknown, and progressive
-_B_FRAME, _MOST_HELD = 3, 16  # FFmpeg's number for that kind, and the most that come in a row
+_MOST_HELD = 16  # B-frames in a row
 _OPEN = 4  # videos in each worker
 _TRIES = 3  # keyframes, before starting from the very start
-
-
-class BadVideo(ValueError):
-    pass
-
-
-def _av() -> Any:
-    return extras.need("av", "video", "a video")
-
-
-def _open(item: Item) -> tuple[Any, Any]:
-    # A file may be a playlist in disguise, which FFmpeg would follow onto the network.
-    container = _av().open(
-        f"file:{item.path.absolute()}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
-    )
-    stream = container.streams.best("video")
-    if stream is None or stream.codec_context is None:
-        container.close()
-        raise BadVideo("it has no video that can be decoded")
-    stream.codec_context.thread_count = 1
-    # Damage would be painted over. H.264 marks the frame instead, and if told to raise, does so after a seek too.
-    strict = {} if stream.codec_context.name == "h264" else {"err_detect": "explode"}
-    stream.codec_context.options = {**strict, "max_pixels": str(MAX_PIXELS)}
-    return container, stream
-
-
-@contextlib.contextmanager
-def _damage() -> Iterator[None]:
-    try:
-        yield
-    except _av().FFmpegError as error:
-        if isinstance(error, OSError | MemoryError) and not isinstance(error, PermissionError):
-            raise
-        raise BadVideo(f"it is damaged, or is no video ({error.strerror})") from None
-
-
-def _checksum(frame: Any) -> int:
-    plane = frame.planes[0]
-    lines = np.frombuffer(plane, np.uint8, plane.line_size * plane.height).reshape(plane.height, -1)
-    return zlib.crc32(lines[::4, : plane.width].tobytes()) | 1
-
-
-def list_frames(item: Item, progress: Callable[[float], None]) -> Array:
-    with _damage():
-        frames = _listed(item, progress, decode=False)
-        if frames is None:
-            frames = _listed(item, progress, decode=True)
-    if frames is None or not len(frames):
-        raise BadVideo("it has no frames")
-    return frames
-
-
-def _listed(item: Item, progress: Callable[[float], None], decode: bool) -> Array | None:
-    """None where the packets do not tell."""
-    container, stream = _open(item)
-    with container:
-        is_plain = (
-            _PLAIN_CONTAINERS & set(container.format.name.split(","))
-            and stream.codec_context.codec.canonical_name in _PLAIN_CODECS
-        )
-        if not decode and not (is_plain and getattr(stream.codec_context, "field_order", 0) in _PROGRESSIVE):
-            return None
-        rows, packets = [], 0
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise BadVideo(f"it is truncated or damaged at about frame {packets}")
-            packets += bool(packet.size)
-            progress((packet.pos or 0) / item.stamp.size)
-            if decode:
-                rows += [(frame.pts, frame.key_frame, _checksum(frame)) for frame in packet.decode()]
-            elif packet.size and not packet.is_discard:
-                rows.append((packet.pts, packet.is_keyframe, 0))
-        has_times = all(time is not None for time, _, _ in rows)
-        frames = np.array(rows if has_times else [(0, False, checksum) for _, _, checksum in rows], FRAME)
-        frames = frames if decode else frames[np.argsort(frames["time"])]
-        if len(frames) > 1 and not (np.diff(frames["time"]) > 0).all():
-            frames["time"], frames["is_key"] = -1, False  # they can only be counted, from the start
-            return frames if decode else None
-        if len(frames):
-            _check_whole(container, stream, packets, frames)
-    return frames if decode or (len(frames) and frames["is_key"].any()) else None
-
-
-def _check_whole(container: Any, stream: Any, packets: int, frames: Array) -> None:
-    """A file that was cut between two packets ends early without a word."""
-    length = float((frames["time"][-1] - min(frames["time"][0], 0)) * stream.time_base)
-    stated = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
-    promised = 0.0
-    if stated and "matroska" in container.format.name:
-        promised = int(stated[1]) * 3600 + int(stated[2]) * 60 + float(stated[3])
-    elif stream.duration and packets < stream.frames:
-        promised = float(stream.duration * stream.time_base)
-    step = float(np.diff(frames["time"]).max(initial=0) * stream.time_base) or promised
-    if promised > length + 2 * step + 0.01:
-        raise BadVideo(f"it is truncated: it ends after {length:.2f} s of {promised:.2f}")
 
 
 class Reader:
@@ -133,7 +28,7 @@ class Reader:
         self._decoded: Iterator[tuple[int, Any]] = iter(())
         self._at: int | None = None  # the last frame that came out
         self._skips: Callable[[int], bool] = lambda number: False
-        self._converter = _av().video.reformatter.VideoReformatter()
+        self._converter = pyav().video.reformatter.VideoReformatter()
 
     def close(self) -> None:
         self._decoded, self._at = iter(()), None
@@ -156,7 +51,7 @@ class Reader:
         checksum, reason, failures = self._frames["checksum"][wanted], "it does not come out of the decoder", 0
         for start in starts:
             try:
-                with _damage():
+                with damage():
                     if start is not None:
                         self._start_at(start)
                     for number, frame in self._decoded:
@@ -188,17 +83,17 @@ class Reader:
     def _start_at(self, key: int) -> None:
         if not key or not self._container:
             self.close()
-            self._container, self._stream = _open(self._item)
+            self._container, self._stream = open_video(self._item)
         if key:
             self._container.seek(int(self._frames["time"][key]), stream=self._stream)
-        self._decoded, self._at = self._decode(), None
+        self._decoded, self._at = self._decode(key), None
 
     def _number(self, time: int | None) -> int | None:
         times = self._frames["time"]
         at = bisect.bisect_left(times, time) if time is not None else len(times)
         return at if at < len(times) and times[at] == time else None
 
-    def _decode(self) -> Iterator[tuple[int, Any]]:
+    def _decode(self, key: int) -> Iterator[tuple[int, Any]]:
         """Sound frames. A B-frame is held until the later frame that it is predicted from has come out sound too."""
         codec, skipped, last = self._stream.codec_context, set(), None
         may_skip = codec.name == "h264" and not self._frames["checksum"][0]
@@ -213,21 +108,29 @@ class Reader:
                 if number is None or number >= len(self._frames):
                     continue
                 if checksum := self._frames["checksum"][number]:
-                    if checksum != _checksum(frame):  # it lacks the frames before the seek
+                    if checksum != checksum_of(frame):  # it lacks the frames before the seek
                         continue
+                elif last is None and key and frame.pict_type != I_FRAME:
+                    if number < key:
+                        continue
+                    return  # a keyframe in name only
                 elif last is not None and not skipped.issuperset(range(last + 1, number)):
                     raise BadVideo(f"it is damaged before frame {number}")
                 if frame.is_corrupt:
                     raise BadVideo(f"it is damaged at frame {number}")
                 held.append((last := number, frame))
-                if frame.pict_type != _B_FRAME or len(held) > _MOST_HELD:
+                if frame.pict_type != B_FRAME or len(held) > _MOST_HELD:
                     yield from held
                     held, skipped = [], {own for own in skipped if own > number}
         yield from held
 
     def pixels(self, frame: Any) -> Array:
         rgb: Array = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        return np.rot90(rgb, round(frame.rotation / 90))
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return rgb
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # x, y is shown at ax + cy, bx + dy
+        upright, down, across = (rgb, d, a) if abs(a) >= abs(b) else (rgb.swapaxes(0, 1), b, c)
+        return upright[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 class Videos:

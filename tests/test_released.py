@@ -1,0 +1,33 @@
+"""What users have stored must go on opening. If one of these fails, mend the code, never the numbers."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from support.inline import Inline
+from support.shards import write_tar
+
+PIXELS = b"P6 4 4 255\n" + bytes(range(48))
+
+SOURCES = {
+    "table": ("a.csv", {}, "8a73c8c0c41511be6aa3ebb1", "dbab60d8c3c00ad3"),
+    "tar": ("a.tar", {}, "fe0a1139a019e4d407647eb2", "9fadf5cade22b387"),
+    "tokens": ("a.bin", {"dtype": "uint16", "length": 4}, "a64ff59798da3e51b66d2c23", "9ddcdfd2d15eab3a"),
+    "arrays": ("a.npy", {"window": 2, "gap": [1, 3]}, "9c55b193f0d2c29e7593b82e", "8c40aa1bcf2bb079"),
+    "frames": ("clips", {"window": 2, "gap": [1, 2]}, "e8e0d4ecf18a4928dd7b20f2", "78717e115bc28524"),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_golden_fingerprints_and_frames(tmp_path, kind):
+    (tmp_path / "a.csv").write_text("n,s\n" + "".join(f"{at}.5,x{at}\n" for at in range(9)))
+    write_tar(tmp_path / "a.tar", {f"{at}.cls": b"%d" % at for at in range(9)})
+    np.arange(40, dtype="<u2").tofile(tmp_path / "a.bin")
+    np.save(tmp_path / "a.npy", np.arange(12, dtype="<i2"))
+    for at in range(20):
+        (folder := tmp_path / "clips" / str(at // 5)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{at}.ppm").write_bytes(PIXELS)
+    path, keys, fingerprint, digest = SOURCES[kind]
+    stream = Inline(kind, tmp_path / path, stream={"subset": "0%:75%"}, **keys)
+    assert (stream.fingerprint, hashlib.sha256(stream.encoded(shuffle=True)).hexdigest()[:16]) == (fingerprint, digest)
