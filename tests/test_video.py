@@ -17,8 +17,10 @@ X264 = {"g": "12", "bf": "3", "sc_threshold": "0", "b_strategy": "0"}
 def write_video(path, codec="libx264", options=X264, count=50, muxer=None, times=None, rotation=None):
     scene = photo(48, 64 + 2 * count)
     with av.open(path, "w", options=muxer or {}) as container:
+        container.metadata["title"] = "café"
         stream = container.add_stream(codec, 25, options=options)
-        stream.width, stream.height, stream.pix_fmt = 64, 48, "yuv420p"
+        coder = stream.codec_context
+        coder.width, coder.height, coder.pix_fmt = 64, 48, "yuv420p"
         if rotation:
             stream.set_display_rotation(*rotation)
         for at in range(count):
@@ -148,3 +150,9 @@ def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[video\]"'):
         Inline("frames", tmp_path)
+
+
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.avi", count=2)
+    path.write_bytes(path.read_bytes().replace("café".encode(), b"caf\xe9!"))
+    assert Inline("frames", path).all()["frame"].tolist() == [[0], [1]]

@@ -100,7 +100,7 @@ class _Survey:
             note(f"column {name!r} is float64, with NaN for its {self._nulls[-1]} missing values.")
             dtype = "float64"
         else:
-            dtype = np.dtype(kind.to_pandas_dtype()).name
+            dtype = pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name
         if self._depth and (len(self._lengths[0]) > 1 or self._nulls[0]):
             if self._nulls[0]:
                 note(f"column {name!r} has {self._nulls[0]} missing lists, which are served as empty ones.")

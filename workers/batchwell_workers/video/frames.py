@@ -33,9 +33,10 @@ def pyav() -> Any:
 
 def open_video(item: Item) -> tuple[Any, Any]:
     # A file may be a playlist in disguise, which FFmpeg would follow onto the network.
-    container = pyav().open(
-        f"file:{item.path.absolute()}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
-    )
+    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "file"}}
+    if pyav().__version__.startswith("18."):  # which would refuse a title that is not UTF-8
+        options["metadata_errors"] = "replace"
+    container = pyav().open(f"file:{item.path.absolute()}", **options)
     stream = container.streams.best("video")
     if stream is None or stream.codec_context is None:
         container.close()
