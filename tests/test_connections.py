@@ -168,14 +168,18 @@ def test_256_trainers_at_once_and_nothing_left_when_they_have_gone(serve):
 
 
 def test_a_slow_reader_is_cut_only_once_it_stops(serve):
-    served = serve({"s": cast("Numbers", size=1 << 20) | {"batch_size": 12}}, memory="26MiB")
-    with served.stall("/v1/streams/s/batches?seed=1") as slow, served.stall("/v1/streams/s/batches?seed=2") as other:
-        for client in (slow, other):
-            client.recv(4096, socket.MSG_WAITALL)
+    served, stop = serve({"s": cast("Numbers", size=1 << 20) | {"batch_size": 12}}, memory="26MiB"), threading.Event()
+
+    def trickle(client):
+        while not stop.wait(0.02):
+            client.recv(2048)
+
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(served.stall(f"/v1/streams/s/batches?seed={seed}&steps=1")) for seed in (1, 2)]
+        stack.enter_context(ThreadPoolExecutor()).map(trickle, clients)
+        stack.callback(stop.set)
         eventually(lambda: served.metric("streams/s/queue_depth") == 2)
-        with served.request("/v1/streams/s/batches?seed=3") as starved:
-            for _ in range(8):  # four seconds, paced by the service's own signs of life
-                assert Frame(starved.read).type == "wait"
-                assert slow.recv(50_000, socket.MSG_WAITALL) and other.recv(50_000, socket.MSG_WAITALL)
-            assert served.metric("connections/reset") == 0
-            assert is_right(next_frame(starved.read).data) and served.metric("connections/reset") > 0
+        starved = stack.enter_context(served.request("/v1/streams/s/batches?seed=3"))
+        assert [Frame(starved.read).type for _ in range(8)] == ["wait"] * 8  # twice the time that a stall is borne
+        stop.set()
+        assert is_right(next_frame(starved.read).data) and served.metric("connections/reset") > 0

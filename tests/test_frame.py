@@ -132,7 +132,7 @@ def test_a_batch_for_another_address_is_never_handed_on():
 
 def test_a_small_field_does_not_keep_a_large_one_alive():
     batch = present(encoded([{"image": np.zeros(10_000), "label": 1}] * 2))
-    assert batch["label"].base.nbytes == 16
+    assert batch["label"].base is None
 
 
 def test_the_public_names():
