@@ -92,14 +92,11 @@ def our_rate(config, seconds, transport="http"):
         return in_own_process(pull, service.url, seconds, transport)
 
 
-def torch_rate(dataset, batch_size, seconds, shuffle=True, finish=True):
+def torch_rate(dataset, batch_size, seconds, shuffle=True):
     from torch.utils.data import DataLoader
 
     loader = DataLoader(dataset, batch_size, shuffle=shuffle, num_workers=WORKERS, persistent_workers=True)
-    result = rate((len(batch[0]) for batch in epochs(loader)), seconds)
-    for _ in loader if finish else ():  # workers that are ended in mid-epoch abort noisily
-        pass
-    return result
+    return rate((len(batch[0]) for batch in epochs(loader)), seconds)
 
 
 def compare(title, contenders, rounds, unit="samples/s"):

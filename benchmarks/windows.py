@@ -104,7 +104,7 @@ def video(given):
         contenders = {
             "batchwell": partial(harness.our_rate, _video_stream(path), given.seconds),
             "DataLoader that seeks with PyAV": partial(
-                harness.in_own_process, harness.torch_rate, dataset, BATCH, given.seconds, True, False
+                harness.in_own_process, harness.torch_rate, dataset, BATCH, given.seconds
             ),
         }
         harness.compare(f"video: {len(dataset.times):,} frames", contenders, given.rounds, "windows/s")

@@ -126,6 +126,21 @@ def test_a_killed_service_leaves_nothing(serve, tmp_path):
     assert epoch_ids(served) == list(range(103))
 
 
+def test_a_worker_that_is_stopped_as_it_starts_dies_with_the_service(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, signal\nif os.path.exists({str(tmp_path / 'stop')!r}):\n    os.kill(os.getpid(), signal.SIGSTOP)\n"
+    )
+    served = serve({"s": cast("Numbers")}, workers=1, env={"PYTHONPATH": str(tmp_path)})
+    (tmp_path / "stop").touch()
+    (first,) = served.workers()
+    first.kill()
+    eventually(lambda: served.metric("workers/restarts") == 1)
+    (second,) = served.workers()
+    eventually(lambda: second.status() == psutil.STATUS_STOPPED)
+    served.kill()
+    assert eventually(lambda: is_gone(second), timeout=5)
+
+
 def test_the_lifeline_works_without_linuxs_signal():
     script = "import fcntl, time; del fcntl.F_SETSIG\n"
     script += "from batchwell_workers import lifeline; lifeline.hold(0); time.sleep(99)"

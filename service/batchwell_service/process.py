@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from batchwell_service.arena import nameless_file
-from batchwell_workers import messages
+from batchwell_workers import lifeline, messages
 from batchwell_workers.status import Status
 
 # One thread each, whatever the trainer's own settings: the pool is the parallelism, and sums depend on it.
@@ -62,11 +62,12 @@ class WorkerProcess(asyncio.Protocol):
             self._socket, channel = socket.socketpair()
             ours.enter_context(self._socket)
             theirs.enter_context(channel)
-            lifeline, held = os.pipe()
-            theirs.callback(os.close, lifeline)
+            watched, held = os.pipe()
+            theirs.callback(os.close, watched)
             ours.callback(os.close, held)
-            descriptors = messages.Descriptors(channel.fileno(), lifeline, self.status.descriptor, *inheritance[1:])
+            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *inheritance[1:])
             self._process = _spawn(descriptors, inheritance.root)
+            lifeline.arm(watched, self._process.pid)  # it may be stopped before it gets that far itself
             self._resources = ours.pop_all()
         self.pid = self._process.pid
         threading.Thread(target=self._reap, name=f"batchwell-reaper-{self.pid}", daemon=True).start()

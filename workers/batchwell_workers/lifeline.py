@@ -7,13 +7,19 @@ import signal
 import threading
 
 
+def arm(descriptor: int, group: int) -> bool:
+    """Have the kernel kill `group` when the pipe's other end closes, even if it is stopped or holds the GIL."""
+    if not hasattr(fcntl, "F_SETSIG"):
+        return False
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+    return True
+
+
 def hold(descriptor: int) -> None:
     """Kill this process group once the pipe's other end, which only the service has, is closed."""
-    if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends the signal, so it works while the GIL is held or the process is stopped.
-        fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+    if arm(descriptor, os.getpgrp()):
         poller = select.poll()
         poller.register(descriptor)
         if any(event & select.POLLHUP for _, event in poller.poll(0)):
