@@ -106,10 +106,6 @@ class Shards:
     def __init__(self, lengths: Iterable[int]) -> None:
         self.starts = starts(lengths)
 
-    def part_of(self, id: int) -> tuple[int, int]:
-        part = int(np.searchsorted(self.starts, id, "right")) - 1
-        return part, id - int(self.starts[part])
-
     def split(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
         """For each part that has some of `ids`: its number, their places in `ids`, and its own ids for them."""
         parts = np.searchsorted(self.starts, ids, "right") - 1

@@ -31,7 +31,7 @@ _recent_size = 0
 
 def codec_of(item: Item) -> Any:
     """The module that decompresses a file, by its content, or None."""
-    head = Span(item, 0, min(item.stamp.size, 10)).read()
+    head = item.head(10)
     return next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None)
 
 

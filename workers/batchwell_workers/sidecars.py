@@ -109,7 +109,7 @@ def _mirrored(folder: Folder, key: str, names: Sequence[str]) -> tuple[list[str]
 
 
 def _has_five_columns(item: Item) -> bool:
-    first = Span(item, 0, min(item.stamp.size, 4096)).read().strip().splitlines()[:1]
+    first = item.head(4096).strip().splitlines()[:1]
     return len(b"".join(first).split()) == 5
 
 
@@ -152,7 +152,7 @@ class Sidecars:
             for row, own in zip(rows, np.array(array[frames]), strict=True):
                 row |= self._checked(key, own, size)
             if item:
-                Span(item, 0, 0).read()  # which proves it unchanged
+                item.check()
         return rows
 
     def _checked(self, key: str, array: Array, size: tuple[int, ...]) -> dict[str, Array]:

@@ -35,6 +35,14 @@ class Item(NamedTuple):
     def whole(self) -> "Span":
         return Span(self, 0, self.stamp.size)
 
+    def head(self, size: int) -> bytes:
+        """Its first bytes, or all of a shorter file."""
+        return Span(self, 0, min(size, self.stamp.size)).read()
+
+    def check(self) -> None:
+        """Raise if it has changed, which vouches for what a library has read from it."""
+        self.head(1)
+
     def open(self) -> IO[bytes]:
         return self.folder.open(self)
 

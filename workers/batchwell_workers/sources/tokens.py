@@ -15,7 +15,7 @@ from batchwell_workers.order import Ids
 from batchwell_workers.sources.arrays import read_outlines
 from batchwell_workers.sources.base import ColumnSource
 from batchwell_workers.sources.stored import Stored, dtype_to_text
-from batchwell_workers.storage import Item, Span
+from batchwell_workers.storage import Item
 from batchwell_workers.windows import Step, Windows
 
 _HEADED = {20240520: "uint16", 20240801: "uint32"}  # llm.c's files start with one of these, in a header of 1024 bytes
@@ -57,7 +57,7 @@ class TokensSource(ColumnSource[TokensParams]):
     def _outline(self, item: Item) -> tuple[np.dtype[Any], int, int]:
         """A file's dtype, where its tokens start, and how many there are."""
         given, size = self.params.dtype, item.stamp.size
-        head = Span(item, 0, min(size, 12)).read().ljust(12, b"\0")
+        head = item.head(12).ljust(12, b"\0")
         magic, _, count = struct.unpack("<3I", head)
         if head.startswith(b"\x93NUMPY"):
             (saved,) = read_outlines(item.path).values()
@@ -95,7 +95,7 @@ class TokensSource(ColumnSource[TokensParams]):
 
 def _doubt_width(item: Item, dtype: np.dtype[Any], index: IndexBuilder) -> None:
     """Any width reads without an error, so a wrong one shows only in the values."""
-    tokens = np.frombuffer(Span(item, 0, min(item.stamp.size, _LOOKED_AT)).read(), dtype)
+    tokens = np.frombuffer(item.head(_LOOKED_AT), dtype)
     if len(tokens) < 64:
         return
     if tokens[1::2].max() < 4 <= np.median(tokens[::2]):

@@ -116,11 +116,11 @@ class RowGroups:
 
         file, at, _ = self._groups[group].tolist()
         item, schema = self._files[file], pa.ipc.read_schema(pa.py_buffer(self._meta["schema"]))
-        Span(item, 0, 1).read()  # before and after, which proves it unchanged
+        item.check()
         with parquet.opened(item, self._meta["unit"]) as opened:
             table = opened.read_row_group(
                 at, [n for n in schema.names if n in opened.schema_arrow.names], use_threads=False
             )
-        Span(item, 0, 1).read()
+        item.check()
         rows, heap = records.encode(parquet.conform(table, item, schema, schema.names), self._slots, 0)
         return (rows, heap), rows.nbytes + len(heap)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwell.errors import ConfigError
 from batchwell_workers import layout
 from batchwell_workers.index import Progress
-from batchwell_workers.storage import Item, Span
+from batchwell_workers.storage import Item
 from batchwell_workers.tables import records
 from batchwell_workers.tables.delimited import DelimitedReader
 from batchwell_workers.tables.jsonl import JsonReader
@@ -25,7 +25,7 @@ _BLOCK = 4 << 20
 
 
 def _reader_of(item: Item) -> type[Reader]:
-    if Span(item, 0, min(item.stamp.size, 4)).read() == b"PAR1":
+    if item.head(4) == b"PAR1":
         return ParquetReader
     return _READERS.get(layout.suffix(item.name.partition("?")[0]), DelimitedReader)
 

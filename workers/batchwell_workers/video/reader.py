@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.frame import Array
 from batchwell_workers import status
 from batchwell_workers.packed import KEPT
-from batchwell_workers.storage import Item, Span
+from batchwell_workers.storage import Item
 from batchwell_workers.video.frames import B_FRAME, I_FRAME, BadVideo, checksum_of, damage, open_video, pyav
 
 _MOST_HELD = 16  # B-frames in a row
@@ -170,7 +170,7 @@ class Videos:
         try:
             found |= reader.read([number for number in numbers if number not in found], soon, keep)
         finally:
-            Span(item, 0, 0).read()  # a file that has changed is no bad sample
+            item.check()  # a file that has changed is no bad sample
         return [reader.pixels(found[number]) for number in numbers]
 
 
