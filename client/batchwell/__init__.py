@@ -5,6 +5,7 @@ from batchwell.errors import (
     ConfigError,
     Error,
     NoAddress,
+    NodeError,
     ProtocolError,
     RequestError,
     SampleError,
@@ -12,18 +13,22 @@ from batchwell.errors import (
     StreamChanged,
     Unavailable,
 )
+from batchwell.graph import AsyncGraph, Graph
 from batchwell.launch import Service, local, serve
 from batchwell.loader import AsyncLoader, Loader
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncGraph",
     "AsyncLoader",
     "ConfigError",
     "Error",
+    "Graph",
     "Info",
     "Loader",
     "NoAddress",
+    "NodeError",
     "ProtocolError",
     "RequestError",
     "SampleError",

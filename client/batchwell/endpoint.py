@@ -4,12 +4,14 @@ import contextlib
 import http.client
 import io
 import json
+import math
 import os
+import selectors
 import socket
 import ssl
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -26,6 +28,7 @@ from batchwell.errors import (
 
 MAX_JSON = 64 << 20
 _READ_BUFFER = 8192
+_ONE_SEND = 64 << 10  # up to here, joining the parts costs less than sending each
 
 
 def clean_token(token: str | None) -> str | None:
@@ -62,6 +65,22 @@ class Endpoint:
         except OSError as error:
             raise ConfigError(f"ca is {ca!r}, which is not a readable PEM file: {error}") from None
 
+    def refusal(self, path: str, status: int, body: bytes) -> Error:
+        kind = Unavailable if status in (429, *RETRY_STATUSES) else RequestError if status < 500 else ServiceError
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            error = json.loads(body)["error"]
+            return kind(error) if isinstance(error, str) else from_wire(error, kind)
+        return kind(
+            f"{self.url}{path} answered {status} {http.client.responses.get(status, '')}, not in batchwell's form. "
+            "Check the url, its path prefix and any proxy in between."
+        )
+
+
+def check_timeout(timeout: Any) -> float:
+    if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
+        raise ConfigError(f"timeout is {timeout!r}; it must be a number of seconds above 0.")
+    return timeout
+
 
 def stream_path(stream: str, route: str = "") -> str:
     return f"/v1/streams/{quote(stream, safe='')}{route}"
@@ -92,7 +111,7 @@ class _WaitAllReader(io.RawIOBase):
 
 
 class Connection:
-    """One request. `interrupt` is the only method that another thread may call."""
+    """One request at a time. `interrupt` is the only method that another thread may call."""
 
     def __init__(self, endpoint: Endpoint, silence: float) -> None:
         self._endpoint = endpoint
@@ -107,6 +126,7 @@ class Connection:
                 self.socket.settimeout(None)  # Python's own timeout would undo MSG_WAITALL
                 limit = struct.pack("ll", int(silence), int(silence % 1 * 1e6))
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         except BaseException as error:
             self.socket.close()
             if isinstance(error, ssl.SSLCertVerificationError):
@@ -122,28 +142,50 @@ class Connection:
         return self
 
     def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._closing.close()
         self.socket.close()
+
+    def is_quiet(self) -> bool:
+        """False once the service has closed a connection that was kept."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return not selector.select(0)
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # TLS state belongs to the reading thread
 
+    def request(
+        self, method: str, path: str, headers: Mapping[str, Any] = {}, body: Sequence[bytes | memoryview] = ()
+    ) -> http.client.HTTPResponse:
+        """Once its response has been read to the end, the connection can take another, unless `will_close`."""
+        self._closing.close()
+        size = sum(map(len, body))
+        given = {**self._endpoint.headers, **headers, **({"Content-Length": size} if method == "POST" else {})}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in given.items())
+        parts = [f"{method} {self._endpoint.prefix}{path} HTTP/1.1\r\n{lines}\r\n".encode(), *body]
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may have come before the end
+            for part in filter(None, parts if size > _ONE_SEND else [b"".join(parts)]):
+                self.socket.sendall(part)
+        response = self._closing.enter_context(http.client.HTTPResponse(self.socket, method=method))
+        response.begin()
+        return response
+
     def get(
         self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] = {}, expect: int = 200
     ) -> http.client.HTTPResponse:
-        target = self._endpoint.prefix + path + (f"?{urlencode(query)}" if query else "")
-        lines = [f"{name}: {value}\r\n" for name, value in {**self._endpoint.headers, **headers}.items()]
-        self.socket.sendall(f"GET {target} HTTP/1.1\r\n{''.join(lines)}\r\n".encode())
-        response = self._closing.enter_context(http.client.HTTPResponse(self.socket, method="GET"))
-        response.begin()
+        response = self.request("GET", path + (f"?{urlencode(query)}" if query else ""), headers)
         if response.status != expect:
-            raise self._refusal(response, path)
+            # A stream in place of an upgrade has no end to wait for.
+            raise self._endpoint.refusal(path, response.status, read_body(response) if response.status != 200 else b"")
         return response
 
     def get_json(self, path: str, query: Mapping[str, Any]) -> Any:
         response = self.get(path, query)
-        body = _read_body(response)
+        body = read_body(response)
         if response.length and len(body) < MAX_JSON:
             raise ConnectionError("the connection was cut")
         try:
@@ -153,19 +195,16 @@ class Connection:
                 f"{self._endpoint.url}{path} answered {body[:60]!r}, which is not JSON. Is it a batchwell service?"
             ) from None
 
-    def _refusal(self, response: http.client.HTTPResponse, path: str) -> Error:
-        status = response.status
-        kind = Unavailable if status in RETRY_STATUSES else RequestError if status < 500 else ServiceError
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            if status != 200:  # a stream in place of an upgrade has no end to wait for
-                return from_wire(json.loads(_read_body(response))["error"], kind)
-        return kind(
-            f"{self._endpoint.url}{path} answered {status} {response.reason}, not in batchwell's form. "
-            "Check the url, its path prefix and any proxy in between."
-        )
+
+def fill(reader: Any, view: memoryview) -> None:
+    while view:
+        count = reader.readinto(view)
+        if not count:
+            raise ConnectionError("the connection was cut")
+        view = view[count:]
 
 
-def _read_body(response: http.client.HTTPResponse) -> bytes:
+def read_body(response: http.client.HTTPResponse) -> bytes:
     body = bytearray()
     while len(body) < MAX_JSON and (piece := response.read(_READ_BUFFER)):
         body += piece

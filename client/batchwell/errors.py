@@ -20,6 +20,7 @@ class Error(Exception):
         self.id = id
         self.file = file
         self.origin: str | None = None  # the child of a mix that `id` belongs to
+        self.node: str | None = None  # the node of a graph at which a request failed
 
     @property
     def status(self) -> int:
@@ -27,13 +28,15 @@ class Error(Exception):
         return _CODES.get(self.code, (500,))[0]
 
     def to_wire(self) -> dict[str, Any]:
-        wire = {"code": self.code, "message": printable(str(self)), "retry": self.status in RETRY_STATUSES}
+        wire = {"code": self.code, "message": printable(str(self)), "retry": self.status in (429, *RETRY_STATUSES)}
         if self.id is not None:
             wire["id"] = self.id
         if self.file is not None:
             wire["file"] = printable(self.file)
         if self.origin is not None:
             wire["origin"] = self.origin
+        if self.node is not None:
+            wire["node"] = self.node
         return wire
 
 
@@ -67,6 +70,12 @@ class SampleError(Error):
     code = "sample_failed"
 
 
+class NodeError(Error):
+    """A graph's node failed on this request. `node` names it."""
+
+    code = "node_failed"
+
+
 class Unavailable(Error):
     """The service is away, starting, stopping or full. Asking again may work."""
 
@@ -91,11 +100,13 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "forbidden": (403, RequestError),
     "not_found": (404, RequestError),
     "method_not_allowed": (405, RequestError),
+    "body_timeout": (408, RequestError),
     "no_address": (409, NoAddress),
     "stream_changed": (409, StreamChanged),
     "source_changed": (409, StreamChanged),
     "frame_too_large": (413, RequestError),
     "body_too_large": (413, RequestError),
+    "overloaded": (429, Unavailable),
     "bad_config": (500, ConfigError),
     "sample_failed": (500, SampleError),
     "sample_crashed": (500, SampleError),
@@ -103,6 +114,9 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "read_failed": (500, SampleError),
     "collate_failed": (500, SampleError),
     "too_many_bad_samples": (500, SampleError),
+    "node_failed": (500, NodeError),
+    "node_crashed": (500, NodeError),
+    "node_timeout": (500, NodeError),
     "worker_lost": (500, ServiceError),
     "internal": (500, ServiceError),
     "starting": (503, Unavailable),
@@ -117,7 +131,7 @@ def from_wire(wire: Mapping[str, Any], fallback: type[Error] = ServiceError) -> 
     code = str(wire.get("code", fallback.code))
     kind = Unavailable if wire.get("retry") else _CODES.get(code, (0, fallback))[1]
     error = kind(str(wire.get("message", code)), code, id=wire.get("id"), file=wire.get("file"))
-    error.origin = wire.get("origin")
+    error.origin, error.node = wire.get("origin"), wire.get("node")
     return error
 
 

@@ -82,18 +82,24 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
             pass
         return Frame(header, {}, head_size + body_size)
 
+    fields = _read_arrays(read_into, header, body_size) if body_size or "arrays" in header else {}
+    values = header.get("values", {})
+    if not isinstance(values, dict) or not all(isinstance(column, list) for column in values.values()):
+        raise ProtocolError("a frame's `values` is not a map of lists, each with one value a row.")
+    return Frame(header, fields | values, head_size + body_size)
+
+
+def _read_arrays(read_into: ReadInto, header: dict[str, Any], body_size: int) -> dict[str, Any]:
+    if not body_size and header["arrays"] == []:
+        return {}
     entries = _entries(header, body_size)
     body = _aligned_buffer(body_size)
     if body_size:
         read_into(body.data)
     try:
-        fields = {entry.name: _view(entry, body) for entry in entries}
+        return {entry.name: _view(entry, body) for entry in entries}
     except (ValueError, TypeError, OverflowError) as error:  # an empty array with an absurd other side
         raise ProtocolError(f"a frame holds an impossible shape: {error}") from None
-    values = header.get("values", {})
-    if not isinstance(values, dict) or not all(isinstance(column, list) for column in values.values()):
-        raise ProtocolError("a frame's `values` is not a map of lists.")
-    return Frame(header, fields | values, head_size + body_size)
 
 
 def _pieces(read_into: ReadInto, size: int) -> Iterator[bytearray]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import threading
 import weakref
@@ -14,7 +13,7 @@ from batchwell.address import MAX_POSITION, Address, Position, Series, check_cho
 from batchwell.batch import Info, Presenter
 from batchwell.course import Addressed, Course, Generated
 from batchwell.cursor import Cursor, State
-from batchwell.endpoint import Endpoint
+from batchwell.endpoint import Endpoint, check_timeout
 from batchwell.errors import ConfigError, StreamChanged, no_address
 from batchwell.prefetch import Prefetcher
 from batchwell.rank import find_rank
@@ -49,14 +48,12 @@ class _BaseLoader:
     ) -> None:
         if transport not in TRANSPORTS:
             raise ConfigError(f"transport is {transport!r}; it must be 'http' or 'ws'.")
-        if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
-            raise ConfigError(f"timeout is {timeout!r}; it must be a number of seconds above 0.")
         if not isinstance(stream, str) or not stream:
             raise ConfigError(f"stream is {stream!r}; it must be a stream's name.")
         given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
-        self._remote = Remote(Endpoint(url, token, ca), stream, transport, timeout)
+        self._remote = Remote(Endpoint(url, token, ca), stream, transport, check_timeout(timeout))
         self._present = Presenter(output, with_info, transform)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._cursor = Cursor()

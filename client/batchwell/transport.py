@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from batchwell.endpoint import Connection, stream_path
+from batchwell.endpoint import Connection, fill, stream_path
 from batchwell.errors import ProtocolError
 from batchwell.frame import Frame, read_frame
 
@@ -22,7 +22,7 @@ def http_frames(
 ) -> Iterator[Frame]:
     """Frames of the HTTP stream, where TCP's backpressure stands in for `credit`."""
     response = connection.get(stream_path(stream, "/batches"), query)
-    read_into = _Chunks(response.fp).read_into if response.chunked else partial(_fill, response)
+    read_into = _Chunks(response.fp).read_into if response.chunked else partial(fill, response)
     while True:
         yield read_frame(read_into, limit)
 
@@ -42,14 +42,6 @@ def websocket_frames(
 TRANSPORTS = {"http": http_frames, "ws": websocket_frames}
 
 
-def _fill(reader: Any, view: memoryview) -> None:
-    while view:
-        count = reader.readinto(view)
-        if not count:
-            raise ConnectionError("the connection was cut")
-        view = view[count:]
-
-
 class _Chunks:
     """A chunked body. http.client's own reader would be a quarter of what a small batch costs the trainer."""
 
@@ -64,7 +56,7 @@ class _Chunks:
                     raise ConnectionError("the connection was cut")
                 self._left = int(size[0], 16)
             count = min(self._left, len(view))
-            _fill(self._reader, view[:count])
+            fill(self._reader, view[:count])
             view, self._left = view[count:], self._left - count
 
 
@@ -116,7 +108,7 @@ class _WebSocket:
                     raise ProtocolError("a websocket message is shorter than its frame.")
                 self._next_fragment(0)
             count = min(self._left, len(view))
-            _fill(self._reader, view[:count])
+            fill(self._reader, view[:count])
             view, self._left = view[count:], self._left - count
 
     def _next_fragment(self, expected: int) -> None:
@@ -138,5 +130,5 @@ class _WebSocket:
 
     def _read(self, size: int) -> bytes:
         data = bytearray(size)
-        _fill(self._reader, memoryview(data))
+        fill(self._reader, memoryview(data))
         return bytes(data)

@@ -41,7 +41,7 @@ async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
     """An engine whose workers are starting."""
     engine = Engine(config, bars.update)
     try:
-        engine.pool.spawn()
+        engine.spawn()
         yield engine
     finally:
         await engine.close()
@@ -126,6 +126,8 @@ async def serve(
                     await doubts.plan(at_start=not is_child)
                     for stream in engine.streams.values():
                         log.info("%s", stream.headline())
+                    for graph in engine.graphs.values():
+                        log.info("%s", graph.headline())
                     announce(listener.url)
                     await stop.asked.wait()
                     log.info("stopping")

@@ -65,12 +65,13 @@ class Allocator:
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, writable: bool = False) -> None:
         self.descriptor = nameless_file("arena")
         try:
             os.ftruncate(self.descriptor, size)
             # Never closed: a transport may hold a view until the process ends.
-            self._memory = memoryview(mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ))
+            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            self._memory = memoryview(mmap.mmap(self.descriptor, size, access=access))
         except (OSError, OverflowError) as error:
             os.close(self.descriptor)
             raise ConfigError(f"memory is {show_size(size)}, which cannot be mapped ({error}). Use less.") from None

@@ -11,13 +11,14 @@ import msgspec
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import ALIGNMENT, MAX_FRAME
 from batchwell_service.cpus import usable_cpus
+from batchwell_service.definitions import read_definitions
+from batchwell_workers.graphs.spec import GraphSpec
 from batchwell_workers.params import parse, parse_duration, parse_size, show_size
 from batchwell_workers.spec import StreamSpec
 
 MAX_WORKERS = 1024
-MAX_STREAMS = 1024
+_TABLES = ("server", "streams", "graphs")
 _MEMORY = (64 << 10, MAX_FRAME * 2)
-_NAME = re.compile(r"\w[\w.-]{0,127}")
 _VARIABLES = "BATCHWELL_SERVER_"  # not BATCHWELL_PORT, which Kubernetes sets for a Service of that name
 
 
@@ -81,6 +82,7 @@ class Document(NamedTuple):
 class Config(NamedTuple):
     server: Server
     streams: dict[str, StreamSpec]
+    graphs: dict[str, GraphSpec]
     root: Path
     origin: str
     parcel: int | None = None
@@ -91,16 +93,16 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
     tables, root, origin = document
     try:
         for key in tables:
-            if key not in ("server", "streams"):
-                raise ConfigError(f"the table {key!r} is unknown. {suggest(key, ['server', 'streams'])}")
+            if key not in _TABLES:
+                raise ConfigError(f"the table {key!r} is unknown. {suggest(key, _TABLES)}")
         written = tables.get("server", {})
         parse(written, Server, "server")
-        streams = _streams(tables.get("streams"))
+        streams, graphs = read_definitions(tables.get("streams", {}), tables.get("graphs", {}))
     except ConfigError as error:
         raise within(origin, error) from None
     written = _anchored(written, root)
     overrides = _anchored({**_from_variables(), **flags}, Path.cwd())
-    return Config(parse({**defaults, **written, **overrides}, Server, "server"), streams, root, origin)
+    return Config(parse({**defaults, **written, **overrides}, Server, "server"), streams, graphs, root, origin)
 
 
 def within(origin: str, error: ConfigError) -> ConfigError:
@@ -110,32 +112,6 @@ def within(origin: str, error: ConfigError) -> ConfigError:
 def _anchored(server: Mapping[str, Any], root: Path) -> dict[str, Any]:
     paths = {key: server[key] for key in ("tls_cert", "tls_key", "runs") if isinstance(server.get(key), str)}
     return {**server, **{key: str(root / os.path.expanduser(path)) for key, path in paths.items() if path}}
-
-
-def _streams(tables: Any) -> dict[str, StreamSpec]:
-    if not isinstance(tables, Mapping) or not tables:
-        raise ConfigError('no stream is defined. Add [streams.train], with source = { type = "images", path = "..." }.')
-    if len(tables) > MAX_STREAMS:
-        raise ConfigError(f"there are {len(tables)} streams; the limit is {MAX_STREAMS}.")
-    if isinstance(tables.get("source"), Mapping) and "source" not in tables["source"]:
-        raise ConfigError("[streams] lacks a stream's name. Write [streams.train].")
-    for name in tables:
-        if not _NAME.fullmatch(name):
-            raise ConfigError(f"the stream name {name!r} must be up to 128 letters, digits, '_', '-' and '.'.")
-    try:
-        msgspec.msgpack.encode(tables)
-    except OverflowError:
-        raise ConfigError("a stream holds a whole number that does not fit in 64 bits. Use a smaller one.") from None
-    except UnicodeError:
-        raise ConfigError("a stream holds text that is not valid UTF-8. Rename that file, or link to it.") from None
-    specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
-    for name, spec in specs.items():
-        for child in spec.children:
-            if child not in specs:
-                raise ConfigError(f"streams.{name} mixes {child!r}, which is no stream. {suggest(child, specs)}")
-            if specs[child].kind in ("mix", "generator"):
-                raise ConfigError(f"streams.{name} mixes {child!r}, a {specs[child].kind}. Name streams that have ids.")
-    return specs
 
 
 def _from_text(key: str, text: str) -> Any:

@@ -11,15 +11,32 @@ from batchwell.frame import ALIGNMENT
 from batchwell_service.arena import Arena, Lease, nameless_file
 from batchwell_service.config import Config
 from batchwell_service.feed import Feed, Setting
+from batchwell_service.graphs.flow import Request, Wish
+from batchwell_service.graphs.graph import Answer, Graph
 from batchwell_service.jobs import Job, State
-from batchwell_service.pool import Pool
+from batchwell_service.pool import Pool, gather_all
 from batchwell_service.process import Inheritance
 from batchwell_service.scheduler import Scheduler
 from batchwell_service.streams import ServedStream
 from batchwell_service.worker import Death, Worker
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
-from batchwell_workers.messages import PROBES, Build, Built, Burst, Failed, NeedSpace, Open, Outcome, Outcomes, Space
+from batchwell_workers.messages import (
+    PROBES,
+    Ask,
+    Build,
+    Built,
+    Burst,
+    Done,
+    Failed,
+    NeedSpace,
+    Open,
+    Outcome,
+    Outcomes,
+    Payload,
+    Space,
+)
+from batchwell_workers.rng import Key, name_key
 from batchwell_workers.status import NO_SAMPLE, unmark
 
 log = logging.getLogger("batchwell")
@@ -36,7 +53,7 @@ class Engine:
         self.feeds: dict[str, Feed] = {}
         generators = sum(spec.kind == "generator" for spec in config.streams.values())
         # What a generator has made cannot be evicted, so each has a part of its own: a stream's even share.
-        self._feed_size = server.memory_bytes // len(config.streams) // ALIGNMENT * ALIGNMENT
+        self._feed_size = server.memory_bytes // max(len(config.streams), 1) // ALIGNMENT * ALIGNMENT
         self.scheduler = Scheduler(server.memory_bytes - generators * self._feed_size)
         self.arena = Arena(server.memory_bytes)
         self.frame_limit = messages.frame_limit(self.scheduler.store.allocator.size)
@@ -44,7 +61,11 @@ class Engine:
         self.connections_reset = 0
         self._index = nameless_file("index")
         inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel)
-        self.pool = Pool(server.worker_count, server.timeout_seconds, inheritance, self, progress)
+        self.pool = Pool(
+            server.worker_count * bool(config.streams), server.timeout_seconds, inheritance, self, progress
+        )
+        self.graphs = {name: Graph(name, spec, inheritance) for name, spec in config.graphs.items()}
+        self._asking: dict[Worker, tuple[Graph, Request]] = {}
         self._spawn_for: Callable[[Feed], Worker] = lambda feed: Worker(
             inheritance, server.timeout_seconds, feed, progress
         )
@@ -52,8 +73,21 @@ class Engine:
         self._turn: asyncio.Handle | None = None
         self._retry: asyncio.TimerHandle | None = None
 
+    def spawn(self) -> None:
+        self.pool.spawn()
+        for graph in self.graphs.values():
+            graph.spawn()
+
     async def open(self) -> None:
-        scanned, server = await self.pool.open(self.config.streams), self.config.server
+        server, specs = self.config.server, self.config.streams
+        # One worker goes first, so that an index is built once and a data set that downloads itself does so once.
+        scanned = await self.pool.ask_first(messages.Scan(specs)) if specs else Open([], {})
+        assert isinstance(scanned, Open)
+        await gather_all(graph.open(scanned) for graph in self.graphs.values())
+        for plan in scanned.plans:
+            if plan.spec.graph:
+                plan.pass_through(self.graphs[plan.spec.graph].fingerprint)
+        await self.pool.open(Open([plan for plan in scanned.plans if plan.samples], scanned.code))  # not generators
         self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
         for at, plan in enumerate(plan for plan in scanned.plans if not plan.samples):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
@@ -69,7 +103,7 @@ class Engine:
 
     async def close(self) -> None:
         self.refuse_all()
-        await self.stop_workers()
+        await asyncio.gather(self.stop_workers(), *(graph.close() for graph in self.graphs.values()))
         os.close(self._index)
         os.close(self.arena.descriptor)
 
@@ -77,6 +111,8 @@ class Engine:
         """Start nothing more, and wake every subscription to tell its trainer."""
         self.refusal = Unavailable("the service is shutting down.", "shutting_down")
         self._wake_all()
+        for graph in self.graphs.values():
+            graph.drain()
 
     def _wake_all(self) -> None:
         for accounts in self.scheduler.accounts.values():
@@ -85,9 +121,12 @@ class Engine:
         for feed in self.feeds.values():
             feed.wake_all()
 
-    def check_serving(self) -> None:
+    def check_open(self) -> None:
         if self.refusal:
             raise Unavailable(str(self.refusal), self.refusal.code)
+
+    def check_serving(self) -> None:
+        self.check_open()
         if reason := self.pool.broken:
             raise Unavailable(f"no worker can be started: {reason}", "no_workers")
 
@@ -97,6 +136,12 @@ class Engine:
         if name not in self.streams:
             raise RequestError(f"there is no stream {name!r:.130}. {suggest(name, self.streams)}", "not_found")
         return self.streams[name]
+
+    def graph(self, name: str) -> Graph:
+        self.check_open()
+        if name not in self.graphs:
+            raise RequestError(f"there is no graph {name!r:.130}. {suggest(name, self.graphs)}", "not_found")
+        return self.graphs[name]
 
     def dispatch(self) -> None:
         """Give idle workers what they should do next. Call it after every change of demand or space.
@@ -140,6 +185,9 @@ class Engine:
         jobs = self._jobs.get(worker)
         if jobs is None:
             return
+        if isinstance(message, Ask):
+            self._ask_graph(worker, jobs[0], message.size)
+            return
         if isinstance(message, NeedSpace):
             fits = self.scheduler.resize(jobs[0], message.size, time.monotonic())
             worker.send(Space(jobs[0].lease.offset if jobs[0].lease else None))
@@ -155,6 +203,25 @@ class Engine:
         del self._jobs[worker]
         self.pool.rest(worker)
         self.dispatch()
+
+    def _ask_graph(self, worker: Worker, job: Job, size: int) -> None:
+        """There is at most one such request for each worker, so none is refused for overload."""
+        stream, (series, position) = self.streams[job.key.stream], job.key.address
+        graph = self.graphs[stream.plan.spec.graph or ""]
+
+        def answer(outcome: Answer | Error) -> None:
+            self._asking.pop(worker, None)
+            if isinstance(outcome, Error):
+                worker.send(Done(error=outcome.to_wire()))
+            else:
+                worker.send(Done(Payload("own", len(outcome.body), outcome.body)))
+
+        assert job.lease
+        worker.rest()  # the nodes have timeouts of their own
+        place = Key(series.seed, name_key(stream.name), position.epoch, series.rows(position.offset).start)
+        request = graph.submit(graph.hold("own", self.arena.view(job.lease.offset, size)), Wish(place=place), answer)
+        if not request.has_ended:
+            self._asking[worker] = graph, request
 
     def _finish(self, job: Job, message: Built | Failed) -> None:
         stream = self.streams[job.key.stream]
@@ -177,6 +244,8 @@ class Engine:
         self.scheduler.fail(job, error, time.monotonic())
 
     def worker_died(self, worker: Worker, death: Death) -> None:
+        if asked := self._asking.pop(worker, None):
+            asked[0].leave(asked[1])
         for job in self._jobs.pop(worker, []):
             assert job.state is State.BUILDING
             job.deaths += [] if death.preempted else [death.sample]
@@ -189,14 +258,13 @@ class Engine:
     def _blame(self, job: Job, death: Death) -> Error | None:
         """The error that ends a job whose workers keep dying, or None while it is worth another try."""
         stream, (epoch, offset) = self.streams[job.key.stream], job.key.address.position
-        stack = f"\n\nIn the worker:\n{death.stack}" if death.stack else ""
         if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
             origin, id = unmark(death.sample)
             name = (stream.plan.origins or [stream.name])[origin]
             error = SampleError(
                 f"stream {name!r}, sample id {id}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
                 f"last {death.how}. `batchwell check --inline --stream {name} --id {id}` runs it "
-                f"under a debugger.{stack}",
+                f"under a debugger.{death.trace}",
                 "sample_timeout" if death.hung else "sample_crashed",
                 id=id,
             )
@@ -206,7 +274,7 @@ class Engine:
         if len(job.deaths) >= (DEATHS_PER_SAMPLE if death.hung and death.sample == NO_SAMPLE else DEATHS_PER_BATCH):
             return ServiceError(
                 f"stream {stream.name!r}: {len(job.deaths)} workers were lost on the batch at epoch {epoch}, offset "
-                f"{offset}, on no one sample; the last {death.how}.{stack}",
+                f"{offset}, on no one sample; the last {death.how}.{death.trace}",
                 "worker_lost",
             )
         return None

@@ -108,8 +108,7 @@ class Feed:
         death = await worker.death()
         worker.close()
         if self._workers.pop(worker) >= 0:
-            stack = f"\n\nIn the worker:\n{death.stack}" if death.stack else ""
-            message = f"stream {self.stream.name!r}: the worker of generator {number} {death.how}.{stack}"
+            message = f"stream {self.stream.name!r}: the worker of generator {number} {death.how}.{death.trace}"
             self._fail(SampleError(message, "sample_timeout") if death.hung else ServiceError(message, "worker_lost"))
 
     def _fail(self, error: Error) -> None:

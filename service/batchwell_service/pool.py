@@ -3,16 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Protocol
 
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
 from batchwell_service.process import Inheritance
 from batchwell_service.worker import Death, Listener, Worker, stop_all
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
-from batchwell_workers.messages import Failed, Open
-from batchwell_workers.spec import StreamSpec
+from batchwell_workers.messages import Failed
 from batchwell_workers.status import NO_SAMPLE, unmark
 
 log = logging.getLogger("batchwell")
@@ -27,59 +26,78 @@ class PoolListener(Listener, Protocol):
     def worker_died(self, worker: Worker, death: Death) -> None: ...
 
 
+async def gather_all(waits: Iterable[Awaitable[Any]]) -> None:
+    """The first failure is raised, once the others have been cancelled."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Pool:
     def __init__(
-        self, size: int, timeout: float, inheritance: Inheritance, listener: PoolListener, progress: Progress
+        self,
+        size: int,
+        timeout: float,
+        inheritance: Inheritance,
+        listener: PoolListener,
+        progress: Progress = lambda *progress: None,
+        node: str = "",
     ) -> None:
+        """`node` names the graph's node whose workers these are."""
+        self._node = node
         self.size = size
         self.idle: list[Worker] = []
         self.ready: set[Worker] = set()
         self.restarts = 0
         self._spawn: Callable[[], Worker] = lambda: Worker(inheritance, timeout, listener, progress)
         self._listener = listener
-        self._workers: set[Worker] = set()
+        self._workers: dict[Worker, None] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self.time_to_open = timeout  # for a new worker; the first ones may take any time
         self._failed_starts = 0
+        self._first_took = 0.0
         self._last_failure = ""
 
     @property
     def broken(self) -> str | None:
         """Why no worker can be had, once several in a row have failed to start."""
-        is_broken = not self.ready and self._failed_starts >= _BROKEN_AFTER * self.size
+        is_broken = not self.ready and self._failed_starts >= _BROKEN_AFTER * self.size > 0
         return self._last_failure if is_broken else None
 
     def spawn(self) -> None:
         """Start the processes. They import in the background until `open`."""
         try:
             while len(self._workers) < self.size:
-                self._workers.add(self._spawn())
+                self._workers[self._spawn()] = None
         except OSError as error:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
 
-    async def open(self, specs: dict[str, StreamSpec]) -> Open:
-        workers, started = list(self._workers), time.monotonic()
-        for worker in workers:
+    async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
+        started = time.monotonic()
+        for worker in self._workers:
             await worker.process.connect()
-        # One goes first, so that an index is built once and a data set that downloads itself does so once.
-        scanned = await self._ask_at_start(workers[0], messages.Scan(specs))
-        assert isinstance(scanned, Open)
-        opening = Open([plan for plan in scanned.plans if plan.samples], scanned.code)  # generators have their own
-        answers = await asyncio.gather(*(self._ask_at_start(w, opening) for w in workers), return_exceptions=True)
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer
-        self.time_to_open += _OPEN_MARGIN * (time.monotonic() - started)
+        answer = await self._ask_at_start(next(iter(self._workers)), message)
+        self._first_took = time.monotonic() - started
+        return answer
+
+    async def open(self, opening: messages.Opening, skip_first: bool = False) -> None:
+        """After `ask_first`. Every worker that comes later is sent `opening` too."""
+        workers, started = list(self._workers), time.monotonic()
+        await gather_all(self._ask_at_start(worker, opening) for worker in workers[skip_first:])
+        self.time_to_open += _OPEN_MARGIN * (self._first_took + time.monotonic() - started)
         for worker in workers:
             self._enlist(worker)
             self._keepers.append(asyncio.create_task(self._keep(worker, opening)))
-        return scanned
 
     async def stop(self) -> None:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
-        workers, self._workers = self._workers, set()
+        workers, self._workers = self._workers, {}
         self.idle.clear()
         self.ready.clear()
         await stop_all(list(workers))
@@ -88,33 +106,37 @@ class Pool:
         worker.rest()
         self.idle.append(worker)
 
-    async def _ask_at_start(self, worker: Worker, message: messages.Scan | Open) -> messages.FromWorker:
+    async def _ask_at_start(self, worker: Worker, message: messages.Opening) -> messages.FromWorker:
         answer = await worker.ask(message)
         if answer is None:
             death = await worker.death()
-            raise ConfigError(f"a worker {death.how} while it opened the streams.\n{death.stack}".rstrip())
+            raise ConfigError(self._died_opening(death))
         if isinstance(answer, Failed):
             error: Error = from_wire(answer.error)
             raise error if isinstance(error, ServiceError) else ConfigError(str(error))
         return answer
+
+    def _died_opening(self, death: Death) -> str:
+        return f"a worker {death.how} while it opened {self._node or 'the streams'}.\n{death.stack}".rstrip()
 
     def _enlist(self, worker: Worker) -> None:
         self._failed_starts = 0
         self.ready.add(worker)
         self.idle.append(worker)
 
-    async def _keep(self, worker: Worker, opening: Open) -> None:
+    async def _keep(self, worker: Worker, opening: messages.Opening) -> None:
         """Keep one place in the pool filled."""
         pause = 0.0
         while True:
             death = await worker.death()
             on = "" if death.sample == NO_SAMPLE else f" on sample id {unmark(death.sample)[1]}"
+            on = f" in {self._node}" if self._node else on
             log.warning("worker %d %s%s; starting another", worker.process.pid, death.how, on)
             if worker not in self.ready:
-                self._note_failed_start(f"a worker {death.how} while it opened the streams.\n{death.stack}".rstrip())
+                self._note_failed_start(self._died_opening(death))
             self.ready.discard(worker)
             self.idle = [other for other in self.idle if other is not worker]
-            self._workers.discard(worker)
+            del self._workers[worker]
             worker.close()
             self._listener.worker_died(worker, death)
             pause = 0.0 if worker.has_built else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
@@ -122,7 +144,7 @@ class Pool:
             await worker.process.connect()
             answer = await worker.ask(opening, self.time_to_open)
             if isinstance(answer, Failed):
-                log.error("a new worker could not open a stream: %s", answer.error["message"])
+                log.error("a new worker could not open %s: %s", self._node or "a stream", answer.error["message"])
                 # As a last resort it serves the other streams, and tells this one's trainers why it cannot.
                 if self.ready or self._failed_starts < _BROKEN_AFTER - 1:
                     worker.condemn("failed")
@@ -143,7 +165,7 @@ class Pool:
                 pause = 1.0
             else:
                 self.restarts += 1
-                self._workers.add(worker)
+                self._workers[worker] = None
                 return worker
 
     def _note_failed_start(self, reason: str) -> None:

@@ -42,7 +42,7 @@ class Inheritance(NamedTuple):
 
     root: Path
     arena: int
-    indexes: int
+    indexes: int | None  # None for a graph's node, which runs another program
     parcel: int | None
 
 
@@ -134,8 +134,9 @@ def _spawn(descriptors: messages.Descriptors, root: Path) -> "subprocess.Popen[b
     environment.pop("BATCHWELL_TOKEN", None)
     if search_path := environment.get("PYTHONPATH"):  # the worker starts in another folder
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
+    program = "batchwell_workers.graphs.main" if descriptors.index is None else "batchwell_workers.main"
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "batchwell_workers.main", msgspec.json.encode(descriptors)],
+        [sys.executable, "-P", "-m", program, msgspec.json.encode(descriptors)],
         stdin=subprocess.DEVNULL,
         stdout=sys.__stderr__,  # user code may print, and the service's stdout is for its own lines
         cwd=root,

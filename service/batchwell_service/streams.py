@@ -2,36 +2,19 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchwell.address import Address, Series
 from batchwell.errors import Error, SampleError
+from batchwell_service.rate import Rate
 from batchwell_workers.messages import Plan, Wire
 
 log = logging.getLogger("batchwell")
 
 MAX_LISTED = 1000
-RATE_WINDOW = 10.0
 _REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried again, since its cause may pass
 _MAX_LOGGED = 100
-
-
-class Rate:
-    """An amount per second, over the last RATE_WINDOW seconds."""
-
-    def __init__(self) -> None:
-        self._buckets: deque[list[float]] = deque(maxlen=int(RATE_WINDOW * 4) + 1)  # [start, amount]
-
-    def add(self, amount: int, now: float) -> None:
-        if not self._buckets or now - self._buckets[-1][0] >= 0.25:
-            self._buckets.append([now, 0])
-        self._buckets[-1][1] += amount
-
-    def per_second(self, now: float) -> float:
-        recent = [bucket for bucket in self._buckets if now - bucket[0] <= RATE_WINDOW]
-        return sum(amount for _, amount in recent) / max(now - recent[0][0], 1.0) if recent else 0.0
 
 
 class ServedStream:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from batchwell_service.process import Inheritance, WorkerProcess, describe_exit, kill_all
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
-from batchwell_workers.messages import Open, Outcome
+from batchwell_workers.messages import Outcome
 from batchwell_workers.status import DUMP_STACK, NO_SAMPLE
 
 _STACK_TIME = 0.1
@@ -21,6 +21,11 @@ class Death(NamedTuple):
     stack: str
     preempted: bool = False
 
+    @property
+    def trace(self) -> str:
+        """What follows a message about it."""
+        return f"\n\nIn the worker:\n{self.stack}" if self.stack else ""
+
 
 class Listener(Protocol):
     def worker_said(self, worker: "Worker", message: Outcome) -> None: ...
@@ -32,26 +37,29 @@ class Worker:
     def __init__(self, inheritance: Inheritance, timeout: float, listener: Listener, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
         self._timeout, self._listener, self._progress = timeout, listener, progress
+        self._timeout_key = "timeout" if inheritance.indexes is None else "sample_timeout"
         self._reply: asyncio.Future[messages.FromWorker] | None = None
         self._busy_since: float | None = None
         self._verdict: Death | None = None
         self.has_built = self._is_open = False
         self.process = WorkerProcess(inheritance, self._receive)
-        self._timer = self._loop.call_later(timeout, self._look)
+        self._timer: asyncio.TimerHandle | None = None
 
-    async def ask(self, message: messages.Scan | Open, timeout: float | None = None) -> messages.FromWorker | None:
+    async def ask(self, message: messages.Opening, timeout: float | None = None) -> messages.FromWorker | None:
         """The answer, or None if the worker dies first or is killed for being late."""
         reply = self._reply = self._loop.create_future()
         self.process.send(message)
+        self._timer = self._timer or self._loop.call_later(self._timeout, self._look)
         done, _ = await asyncio.wait([reply, self.process.gone], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         self._reply = None
         if not done:
             self.condemn(f"did not answer in {timeout:.0f} s")
         return reply.result() if reply.done() else None
 
-    def send(self, message: messages.Build | messages.Burst | messages.Pull | messages.Space) -> None:
+    def send(self, message: messages.Work) -> None:
         self._busy_since = time.monotonic()
         self.process.send(message)
+        self._timer = self._timer or self._loop.call_later(self._timeout, self._look)
 
     def rest(self) -> None:
         self._busy_since = None
@@ -80,7 +88,8 @@ class Worker:
         return self._verdict or Death(status.current()[1], False, describe_exit(code), status.stack())
 
     def close(self) -> None:
-        self._timer.cancel()
+        if self._timer:
+            self._timer.cancel()
         self.process.close()
 
     def _receive(self, message: messages.FromWorker) -> None:
@@ -89,7 +98,7 @@ class Worker:
         if isinstance(message, messages.Progress):
             self._progress(message.what, message.done, message.total)
         elif self._reply and not self._reply.done():
-            self._is_open = isinstance(message, messages.Opened)
+            self._is_open = isinstance(message, messages.Opened | messages.NodeOpened)
             self._reply.set_result(message)
         elif isinstance(message, Outcome):
             self.has_built = True
@@ -97,6 +106,9 @@ class Worker:
 
     def _look(self, dumped: float | None = None) -> None:
         """Runs once per `timeout` rather than once per batch. `dumped` marks the second look at a hang."""
+        self._timer = None
+        if not (self._busy_since or self._reply):
+            return
         since, sample = self.process.status.current()
         since = max(since, self._busy_since) if self._busy_since else time.monotonic()
         left = since + self._timeout - time.monotonic()
@@ -106,9 +118,9 @@ class Worker:
             self._timer = self._loop.call_later(max(left, 0.005), self._look)
         elif dumped != since:
             self.process.signal(DUMP_STACK)
-            self._timer = self._loop.call_later(_STACK_TIME, self._look, since)
+            self._timer = self._loop.call_later(min(_STACK_TIME, 0.01 + self._timeout / 10), self._look, since)
         else:
-            how = f"made no progress in {self._timeout:g} s (sample_timeout)"
+            how = f"made no progress in {self._timeout:g} s ({self._timeout_key})"
             self._condemn(Death(sample, True, how, self.process.status.stack()))
 
     def _condemn(self, verdict: Death) -> None:

@@ -33,9 +33,9 @@ def toml(value):
     return json.dumps(str(value) if isinstance(value, Path) else value)
 
 
-def write_config(folder, streams, **server):
+def write_config(folder, streams, graphs=None, **server):
     path = folder / "config.toml"
-    path.write_text(f"server = {toml(server)}\nstreams = {toml(streams)}\n")
+    path.write_text(f"server = {toml(server)}\nstreams = {toml(streams)}\ngraphs = {toml(graphs or {})}\n")
     return path
 
 
@@ -111,9 +111,9 @@ class Served:
         return psutil.Process(self.process.pid).children()
 
     @contextlib.contextmanager
-    def request(self, path, headers=None, method="GET"):
+    def request(self, path, headers=None, method="GET", body=None):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request(method, path, headers=headers or {})
+            connection.request(method, path, body, headers or {})
             with connection.getresponse() as response:
                 yield response
 
@@ -122,6 +122,13 @@ class Served:
             body = response.read()
             assert response.status == status, body
             return body
+
+    def post(self, path, body, status=200, headers=None):
+        """A dict goes as JSON, and JSON comes back parsed."""
+        with self.request(path, headers, "POST", json.dumps(body) if isinstance(body, dict) else body) as response:
+            answer = response.read()
+            assert response.status == status, answer
+            return json.loads(answer) if "json" in response.getheader("Content-Type", "") else answer
 
     def json(self, path, status=200, headers=None):
         return json.loads(self.get(path, status, headers))

@@ -28,6 +28,11 @@ class Catalog:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc would keep what a large index took to build
         return [self.plans[name] for name in specs]
 
+    def open(self, plans: list[Plan]) -> None:
+        self.plans = {plan.name: plan for plan in plans}
+        for plan in plans:
+            self[plan.name].plan = plan  # the worker that scanned has it open, under a fingerprint without its graph
+
     def __getitem__(self, name: str) -> Stream | GeneratorStream:
         """The open stream. If opening failed before, it is tried again, and fails with its reason."""
         if name not in self._open:

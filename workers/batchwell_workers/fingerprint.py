@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -38,26 +39,30 @@ def fingerprint(
         "order": ORDER_VERSION,
         "name": name,  # it keys the draws
         "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
-        "steps": [
-            [kind, {key: _portable(value) for key, value in chosen(step).items() if key not in _left_out(step)}]
-            for kind, step in [(spec.kind, source), *steps.named]
-        ],
+        "steps": describe_steps([(spec.kind, source), *steps.named]),
         "code": code,
     }
     text = json.dumps(definition, sort_keys=True, default=str)
     return blake2b(text.encode() + index.digest.digest(), digest_size=12).hexdigest()
 
 
+def describe_steps(steps: Sequence[tuple[str, msgspec.Struct]]) -> list[Any]:
+    return [
+        [kind, {key: portable(value) for key, value in chosen(step).items() if key not in _left_out(step)}]
+        for kind, step in steps
+    ]
+
+
 def _left_out(step: msgspec.Struct) -> tuple[str, ...]:
     return ("call",) if isinstance(step, Op) else _SOURCE_KEYS_LEFT_OUT
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     """Without the absolute paths in `args`, which differ between replicas."""
     if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
+        return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_portable(item) for item in value]
+        return [portable(item) for item in value]
     if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
         return os.path.basename(value.rstrip("/"))
     return value

@@ -48,7 +48,7 @@ class GeneratorStream:
         return Plan(self.name, self._spec, digest, index.survey, True, 0, 0)
 
     def open(self, plan: Plan, index_descriptor: int) -> None:
-        self._fingerprint = plan.fingerprint
+        self.plan = plan
 
     def pull(self, pull: Pull, watch: Watch) -> Batch | None:
         """The next batch, without its place among those of all workers. None when the generator has finished."""
@@ -76,7 +76,13 @@ class GeneratorStream:
             return None
         count = pull.batch_size if pull.last == "pad" else real
         rows, ids = (list(itertools.islice(itertools.cycle(part), count)) for part in (rows, ids))
-        header = {"type": "batch", "stream": self.name, "fingerprint": self._fingerprint, "run": pull.run, "ids": ids}
+        header = {
+            "type": "batch",
+            "stream": self.name,
+            "fingerprint": self.plan.fingerprint,
+            "run": pull.run,
+            "ids": ids,
+        }
         header |= {"valid": [at < real for at in range(count)], "replaced": []}
         return Batch(header, *self._steps.from_rows(rows, ids, first), Legend())
 

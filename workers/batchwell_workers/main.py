@@ -1,32 +1,31 @@
-"""A worker process: it answers one message at a time until its channel closes."""
+"""A worker process: it answers one message at a time until its line closes."""
 
-import contextlib
-import mmap
-import os
-import socket
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
-from batchwell_workers import lifeline, mapped, messages, snapshot
+from batchwell.message import unpack_message
+from batchwell_workers import mapped, messages, snapshot
 from batchwell_workers.audit import audit
 from batchwell_workers.catalog import Catalog
+from batchwell_workers.collate import Batch
 from batchwell_workers.encode import Encoded, describe_fields, encode
 from batchwell_workers.failures import too_large
 from batchwell_workers.generator import GeneratorStream
+from batchwell_workers.graphs import teacher
+from batchwell_workers.line import Ties
 from batchwell_workers.messages import (
+    Ask,
     Build,
     Built,
     Burst,
-    Descriptors,
+    Done,
     Failed,
     Finished,
     NeedSpace,
@@ -37,59 +36,31 @@ from batchwell_workers.messages import (
     Scan,
     Space,
 )
-from batchwell_workers.status import NO_SAMPLE, Status
+from batchwell_workers.status import NO_SAMPLE
 from batchwell_workers.stream import Stream, Watch
 from batchwell_workers.usercode import Library, describe_failure
 
 _PROGRESS_INTERVAL = 0.1
 
 
-class Channel:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._reader = self._socket.makefile("rb")
-        self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
-
-    def receive(self) -> messages.ToWorker:
-        (size,) = messages.LENGTH.unpack(self._read(messages.LENGTH.size))
-        message: messages.ToWorker = self._decoder.decode(self._read(size))
-        return message
-
-    def send(self, message: messages.FromWorker) -> None:
-        try:
-            self._socket.sendall(messages.pack(message))
-        except ConnectionError:
-            sys.exit()
-
-    def _read(self, size: int) -> bytes:
-        with contextlib.suppress(ConnectionError):
-            if len(data := self._reader.read(size)) == size:
-                return data
-        sys.exit()
-
-
 class Worker:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._channel = Channel(descriptors.channel)
-        self._status = Status(descriptors.status)
-        self._status.own()
-        memory = mmap.mmap(descriptors.arena, 0)
-        if hasattr(mmap, "MADV_DONTFORK"):
-            memory.madvise(mmap.MADV_DONTFORK)  # a child of user code must not be able to write there
-        self._arena = np.frombuffer(memory, np.uint8)
-        self._catalog = Catalog(Library(Path.cwd(), descriptors.parcel), descriptors.index)
+    def __init__(self, ties: Ties) -> None:
+        self._line, self._status = ties.line, ties.status
+        self._arena = np.frombuffer(ties.arena, np.uint8)
+        assert ties.descriptors.index is not None
+        self._catalog = Catalog(Library(Path.cwd(), ties.descriptors.parcel), ties.descriptors.index)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
 
     def run(self) -> None:
         while True:
-            message = self._channel.receive()
+            message = self._line.receive()
             if isinstance(message, Burst):
                 reply = Outcomes([self._caught(partial(self._build, build, False)) for build in message.builds])
             else:
                 reply = self._caught(partial(self._answer, message))
             if reply:
-                self._channel.send(reply)
+                self._line.send(reply)
 
     def _caught(self, work: Callable[[], Any]) -> Any:
         self._bad = []
@@ -111,15 +82,13 @@ class Worker:
             return Open(self._catalog.scan(message.specs, self._progress), snapshot.sources)
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
-        self._catalog.plans = {plan.name: plan for plan in message.plans}
-        for name in self._catalog.plans:
-            self._catalog[name]
+        self._catalog.open(message.plans)
         return Opened()
 
     def _progress(self, what: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._reported > _PROGRESS_INTERVAL:
             self._reported = time.monotonic()
-            self._channel.send(messages.Progress(what, done, total))
+            self._line.send(messages.Progress(what, done, total))
 
     def _build(self, build: Build, may_ask: bool) -> Built | NeedSpace | None:
         def begin(mark: int) -> None:
@@ -134,17 +103,41 @@ class Worker:
         if build.format == "audit":
             encoded = Encoded.of(audit(self._catalog.child(build.stream), build.address, watch))
         else:
-            encoded = encode(stream.build(build.address, watch), build.format)
-        if encoded.size > build.frame_limit:
-            raise too_large(encoded.size, build.frame_limit)
-        if encoded.size > build.capacity and not may_ask:
+            batch: Batch | None = stream.build(build.address, watch)
+            if batch and stream.spec.graph:
+                batch = self._through_graph(batch, build)
+            if batch is None:
+                return None
+            encoded = encode(batch, build.format)
+        if build.capacity < encoded.size <= build.frame_limit and not may_ask:
             return NeedSpace(encoded.size)
-        offset = build.offset if encoded.size <= build.capacity else self._space(NeedSpace(encoded.size)).offset
-        if offset is None:
+        if not self._make_room(build, encoded.size):
             return None
-        encoded.write(self._arena[offset : offset + encoded.size])
+        encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.vouch()
         return Built(encoded.size, self._bad, time.monotonic() - started)
+
+    def _make_room(self, build: Build, size: int) -> bool:
+        if size > build.frame_limit:
+            raise too_large(size, build.frame_limit)
+        if size > build.capacity:
+            if (offset := self._space(NeedSpace(size)).offset) is None:
+                return False
+            build.offset, build.capacity = offset, size
+        return True
+
+    def _through_graph(self, batch: Batch, build: Build) -> Batch | None:
+        request = teacher.request_for(batch)
+        if not self._make_room(build, request.size):
+            return None
+        request.write(self._arena.data, build.offset)
+        self._line.send(Ask(request.size))
+        done = self._line.receive()
+        assert isinstance(done, Done)
+        if done.error:
+            raise from_wire(done.error)
+        assert done.output and done.output.data
+        return teacher.with_answer(batch, unpack_message(done.output.data))
 
     def _pull(self, pull: Pull) -> Built | Finished:
         stream = self._catalog[pull.stream]
@@ -163,20 +156,11 @@ class Worker:
         return Built(encoded.size, [], fields=describe_fields(batch))
 
     def _space(self, need: NeedSpace) -> Space:
-        self._channel.send(need)
-        space = self._channel.receive()
+        self._line.send(need)
+        space = self._line.receive()
         assert isinstance(space, Space)
         return space
 
 
-def main() -> None:
-    descriptors = msgspec.json.decode(sys.argv.pop(), type=Descriptors)  # user code may parse what is left
-    for descriptor in msgspec.structs.astuple(descriptors):
-        if descriptor is not None:
-            os.set_inheritable(descriptor, False)
-    lifeline.hold(descriptors.lifeline)
-    Worker(descriptors).run()
-
-
 if __name__ == "__main__":
-    main()
+    Worker(Ties()).run()

@@ -1,12 +1,15 @@
 """What the service and a worker say to each other: a length, then msgpack. Batches never pass this way."""
 
 import struct
+from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
 from batchwell.address import Address
+from batchwell_workers.graphs.spec import NodeSpec
 from batchwell_workers.index import Survey
+from batchwell_workers.rng import Key
 from batchwell_workers.spec import StreamSpec
 
 Wire = dict[str, Any]  # an error, as Error.to_wire gives it
@@ -21,7 +24,7 @@ class Descriptors(msgspec.Struct):
     lifeline: int
     status: int
     arena: int
-    index: int
+    index: int | None
     parcel: int | None
 
 
@@ -36,6 +39,11 @@ class Plan(msgspec.Struct):
     samples: int  # of an epoch; 0 for a generator
     members: int  # different samples of its own source that it can draw
     origins: list[str] = []  # a mix's children
+
+    def pass_through(self, graph_fingerprint: str) -> None:
+        """A graph is opened after the scan, since its nodes may want a scanned stream's ops."""
+        self.fingerprint = blake2b(f"{self.fingerprint} {graph_fingerprint}".encode(), digest_size=12).hexdigest()
+        self.has_user_code = True
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -129,15 +137,84 @@ class Outcomes(_Message):
     each: list[NeedSpace | Built | Failed]
 
 
+class Ask(_Message):
+    """The build's space holds its batch as a message, for its stream's graph. Answered by Done."""
+
+    size: int
+
+
+class OpenNode(_Message):
+    """Get ready to run a graph's node. Answered by NodeOpened or Failed; after Failed, each Run tries again."""
+
+    graph: str
+    name: str
+    spec: NodeSpec
+    stream: StreamSpec | None  # whose ops it applies
+    message_limit: int
+    code: dict[str, bytes]
+    digest: str = ""  # that the node's first worker found
+
+
+class NodeOpened(_Message):
+    digest: str
+    code: dict[str, bytes]
+    inputs: list[dict[str, Any]]  # of a model, as the Open Inference Protocol lists them
+    outputs: list[dict[str, Any]]
+
+
+class Payload(msgspec.Struct, array_like=True, gc=False):
+    """A request, or a node's output: in `data`, or else at `offset` in the graph's arena."""
+
+    form: str
+    size: int
+    data: bytes | None = None
+    offset: int = 0
+    room: int = 0  # leased at `offset`
+    holders: int = 1
+    detail: Any = None  # what its form needs to be read
+
+
+class Task(msgspec.Struct, array_like=True, gc=False):
+    """One request at one node."""
+
+    inputs: list[Payload]
+    form: str  # of the output
+    detail: Any  # what that form needs to be written
+    place: Key | None  # of a stream's batch, whose draws it keys
+    offset: int = 0
+    room: int = 0
+
+
+class Run(_Message):
+    """Answered by Ran. More may be sent before that, and they are answered in order."""
+
+    number: int
+    tasks: list[Task]
+
+
+class Done(_Message, gc=False):
+    output: Payload | None = None
+    error: Wire | None = None
+
+
+class Ran(_Message):
+    """With nothing in `each`, the tasks failed together, and it is not known by whose fault."""
+
+    each: list[Done]
+    seconds: float
+
+
 def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
 
 PROBES = ("fields", "digests", "audit")  # formats that the service asks for itself: nobody's batch
 
-ToWorker = Scan | Open | Build | Burst | Pull | Space
-Outcome = NeedSpace | Built | Finished | Failed | Outcomes
-FromWorker = Progress | Open | Opened | Outcome
+Opening = Scan | Open | OpenNode
+Work = Build | Burst | Pull | Space | Done | Run
+ToWorker = Opening | Work
+Outcome = NeedSpace | Built | Finished | Failed | Outcomes | Ask | Ran
+FromWorker = Progress | Open | Opened | NodeOpened | Outcome
 
 _ENCODER = msgspec.msgpack.Encoder()
 

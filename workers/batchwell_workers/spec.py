@@ -36,6 +36,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     samples: Count | None = None
     outputs: dict[str, list[Any]] = {}
     annotations: dict[str, Annotation] | None = None
+    graph: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)
@@ -53,6 +54,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
                     raise ConfigError(f"a {self.kind} takes no {key}. {fix}.")
         if self.kind == "generator" and self.on_error == "skip":
             raise ConfigError("a generator cannot skip: it has no other sample to put in. Catch the error in it.")
+        if self.kind == "generator" and self.graph:
+            raise ConfigError(
+                "a generator takes no graph: its batches cannot be made again. Use batchwell.Graph in it."
+            )
         if self.samples and not self.weights:
             raise ConfigError("samples is the length of a weighted epoch, and needs weights. For a part, use subset.")
 

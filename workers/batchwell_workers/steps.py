@@ -19,8 +19,10 @@ from batchwell_workers.usercode import describe_failure
 
 
 class Steps:
-    def __init__(self, name: str, spec: StreamSpec, context: Context, looks: Mapping[str, Look] = {}) -> None:
-        self._name, self._spec, where = name, spec, f"streams.{name}"
+    def __init__(
+        self, name: str, spec: StreamSpec, context: Context, looks: Mapping[str, Look] = {}, where: str = ""
+    ) -> None:
+        self._name, self._spec, where = name, spec, where or f"streams.{name}"
         self._chain = Chain([] if isinstance(spec.ops, str) else spec.ops, where)
         self._outputs = [Output(output, tables, where) for output, tables in spec.outputs.items()]
         self.named = [entry for chain in (self._chain, *self._outputs) for entry in chain.named]

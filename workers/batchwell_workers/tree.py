@@ -1,6 +1,5 @@
 """Samples as trees: walking them, naming their fields, and the kinds of leaf that can be sent."""
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from batchwell.batch import MAX_DEPTH as MAX_DEPTH
 from batchwell.errors import ConfigError, suggest
-from batchwell.frame import BFLOAT16, DTYPE_NAMES, Array
+from batchwell.leaves import is_instance
+from batchwell.leaves import to_array as to_array
 
 LONE = "data"  # the name of a sample that is one leaf
 MAX_FIELDS = 65_536
@@ -90,16 +90,11 @@ def writable(sample: Any) -> Any:
 def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
-    if _is_instance(leaf, "torch", "Tensor"):
+    if is_instance(leaf, "torch", "Tensor"):
         return leaf.detach().clone()
-    if _is_instance(leaf, "PIL.Image", "Image"):
+    if is_instance(leaf, "PIL.Image", "Image"):
         return leaf.copy()
     return bytes(leaf) if isinstance(leaf, bytearray | memoryview) else leaf
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing `module`: if nobody has, this cannot be one of its objects."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def weigh(node: Any) -> int:
@@ -112,38 +107,6 @@ def weigh(node: Any) -> int:
 def is_value(leaf: Any) -> bool:
     """Whether a leaf travels in the header rather than as an array."""
     return leaf is None or isinstance(leaf, str | bytes | ListValue | DictValue)
-
-
-def to_array(leaf: Any, name: str) -> Array:
-    """A leaf as an array of a dtype that a frame can carry."""
-    if type(leaf) is np.ndarray:
-        array = leaf
-    elif _is_instance(leaf, "torch", "Tensor"):
-        array = _from_tensor(leaf)
-    elif _is_instance(leaf, "PIL.Image", "Image") and leaf.mode == "1":
-        array = np.asarray(leaf).view(np.uint8) > 0  # Pillow's true is the byte 255
-    elif np.ma.is_masked(leaf):
-        raise ValueError(f"field {name!r} has masked entries, which would pass for data; call .filled() on it")
-    else:
-        array = np.asarray(leaf)
-    if array.dtype not in DTYPE_NAMES:
-        if array.dtype.name == "bfloat16":
-            return array.view(BFLOAT16)
-        if array.dtype.newbyteorder("<") not in DTYPE_NAMES:
-            what = f"an array of {array.dtype}" if array is leaf else f"a {type(leaf).__name__}"
-            raise ValueError(
-                f"field {name!r} is {what}, which cannot be sent. A sample holds arrays of numbers, tensors, "
-                "PIL images, 64-bit numbers, text, bytes and None"
-            )
-        array = array.astype(array.dtype.newbyteorder("<"))
-    return array
-
-
-def _from_tensor(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    is_bfloat16 = tensor.dtype == torch.bfloat16
-    array: Array = (tensor.detach().view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
-    return array.view(BFLOAT16) if is_bfloat16 else array
 
 
 def find(sample: Any, name: str) -> list[Any] | None:

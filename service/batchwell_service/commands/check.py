@@ -4,6 +4,7 @@ import time
 from argparse import Namespace
 
 import uvloop
+from msgspec.structs import replace
 
 from batchwell.address import Address, Position
 from batchwell.errors import ConfigError, Error, suggest
@@ -29,7 +30,7 @@ def run(arguments: Namespace) -> int:
     if name := arguments.stream:
         if name not in config.streams:
             raise ConfigError(f"there is no stream {name!r}. {suggest(name, config.streams)}")
-        config = config._replace(streams={key: config.streams[key] for key in [name, *config.streams[name].children]})
+        config = _narrowed(config, name)
     if arguments.inline:
         from batchwell_service.commands.check_inline import check_inline
 
@@ -45,10 +46,21 @@ def run(arguments: Namespace) -> int:
     return 2 if problems else 0
 
 
+def _narrowed(config: Config, name: str) -> Config:
+    """One stream, with its children, its graph and the streams whose ops that applies."""
+    spec = config.streams[name]
+    graphs = {spec.graph: config.graphs[spec.graph]} if spec.graph else {}
+    lent = [node.stream for graph in graphs.values() for node in graph.nodes.values() if node.stream]
+    streams = {key: replace(config.streams[key], graph=None) for key in [*spec.children, *lent]}
+    return config._replace(streams={name: spec} | streams | {name: spec}, graphs=graphs)
+
+
 async def _check(config: Config, all: bool) -> list[Report]:
     bars = Bars()
     async with app.spawned(config, bars) as engine:
         await app.open_streams(engine, bars)
+        for graph in engine.graphs.values():
+            print(plain(graph.headline()))
         return [await _check_stream(engine, stream, all) for stream in engine.streams.values()]
 
 

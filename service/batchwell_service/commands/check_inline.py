@@ -51,6 +51,7 @@ def check_inline(config: Config, id: int | None) -> list[Report]:
 def _report(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Report:
     report, started, rows = Report(served), time.monotonic(), 0
     report.warnings += served.plan.survey.notes
+    report.warnings += ["--inline leaves its graph out."] if served.plan.spec.graph else []
 
     def skipped(error: Error) -> None:
         report.warnings.append("skipped: " + str(error).partition("\n")[0])

@@ -1,9 +1,8 @@
-"""The HTTP front: routes, what every request must pass, and the end of the connections."""
+"""The HTTP front: what every request must pass, and the end of the connections."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -13,13 +12,12 @@ from batchwell.errors import Error, RequestError, ServiceError, Unavailable
 from batchwell_service.engine import Engine
 from batchwell_service.http import sink
 from batchwell_service.http.access import OPEN_PATHS, Access
-from batchwell_service.http.batches import BatchRoutes
-from batchwell_service.http.info import InfoRoutes
+from batchwell_service.http.routes import routes
 from batchwell_service.listener import Listener
 
 log = logging.getLogger("batchwell")
 
-MAX_BODY = 1 << 20
+MAX_BODY = 1 << 20  # where none is wanted; each POST route has its own limit
 MAX_LINE = 8190  # the request line, and each header
 MAX_HEADERS = 128
 KEEP_ALIVE = 75.0
@@ -30,9 +28,15 @@ def _is_ours(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
 
 
-def _error_response(error: Error) -> web.Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "GET"}, 503: {"Retry-After": "1"}}
-    return web.json_response({"error": error.to_wire()}, status=error.status, headers=headers.get(error.status))
+def _error_response(error: Error, path: str) -> web.Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+    wire = error.to_wire()
+    is_inference = path == "/v2" or path.startswith("/v2/")  # that protocol's errors are plain text
+    body = {"error": wire["message"] if is_inference else wire}
+    response = web.json_response(body, status=error.status, headers=headers.get(error.status))
+    if error.code in ("too_many_connections", "body_too_large", "body_timeout"):
+        response.force_close()
+    return response
 
 
 class Front:
@@ -42,23 +46,13 @@ class Front:
         self._open = 0  # requests, other than health checks and metrics
         self._none_open = asyncio.Event()
         self._none_open.set()
-        batches, info = BatchRoutes(engine), InfoRoutes(engine)
-        app = web.Application(middlewares=[web.middleware(lambda request, handler: self._guard(request, handler))])
-        routes: dict[str, Handler] = {
-            "/": info.index,
-            "/healthz": info.alive,
-            "/readyz": info.ready,
-            "/metrics": info.metrics,
-            "/v1/streams": info.streams,
-            "/v1/streams/{name}": info.stream,
-            "/v1/streams/{name}/errors": info.errors,
-            "/v1/streams/{name}/batch": batches.one,
-            "/v1/streams/{name}/batches/{step}": batches.one,
-            "/v1/streams/{name}/batches": batches.many,
-            "/v1/streams/{name}/ws": batches.websocket,
-        }
-        for path, handler in routes.items():
-            app.router.add_get(path, handler, allow_head=getattr(handler, "__self__", None) is info)
+
+        @web.middleware
+        def guard(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
+            return self._guard(request, handler)
+
+        app = web.Application(middlewares=[guard])
+        app.add_routes(routes(engine))
         logger = logging.getLogger("batchwell.http")
         logger.addFilter(_is_ours)
         self._runner = web.AppRunner(
@@ -88,19 +82,30 @@ class Front:
         await self._runner.cleanup()
 
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        path = request.path
         try:
-            self._access.check(request.path, request.headers)
-            if (request.content_length or 0) > MAX_BODY:
+            self._access.check(path, request.headers)
+            if request.method != "POST" and (request.content_length or 0) > MAX_BODY:
                 message = f"the request body has {request.content_length} bytes; the limit is {MAX_BODY}."
                 raise RequestError(message, "body_too_large")
-            if request.path in OPEN_PATHS or request.path == "/metrics":
+            if path in OPEN_PATHS or path == "/metrics":
                 return await handler(request)
-            with self._counted():
+            self._count_in()
+            try:
                 return await handler(request)
+            finally:
+                # The same task has yet to send the response, and a stop must wait for that too.
+                asyncio.current_task().add_done_callback(self._count_out)  # type: ignore[union-attr]
         except web.HTTPNotFound:
-            failure: Error = RequestError(f"there is no route {request.path!r:.200}. See /v1/streams.", "not_found")
-        except web.HTTPMethodNotAllowed:
-            failure = RequestError(f"this route takes GET, not {request.method}.", "method_not_allowed")
+            failure: Error = RequestError(f"there is no route {path!r:.200}. See /v1/streams.", "not_found")
+        except web.HTTPMethodNotAllowed as error:
+            allowed = sorted(error.allowed_methods - {"HEAD"})
+            failure = RequestError(
+                f"this route takes {' or '.join(allowed)}, not {request.method}.", "method_not_allowed"
+            )
+            response = _error_response(failure, path)
+            response.headers["Allow"] = ", ".join(allowed)
+            return response
         except Error as error:
             failure = error
         except ConnectionError:
@@ -110,13 +115,9 @@ class Front:
             if request.writer.output_size and request.transport:
                 sink.cut(request.transport)
             failure = ServiceError(f"the service failed with {type(error).__name__}. Its log has the traceback.")
-        response = _error_response(failure)
-        if failure.code in ("too_many_connections", "body_too_large"):
-            response.force_close()
-        return response
+        return _error_response(failure, path)
 
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
+    def _count_in(self) -> None:
         if self._open >= self._listener.connections:
             raise Unavailable(
                 f"the service has {self._open} connections open, its limit. Close some, or raise server.connections "
@@ -125,9 +126,8 @@ class Front:
             )
         self._open += 1
         self._none_open.clear()
-        try:
-            yield
-        finally:
-            self._open -= 1
-            if not self._open:
-                self._none_open.set()
+
+    def _count_out(self, task: object) -> None:
+        self._open -= 1
+        if not self._open:
+            self._none_open.set()

@@ -1,0 +1,1 @@
+"""Graphs: requests on their way through channels and nodes."""

@@ -1,0 +1,175 @@
+"""A running graph: it admits requests and keeps its nodes moving. It knows nothing of HTTP."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from batchwell.errors import Error, RequestError, Unavailable
+from batchwell_service.arena import Arena
+from batchwell_service.graphs.flow import Flow, Request, Wish
+from batchwell_service.graphs.load import RECENT
+from batchwell_service.graphs.node import Node
+from batchwell_service.pool import gather_all
+from batchwell_service.process import Inheritance
+from batchwell_service.rate import Rate
+from batchwell_workers.graphs.spec import GraphSpec
+from batchwell_workers.messages import Open, OpenNode, Payload
+from batchwell_workers.params import show_size
+from batchwell_workers.spec import StreamSpec
+
+
+class Answer(NamedTuple):
+    body: bytes
+    detail: Any
+
+
+class Graph:
+    def __init__(self, name: str, spec: GraphSpec, inheritance: Inheritance) -> None:
+        self.name, self.spec, self.request_limit = name, spec, spec.request_limit
+        self.flow, self.arena = Flow(spec), Arena(spec.memory_bytes, writable=True)
+        inheritance = inheritance._replace(arena=self.arena.descriptor, indexes=None)
+        self.nodes = {
+            key: Node(name, each, self.flow, inheritance, self.move) for key, each in self.flow.channels.items()
+        }
+        self._last_first = list(reversed(self.nodes.values()))  # so that a place that is freed is taken in one pass
+        self.fingerprint = ""
+        self.answered = self.failed = self.refused = 0
+        self.rate, self.latencies = Rate(), deque[float](maxlen=RECENT)
+
+    def spawn(self) -> None:
+        for node in self.nodes.values():
+            node.pool.spawn()
+
+    async def open(self, scanned: Open) -> None:
+        streams: Mapping[str | None, StreamSpec] = {plan.name: plan.spec for plan in scanned.plans}
+        await gather_all(
+            node.open(
+                OpenNode(
+                    self.name, name, node.spec, streams.get(node.spec.stream), self.spec.message_limit, scanned.code
+                )
+            )
+            for name, node in self.nodes.items()
+        )
+        digests = sorted((name, node.opened.digest) for name, node in self.nodes.items())
+        self.fingerprint = blake2b(repr(digests).encode(), digest_size=12).hexdigest()
+
+    def drain(self) -> None:
+        self.flow.is_draining = True
+        self.move()
+
+    async def close(self) -> None:
+        for request in list(self.flow.requests.values()):
+            self.flow.end(request, Unavailable("the service is shutting down.", "shutting_down"))
+        await asyncio.gather(*(node.pool.stop() for node in self.nodes.values()))
+        os.close(self.arena.descriptor)
+
+    def check_ready(self) -> None:
+        for node in self._last_first:
+            if not node.pool.ready and node.pool.broken:
+                raise node.absence()
+
+    def check_room(self, size: int) -> None:
+        """Refuse a request, or `size` more bytes of one, that the graph cannot hold now."""
+        if channel := self.flow.full_entry():
+            reason = f"{channel.spec.queue} requests wait for node {channel.name!r}, which fills its `queue`"
+        elif self.flow.holdings.held + size > self.flow.holdings.size:
+            reason = f"its requests fill its `memory` of {show_size(self.flow.holdings.size)}"
+        else:
+            return
+        self.refused += 1
+        raise Unavailable(f"graph {self.name!r} is overloaded: {reason}. Ask again shortly.", "overloaded")
+
+    def too_large(self, size: str) -> Error:
+        return RequestError(
+            f"the request has {size} bytes, and graph {self.name!r} takes {self.request_limit}. Send less, or raise "
+            "its `max_request`.",
+            "body_too_large",
+        )
+
+    def hold(self, form: str, data: bytes | memoryview) -> Payload:
+        offset, room = self.flow.holdings.lease(len(data))
+        if room:
+            self.arena.view(offset, len(data))[:] = data
+        return self.flow.holdings.hold(Payload(form, len(data), None if room else bytes(data), offset, room))
+
+    def discard(self, payload: Payload) -> None:
+        self.flow.holdings.release(payload)
+        self.move()
+
+    def read(self, payload: Payload) -> bytes | memoryview:
+        return self.arena.view(payload.offset, payload.size) if payload.data is None else payload.data
+
+    def submit(self, payload: Payload, wish: Wish, finish: Callable[[Answer | Error], None]) -> Request:
+        """The graph takes over `payload`, which it holds already."""
+        started = time.monotonic()
+
+        def finished(outcome: Payload | Error) -> None:
+            if isinstance(outcome, Error):
+                self.failed += 1
+                return finish(outcome)
+            now = time.monotonic()
+            self.answered += 1
+            self.rate.add(1, now)
+            self.latencies.append(now - started)
+            return finish(Answer(bytes(self.read(outcome)), outcome.detail))
+
+        request = self.flow.admit(payload, wish, finished, started)
+        for node in self._last_first:
+            if not node.pool.ready:
+                node.pool_changed()  # it may be that none can be started
+        self.move()
+        return request
+
+    async def ask(self, payload: Payload, wish: Wish) -> Answer:
+        """Cancelling it frees the request's places."""
+        future: asyncio.Future[Answer | Error] = asyncio.get_running_loop().create_future()
+        request = self.submit(payload, wish, lambda outcome: None if future.done() else future.set_result(outcome))
+        try:
+            outcome = await future
+        finally:
+            self.leave(request)
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    def leave(self, request: Request) -> None:
+        if not request.has_ended:
+            self.flow.leave(request)
+            self.move()
+
+    def move(self) -> None:
+        now = time.monotonic()
+        for node in self._last_first:
+            if node.channel.ready:
+                node.start(now)
+
+    def headline(self) -> str:
+        return f"graph {self.name}: nodes {', '.join(self.nodes)}"
+
+    def describe(self) -> dict[str, Any]:
+        """Without paths, URLs and arguments, which may hold secrets."""
+        nodes = [
+            {
+                "name": name,
+                "kind": "+".join(node.spec.kinds),
+                **{key: getattr(node.spec, key) for key in ("after", "workers", "max_batch", "retries", "queue")},
+                "max_wait": node.spec.wait_seconds,
+                "timeout": node.spec.timeout_seconds,
+                "inputs": node.opened.inputs,
+                "outputs": node.opened.outputs,
+                "last_error": node.load.last_error,
+            }
+            for name, node in self.nodes.items()
+        ]
+        return {
+            "name": self.name,
+            "fingerprint": self.fingerprint,
+            "max_request": self.request_limit,
+            "nodes": nodes,
+            "edges": [[source, name] for name, node in self.nodes.items() for source in node.spec.after],
+            "answer": self._last_first[0].channel.name,
+        }

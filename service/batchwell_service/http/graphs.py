@@ -1,0 +1,71 @@
+"""The routes of graphs: their descriptions, and one request through one."""
+
+from aiohttp import web
+
+from batchwell.errors import RequestError
+from batchwell.frame import MAGIC
+from batchwell_service.engine import Engine
+from batchwell_service.graphs.flow import Wish
+from batchwell_service.graphs.graph import Graph
+from batchwell_service.graphs.holdings import SMALL
+from batchwell_service.http.body import pieces
+from batchwell_workers.messages import Payload
+
+_FRAME, _JSON = Wish("own"), Wish("json")
+_KINDS = {_FRAME: {"Content-Type": "application/octet-stream"}, _JSON: {"Content-Type": "application/json"}}
+
+
+async def receive(request: web.Request, graph: Graph) -> Payload:
+    """The request's body, held by the graph. Room is asked for before the bytes are read, so memory stays bounded."""
+    size = None if "Content-Encoding" in request.headers else request.content_length
+    if size is not None and size > graph.request_limit:
+        raise graph.too_large(str(size))
+    graph.check_room(size or 0)
+    if size and size <= SMALL and request.content.is_eof():
+        return graph.hold("", request.content.read_nowait())
+    holdings, parts, at = graph.flow.holdings, [], 0
+    payload = holdings.hold(Payload("", size or 0, None, *holdings.lease(size or 0)))
+    try:
+        async for piece in pieces(request):
+            if size is None:
+                if at + len(piece) > graph.request_limit:
+                    raise graph.too_large(f"over {at}")
+                graph.check_room(len(piece))
+                payload.size, holdings.held = at + len(piece), holdings.held + len(piece)
+            if payload.room:
+                graph.arena.view(payload.offset + at, len(piece))[:] = piece
+            else:
+                parts.append(piece)
+            at += len(piece)
+        if not at:
+            raise RequestError('the request is empty. Send a JSON object, as in {"x": [1, 2]}, or a message frame.')
+        graph.check_room(-holdings.held)  # others may have taken the last place meanwhile
+    except BaseException:
+        graph.discard(payload)
+        raise
+    payload.data = None if payload.room else b"".join(parts)
+    return payload
+
+
+class GraphRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def all(self, request: web.Request) -> web.Response:
+        self._engine.check_open()
+        return web.json_response([graph.describe() for graph in self._engine.graphs.values()])
+
+    async def one(self, request: web.Request) -> web.Response:
+        return web.json_response(self._engine.graph(request.match_info["name"]).describe())
+
+    async def ask(self, request: web.Request) -> web.Response:
+        graph = self._engine.graph(request.match_info["name"])
+        payload = await receive(request, graph)
+        if graph.read(payload)[: len(MAGIC)] == MAGIC:
+            payload.form, wish = "frame", _FRAME
+        else:
+            payload.form, wish = (
+                "image" if request.headers.get("Content-Type", "").startswith("image/") else "json",
+                _JSON,
+            )
+        return web.Response(body=(await graph.ask(payload, wish)).body, headers=_KINDS[wish])

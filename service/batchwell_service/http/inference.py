@@ -1,0 +1,70 @@
+"""The Open Inference Protocol's REST routes. Each graph is a model, with one version."""
+
+import msgspec
+from aiohttp import web
+
+import batchwell
+from batchwell.errors import RequestError
+from batchwell_service.engine import Engine
+from batchwell_service.graphs.flow import Wish
+from batchwell_service.graphs.graph import Graph
+from batchwell_service.http.graphs import receive
+from batchwell_workers.graphs.inference import JSON_LENGTH, read_envelope
+
+VERSION = "1"
+
+
+class InferenceRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def server(self, request: web.Request) -> web.Response:
+        return web.json_response(
+            {"name": "batchwell", "version": batchwell.__version__, "extensions": ["binary_tensor_data"]}
+        )
+
+    async def live(self, request: web.Request) -> web.Response:
+        return web.json_response({"live": True})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        self._engine.check_open()
+        for graph in self._engine.graphs.values():
+            graph.check_ready()
+        return web.json_response({"live": True, "ready": True})
+
+    async def model_ready(self, request: web.Request) -> web.Response:
+        (graph := self._graph(request)).check_ready()
+        return web.json_response({"name": graph.name, "ready": True})
+
+    async def model(self, request: web.Request) -> web.Response:
+        """Only a model declares tensors, so where user code comes first or last, they are left unlisted."""
+        graph = self._graph(request)
+        entries = [graph.nodes[channel.name].opened.inputs for channel in graph.flow.entries]
+        inputs = {tensor["name"]: tensor for tensors in entries for tensor in tensors} if all(entries) else {}
+        *_, last = graph.nodes.values()
+        about = {"name": graph.name, "versions": [VERSION], "platform": "batchwell_graph"}
+        return web.json_response(about | {"inputs": list(inputs.values()), "outputs": last.opened.outputs})
+
+    async def infer(self, request: web.Request) -> web.Response:
+        graph = self._graph(request)
+        payload = await receive(request, graph)
+        try:
+            length = request.headers.get(JSON_LENGTH, str(payload.size))
+            if not (length.isascii() and length.isdigit() and len(length) < 20 and 0 < int(length) <= payload.size):
+                raise RequestError(f"{JSON_LENGTH} is {length!r:.40}; it must be from 1 to the body's {payload.size}.")
+            payload.form, payload.detail = "inference", int(length)
+            envelope = msgspec.to_builtins(read_envelope(graph.read(payload)[: payload.detail]))
+        except BaseException:
+            graph.discard(payload)
+            raise
+        answer = await graph.ask(
+            payload, Wish("inference", [{"model_name": graph.name, "model_version": VERSION}, envelope])
+        )
+        binary = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(answer.detail)}
+        return web.Response(body=answer.body, headers=binary if answer.detail else {"Content-Type": "application/json"})
+
+    def _graph(self, request: web.Request) -> Graph:
+        graph, version = self._engine.graph(request.match_info["name"]), request.match_info.get("version", VERSION)
+        if version != VERSION:
+            raise RequestError(f"there is no version {version!r:.40}. A graph has only {VERSION!r}.", "not_found")
+        return graph

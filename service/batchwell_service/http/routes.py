@@ -1,0 +1,38 @@
+"""Every route."""
+
+from aiohttp import web
+
+from batchwell_service.engine import Engine
+from batchwell_service.http.batches import BatchRoutes
+from batchwell_service.http.graphs import GraphRoutes
+from batchwell_service.http.inference import InferenceRoutes
+from batchwell_service.http.info import InfoRoutes
+
+
+def routes(engine: Engine) -> list[web.RouteDef]:
+    batches, info = BatchRoutes(engine), InfoRoutes(engine)
+    graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
+    models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    return [
+        web.get("/", info.index),
+        web.get("/healthz", info.alive),
+        web.get("/readyz", info.ready),
+        web.get("/metrics", info.metrics),
+        web.get("/v1/streams", info.streams),
+        web.get("/v1/streams/{name}", info.stream),
+        web.get("/v1/streams/{name}/errors", info.errors),
+        web.get("/v1/streams/{name}/batch", batches.one, allow_head=False),
+        web.get("/v1/streams/{name}/batches/{step}", batches.one, allow_head=False),
+        web.get("/v1/streams/{name}/batches", batches.many, allow_head=False),
+        web.get("/v1/streams/{name}/ws", batches.websocket, allow_head=False),
+        web.get("/v1/graphs", graphs.all),
+        web.post("/v1/graphs/{name}", graphs.ask),
+        web.get("/v1/graphs/{name}", graphs.one),
+        web.get("/v2", inference.server),
+        web.get("/v2/", inference.server),
+        web.get("/v2/health/live", inference.live),
+        web.get("/v2/health/ready", inference.ready),
+        *(web.post(f"{model}/infer", inference.infer) for model in models),
+        *(web.get(model, inference.model) for model in models),
+        *(web.get(f"{model}/ready", inference.model_ready) for model in models),
+    ]

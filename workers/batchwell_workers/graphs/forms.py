@@ -1,0 +1,85 @@
+"""The forms in which a request arrives and an answer leaves. Between nodes, all is `own`: a frame of our making."""
+
+import codecs
+import json
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell.batch import MAX_DEPTH
+from batchwell.errors import ProtocolError, RequestError
+from batchwell.frame import BFLOAT16, widen_bfloat16
+from batchwell.leaves import to_array
+from batchwell.message import Buffer, Packed, pack_message, unpack_message
+from batchwell_workers.graphs import inference
+
+_BRANCHES = frozenset({dict, list})
+
+
+def read_json(data: Buffer) -> dict[str, Any]:
+    try:
+        try:
+            request = msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeError):  # Python's own writes NaN, and Windows a BOM or UTF-16
+            request = json.loads(bytes(data))
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        start = bytes(data[:24]).removeprefix(codecs.BOM_UTF8)
+        raise RequestError(
+            f"the request is neither JSON nor a message frame: {error}. It starts with {start!r}. "
+            "A picture by itself needs a Content-Type such as image/jpeg."
+        ) from None
+    if not isinstance(request, dict):
+        raise RequestError(f'the request is {request!r:.60}; it must be a JSON object, as in {{"x": [1, 2]}}.')
+    return request if len(data) < 2 * MAX_DEPTH else _shallow(request)
+
+
+def _read_frame(data: Buffer) -> dict[str, Any]:
+    try:
+        return _shallow(unpack_message(data))
+    except ProtocolError as error:
+        raise RequestError(f"the request is a malformed frame: {error}") from None
+
+
+def _shallow(request: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [request]
+    for _ in range(MAX_DEPTH):
+        children = (node.values() if type(node) is dict else node for node in level)
+        if not (level := [child for each in children for child in each if type(child) in _BRANCHES]):
+            return request
+    raise _too_deep()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"the request is nested more than {MAX_DEPTH} deep. Flatten it.")
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, Mapping):
+        return dict(leaf)
+    if isinstance(leaf, PurePath):
+        return str(leaf)
+    array = np.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else to_array(leaf, "of the answer")
+    if array.dtype.kind == "c":
+        raise ValueError("JSON has no complex numbers")
+    return (widen_bfloat16(array) if array.dtype == BFLOAT16 else array).tolist()
+
+
+_JSON = msgspec.json.Encoder(enc_hook=_plain)
+
+READERS: dict[str, Callable[[Buffer, Any], dict[str, Any]]] = {
+    "own": lambda data, detail: unpack_message(data),
+    "frame": lambda data, detail: _read_frame(data),
+    "json": lambda data, detail: read_json(data),
+    "image": lambda data, detail: {"image": bytes(data)},
+    "inference": inference.read_request,
+}
+WRITERS: dict[str, Callable[[Mapping[str, Any], Any], tuple[Packed, Any]]] = {
+    "own": lambda answer, detail: (pack_message(answer), None),
+    "json": lambda answer, detail: (Packed.of(_JSON.encode(answer)), None),
+    "inference": inference.write_response,
+}

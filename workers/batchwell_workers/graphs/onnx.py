@@ -1,0 +1,90 @@
+"""A model in an ONNX file, on ONNX Runtime."""
+
+import hashlib
+import mmap
+import re
+from pathlib import Path
+from typing import Any
+
+from batchwell.errors import ConfigError
+from batchwell_workers.context import Context
+from batchwell_workers.extras import need
+from batchwell_workers.graphs.inference import DATATYPES
+from batchwell_workers.graphs.model import Model, Tensor
+from batchwell_workers.graphs.spec import NodeSpec
+
+_TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
+# How a tensor names the file that holds its weights: a protobuf pair of "location" and a path.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+
+
+class OnnxModel(Model):
+    def __init__(self, spec: NodeSpec, context: Context) -> None:
+        super().__init__(spec)
+        path = context.path(spec.model or "")
+        if not path.is_file() or not path.stat().st_size:
+            raise ConfigError(
+                f"model is {spec.model!r}, which is {'empty' if path.is_file() else 'a folder'}. Name a .onnx file."
+            )
+        self._session = _load(path, spec)
+        self.digest = _digest(path)
+        self.inputs = [_tensor(each) for each in self._session.get_inputs()]
+        self.outputs = [_tensor(each) for each in self._session.get_outputs()]
+        if odd := [tensor for tensor in self.inputs if tensor.datatype not in DATATYPES]:
+            raise ConfigError(f"the input {odd[0].name!r} of {spec.model} is no plain tensor. Run it in a `call`.")
+        self.check_names()
+        wanted = spec.fetched.values()
+        self.outputs = [tensor for tensor in self.outputs if tensor.name in wanted or not wanted]
+
+    def infer(self, tensors: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
+        outputs = outputs or [tensor.name for tensor in self.outputs]
+        for name, array in tensors.items():
+            if array.dtype.hasobject:  # ONNX Runtime would take bytes for their repr
+                tensors[name] = array = array.copy()
+                array.flat = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        return dict(zip(outputs, self._session.run(outputs, tensors), strict=True))
+
+
+def _load(path: Path, spec: NodeSpec) -> Any:
+    runtime = need("onnxruntime", "onnx", "a model")
+    runtime.disable_telemetry_events()
+    kind, _, number = (spec.device or "cpu").partition(":")
+    provider = f"{kind.upper()}ExecutionProvider"
+    if provider not in runtime.get_available_providers():
+        raise ConfigError(
+            f"device is {spec.device!r}, and this ONNX Runtime has no CUDA. Install onnxruntime-gpu in place of "
+            'onnxruntime, or set device = "cpu".'
+        )
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = spec.threads or 1, 3
+    # By default cuDNN picks its algorithms by timing them, so that two workers may differ in the last bits.
+    settings = {"device_id": int(number or 0), "cudnn_conv_algo_search": "HEURISTIC"} if kind == "cuda" else {}
+    try:
+        session = runtime.InferenceSession(str(path), options, [(provider, settings)])
+    except Exception as error:  # its own classes derive from nothing narrower
+        raise ConfigError(f"ONNX Runtime cannot load {spec.model}: {error!s:.1000}") from None
+    if provider not in session.get_providers():  # it falls back to the CPU with no more than a warning
+        raise ConfigError(f'device is {spec.device!r}, which ONNX Runtime could not open. Check it, or use "cpu".')
+    session.disable_fallback()
+    return session
+
+
+def _tensor(described: Any) -> Tensor:
+    kind = described.type.removeprefix("tensor(").removesuffix(")")
+    return Tensor(
+        described.name, _TYPES.get(kind, kind.upper()), [s if isinstance(s, int) else -1 for s in described.shape]
+    )
+
+
+def _digest(path: Path) -> str:
+    """Of the file, and of the files that hold its weights."""
+    names = set()
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for match in _LOCATION.finditer(data):
+            length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(match[1]))
+            names.add(data[match.end() : match.end() + length].decode(errors="replace").replace("\0", ""))
+    digest = hashlib.sha256()
+    for part in [path, *filter(Path.is_file, (path.parent / name for name in sorted(names)))]:
+        with open(part, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

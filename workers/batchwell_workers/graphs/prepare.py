@@ -1,0 +1,103 @@
+"""A node that applies ops, so that a request is prepared as a stream's samples are."""
+
+import base64
+import binascii
+import secrets
+from typing import Any
+
+import numpy as np
+
+from batchwell.errors import ConfigError, NodeError, RequestError
+from batchwell_workers import collate, tree
+from batchwell_workers.chain import Trail
+from batchwell_workers.columns import Unpadded
+from batchwell_workers.context import Context
+from batchwell_workers.decode import BadImage, decode_image, decode_mask
+from batchwell_workers.fingerprint import describe_steps
+from batchwell_workers.graphs.teacher import as_trainer_sees
+from batchwell_workers.ops.base import ArrayOp
+from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
+from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.rng import Key
+from batchwell_workers.spec import StreamSpec
+from batchwell_workers.steps import Steps
+from batchwell_workers.usercode import describe_failure
+
+
+class Prepare:
+    def __init__(self, name: str, where: str, spec: StreamSpec, context: Context) -> None:
+        self._steps = Steps(name, spec, context, where=where)
+        ops = [op for _, op in self._steps.named]
+        self._images = {"image"} | {op.field for op in ops if isinstance(op, GeometricOp | Gray | Bgr | ColorJitter)}
+        self._masks = {name for name, kind in spec.followers.items() if kind == "mask"}
+        self._arrays = {*self._images, *spec.followers, *(op.field for op in ops if isinstance(op, ArrayOp))}
+        self._has_user_code = any(isinstance(op, Call) for op in ops)
+        self.definition = [describe_steps(self._steps.named), spec.annotations]
+
+    def __call__(self, request: dict[str, Any], place: Key | None) -> Any:
+        """A stream's batch, which has a `place`, is prepared row by row, and so is a list of encoded images."""
+        if place:
+            leaves = tree.flatten(request, lambda name, node: True)[1]
+            rows = [self._row(request, at) for at in range(len(next(iter(leaves.values()))))]
+            return self._stacked(rows, place)
+        key, images = Key(secrets.randbits(64), 0, 0, 0), request.get("image")
+        if isinstance(images, list) and images and all(isinstance(image, str | bytes) for image in images):
+            made = self._stacked([{"image": image} for image in images], key)
+            return {name: leaf for name, leaf in request.items() if name != "image"} | made
+        return _padded(self._apply(request, key))
+
+    def _row(self, node: Any, at: int) -> Any:
+        return {name: self._row(child, at) for name, child in node.items()} if isinstance(node, dict) else node[at]
+
+    def _stacked(self, samples: list[Any], first: Key) -> Any:
+        made = [self._apply(sample, first._replace(offset=first.offset + at)) for at, sample in enumerate(samples)]
+        leaves = [tree.flatten(sample, lambda name, node: True)[1] for sample in made]
+        ragged = {name for name in leaves[0] if len({getattr(each.get(name), "shape", ()) for each in leaves}) > 1}
+        return as_trainer_sees(collate.stack([collate.to_row(each, ragged) for each in made], range(len(made)), ragged))
+
+    def _apply(self, sample: Any, key: Key) -> Any:
+        trail = Trail()
+        try:
+            for field in self._arrays:
+                if path := tree.find(sample, field):
+                    trail.stage = f"field {field!r}"
+                    sample = tree.put(sample, path, self._array(field, tree.get(sample, path)))
+            return self._steps.apply(sample, key, 0, trail)
+        except (ConfigError, BadImage) as error:
+            raise RequestError(f"{trail.stage}: {error}") from None
+        except (ValueError, TypeError) as error:
+            if self._has_user_code and trail.stage.endswith("(call)"):
+                raise NodeError(f"{trail.stage} failed with {describe_failure(error)}") from None
+            raise RequestError(f"{trail.stage}: {error}") from None
+
+    def _array(self, field: str, leaf: Any) -> Any:
+        is_picture = field in self._images or field in self._masks
+        if isinstance(leaf, str | bytes) and is_picture:
+            return (decode_mask if field in self._masks else decode_image)(_encoded(leaf))
+        if not isinstance(leaf, list):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype.kind not in "biuf":
+            return leaf
+        is_bytes = is_picture and array.dtype.kind == "i" and array.size and 0 <= array.min() <= array.max() <= 255
+        return array.astype(np.uint8) if is_bytes else array
+
+
+def _encoded(image: str | bytes) -> bytes:
+    """JSON has no bytes, so there an image is base64, or a data URL."""
+    data = image.encode() if isinstance(image, str) else image
+    if not data[:64].isascii() or data[:2] in (b"P1", b"P2", b"P3", b"P5", b"P6", b"BM", b"II", b"MM"):
+        return data
+    try:
+        return base64.b64decode(b"".join(data.rpartition(b";base64,")[2].split()), validate=True)
+    except binascii.Error:
+        if isinstance(image, str):
+            raise BadImage(f"{image!r:.60} is text that is not base64. Send the file's bytes, not its name") from None
+        return data
+
+
+def _padded(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: _padded(child) for name, child in node.items()}
+    return node.padding.stack([node.row])[0] if isinstance(node, Unpadded) else node

@@ -1,0 +1,47 @@
+"""A stream's batch on its way through a graph, and back with the answer's fields."""
+
+from typing import Any
+
+from batchwell.errors import ConfigError, NodeError
+from batchwell.message import Packed, pack_message
+from batchwell_workers import collate, tree
+from batchwell_workers.collate import Batch, Collated
+from batchwell_workers.columns import Column, Field, rows_of
+
+
+def as_trainer_sees(collated: Collated) -> Any:
+    return tree.map_leaves(collated.structure, lambda name: rows_of(collated.fields[name]))
+
+
+def request_for(batch: Batch) -> Packed:
+    if not isinstance(batch.structure, dict):
+        raise ConfigError(
+            f"stream {batch.header['stream']!r} has a graph, which takes a dict, and its samples are not dicts. "
+            "Name their fields in a `call` op."
+        )
+    return pack_message(as_trainer_sees(Collated(batch.structure, batch.fields)))
+
+
+def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
+    """A field of the answer replaces the batch's field of that name, and the others are added."""
+    ids = batch.header["ids"]
+    ragged = [name for name, leaf in tree.flatten(answer, lambda name, node: True)[1].items() if isinstance(leaf, list)]
+    ragged = [name for name in ragged if not _is_numbers(tree.get(answer, tree.path_to(answer, name)))]
+    added = collate.adopt(answer, ids, ragged)
+    for name, field in added.fields.items():
+        if _length(field) != len(ids) and name not in batch.fields:
+            raise NodeError(
+                f"stream {batch.header['stream']!r}: its graph's answer {name!r} has {_length(field)} rows for a batch "
+                f"of {len(ids)}. Nodes are given the whole batch, and must give a row for each sample."
+            )
+    structure, fields = batch.structure | added.structure, batch.fields | added.fields
+    names = tree.flatten(structure, lambda name, node: False)[1].values()
+    return batch._replace(structure=structure, fields={name: fields[name] for name in names})
+
+
+def _is_numbers(rows: list[Any]) -> bool:
+    return all(isinstance(row, int | float) for row in rows)
+
+
+def _length(field: Field) -> int:
+    return (field.shape or (0,))[0] if isinstance(field, Column) else len(field.rows)

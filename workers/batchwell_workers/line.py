@@ -1,0 +1,53 @@
+"""A worker's ties to its service: the files that it inherits, and the line on which they talk."""
+
+import contextlib
+import mmap
+import os
+import socket
+import sys
+
+import msgspec
+
+from batchwell_workers import lifeline, messages
+from batchwell_workers.status import Status
+
+
+class Line:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._reader = os.fdopen(descriptor, "rb", closefd=False)  # a socket's own file reads through Python
+        self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
+
+    def receive(self) -> messages.ToWorker:
+        (size,) = messages.LENGTH.unpack(self._read(messages.LENGTH.size))
+        message: messages.ToWorker = self._decoder.decode(self._read(size))
+        return message
+
+    def send(self, message: messages.FromWorker) -> None:
+        try:
+            self._socket.sendall(messages.pack(message))
+        except ConnectionError:
+            sys.exit()
+
+    def _read(self, size: int) -> bytes:
+        with contextlib.suppress(ConnectionError):
+            if len(data := self._reader.read(size)) == size:
+                return data
+        sys.exit()
+
+
+class Ties:
+    def __init__(self) -> None:
+        self.descriptors = msgspec.json.decode(
+            sys.argv.pop(), type=messages.Descriptors
+        )  # user code may parse the rest
+        for descriptor in msgspec.structs.astuple(self.descriptors):
+            if descriptor is not None:
+                os.set_inheritable(descriptor, False)
+        lifeline.hold(self.descriptors.lifeline)
+        self.line = Line(self.descriptors.channel)
+        self.status = Status(self.descriptors.status)
+        self.status.own()
+        self.arena = mmap.mmap(self.descriptors.arena, 0)
+        if hasattr(mmap, "MADV_DONTFORK"):
+            self.arena.madvise(mmap.MADV_DONTFORK)  # a child of user code must not be able to write there
