@@ -30,7 +30,8 @@ def blocks(language):
 def served(tmp_path_factory):
     """The README's own server."""
     target = re.search(r"```sh\nbatchwell serve (\S+)\n```", PAGES[0].read_text())[1]
-    served = Served(tmp_path_factory.mktemp("service"), ROOT / target)
+    folder = tmp_path_factory.mktemp("service")
+    served = Served(folder, ROOT / target, env={"BATCHWELL_SERVER_RUNS": str(folder)})
     yield served
     served.close()
 

@@ -136,7 +136,7 @@ def test_a_small_field_does_not_keep_a_large_one_alive():
 
 
 def test_the_public_names():
-    loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service", "Graph", "AsyncGraph"}
+    loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service", "Graph", "AsyncGraph", "Reporter"}
     errors = {"Error", "ConfigError", "RequestError", "StreamChanged", "SampleError", "Unavailable"}
     assert set(batchwell.__all__) == loaders | errors | {"NodeError", "ServiceError", "NoAddress", "ProtocolError"}
     assert all(issubclass(getattr(batchwell, name), batchwell.Error) for name in set(batchwell.__all__) - loaders)

@@ -1,5 +1,8 @@
 """The trainer's side of batchwell, a data service in which every batch has a URL."""
 
+import importlib
+from types import ModuleType
+
 from batchwell.batch import Info
 from batchwell.errors import (
     ConfigError,
@@ -16,6 +19,7 @@ from batchwell.errors import (
 from batchwell.graph import AsyncGraph, Graph
 from batchwell.launch import Service, local, serve
 from batchwell.loader import AsyncLoader, Loader
+from batchwell.report import Reporter
 
 __version__ = "0.1.0"
 
@@ -30,6 +34,7 @@ __all__ = [
     "NoAddress",
     "NodeError",
     "ProtocolError",
+    "Reporter",
     "RequestError",
     "SampleError",
     "Service",
@@ -39,3 +44,10 @@ __all__ = [
     "local",
     "serve",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters import their frameworks, so they load on first use."""
+    if name in ("keras", "lightning", "transformers"):
+        return importlib.import_module(f"batchwell.{name}")
+    raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

@@ -41,6 +41,7 @@ def clean_token(token: str | None) -> str | None:
 
 class Endpoint:
     def __init__(self, url: str, token: str | None, ca: str | os.PathLike[str] | None) -> None:
+        self._given = (url, token, ca)
         example = "such as 'http://127.0.0.1:8470'"
         if not isinstance(url, str):
             raise ConfigError(f"url is {url!r:.80}; it must be text, {example}.")
@@ -64,6 +65,9 @@ class Endpoint:
             self.tls = ssl.create_default_context(cafile=ca) if secure else None
         except OSError as error:
             raise ConfigError(f"ca is {ca!r}, which is not a readable PEM file: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Endpoint, self._given  # a token from the environment stays out of the pickle
 
     def refusal(self, path: str, status: int, body: bytes) -> Error:
         kind = Unavailable if status in (429, *RETRY_STATUSES) else RequestError if status < 500 else ServiceError

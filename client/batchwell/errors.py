@@ -106,6 +106,7 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "source_changed": (409, StreamChanged),
     "frame_too_large": (413, RequestError),
     "body_too_large": (413, RequestError),
+    "run_full": (413, RequestError),
     "overloaded": (429, Unavailable),
     "bad_config": (500, ConfigError),
     "sample_failed": (500, SampleError),

@@ -104,6 +104,7 @@ def serve(config: str | os.PathLike[str] | Mapping[str, Any], **server: Any) -> 
 
 class _LocalLoader(Loader):
     service: Service | None = None
+    dataset: Any = None  # as a DataLoader has it
 
     def close(self) -> None:
         super().close()
@@ -128,6 +129,7 @@ _STREAM_KEYS = (
 
 def local(
     dataset: Any,
+    batch_size: int | None = None,
     *,
     ops: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
     collate: Callable[..., Any] | None = None,
@@ -137,12 +139,13 @@ def local(
     """A Loader over anything with `__len__` and `__getitem__`, served by a private child service.
 
     `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options` are
-    Loader's arguments, the server keys workers, memory, queue and sample_timeout, and the other stream keys.
+    Loader's and DataLoader's arguments, server keys such as workers and memory, and the other stream keys.
     """
     if isinstance(dataset, str | os.PathLike):
         raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
     if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
         raise ConfigError(f"local() needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
+    options = _in_our_words({**options, "batch_size": batch_size})
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
     stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
     objects: dict[str, Any] = {}
@@ -170,12 +173,34 @@ def local(
     with parcel.pack(objects) as file:
         service = Service(request, file)
     loader = _LocalLoader(service.url, token=token, **options)
-    loader.service = service
+    loader.service, loader.dataset = service, dataset
     weakref.finalize(loader, service.close)  # a notebook's cell that is run again drops its loader
     return loader
 
 
-_DATALOADER_NAMES = {"num_workers": "workers", "drop_last": "last='drop'", "prefetch_factor": "prefetch"}
+_NOT_NEEDED = {
+    "sampler": "Ranks and shuffling are built in; for others, see `weights` and `subset`.",
+    "batch_sampler": "Use batch_size, and a `collate_fn` or the `pad` op for rows of unequal length.",
+    "worker_init_fn": "The random generators are seeded for each sample; open files on first use in __getitem__.",
+    "generator": "Use seed.",
+}
+
+
+def _in_our_words(options: dict[str, Any]) -> dict[str, Any]:
+    """DataLoader's arguments, as ours."""
+    for name, fix in _NOT_NEEDED.items():
+        if options.pop(name, None) is not None:
+            raise ConfigError(f"local() has no argument {name!r}. {fix}")
+    options.pop("persistent_workers", None)  # they always are
+    workers, last = options.pop("num_workers", None), "drop" if options.pop("drop_last", False) else None
+    for theirs, ours, value in (
+        ("num_workers", "workers", 1 if workers == 0 else workers),
+        ("drop_last", "last", last),
+        ("prefetch_factor", "prefetch", options.pop("prefetch_factor", None)),
+    ):
+        if value is not None and options.setdefault(ours, value) != value:
+            raise ConfigError(f"{theirs} contradicts {ours}. Give one or the other.")
+    return options
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -183,8 +208,6 @@ def _check_options(options: Mapping[str, Any]) -> None:
     known = [*(Loader.__init__.__kwdefaults__ or ()), *_SERVER_KEYS, *_STREAM_KEYS]
     known.remove("token")
     for name in options:
-        if name in _DATALOADER_NAMES:
-            raise ConfigError(f"local() has no argument {name!r}. Use {_DATALOADER_NAMES[name]}.")
         if name not in known:
             raise ConfigError(f"local() has no argument {name!r}. {suggest(name, known)}")
     Loader("127.0.0.1", **options)

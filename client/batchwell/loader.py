@@ -9,13 +9,15 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from batchwell import frameworks
 from batchwell.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
-from batchwell.batch import Info, Presenter
+from batchwell.batch import Info
 from batchwell.course import Addressed, Course, Generated
 from batchwell.cursor import Cursor, State
 from batchwell.endpoint import Endpoint, check_timeout
 from batchwell.errors import ConfigError, StreamChanged, no_address
 from batchwell.prefetch import Prefetcher
+from batchwell.present import Presenter
 from batchwell.rank import find_rank
 from batchwell.remote import Description, Remote
 from batchwell.transport import TRANSPORTS
@@ -23,9 +25,12 @@ from batchwell.transport import TRANSPORTS
 log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
+_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "service")
 
 
 class _BaseLoader:
+    batch_sampler = None  # Lightning looks for it
+
     def __init__(
         self,
         url: str,
@@ -38,6 +43,8 @@ class _BaseLoader:
         shuffle: bool | None = None,
         last: Literal["keep", "pad", "drop"] | None = None,
         output: Literal["numpy", "torch"] = "numpy",
+        device: Any = None,
+        pin_memory: bool = False,
         transform: Callable[[Any], Any] | None = None,
         with_info: bool = False,
         transport: Literal["http", "ws"] = "http",
@@ -54,16 +61,15 @@ class _BaseLoader:
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
         self._remote = Remote(Endpoint(url, token, ca), stream, transport, check_timeout(timeout))
-        self._present = Presenter(output, with_info, transform)
+        self._present = Presenter(output, with_info, transform, device, pin_memory)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._cursor = Cursor()
-        self._closed = threading.Event()
         self._description: Description | None = None
-        self._prefetcher: Prefetcher | None = None
         self._prefetched: Series | None = None
         self._generated: Generated | None = None
+        self._found_rank: tuple[int, int] | None = None
         self._was_drained = False
-        self._stop_prefetcher: Callable[[], object] = lambda: None
+        self._disconnected()
         self.info: Info | None = None
         """The batch last yielded."""
 
@@ -89,6 +95,11 @@ class _BaseLoader:
     def sampler(self) -> Self:
         """For loops written for a DataLoader, which call `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def series(self) -> Series:
+        """All of its batches' addresses but their positions."""
+        return self._series("tell its addresses")
 
     def __len__(self) -> int:
         return self._series().steps
@@ -124,6 +135,19 @@ class _BaseLoader:
         self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
         self._cursor.load(position)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a launcher that spawns its ranks. The copy has the position, and makes its own connection."""
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._disconnected()
+
+    def _disconnected(self) -> None:
+        self._closed = threading.Event()
+        self._prefetcher: Prefetcher | None = None
+        self._stop_prefetcher: Callable[[], object] = lambda: None
+
     def close(self) -> None:
         """End the connection and its thread. `state_dict` still works."""
         self._closed.set()
@@ -151,7 +175,7 @@ class _BaseLoader:
 
     def _series(self, wish: str = "tell its length") -> Series:
         samples = self._counted(wish)
-        rank, world_size = find_rank(self._choices.get("rank"), self._choices.get("world_size"))
+        rank, world_size = self._found_rank or find_rank(self._choices.get("rank"), self._choices.get("world_size"))
         choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
         series = Series(samples, **choices)
         series.check()
@@ -168,17 +192,24 @@ class _BaseLoader:
             while True:
                 yield self._prefetch(self._generated, None, Position(0, 0))
         series = self._series()
-        self._choices |= {"rank": series.rank, "world_size": series.world_size}
+        frameworks.refuse_second_sharding(series.world_size, "rank" in self._choices)
+        # A lone process stays open to ranks: it may have looked at a batch before its launcher started the others.
+        self._found_rank = (series.rank, series.world_size) if series.world_size > 1 else None
         lap = self._cursor.begin()
-        while (position := self._cursor.wanted(lap, series)) is not None:
-            self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
-            yield self._prefetch(Addressed(description, Address(series, position)), series, position)
+        with frameworks.told_to_accelerate(series) as end:
+            while (position := self._cursor.wanted(lap, series)) is not None:
+                self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
+                end.note(series, position)
+                yield self._prefetch(Addressed(description, Address(series, position)), series, position)
 
     def _prefetch(self, course: Course, series: Series | None, position: Position) -> Prefetcher:
         self._check_open()
         if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
-            self._prefetcher, self._prefetched = Prefetcher(self._remote, course, position, self._depth), series
+            self._prefetcher, self._prefetched = (
+                Prefetcher(self._remote, course, position, self._depth, self._present.stage()),
+                series,
+            )
             # A loader that is dropped without `with` must not keep its subscription for ever.
             self._stop_prefetcher = weakref.finalize(self, self._prefetcher.stop)
         return self._prefetcher
@@ -198,7 +229,13 @@ class _BaseLoader:
         self._check_open()
         series = self._series("give a step")
         position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
-        return Prefetcher(self._remote, Addressed(self._describe(), Address(series, position), once=True), position, 1)
+        return Prefetcher(
+            self._remote,
+            Addressed(self._describe(), Address(series, position), once=True),
+            position,
+            1,
+            self._present.stage(),
+        )
 
 
 class Loader(_BaseLoader):
@@ -219,10 +256,16 @@ class Loader(_BaseLoader):
 
     def __getitem__(self, step: int) -> Any:
         """The batch of one step, counted across epochs. The loader's position stays."""
+        frameworks.refuse_use_as_dataset()
+        return self.fetch(step)[0]
+
+    def fetch(self, step: int) -> tuple[Any, Info]:
+        """`loader[step]`, with that batch's `info`."""
         prefetcher = self._fetch(step)
         try:
             _block(prefetcher)
-            return self._present(prefetcher.take())
+            batch = prefetcher.take()
+            return self._present(batch), batch.info
         finally:
             prefetcher.stop()
 

@@ -11,6 +11,7 @@ from batchwell.batch import Batch
 from batchwell.course import Course
 from batchwell.endpoint import Connection
 from batchwell.errors import Unavailable, from_wire
+from batchwell.present import Stage
 from batchwell.remote import MAY_PASS, Patience, Remote
 from batchwell.transport import TRANSPORTS
 
@@ -22,8 +23,8 @@ class _End(Exception):
 class Prefetcher:
     """The consumer waits for a batch's arrival and then calls `take`, so a wait that is cancelled loses nothing."""
 
-    def __init__(self, remote: Remote, course: Course, start: Position, depth: int) -> None:
-        self._remote, self._course, self._depth = remote, course, depth
+    def __init__(self, remote: Remote, course: Course, start: Position, depth: int, stage: Stage) -> None:
+        self._remote, self._course, self._depth, self._stage = remote, course, depth, stage
         self._taking: Position | None = start
         self._pid = os.getpid()
         self._lock = threading.RLock()  # the collector may stop a dropped loader from the reading thread
@@ -113,7 +114,7 @@ class Prefetcher:
                 raise _End if course.may_end else ConnectionError("the stream ended early")
             patience.restore()
             if kind == "batch":
-                self._deliver(course.accept(frame))
+                self._deliver(self._stage(course.accept(frame)))
 
     def _waited_since(self) -> float | None:
         return self._waiting_since if self._wake else None

@@ -29,6 +29,13 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank or 0, world_size
 
 
+def is_first_process() -> bool:
+    if found := _from_torch():
+        return not found[0]
+    names = ("RANK", "LOCAL_RANK", "NODE_RANK")  # Lightning's launcher sets only the last two
+    return all(os.environ.get(name, "").strip() in ("", "0", "-1") for name in names)
+
+
 def _from_torch() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():

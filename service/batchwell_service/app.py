@@ -16,6 +16,7 @@ from batchwell_service.console import Bars
 from batchwell_service.engine import Engine
 from batchwell_service.listener import Listener
 from batchwell_service.probes import probe_fields, warn_if_irreproducible
+from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
 
 log = logging.getLogger("batchwell")
@@ -118,7 +119,9 @@ async def serve(
             # A third of a second, now spent while workers start.
             from batchwell_service.http.front import Front
 
-            front, doubts = Front(engine, listener), _Doubts(engine)
+            runs = Runs(config.root / config.server.runs)
+            runs.read()
+            front, doubts = Front(engine, runs, listener), _Doubts(engine)
             await front.start()
             try:
                 await _first(open_streams(engine, bars), stop.asked.wait())

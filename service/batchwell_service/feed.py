@@ -123,6 +123,8 @@ class Feed:
             self.wake_all()
 
     def worker_said(self, worker: Worker, message: Outcome) -> None:
+        if worker not in self._workers:
+            return  # it is being stopped
         worker.rest()
         if isinstance(message, Failed):
             self._fail(from_wire(message.error))

@@ -1,8 +1,9 @@
 """The live counters, as FloydHub-style lines and in Prometheus's text format."""
 
+import itertools
 import json
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,7 +11,9 @@ from batchwell_service.engine import Engine
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.graphs.load import PERCENTILES, percentile
 from batchwell_service.jobs import State
+from batchwell_service.runs import Runs
 
+MAX_RUN_VALUES = 5000
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -37,9 +40,10 @@ class Reading(NamedTuple):
     value: float
     help: str
     is_counter: bool
+    place: Mapping[str, int] = {}  # its step or epoch
 
     def to_dict(self) -> dict[str, str | float]:
-        return {"metric": self.scope.path + self.name, "value": self.value}
+        return {"metric": self.scope.path + self.name, "value": self.value, **self.place}
 
 
 def read(engine: Engine) -> Iterator[Reading]:
@@ -92,6 +96,15 @@ def _read_graph(of: Scope, graph: Graph, now: float) -> Iterator[Reading]:
         yield at.counter("failures", load.failures, "Tries that failed.")
         yield at.counter("restarts", node.pool.restarts, "Workers started in place of others.")
         yield from _latencies(at, load.latencies)
+
+
+def read_runs(runs: Runs) -> Iterator[Reading]:
+    """The latest values, starting with the runs that reported last."""
+    latest = ((run.name, point) for run in runs.recent() for point in run.latest.values())
+    for name, point in itertools.islice(latest, MAX_RUN_VALUES):
+        of = Scope(f"runs/{name}/{point['metric']}", "run_value", (("run", name), ("metric", point["metric"])))
+        place: dict[str, int] = {key: point[key] for key in ("step", "epoch") if key in point}
+        yield Reading(of, "", point["value"], "What a trainer reported last.", False, place)
 
 
 def _latencies(of: Scope, recent: Collection[float]) -> Iterator[Reading]:

@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -76,3 +78,62 @@ def test_the_autoencoder_example_learns_to_remove_noise():
     lines = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE).stdout.splitlines()
     last = {line["metric"]: line["value"] for line in map(json.loads, lines)}
     assert last["val_loss"] < last["val_input_loss"] / 2
+
+
+def test_local_takes_a_dataloaders_own_arguments():
+    dataset = [(torch.full((id % 3 + 1,), id), id) for id in range(11)]
+
+    def collate_fn(samples):
+        return torch.nn.utils.rnn.pad_sequence([rows for rows, _ in samples], True), torch.tensor(
+            [n for _, n in samples]
+        )
+
+    options = {"shuffle": False, "num_workers": 0, "collate_fn": collate_fn, "drop_last": True, "sampler": None}
+    with batchwell.local(dataset, 4, pin_memory=True, **options) as loader:
+        for ours, theirs in zip(loader, torch.utils.data.DataLoader(dataset, 4, **options), strict=True):
+            assert all(map(torch.equal, ours, theirs))
+        assert len(loader.dataset) == 11
+
+
+def test_tensors_are_views_of_the_frame_and_go_to_their_device(serve):
+    served = serve({"s": cast("Numbers", size=4096)}, workers=1)
+    with Loader(served.url, output="torch") as loader:
+        assert not loader[0]["fill"].untyped_storage().resizable()  # it is NumPy's memory
+    with Loader(served.url, device="meta", with_info=True, transform=lambda batch: [*batch.values()]) as loader:
+        assert {tensor.device.type for batch in loader for tensor in batch} == {"meta"}
+    for device in ("cuda:99", "gpu"):
+        with pytest.raises(batchwell.ConfigError, match=f"device is '{device}'"):
+            Loader(served.url, device=device)
+
+
+def test_a_copy_to_a_gpu_starts_in_the_background_and_is_awaited(serve, monkeypatch):
+    """With CUDA mocked: it shows the order of the calls, and no more."""
+    served, cuda, threads = serve({"s": cast("Numbers")}, workers=1), MagicMock(), set()
+    cuda.device_count.return_value, cuda.current_device.return_value = 2, 1
+
+    def pin(tensor):
+        threads.add(threading.current_thread().name)
+        return cuda.pinned
+
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    with Loader(served.url, device="cuda") as loader:
+        moved = loader[0]["id"]
+    cuda.pinned.to.assert_called_with(torch.device("cuda:1"), non_blocking=True)
+    cuda.current_stream().wait_event.assert_called_once_with(cuda.Stream().record_event())
+    moved.record_stream.assert_called_with(cuda.current_stream())
+    assert threads == {"batchwell-prefetch"}
+
+
+def test_a_loader_inside_a_dataloader_is_refused(serve):
+    served = serve({"s": cast("Numbers")}, workers=1)
+    script = (
+        "import batchwell, sys, torch.utils.data as data\n"
+        "class Wrapped(data.IterableDataset):\n"
+        "    def __iter__(self): yield from batchwell.Loader(sys.argv[1])\n"
+        "list(data.DataLoader(Wrapped(), None, num_workers=2, multiprocessing_context='fork'))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, served.url], capture_output=True, text=True)
+    assert done.returncode and "each would give the same batches" in done.stderr
+    with Loader(served.url) as loader, pytest.raises(batchwell.ConfigError, match="repeat epoch 0"):
+        list(torch.utils.data.DataLoader(loader, None))

@@ -178,7 +178,7 @@ class Task(msgspec.Struct, array_like=True, gc=False):
     """One request at one node."""
 
     inputs: list[Payload]
-    form: str  # of the output
+    form: str  # of the output; empty if that goes to other nodes
     detail: Any  # what that form needs to be written
     place: Key | None  # of a stream's batch, whose draws it keys
     offset: int = 0

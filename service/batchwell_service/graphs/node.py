@@ -89,7 +89,7 @@ class Node:
     def _task(self, item: Item) -> Task:
         form, detail, place = item.request.wish
         inputs = [item.inputs[source] for source in self.channel.sources]
-        form, detail = ("own", None) if self.channel.followers else (form, detail)
+        form, detail = ("", None) if self.channel.followers else (form, detail)
         return Task(inputs, form, detail, place, *self._flow.holdings.lease(self._output_size))
 
     def _begin(self, call: _Call, now: float) -> None:

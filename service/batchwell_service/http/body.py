@@ -21,3 +21,17 @@ async def pieces(request: web.Request) -> AsyncIterator[bytes]:
         raise RequestError(f"no more of the request's body came for {SILENCE:g} s.", "body_timeout") from None
     except web.RequestPayloadError as error:
         raise RequestError(f"the request's body cannot be read: {error!s:.200}") from None
+
+
+async def read_body(request: web.Request, limit: int) -> bytes:
+    body = bytearray()
+    if (request.content_length or 0) <= limit:
+        async for piece in pieces(request):
+            body += piece
+            if len(body) > limit:
+                break
+        else:
+            return bytes(body)
+    raise RequestError(
+        f"the request's body is over this route's limit of {limit} bytes. Send less at once.", "body_too_large"
+    )

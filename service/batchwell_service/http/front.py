@@ -14,6 +14,7 @@ from batchwell_service.http import sink
 from batchwell_service.http.access import OPEN_PATHS, Access
 from batchwell_service.http.routes import routes
 from batchwell_service.listener import Listener
+from batchwell_service.runs import Runs
 
 log = logging.getLogger("batchwell")
 
@@ -40,7 +41,7 @@ def _error_response(error: Error, path: str) -> web.Response:
 
 
 class Front:
-    def __init__(self, engine: Engine, listener: Listener) -> None:
+    def __init__(self, engine: Engine, runs: Runs, listener: Listener) -> None:
         self._listener = listener
         self._access = Access(engine.config.server, listener.token, listener.on_loopback)
         self._open = 0  # requests, other than health checks and metrics
@@ -52,7 +53,7 @@ class Front:
             return self._guard(request, handler)
 
         app = web.Application(middlewares=[guard])
-        app.add_routes(routes(engine))
+        app.add_routes(routes(engine, runs))
         logger = logging.getLogger("batchwell.http")
         logger.addFilter(_is_ours)
         self._runner = web.AppRunner(

@@ -13,6 +13,7 @@ from batchwell_service.engine import Engine
 from batchwell_service.http.batches import as_bad_request
 from batchwell_service.http.query import Query
 from batchwell_service.probes import probe_fields
+from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
 
 _PROBE_TIME = 20.0  # then a description goes out without its fields
@@ -24,8 +25,8 @@ _METRIC_FORMATS = {
 
 
 class InfoRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, runs: Runs) -> None:
+        self._engine, self._runs = engine, runs
 
     async def index(self, request: web.Request) -> web.Response:
         routes = ["v1/streams", "metrics", "healthz", "readyz"]
@@ -60,7 +61,10 @@ class InfoRoutes:
         accept = request.headers.get("Accept", "").replace(" ", "")
         is_scrape = "application/openmetrics-text" in accept or "text/plain;version=" in accept
         render, kind = _METRIC_FORMATS[format or ("prometheus" if is_scrape else "ndjson")]
-        return web.Response(body=render(metrics.read(self._engine)).encode(), headers={"Content-Type": kind})
+        return web.Response(
+            body=render([*metrics.read(self._engine), *metrics.read_runs(self._runs)]).encode(),
+            headers={"Content-Type": kind},
+        )
 
     def _wants_fields(self, request: web.Request) -> bool:
         self._engine.check_serving()

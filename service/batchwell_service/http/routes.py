@@ -7,10 +7,13 @@ from batchwell_service.http.batches import BatchRoutes
 from batchwell_service.http.graphs import GraphRoutes
 from batchwell_service.http.inference import InferenceRoutes
 from batchwell_service.http.info import InfoRoutes
+from batchwell_service.http.runs import RunRoutes
+from batchwell_service.runs import Runs
 
 
-def routes(engine: Engine) -> list[web.RouteDef]:
-    batches, info = BatchRoutes(engine), InfoRoutes(engine)
+def routes(engine: Engine, kept: Runs) -> list[web.RouteDef]:
+    batches, info = BatchRoutes(engine), InfoRoutes(engine, kept)
+    runs, run = RunRoutes(kept), "/v1/runs/{run:[^/]+}"
     graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     return [
@@ -28,6 +31,13 @@ def routes(engine: Engine) -> list[web.RouteDef]:
         web.get("/v1/graphs", graphs.all),
         web.post("/v1/graphs/{name}", graphs.ask),
         web.get("/v1/graphs/{name}", graphs.one),
+        web.get("/v1/runs", runs.all),
+        web.get(run, runs.one),
+        web.get(f"{run}/metrics", runs.points, allow_head=False),
+        web.post(f"{run}/metrics", runs.add_points),
+        web.post(f"{run}/series", runs.add_series),
+        web.post(f"{run}/pictures", runs.add_picture),
+        web.get(f"{run}/pictures/{{file}}", runs.picture),
         web.get("/v2", inference.server),
         web.get("/v2/", inference.server),
         web.get("/v2/health/live", inference.live),

@@ -1,4 +1,4 @@
-"""The forms in which a request arrives and an answer leaves. Between nodes, all is `own`: a frame of our making."""
+"""The forms in which a request arrives and an answer leaves. Between nodes, all is `own` or `plain`."""
 
 import codecs
 import json
@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+import msgpack
 import msgspec
 import numpy as np
 
 from batchwell.batch import MAX_DEPTH
-from batchwell.errors import ProtocolError, RequestError
+from batchwell.errors import NodeError, ProtocolError, RequestError
 from batchwell.frame import BFLOAT16, widen_bfloat16
 from batchwell.leaves import to_array
 from batchwell.message import Buffer, Packed, pack_message, unpack_message
@@ -69,10 +70,28 @@ def _plain(leaf: Any) -> Any:
     return (widen_bfloat16(array) if array.dtype == BFLOAT16 else array).tolist()
 
 
+def write_between(output: Mapping[str, Any]) -> tuple[str, Packed]:
+    """Bare msgpack where there is no array, which halves what a small hop costs a worker."""
+    try:
+        data = _PACKER.pack(output)
+    except (TypeError, ValueError, OverflowError):
+        return "own", pack_message(output)
+    return "plain", Packed([data], len(data))
+
+
+def _read_plain(data: Buffer, detail: Any) -> Any:
+    try:
+        return msgpack.unpackb(data, strict_map_key=False)
+    except TypeError:
+        raise NodeError("its input has a dict whose keys are tuples; keys must be text or whole numbers.") from None
+
+
+_PACKER = msgpack.Packer()
 _JSON = msgspec.json.Encoder(enc_hook=_plain)
 
 READERS: dict[str, Callable[[Buffer, Any], dict[str, Any]]] = {
     "own": lambda data, detail: unpack_message(data),
+    "plain": _read_plain,
     "frame": lambda data, detail: _read_frame(data),
     "json": lambda data, detail: read_json(data),
     "image": lambda data, detail: {"image": bytes(data)},

@@ -8,7 +8,7 @@ from typing import Any
 
 from batchwell.errors import ConfigError, Error, NodeError, RequestError
 from batchwell_workers import seeding, snapshot
-from batchwell_workers.graphs.forms import READERS, WRITERS
+from batchwell_workers.graphs.forms import READERS, WRITERS, write_between
 from batchwell_workers.graphs.node import Node
 from batchwell_workers.line import Ties
 from batchwell_workers.messages import Done, Failed, NodeOpened, OpenNode, Payload, Ran, Run, Task
@@ -97,7 +97,10 @@ class NodeWorker:
             if not isinstance(output, Mapping):
                 return _failure(NodeError(f"it returned {output!r:.80}; a node must return a dict."))
         try:
-            packed, detail = WRITERS[task.form](output, task.detail)
+            if form := task.form:
+                packed, detail = WRITERS[form](output, task.detail)
+            else:
+                (form, packed), detail = write_between(output), None
         except RequestError as error:
             return _failure(error)
         except Exception as error:  # the output's own methods run here
@@ -106,9 +109,9 @@ class NodeWorker:
             sizes = f"{show_size(packed.size)}, and the limit is {show_size(limit)}, half of the graph's memory"
             return _failure(NodeError(f"its output takes {sizes}. Raise `memory`."))
         if packed.size > task.room:
-            return Done(Payload(task.form, packed.size, packed.join(), detail=detail))
+            return Done(Payload(form, packed.size, packed.join(), detail=detail))
         packed.write(self._arena, task.offset)
-        return Done(Payload(task.form, packed.size, None, task.offset, task.room, detail=detail))
+        return Done(Payload(form, packed.size, None, task.offset, task.room, detail=detail))
 
 
 _PENDING = Done()

@@ -1,0 +1,148 @@
+"""Keras 3: a loader as a data set that knows its epochs, and a reporter as a callback."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from batchwell.batch import Info
+from batchwell.errors import ConfigError, suggest
+from batchwell.frameworks import callers
+from batchwell.loader import Loader
+from batchwell.report import Reporter
+
+__all__ = ["Report", "dataset"]
+
+Fields = str | int | Sequence[str | int] | Mapping[str, str | int] | Callable[[Any], Any]
+
+_USUAL: Any = object()
+
+
+def dataset(
+    loader: Loader, x: Fields = _USUAL, y: Fields | None = _USUAL, class_weight: Mapping[int, float] | None = None
+) -> "Dataset":
+    """For `fit`, `evaluate` and `predict`. Rows that are not `valid` have a sample weight of 0.
+
+    `x` and `y` are a field, a list or a dict of fields, or a function of the batch. They default to `image` and
+    `label`, or to a tuple's first two parts.
+    """
+    return Dataset(loader, x, y, class_weight)
+
+
+class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
+    """Keras asks for items in an order of its own, and for some twice, while a loader reads ahead in its order.
+
+    So each index stands for the next batch when it is first asked for, and for that same batch until the epoch ends.
+    """
+
+    def __init__(self, loader: Loader, x: Fields, y: Fields | None, class_weight: Mapping[int, float] | None) -> None:
+        super().__init__()
+        self.loader, self._x, self._y, self._class_weight = loader, x, y, class_weight
+        self._lock = threading.Lock()  # TensorFlow asks from threads of its own
+        self._steps: dict[int, int] = {}
+        self._batches: Iterator[Any] = iter(())
+        self._start = loader.state_dict()
+        self._is_in_epoch = self._was_used = False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._split(batch, self.loader.info) for batch in self.loader)
+
+    def __getitem__(self, index: int) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(f"an epoch has {len(self)} batches, and none at {index}")
+        with self._lock:
+            if index in self._steps:
+                return self._split(*self.loader.fetch(self._steps[index]))
+            if not self._steps:
+                self._start, self._batches = self.loader.state_dict(), iter(self.loader)
+            if (batch := next(self._batches, None)) is None:  # it was resumed in mid-epoch, which Keras cannot count
+                self._batches = iter(self.loader)
+                batch = next(self._batches)
+            assert self.loader.info
+            self._steps[index], self._was_used = self.loader.info.step, self._was_used or self._is_in_epoch
+            return self._split(batch, self.loader.info)
+
+    def on_epoch_begin(self) -> None:
+        self._is_in_epoch = True
+        # Keras tells a data set nothing of `initial_epoch`, or of the epoch that BackupAndRestore has found.
+        fit = next((f.f_locals for name, f in callers() if name.startswith("keras.") and f.f_code.co_name == "fit"), {})
+        is_first = (
+            fit.get("x") is self and not fit.get("steps_per_epoch") and fit.get("epoch") == fit.get("initial_epoch")
+        )
+        with self._lock:
+            if is_first and fit["epoch"] > self.loader.epoch:
+                self.loader.set_epoch(fit["epoch"])
+                self._steps, self._was_used = {}, False
+
+    def on_epoch_end(self) -> None:
+        """Outside an epoch, this announces a new `fit`, `evaluate` or `predict`."""
+        with self._lock:
+            if len(self._steps) == len(self) or not self._is_in_epoch:
+                if self._steps and not self._was_used:
+                    self.loader.load_state_dict(self._start)  # Keras has only looked at their shapes
+                elif len(self._steps) == len(self) and self._start["offset"]:
+                    self.loader.load_state_dict(self.loader.state_dict())  # so that the next `for` is no `break`
+                self._steps, self._was_used = {}, False
+            self._is_in_epoch = False
+
+    def inputs(self, batch: Any) -> Any:
+        return _pick(batch, self._x, "x")
+
+    def _split(self, batch: Any, info: Info | None) -> tuple[Any, ...]:
+        assert info
+        if self._y is None:
+            return (self.inputs(batch),)
+        y, valid = _pick(batch, self._y, "y"), np.array(info.valid, np.float32)
+        return self.inputs(batch), y, keras.tree.map_structure(lambda target: self._weights(target, valid), y)
+
+    def _weights(self, target: Any, valid: Any) -> Any:
+        if self._class_weight:
+            labels = np.asarray(target).reshape(len(valid), -1)
+            labels = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
+            valid = valid * np.array([self._class_weight.get(label, 1.0) for label in labels.tolist()], np.float32)
+        return valid.reshape(-1, *[1] * (target.ndim - 1))  # or it would be broadcast along the last axis
+
+
+def _pick(batch: Any, fields: Fields, what: str) -> Any:
+    if fields is _USUAL:
+        fields = "xy".index(what) if isinstance(batch, tuple) else {"x": "image", "y": "label"}[what]
+    if callable(fields):
+        return fields(batch)
+    if isinstance(fields, Mapping):
+        return {name: _pick(batch, field, what) for name, field in fields.items()}
+    if not isinstance(fields, str | int):
+        return tuple(_pick(batch, field, what) for field in fields)
+    known: Any = (
+        dict(enumerate(batch)) if isinstance(batch, tuple) else batch if isinstance(batch, dict) else {"data": batch}
+    )
+    if fields not in known:
+        raise ConfigError(f"{what} is {fields!r}, which the batch lacks. {suggest(fields, map(str, known))}")
+    return known[fields]
+
+
+class Report(keras.callbacks.Callback):  # type: ignore[misc]
+    """Reports each epoch's logs, and with `preview` the model's output for that data set's first batch."""
+
+    def __init__(self, reporter: Reporter, preview: Dataset | None = None) -> None:
+        super().__init__()
+        self._reporter, self._preview = reporter, preview
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        self._reporter.after_progress_bar = self.params.get("verbose") in (1, "auto")
+        self._reporter.log(logs or {}, epoch=epoch)
+        if preview := self._preview:
+            self._reporter.preview(preview.loader, lambda batch: self._predict(preview, batch), epoch=epoch)
+
+    def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._reporter.flush()
+
+    def _predict(self, preview: Dataset, batch: Any) -> tuple[Any, Any]:
+        x = preview.inputs(batch)
+        first = (keras.tree.flatten(part)[0] for part in (x, self.model(x, training=False)))
+        inputs, outputs = map(keras.ops.convert_to_numpy, first)
+        return inputs, outputs

@@ -1,0 +1,134 @@
+"""Hugging Face's Trainer, taking loaders where it takes data sets."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import transformers
+
+from batchwell.errors import ConfigError
+from batchwell.loader import Loader
+from batchwell.tensors import to_tensor
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+_SAVED_AS = "batchwell"
+_UNSET_BATCH_SIZE = 8  # TrainingArguments' default
+
+
+class _Batches:
+    """A loader's batches as a model's keyword arguments."""
+
+    def __init__(self, loader: Loader, columns: list[str] | None, label: str | None) -> None:
+        self.loader, self._columns, self._label, self.set_epoch = loader, columns, label, loader.set_epoch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self.loader:
+            if not isinstance(batch, Mapping):
+                raise ConfigError("Trainer takes batches that are dicts. Name the fields in an op or a collate_fn.")
+            kept = {name: rows for name, rows in batch.items() if self._columns is None or name in self._columns}
+            if (label := kept.pop("label", None)) is not None and self._label:
+                kept.setdefault(self._label, label)
+            yield {name: to_tensor(rows) if isinstance(rows, np.ndarray) else rows for name, rows in kept.items()}
+
+
+class _Position(transformers.TrainerCallback):  # type: ignore[misc]
+    """Keeps the loader's state in trainer_state.json."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def _shape(self, args: Any) -> list[int]:
+        return [self._loader.series.span, args.gradient_accumulation_steps]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not state.global_step or args.ignore_data_skip:
+            return
+        saved = state.stateful_callbacks.get(_SAVED_AS, {})
+        if saved.get("shape") != self._shape(args):
+            raise ConfigError(
+                f"the checkpoint's [batch size over all ranks, gradient_accumulation_steps] is {saved.get('shape')}, "
+                f"and now it is {self._shape(args)}. Trainer counts its place in steps, so it would skip or repeat "
+                "samples. Resume with the same, or set ignore_data_skip=True to begin an epoch afresh."
+            )
+        self._loader.load_state_dict(saved["state"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks[_SAVED_AS] = {"shape": self._shape(args), "state": self._loader.state_dict()}
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """`train_dataset`, `eval_dataset` and `test_dataset` may be loaders."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._has_collator = kwargs.get("data_collator") is not None or (len(args) > 2 and args[2] is not None)
+        self._asked: dict[str, int] = {}
+        super().__init__(*args, **kwargs)
+        if isinstance(loader := self.train_dataset, Loader):
+            self._agree("per_device_train_batch_size", loader)
+            self._train_batch_size = loader.batch_size
+            if loader.samples:
+                self.add_callback(_Position(loader))
+
+    def _agree(self, key: str, loader: Loader) -> None:
+        asked = self._asked.setdefault(key, getattr(self.args, key))
+        if asked not in (_UNSET_BATCH_SIZE, loader.batch_size):
+            raise ConfigError(f"{key} is {asked}, and the loader's batch_size is {loader.batch_size}. Set only one.")
+        if self._has_collator:
+            raise ConfigError("a loader's batches are collated already. Give data_collator to it, as collate_fn.")
+        setattr(self.args, key, loader.batch_size)
+
+    def _batches(self, loader: Loader) -> _Batches:
+        self._set_signature_columns_if_needed()
+        columns = self._signature_columns
+        # `label` becomes `labels`, as with Trainer's own collators, unless the model wants neither or just that.
+        label = "label" if "label" in self.label_names else "labels" if {"labels", "kwargs"} & {*columns} else None
+        return _Batches(loader, columns if self.args.remove_unused_columns else None, label)
+
+    def _for_evaluation(self, loader: Loader) -> _Batches:
+        self._agree("per_device_eval_batch_size", loader)
+        if loader.samples and loader.series.world_size > 1 and loader.series.last == "keep":
+            loader._choices["last"] = "pad"  # Trainer weighs each rank's loss as that of a whole batch
+        return self._batches(loader)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(loader := self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        ranks = (
+            self.get_total_train_batch_size(self.args)
+            // self._train_batch_size
+            // self.args.gradient_accumulation_steps
+        )
+        if loader.samples and loader.series.world_size != ranks:
+            raise ConfigError(
+                f"the loader shards for {loader.series.world_size} ranks, and Trainer has {ranks} that take data of "
+                "their own. Give the loader the data-parallel rank= and world_size=."
+            )
+        return self._batches(loader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        return self._for_evaluation(given) if isinstance(given, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, Loader):
+            return super().get_test_dataloader(test_dataset)
+        if test_dataset.samples and test_dataset.series.shuffle:
+            raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
+        return self._for_evaluation(test_dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _Batches):
+            return dataloader  # it has been moved there already
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        return dataloader.loader.samples if isinstance(dataloader, _Batches) else super().num_examples(dataloader)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """The same for `transformers.Seq2SeqTrainer`."""

@@ -1,0 +1,96 @@
+"""The routes of runs: what trainers report, and reading it back."""
+
+import asyncio
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from batchwell.errors import ConfigError, RequestError
+from batchwell.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
+from batchwell_service.http.batches import as_bad_request
+from batchwell_service.http.body import read_body
+from batchwell_service.http.query import Query
+from batchwell_service.runs import Run, Runs, parse_lines
+
+_PIECE = 1 << 20
+_MAX_SERIES_BODY = 4096
+
+_Scalar = int | bool | Annotated[str, msgspec.Meta(max_length=128)]
+
+
+class RunRoutes:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    async def all(self, request: web.Request) -> web.Response:
+        with as_bad_request():
+            limit = Query(request.query.items(), ["limit"]).number("limit")
+        return web.json_response([run.headline() for run in self._runs.recent()[:limit]])
+
+    async def one(self, request: web.Request) -> web.Response:
+        return web.json_response(self._runs[_name(request)].describe())
+
+    async def points(self, request: web.Request) -> web.StreamResponse:
+        run = self._runs[_name(request)]
+        with as_bad_request():
+            given = Query(request.query.items(), ["format", "after"])
+            is_array, at, end = (
+                given.one_of("format", ["ndjson", "json"]) == "json",
+                given.number("after") or 0,
+                run.size,
+            )
+        response = web.StreamResponse(
+            headers={"Content-Type": "application/json" if is_array else "application/x-ndjson"}
+        )
+        await response.prepare(request)
+        await response.write(b"[" * is_array)
+        while at < end and (piece := await asyncio.to_thread(_read, run, at, min(_PIECE, end - at))):
+            at += len(piece)
+            await response.write((piece if at < end else piece.rstrip()).replace(b"\n", b",") if is_array else piece)
+        await response.write_eof(b"]" * is_array)
+        return response
+
+    async def picture(self, request: web.Request) -> web.StreamResponse:
+        run, file = self._runs[_name(request)], request.match_info["file"]
+        if file not in run.pictures:
+            raise RequestError(f"run {run.name!r} has no picture {file!r:.80}.", "not_found")
+        return web.FileResponse(run.folder / "pictures" / file, headers={"X-Content-Type-Options": "nosniff"})
+
+    async def add_points(self, request: web.Request) -> web.Response:
+        name = _name(request)
+        points = await asyncio.to_thread(parse_lines, await read_body(request, MAX_POINTS_BODY))
+        await asyncio.to_thread(self._runs.open(name).append, points)
+        return web.json_response({"stored": len(points)})
+
+    async def add_picture(self, request: web.Request) -> web.Response:
+        name, png = _name(request), await read_body(request, MAX_PICTURE)
+        with as_bad_request():
+            given = Query(request.query.items(), ["epoch", "step"])
+            places = [(kind, number) for kind in ("epoch", "step") if (number := given.number(kind)) is not None]
+            if len(places) != 1:
+                raise ConfigError("a picture needs either the parameter epoch or step.")
+        return web.json_response({"file": await asyncio.to_thread(self._runs.open(name).add_picture, *places[0], png)})
+
+    async def add_series(self, request: web.Request) -> web.Response:
+        name, body = _name(request), await read_body(request, _MAX_SERIES_BODY)
+        try:
+            series = msgspec.json.decode(body, type=dict[str, _Scalar])
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise RequestError(f"the body must be a JSON object of a batch route's parameters: {error}.") from None
+        await asyncio.to_thread(self._runs.open(name).add_series, series)
+        return web.json_response({})
+
+
+def _name(request: web.Request) -> str:
+    with as_bad_request():
+        return check_run_name(request.match_info["run"])
+
+
+def _read(run: Run, at: int, size: int) -> bytes:
+    try:
+        with open(run.log, "rb") as file:
+            file.seek(at)
+            return file.read(size)
+    except FileNotFoundError:
+        return b""

@@ -1,0 +1,220 @@
+"""What trainers have reported, in plain files. Its methods block, and any thread may call them.
+
+A run's folder holds `metrics.jsonl`, `pictures/`, and `run.json`: the format's version, the run's name, the loaders
+that its steps belong to, and the latest values as of some byte, so that a start reads only what follows that byte.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import re
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from batchwell.errors import ConfigError, RequestError, ServiceError, suggest
+from batchwell.points import MAX_METRICS, Point, check_point, check_run_name, to_line
+
+log = logging.getLogger("batchwell")
+
+VERSION = 1
+MAX_RUNS = 10_000
+MAX_LOG = 1 << 30
+MAX_PICTURES = 10_000
+MAX_PICTURE_BYTES = 1 << 30  # of one run
+MAX_SIDE = 32_768
+MAX_SERIES = 1000
+_UNSUMMED = 256 << 10  # bytes of points that may follow the summary
+_PNG = struct.Struct(">16sII")
+_PICTURE = re.compile(r"(step|epoch)-(\d{1,16})\.png")
+
+
+def parse_lines(body: bytes) -> list[Point]:
+    found = []
+    text = body.decode(json.detect_encoding(body), "surrogateescape" if b"\0" not in body[:4] else "replace")
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
+        try:
+            found += [check_point(json.loads(line))] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            reason = error if isinstance(error, ConfigError) else f"{line!r:.80} is not one JSON object."
+            raise RequestError(f"line {number}: {reason} Nothing of this request was stored.") from None
+    if not found:
+        raise RequestError('the request is empty. Send lines such as {"metric": "loss", "value": 0.5, "step": 1}.')
+    return found
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    with open(draft := path.with_name(f".{path.name}.{os.getpid()}"), "wb") as file:
+        file.write(data)
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+class Run:
+    """Readers take `latest`, `pictures` and `series` without the lock, so those are replaced and never changed."""
+
+    def __init__(self, name: str, folder: Path, saved: dict[str, Any]) -> None:
+        self.name, self.folder, self.log = name, folder, folder / "metrics.jsonl"
+        self.latest: dict[str, Point] = {point["metric"]: check_point(point) for point in saved.get("latest", [])}
+        self.series: list[dict[str, Any]] = saved.get("series", [])
+        self.size = self._summed = int(saved.get("bytes", 0))
+        self.points, self.updated = int(saved.get("points", 0)), 0.0
+        self.pictures: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def read(self) -> None:
+        files = [path for path in self.folder.glob("pictures/*.png") if _PICTURE.fullmatch(path.name)]
+        self.pictures = {path.name: path.stat().st_size for path in files}
+        self.updated = max(path.stat().st_mtime for path in (self.folder, *files, *self.folder.glob(self.log.name)))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Whole lines only: a kill may have cut the last one, which was then never acknowledged."""
+        if (self.log.stat().st_size if self.log.exists() else 0) < self.size:  # someone has shortened it
+            self.latest, self.size, self.points, self._summed = {}, 0, 0, 0
+        latest = dict(self.latest)
+        with contextlib.suppress(FileNotFoundError), open(self.log, "rb") as file:
+            file.seek(self.size)
+            while (line := file.readline()).endswith(b"\n"):
+                self.size, self.points = self.size + len(line), self.points + 1
+                with contextlib.suppress(ValueError):
+                    point = check_point(json.loads(line))
+                    latest[point["metric"]] = point
+        self.latest = latest
+
+    def append(self, points: list[Point]) -> None:
+        data = "".join(map(to_line, points)).encode()
+        with self._writing(), open(self.log, "ab", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # another service may share the folder
+            if file.seek(0, os.SEEK_END) != self.size:
+                self._catch_up()
+                file.truncate(self.size)
+            latest = self.latest | {point["metric"]: point for point in points}
+            if len(latest) > MAX_METRICS:
+                raise self._full(f"{MAX_METRICS} different metrics")
+            if self.size + len(data) > MAX_LOG:
+                raise self._full(f"{MAX_LOG >> 20} MiB of points")
+            try:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[file.write(rest) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(self.size)
+                raise
+            self.latest, self.size, self.points = latest, self.size + len(data), self.points + len(points)
+            if self.size - self._summed > _UNSUMMED:
+                with contextlib.suppress(OSError):  # it only saves time
+                    self._save()
+
+    def add_picture(self, kind: str, number: int, png: bytes) -> str:
+        start, *sides = _PNG.unpack(png[: _PNG.size].ljust(_PNG.size))
+        if start != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" or not png.endswith(b"IEND\xaeB`\x82") or max(sides) > MAX_SIDE:
+            raise RequestError(f"a picture must be a whole PNG of at most {MAX_SIDE} pixels a side.")
+        with self._writing():
+            pictures = self.pictures | {(name := f"{kind}-{number}.png"): len(png)}
+            if len(pictures) > MAX_PICTURES or sum(pictures.values()) > MAX_PICTURE_BYTES:
+                raise self._full(f"{MAX_PICTURES} pictures, of {MAX_PICTURE_BYTES >> 20} MiB in all")
+            (self.folder / "pictures").mkdir(exist_ok=True)
+            _write_whole(self.folder / "pictures" / name, png)
+            self.pictures = pictures
+        return name
+
+    def add_series(self, series: dict[str, Any]) -> None:
+        """The loader whose steps the points count from here on. Empty for none."""
+        with self._writing():
+            if len(self.series) >= MAX_SERIES - 1:
+                series = {}  # better none than a wrong one
+            if not self.series or self.series[-1]["loader"] != series:
+                self.series = [*self.series, {"from_point": self.points, "loader": series}]
+                self._save()
+
+    def describe(self) -> dict[str, Any]:
+        places = (match.groups() for match in map(_PICTURE.fullmatch, self.pictures) if match)
+        pictures = [{"file": f"{kind}-{n}.png", kind: int(n)} for kind, n in sorted(places, key=lambda p: int(p[1]))]
+        return self.headline() | {"pictures": pictures, "series": self.series}
+
+    def headline(self) -> dict[str, Any]:
+        about = {"name": self.name, "points": self.points, "bytes": self.size, "updated": round(self.updated, 3)}
+        return about | {"latest": list(self.latest.values())}
+
+    def _save(self) -> None:
+        summary = {"bytes": self.size, "points": self.points, "latest": list(self.latest.values())}
+        saved = {"version": VERSION, "name": self.name, "series": self.series, **summary}
+        _write_whole(self.folder / "run.json", json.dumps(saved).encode())
+        self._summed = self.size
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                if not (self.folder / "run.json").exists():
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    self.pictures, self.series = {}, []
+                    self._catch_up()
+                    self._save()
+                yield
+            except OSError as error:
+                raise ServiceError(f"cannot write to {self.folder}: {error.strerror}. Check server.runs.") from None
+            self.updated = time.time()
+
+    def _full(self, limit: str) -> RequestError:
+        return RequestError(f"run {self.name!r} may hold {limit}. Report less often, or start another run.", "run_full")
+
+
+class Runs:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._runs: dict[str, Run] = {}
+
+    def read(self) -> None:
+        for path in sorted(self._folder.glob("*/run.json")) if os.access(self._folder, os.R_OK | os.X_OK) else ():
+            try:
+                saved = json.loads(path.read_bytes())
+                if saved["version"] != VERSION:
+                    raise ValueError(f"its version is {saved['version']!r}, so it needs a newer batchwell")
+                run = Run(check_run_name(saved["name"]), path.parent, saved)
+                run.read()
+                self._runs.setdefault(run.name, run)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                log.warning("the run in %s is left as it is, and not served: %r", path.parent, error)
+
+    def recent(self) -> list[Run]:
+        """The latest first."""
+        return sorted((run for run in list(self._runs.values()) if run.updated), key=lambda run: -run.updated)
+
+    def __getitem__(self, name: str) -> Run:
+        if not (name in self._runs and self._runs[name].updated):
+            hint = suggest(name, [run.name for run in self.recent()[:100]])
+            raise RequestError(f"there is no run {name!r:.140}. {hint}", "not_found")
+        return self._runs[name]
+
+    def open(self, name: str) -> Run:
+        """For the event loop's thread alone. Nothing is written before the run has something to keep."""
+        if name not in self._runs:
+            if len(self._runs) >= MAX_RUNS:
+                raise RequestError(f"there are {MAX_RUNS} runs, the limit. Move some out of their folder.", "run_full")
+            self._runs[name] = Run(name, self._place(name), {})
+        return self._runs[name]
+
+    def _place(self, name: str) -> Path:
+        """A name that some file system could not keep apart from another, or at all, gets a hash."""
+        plain = re.sub(r"[^\w.=+,@-]", "_", name)[:50]
+        taken = {run.folder.name.casefold() for run in self._runs.values()}
+        if plain != name or plain.casefold() in taken or not _is_free(self._folder / plain, name):
+            plain += "-" + hashlib.blake2b(name.encode(), digest_size=8).hexdigest()
+        return self._folder / plain
+
+
+def _is_free(folder: Path, name: str) -> bool:
+    """Or this run's own, made by another service."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / "run.json").read_bytes())
+        return (saved["version"], saved["name"]) == (VERSION, name)
+    return not os.path.lexists(folder)
