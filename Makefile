@@ -10,7 +10,7 @@ demo: .venv-demo/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Also needs nginx and micromamba on PATH.
+# Also needs nginx, chromium, prometheus and micromamba on PATH.
 integration: .venv/integration .venv/seaweedfs/bin/weed
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
 

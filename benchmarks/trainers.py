@@ -83,9 +83,8 @@ def accuracy(given):
             theirs = [torch.utils.data.DataLoader(folder, 32, shuffle=True, num_workers=WORKERS) for folder in folders]
             found["torchvision"].append(fit(*theirs, len(folders[0].classes), seed))
     for name, values in found.items():
-        print(
-            f"{name}: {statistics.mean(values):.1%} of {len(folders[1])} photos ({', '.join(f'{v:.0%}' for v in values)})"
-        )
+        each = ", ".join(f"{value:.1%}" for value in values)
+        print(f"{name}: {statistics.mean(values):.1%} of {len(folders[1])} photos ({each})")
 
 
 if __name__ == "__main__":

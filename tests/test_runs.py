@@ -56,7 +56,8 @@ def test_lines_are_valid_json_on_stdout_and_at_the_service(served, capsys, caplo
     assert {"metric": "runs/first/loss", "value": 2, "step": 1} in served.json("/metrics?format=json")
     assert b'batchwell_run_value{run="first",metric="a \\"b\\""} 1\n' in served.get("/metrics?format=prometheus")
     (series,) = served.json("/v1/runs/first")["series"]
-    assert series["from_point"] == 2 and series["loader"]["stream"] == "s" and series["loader"]["batch_size"] == 64
+    assert lines(served.get(f"/v1/runs/first/metrics?after={series['from_byte']}").decode()) == printed[2:]
+    assert series["loader"]["stream"] == "s" and series["loader"]["batch_size"] == 64
 
 
 def test_only_the_first_rank_reports(capsys, monkeypatch):

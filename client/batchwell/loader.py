@@ -18,6 +18,7 @@ from batchwell.endpoint import Endpoint, check_timeout
 from batchwell.errors import ConfigError, StreamChanged, no_address
 from batchwell.prefetch import Prefetcher
 from batchwell.present import Presenter
+from batchwell.pulse import Pulse
 from batchwell.rank import find_rank
 from batchwell.remote import Description, Remote
 from batchwell.transport import TRANSPORTS
@@ -25,7 +26,7 @@ from batchwell.transport import TRANSPORTS
 log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
-_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "service")
+_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_pulse", "service")
 
 
 class _BaseLoader:
@@ -101,6 +102,11 @@ class _BaseLoader:
         """All of its batches' addresses but their positions."""
         return self._series("tell its addresses")
 
+    @property
+    def waited(self) -> float:
+        """The seconds that its `for` loops have waited for batches."""
+        return self._pulse.waited
+
     def __len__(self) -> int:
         return self._series().steps
 
@@ -147,10 +153,13 @@ class _BaseLoader:
         self._closed = threading.Event()
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] = lambda: None
+        self._pulse = Pulse()
+        weakref.finalize(self, self._pulse.stop)
 
     def close(self) -> None:
         """End the connection and its thread. `state_dict` still works."""
         self._closed.set()
+        self._pulse.stop()
         self._stop_prefetcher()
         if self._prefetcher:
             self._prefetcher.join()
@@ -206,8 +215,11 @@ class _BaseLoader:
         self._check_open()
         if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
+            if self._pulse.pid != os.getpid():
+                self._disconnected()
+            self._pulse.start(course.description.name, series.world_size if series else 1)
             self._prefetcher, self._prefetched = (
-                Prefetcher(self._remote, course, position, self._depth, self._present.stage()),
+                Prefetcher(self._remote, course, position, self._depth, self._present.stage(), self._pulse),
                 series,
             )
             # A loader that is dropped without `with` must not keep its subscription for ever.
@@ -222,7 +234,7 @@ class _BaseLoader:
         batch = prefetcher.take()
         presented = self._present(batch)
         self._cursor.advance(batch.next)
-        self.info = batch.info
+        self.info, self._pulse.step = batch.info, batch.info.step
         return presented
 
     def _fetch(self, step: int) -> Prefetcher:
@@ -249,7 +261,8 @@ class Loader(_BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for prefetcher in self._lap():
-            _block(prefetcher)
+            with self._pulse:
+                _block(prefetcher)
             if self._has_ended(prefetcher):
                 return
             yield self._yield_from(prefetcher)
@@ -300,7 +313,8 @@ class AsyncLoader(_BaseLoader):
     async def __aiter__(self) -> AsyncIterator[Any]:
         await self._connect()
         for prefetcher in self._lap():
-            await _suspend(prefetcher)
+            with self._pulse:
+                await _suspend(prefetcher)
             if self._has_ended(prefetcher):
                 return
             yield self._yield_from(prefetcher)

@@ -12,6 +12,7 @@ from batchwell.course import Course
 from batchwell.endpoint import Connection
 from batchwell.errors import Unavailable, from_wire
 from batchwell.present import Stage
+from batchwell.pulse import TRAINER_HEADER, Pulse
 from batchwell.remote import MAY_PASS, Patience, Remote
 from batchwell.transport import TRANSPORTS
 
@@ -23,7 +24,12 @@ class _End(Exception):
 class Prefetcher:
     """The consumer waits for a batch's arrival and then calls `take`, so a wait that is cancelled loses nothing."""
 
-    def __init__(self, remote: Remote, course: Course, start: Position, depth: int, stage: Stage) -> None:
+    def __init__(
+        self, remote: Remote, course: Course, start: Position, depth: int, stage: Stage, pulse: Pulse | None = None
+    ) -> None:
+        if pulse:
+            pulse.endpoints = [remote.endpoint]
+        self._headers = {TRAINER_HEADER: pulse.id} if pulse else {}
         self._remote, self._course, self._depth, self._stage = remote, course, depth, stage
         self._taking: Position | None = start
         self._pid = os.getpid()
@@ -104,7 +110,9 @@ class Prefetcher:
         course, description = self._course, self._course.description
         query = course.query() | {"fingerprint": description.fingerprint}
         subscribe = TRANSPORTS[self._remote.transport]
-        frames = subscribe(connection, description.name, query, max(self._depth, 1), description.frame_limit)
+        frames = subscribe(
+            connection, description.name, query, self._headers, max(self._depth, 1), description.frame_limit
+        )
         while self._wait_for_room():
             frame = next(frames)
             kind = frame.header["type"]

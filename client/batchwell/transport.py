@@ -18,20 +18,20 @@ _TEXT, _BINARY, _CLOSE, _PING, _PONG = 1, 2, 8, 9, 10
 
 
 def http_frames(
-    connection: Connection, stream: str, query: Mapping[str, Any], credit: int, limit: int
+    connection: Connection, stream: str, query: Mapping[str, Any], headers: Mapping[str, str], credit: int, limit: int
 ) -> Iterator[Frame]:
     """Frames of the HTTP stream, where TCP's backpressure stands in for `credit`."""
-    response = connection.get(stream_path(stream, "/batches"), query)
+    response = connection.get(stream_path(stream, "/batches"), query, headers)
     read_into = _Chunks(response.fp).read_into if response.chunked else partial(fill, response)
     while True:
         yield read_frame(read_into, limit)
 
 
 def websocket_frames(
-    connection: Connection, stream: str, query: Mapping[str, Any], credit: int, limit: int
+    connection: Connection, stream: str, query: Mapping[str, Any], headers: Mapping[str, str], credit: int, limit: int
 ) -> Iterator[Frame]:
     """Frames of the websocket, with at most `credit` batches on their way."""
-    websocket = _WebSocket(connection, stream_path(stream, "/ws"), {**query, "credit": credit})
+    websocket = _WebSocket(connection, stream_path(stream, "/ws"), {**query, "credit": credit}, headers)
     while True:
         frame = websocket.read_message(limit)
         yield frame
@@ -67,9 +67,10 @@ class _WebSocket:
     bytes, which would cost every batch two more copies.
     """
 
-    def __init__(self, connection: Connection, path: str, query: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, path: str, query: Mapping[str, Any], ours: Mapping[str, str]) -> None:
         key = base64.b64encode(os.urandom(16)).decode()
         headers = {
+            **ours,
             "Upgrade": "websocket",
             "Connection": "Upgrade",
             "Sec-WebSocket-Key": key,

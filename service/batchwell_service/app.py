@@ -12,9 +12,13 @@ from typing import Any
 from batchwell.address import Address
 from batchwell.errors import ConfigError
 from batchwell_service.config import Config, within
-from batchwell_service.console import Bars
+from batchwell_service.console import Bars, set_log_format
 from batchwell_service.engine import Engine
 from batchwell_service.listener import Listener
+from batchwell_service.metrics import readings
+from batchwell_service.metrics.forms import as_lines
+from batchwell_service.metrics.monitor import Monitor
+from batchwell_service.metrics.printer import print_every
 from batchwell_service.probes import probe_fields, warn_if_irreproducible
 from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
@@ -67,7 +71,7 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
             log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
 
 
-async def _first(*waits: Awaitable[Any], timeout: float | None = None) -> None:
+async def first(*waits: Awaitable[Any], timeout: float | None = None) -> None:
     """Wait until one of `waits` has ended, and cancel the rest."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
@@ -113,30 +117,37 @@ async def serve(
     config: Config, token: str | None, stop: Stop, announce: Callable[[str], None], is_child: bool = False
 ) -> None:
     """Serve until `stop`. `announce` is given the URL once every stream is open."""
+    set_log_format(config.server.log_format)
     listener, bars = Listener(config.server, token), Bars()
     with listener.socket:
         async with spawned(config, bars) as engine:
             # A third of a second, now spent while workers start.
             from batchwell_service.http.front import Front
+            from batchwell_service.http.routes import routes
 
             runs = Runs(config.root / config.server.runs)
             runs.read()
-            front, doubts = Front(engine, runs, listener), _Doubts(engine)
+            monitor = Monitor(engine)
+            front, doubts = Front(routes(monitor, runs), config.server, listener), _Doubts(engine)
             await front.start()
             try:
-                await _first(open_streams(engine, bars), stop.asked.wait())
+                await first(open_streams(engine, bars), stop.asked.wait())
                 if not stop.asked.is_set():
                     await doubts.plan(at_start=not is_child)
                     for stream in engine.streams.values():
                         log.info("%s", stream.headline())
                     for graph in engine.graphs.values():
                         log.info("%s", graph.headline())
+                    monitor.look()
                     announce(listener.url)
-                    await stop.asked.wait()
+                    watches = [monitor.run(), stop.asked.wait()]
+                    if seconds := config.server.log_metrics_seconds:
+                        watches.append(print_every(seconds, lambda: as_lines(readings.read(monitor, runs))))
+                    await first(*watches)
                     log.info("stopping")
                 engine.refuse_all()
                 grace = config.server.grace_seconds
-                draining = _first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
+                draining = first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
                 await asyncio.gather(draining, engine.stop_workers())
             finally:
                 await doubts.end()

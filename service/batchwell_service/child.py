@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from batchwell_service.target import read_target
 
 def _reply(**answer: Any) -> None:
     print(json.dumps(answer), flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads on, so `log_metrics` goes with the logs
 
 
 async def _serve(request: dict[str, Any]) -> None:

@@ -3,19 +3,23 @@
 import argparse
 import importlib
 import io
+import itertools
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 
 _TARGET = "a .toml config, a data path or URL, or file.py:name"
+_USUAL_INTERVAL = "10s"
 _SERVER_FLAGS = {
     "host": ("H", "the address to listen on (default 127.0.0.1)"),
     "port": ("P", "0 picks a free one (default 8470)"),
     "workers": ("N", "worker processes (default: the CPUs that may be used)"),
     "memory": ("SIZE", "for all finished batches (default 1GiB)"),
     "cache": ("SIZE", "reserved for a cache of decoded samples; it has no effect"),
+    "log_format": ("FORMAT", "text (the default) or json"),
     "tls_cert": ("FILE", "serve HTTPS with this PEM certificate"),
     "tls_key": ("FILE", "the certificate's private key"),
 }
@@ -46,6 +50,15 @@ def _parser() -> argparse.ArgumentParser:
         help="need no token beyond loopback",
     )
 
+    serve.add_argument(
+        "--log-metrics",
+        dest="server_log_metrics",
+        nargs="?",
+        const=_USUAL_INTERVAL,
+        metavar="EVERY",
+        help=f"also print the metrics' lines to stdout (by default every {_USUAL_INTERVAL})",
+    )
+
     check = command("check", "open everything, build batches in two processes and report problems", "workers", "memory")
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--stream", metavar="NAME", help="check this stream alone")
@@ -65,6 +78,11 @@ def _parser() -> argparse.ArgumentParser:
     until.add_argument("--steps", type=_positive, metavar="N", help="stop after N batches")
     until.add_argument("--seconds", type=_positive, metavar="S", help="stop after S seconds")
 
+    status = command("status", "say what a running service is doing, and what holds each stream back")
+    status.add_argument("url", metavar="URL")
+    status.add_argument("--json", action="store_true", help="print it as the service gives it")
+    status.add_argument("--timeout", type=float, default=5.0, metavar="S", help="how long to bear silence (default 5)")
+
     demo = command("demo", "make a small data set, serve it and train on it", "port", "workers")
     demo.add_argument("--keep-serving", action="store_true", help="leave the service up until Ctrl-C")
     return parser
@@ -76,12 +94,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _spelt_out(words: Sequence[str]) -> list[str]:
+    """Or `--log-metrics TARGET` would take TARGET for its interval."""
+    return [
+        f"{word}={_USUAL_INTERVAL}" if word == "--log-metrics" and not re.fullmatch(r"[\d.]+ ?[a-z]*", after) else word
+        for word, after in itertools.pairwise([*words, ""])
+    ]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = None
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs for both
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        arguments = _parser().parse_args(argv)
+        arguments = _parser().parse_args(_spelt_out(sys.argv[1:] if argv is None else argv))
         return _run(arguments)
     except KeyboardInterrupt:
         return 1 if arguments and arguments.command == "check" else 0
@@ -92,16 +118,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from batchwell.errors import ConfigError, Error, RequestError
-    from batchwell_service.console import log_to_stderr
+    from batchwell_service.console import log_to_stderr, set_log_format
 
     log_to_stderr(logging.INFO)
+    set_log_format(getattr(arguments, "server_log_format", None) or os.environ.get("BATCHWELL_SERVER_LOG_FORMAT", ""))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack ×, or a file name's letters
     try:
-        if sys.platform == "win32" and arguments.command != "pull":
+        if sys.platform == "win32" and arguments.command not in ("pull", "status"):
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")
         status: int = importlib.import_module(f"batchwell_service.commands.{arguments.command}").run(arguments)
     except Error as error:
-        logging.getLogger("batchwell").error("%s", error)
+        logging.getLogger("batchwell").error("%s", error, extra={"is_last": True})
         return 2 if isinstance(error, ConfigError | RequestError) else 1
     return status

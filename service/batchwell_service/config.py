@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -33,6 +33,8 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
     grace: float | str = "5s"
     runs: str = "batchwell-runs"
     connections: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1024
+    log_format: Literal["text", "json"] = "text"
+    log_metrics: float | str = "0"
     no_auth: bool = False
     tls_cert: str = ""
     tls_key: str = ""
@@ -51,6 +53,8 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(f"sample_timeout is {self.sample_timeout!r}; it must be above 0 and within a week.")
         if self.grace_seconds > 3600:
             raise ConfigError(f"grace is {self.grace!r}; the limit is an hour.")
+        if 0 < self.log_metrics_seconds < 0.1:
+            raise ConfigError(f"log_metrics is {self.log_metrics!r}; it must be 100ms or more, or 0 for never.")
         if not self.host.strip():
             raise ConfigError('host is empty. Write "127.0.0.1" for this machine alone, or "0.0.0.0" for all.')
 
@@ -65,6 +69,10 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def timeout_seconds(self) -> float:
         return parse_duration("sample_timeout", self.sample_timeout)
+
+    @property
+    def log_metrics_seconds(self) -> float:
+        return parse_duration("log_metrics", self.log_metrics)
 
     @property
     def grace_seconds(self) -> float:

@@ -1,15 +1,19 @@
 """Logs and progress bars, both on stderr."""
 
+import json
 import logging
 import re
 import sys
 import time
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Self
+
+from batchwell.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _LINE_INTERVAL = 5.0  # between lines of progress, where there is no terminal to draw on
 
 
@@ -19,18 +23,34 @@ def plain(text: str) -> str:
 
 
 class _Lines(logging.Handler):
+    """One line an event. Only the error that ends a command is laid out for a person, on several."""
+
+    is_json = False
+
     def emit(self, record: logging.LogRecord) -> None:
-        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        message, level = self.format(record), record.levelname.lower()
+        if self.is_json:
+            when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            line = json.dumps({"time": when, "level": level, "message": printable(message)})
+        else:
+            message = plain(message).replace("\n", "\n  " if getattr(record, "is_last", False) else "\\n")
+            line = f"batchwell: {level}: {message}" if record.levelno > logging.INFO else f"batchwell: {message}"
         try:
-            print(f"batchwell: {level}{plain(self.format(record))}", file=sys.stderr, flush=True)
-        except OSError:
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+        except (OSError, AttributeError):
             return  # a closed log must not stop the service
 
 
 def log_to_stderr(level: int) -> None:
-    logger = logging.getLogger("batchwell")
-    logger.handlers, logger.propagate = [_Lines()], False
-    logger.setLevel(level)
+    for name in ("batchwell", "asyncio"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Lines()], False
+        logger.setLevel(level)
+
+
+def set_log_format(format: str) -> None:
+    _Lines.is_json = format == "json"
 
 
 class Bars:
@@ -52,7 +72,7 @@ class Bars:
 
     def update(self, what: str, done: int, total: int | None) -> None:
         waited = time.monotonic() - self._since
-        if not sys.stderr.isatty():
+        if _Lines.is_json or not sys.stderr.isatty():
             if waited > _LINE_INTERVAL:
                 self._since = time.monotonic()
                 logging.getLogger("batchwell").info("%s: %s", what, f"{done / total:.0%}" if total else f"{done:,}")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, Unavailable, from_wire, suggest
 from batchwell.frame import ALIGNMENT
@@ -137,6 +137,15 @@ class Engine:
             raise RequestError(f"there is no stream {name!r:.130}. {suggest(name, self.streams)}", "not_found")
         return self.streams[name]
 
+    def roles(self) -> Iterator[tuple[Worker, str]]:
+        """Every worker, and what it is for."""
+        yield from ((worker, "streams") for worker in self.pool.workers)
+        yield from ((worker, f"generator {name}") for name, feed in self.feeds.items() for worker in feed.workers)
+        for name, graph in self.graphs.items():
+            yield from (
+                (worker, f"{name} / {key}") for key, node in graph.nodes.items() for worker in node.pool.workers
+            )
+
     def graph(self, name: str) -> Graph:
         self.check_open()
         if name not in self.graphs:
@@ -233,7 +242,9 @@ class Engine:
         elif message.bad and (error := stream.over_ceiling(message.bad[-1])):
             self._fail(job, error)
         else:
-            stream.batches_built += job.key.format not in PROBES
+            if job.key.format not in PROBES:
+                stream.batches_built += 1
+                stream.meter.built(message.seconds, message.timing)
             self.scheduler.built(job, message.size, time.monotonic(), message.seconds)
 
     def _fail(self, job: Job, error: Error) -> None:

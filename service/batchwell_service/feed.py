@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, from_wire
 from batchwell_service.arena import Allocator, Arena, Lease
 from batchwell_service.jobs import IDLE_AFTER
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams import Caller, ServedStream
 from batchwell_service.waiter import Waiter
 from batchwell_service.worker import Worker, stop_all
 from batchwell_workers import messages
@@ -54,14 +54,18 @@ class Feed:
         self.error: Error | None = None
         self._shape: tuple[int, str] | None = None  # batch_size and last
         self._run = secrets.token_hex(8)
-        self._count = stream.plan.spec.source.get("workers", setting.workers)
-        self._running = self._count
+        self.size = stream.plan.spec.source.get("workers", setting.workers)
+        self._running = self.size
         self._step = self._rows = self._pulling = 0
         self._workers: dict[Worker, int] = {}
         self._idle: deque[Worker] = deque()
         self._needy: deque[tuple[Worker, NeedSpace]] = deque()
         self._writing: dict[Worker, _Frame] = {}
         self._keepers: list[asyncio.Task[None]] = []
+
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers)
 
     @property
     def is_spent(self) -> bool:
@@ -80,7 +84,7 @@ class Feed:
 
     def start(self) -> None:
         if not self._keepers:
-            self._keepers = [asyncio.create_task(self._keep(number)) for number in range(self._count)]
+            self._keepers = [asyncio.create_task(self._keep(number)) for number in range(self.size)]
 
     async def stop(self) -> None:
         for keeper in self._keepers:
@@ -133,6 +137,7 @@ class Feed:
         elif isinstance(message, Built):
             self._writing.pop(worker).size, self.stream.fields = message.size, message.fields
             self.stream.batches_built += 1
+            self.stream.meter.built(message.seconds, message.timing)
             self._idle.append(worker)
         elif isinstance(message, Finished):
             self._pulling, self._running, self._workers[worker] = self._pulling - 1, self._running - 1, -1
@@ -162,7 +167,7 @@ class Feed:
             assert self._shape
             worker, self._pulling = self._idle.popleft(), self._pulling + 1
             worker.send(
-                Pull(self.stream.name, self._workers[worker], self._count, *self._shape, self._run, self.frame_limit)
+                Pull(self.stream.name, self._workers[worker], self.size, *self._shape, self._run, self.frame_limit)
             )
 
     def _lease(self, size: int) -> Lease | None:
@@ -186,9 +191,9 @@ class Feed:
 class FeedSubscription(Waiter):
     """Used as a Subscription is. A batch is this trainer's from `pin` on, whether it arrives or not."""
 
-    def __init__(self, feed: Feed, steps: int | None) -> None:
-        super().__init__()
-        self._feed, self._steps, self.stream = feed, steps, feed.stream
+    def __init__(self, feed: Feed, steps: int | None, caller: Caller | None = None) -> None:
+        super().__init__(feed.stream, caller and feed.stream.attach(caller))
+        self._feed, self._steps = feed, steps
         self.pinned: _Frame | None = None
         self.active_at = 0.0
         self.on_reset: Callable[[], None] = lambda: None
@@ -212,7 +217,9 @@ class FeedSubscription(Waiter):
                 raise feed.error.with_traceback(None)
             if feed.is_spent or (left := deadline - time.monotonic()) <= 0:
                 return False
-            await self.nap(left)
+            feed.move()
+            await self.starve(left)
+            feed.setting.check_serving()
         return True
 
     async def nap(self, timeout: float | None = None) -> None:
@@ -238,6 +245,7 @@ class FeedSubscription(Waiter):
         self._feed.move()
 
     def leave(self) -> None:
+        self.detach()
         self._release()
         self._feed.subscriptions.pop(self, None)
 

@@ -63,6 +63,10 @@ class Pool:
         self._last_failure = ""
 
     @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers)
+
+    @property
     def broken(self) -> str | None:
         """Why no worker can be had, once several in a row have failed to start."""
         is_broken = not self.ready and self._failed_starts >= _BROKEN_AFTER * self.size > 0

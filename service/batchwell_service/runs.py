@@ -132,7 +132,7 @@ class Run:
             if len(self.series) >= MAX_SERIES - 1:
                 series = {}  # better none than a wrong one
             if not self.series or self.series[-1]["loader"] != series:
-                self.series = [*self.series, {"from_point": self.points, "loader": series}]
+                self.series = [*self.series, {"from_byte": self.size, "loader": series}]
                 self._save()
 
     def describe(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Scheduler:
         self.jobs: dict[Key, Job] = {}
         self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
         self.short_of_space = False  # an awaited job does not fit; time alone may change that
+        self.squeezed = Counter[str]()  # by stream: times that a worker was idle for want of space
         self._hungry: dict[Account, None] = {}
         self._building: dict[Job, None] = {}
         self._clock = 0.0
@@ -119,9 +120,11 @@ class Scheduler:
                 self._start(job, account, now)
                 return job
             elif job.claims and job.need(now) == AWAITED:
+                self.squeezed[account.stream] += 1
                 self.short_of_space = is_blocked = True
                 blocked.add(account)
             else:
+                self.squeezed[account.stream] += 1
                 self._hungry.pop(account, None)  # until its trainer moves
         return None
 

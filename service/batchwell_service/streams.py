@@ -1,12 +1,14 @@
 """A stream as the service knows it: its plan, its counters and its bad samples."""
 
+import heapq
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell.address import Address, Series
 from batchwell.errors import Error, SampleError
+from batchwell_service.metrics.meter import Meter, Trainer
 from batchwell_service.rate import Rate
 from batchwell_workers.messages import Plan, Wire
 
@@ -17,12 +19,19 @@ _REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried 
 _MAX_LOGGED = 100
 
 
+class Caller(NamedTuple):
+    id: str = ""  # by which its reports of waiting find it
+    peer: str = ""
+
+
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
-        self.rate = Rate()
+        self.rate, self.meter = Rate(), Meter()
+        self.trainers: dict[int, Trainer] = {}  # by number
+        self._free_numbers: list[int] = []
         self.bad_ids: set[tuple[str | None, int]] = set()
         self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = []
@@ -55,6 +64,15 @@ class ServedStream:
             "classes": self.plan.survey.classes,
             "notes": self.plan.survey.notes,
         }
+
+    def attach(self, caller: Caller, rank: int = 0, world_size: int = 1) -> Trainer:
+        number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self.trainers)
+        self.meter.subscribed.change(1, time.monotonic())
+        return self.trainers.setdefault(number, Trainer(number, *caller, rank, world_size))
+
+    def detach(self, trainer: Trainer) -> None:
+        self.meter.subscribed.change(-1, time.monotonic())
+        heapq.heappush(self._free_numbers, self.trainers.pop(trainer.number).number)
 
     def count_served(self, rows: int, size: int) -> None:
         self.batches_served += 1

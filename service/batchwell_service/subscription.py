@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from batchwell.address import MAX_POSITION, Address, Position, Series
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Account, Job, Key, State
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams import Caller, ServedStream
 from batchwell_service.waiter import Waiter
 from batchwell_workers.messages import PROBES
 
@@ -39,9 +39,17 @@ class Subscription(Waiter):
     A batch is promised only when the queue has room, and only promised batches are built.
     """
 
-    def __init__(self, engine: Engine, stream: ServedStream, span: Span, format: str = "frame", copy: int = 0) -> None:
-        super().__init__()
-        self._engine, self._scheduler, self.stream = engine, engine.scheduler, stream
+    def __init__(
+        self,
+        engine: Engine,
+        stream: ServedStream,
+        span: Span,
+        format: str = "frame",
+        copy: int = 0,
+        caller: Caller | None = None,
+    ) -> None:
+        super().__init__(stream, caller and stream.attach(caller, span.series.rank, span.series.world_size))
+        self._engine, self._scheduler = engine, engine.scheduler
         self._keys = (Key(stream.name, address, format, copy) for address in span.addresses())
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
@@ -74,7 +82,8 @@ class Subscription(Waiter):
         job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
         self._engine.dispatch()
         if job.state not in (State.READY, State.FAILED):
-            await self.nap(timeout)
+            await self.starve(timeout)
+            self._engine.check_serving()
         if job.error:
             raise job.error.with_traceback(None)
         return job.state is State.READY
@@ -104,12 +113,15 @@ class Subscription(Waiter):
             series, position = job.key.address
             if job.key.format not in PROBES:
                 self.stream.count_served(len(series.rows(position.offset)), job.size)
+                if self.trainer:
+                    self.trainer.sent = (series.step_of(position), *position)
                 self.stream.on_served(job.key.address)
             self.finished()
             self._engine.dispatch()
 
     def close(self) -> None:
         self._closed = True
+        self.detach()
         self._scheduler.close(self._account)
         self._engine.dispatch()
 

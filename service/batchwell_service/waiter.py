@@ -1,10 +1,15 @@
-"""Sleeping until woken, for one task."""
+"""What both kinds of subscription share: sleeping until woken, and being counted as a trainer."""
 
 import asyncio
+import time
+
+from batchwell_service.metrics.meter import Trainer
+from batchwell_service.streams import ServedStream
 
 
 class Waiter:
-    def __init__(self) -> None:
+    def __init__(self, stream: ServedStream, trainer: Trainer | None) -> None:
+        self.stream, self.trainer = stream, trainer
         self._future: asyncio.Future[None] | None = None
 
     async def sleep(self, timeout: float | None) -> None:
@@ -20,3 +25,17 @@ class Waiter:
     def wake(self) -> None:
         if self._future and not self._future.done():
             self._future.set_result(None)
+
+    async def starve(self, timeout: float | None) -> None:
+        """Sleep for want of a batch."""
+        starved, count = self.stream.meter.starved, bool(self.trainer)
+        starved.change(count, time.monotonic())
+        try:
+            await self.sleep(timeout)
+        finally:
+            starved.change(-count, time.monotonic())
+
+    def detach(self) -> None:
+        if self.trainer:
+            self.stream.detach(self.trainer)
+            self.trainer = None

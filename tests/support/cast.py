@@ -272,3 +272,8 @@ def count(worker, workers, n=103, size=0, fault=None):
 def count_in_batches(worker, workers):
     for start in range(worker * 7, 70, workers * 7):
         yield np.arange(start, start + 7), {"name": [str(id) for id in range(start, start + 7)]}
+
+
+def dawdle(sample):
+    time.sleep(0.004)
+    return sample

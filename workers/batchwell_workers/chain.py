@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from batchwell import parcel
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers import failures, tree
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Look
 from batchwell_workers.context import Context
 from batchwell_workers.ops import make_op
@@ -32,6 +34,10 @@ def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
     return (key if random else Key(0, 0, 0, id)).draws(stage)
 
 
+def _title(table: Mapping[str, Any]) -> str:
+    return str(table.get("call", table["op"])).rpartition("/")[2].removeprefix(f"{parcel.MODULE}:")
+
+
 def _reversed(pixels: Array) -> Array:
     return pixels[..., ::-1]
 
@@ -44,6 +50,7 @@ class Chain:
             (f"{label} {table['op']}".removeprefix("ops "), op) for table, op in zip(tables, self.ops, strict=True)
         ]
         self._stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
+        self._timed = [f"{label}[{at}] {_title(table)}" for at, table in enumerate(tables)]
         self._first_stage = first_stage
 
     def open(self, context: Context, looks: Mapping[str, Look]) -> None:
@@ -85,6 +92,7 @@ class Chain:
     def apply(self, sample: Any, key: Key, id: int, trail: Trail) -> Any:
         for at, op in enumerate(self.ops):
             trail.stage = self._stages[at]
+            clock.switch(self._timed[at])
             sample = self._acting(op, sample)(sample, self.draws(at, key, id))
         return sample
 
@@ -92,7 +100,8 @@ class Chain:
         return op
 
     def apply_batch(self, columns: Any) -> Any:
-        for op, place in zip(self.ops, self._places, strict=True):
+        for op, place, stage in zip(self.ops, self._places, self._timed, strict=True):
+            clock.switch(stage)
             with failures.at(place):
                 columns = op.apply_batch(columns)
         return columns

@@ -32,6 +32,7 @@ class Legend(NamedTuple):
     classes: list[str] | None = None
     looks: Mapping[str, Look] = {}
     annotated: str | None = None  # the field that keypoints and boxes lie on
+    locate: Callable[[int], str | None] = lambda row: None  # a row's file
 
 
 class Batch(NamedTuple):

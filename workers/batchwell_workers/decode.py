@@ -8,6 +8,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchwell.frame import Array
 from batchwell_workers import jpeg
+from batchwell_workers.clock import clock
 from batchwell_workers.storage import Item
 
 MAX_PIXELS = 2**28
@@ -44,6 +45,13 @@ def _identify(data: bytes) -> Image.Image:
 
 def decode_image(data: bytes, lines: jpeg.Lines | None = None, out: Array | None = None) -> Array:
     """The result may be `out`."""
+    stage = clock.switch("decode")
+    pixels = _decode_image(data, lines, out)
+    clock.switch(stage)
+    return pixels
+
+
+def _decode_image(data: bytes, lines: jpeg.Lines | None, out: Array | None) -> Array:
     if size := jpeg.size(data):
         _check_size(*reversed(size))
         try:

@@ -97,6 +97,12 @@ def _png(batch: Batch) -> bytes:
     return contact_sheet(batch)
 
 
+def _json(batch: Batch) -> bytes:
+    from batchwell_workers.view import view
+
+    return view(batch)
+
+
 def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
     """Each field's dtype and the shape of one row."""
     fields: dict[str, dict[str, Any]] = {}
@@ -130,6 +136,7 @@ def _digests(batch: Batch) -> bytes:
 _FILE_FORMATS: dict[str, Callable[[Batch], bytes]] = {
     "npz": _npz,
     "png": _png,
+    "json": _json,
     "digests": _digests,
     "fields": lambda batch: json.dumps(describe_fields(batch)).encode(),
 }

@@ -10,6 +10,7 @@ import msgspec
 from batchwell.errors import ConfigError
 from batchwell_workers import failures, tree
 from batchwell_workers.chain import Trail
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Batch, Legend
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
@@ -59,6 +60,7 @@ class GeneratorStream:
         while len(rows) < pull.batch_size:
             id, trail = self._count * pull.workers + pull.worker, Trail()
             watch.begin(id)
+            clock.switch("read")
             try:
                 if (sample := next(self._samples, _END)) is _END:
                     break

@@ -14,6 +14,7 @@ from batchwell.message import unpack_message
 from batchwell_workers import mapped, messages, snapshot
 from batchwell_workers.audit import audit
 from batchwell_workers.catalog import Catalog
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Batch
 from batchwell_workers.encode import Encoded, describe_fields, encode
 from batchwell_workers.failures import too_large
@@ -96,7 +97,7 @@ class Worker:
                 raise from_wire(build.refused[mark])
             self._status.begin(mark)
 
-        started = time.monotonic()
+        clock.start(build.stream, started := time.monotonic())
         watch = Watch(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
@@ -115,7 +116,7 @@ class Worker:
             return None
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.vouch()
-        return Built(encoded.size, self._bad, time.monotonic() - started)
+        return Built(encoded.size, self._bad, time.monotonic() - started, None, clock.stop(build.stream, started))
 
     def _make_room(self, build: Build, size: int) -> bool:
         if size > build.frame_limit:
@@ -131,8 +132,10 @@ class Worker:
         if not self._make_room(build, request.size):
             return None
         request.write(self._arena.data, build.offset)
+        clock.switch("graph")
         self._line.send(Ask(request.size))
         done = self._line.receive()
+        clock.switch("collate")
         assert isinstance(done, Done)
         if done.error:
             raise from_wire(done.error)
@@ -142,18 +145,20 @@ class Worker:
     def _pull(self, pull: Pull) -> Built | Finished:
         stream = self._catalog[pull.stream]
         assert isinstance(stream, GeneratorStream)
+        clock.start(pull.stream, started := time.monotonic())
         batch = stream.pull(pull, Watch(pull.frame_limit, self._status.begin, lambda error: None))
         if batch is None:
             return Finished()
         batch.header.update(messages.generator_place(MAX_POSITION, MAX_POSITION, 0))  # the longest that it can be
         if (size := encode(batch, "frame").size) > pull.frame_limit:
             raise too_large(size, pull.frame_limit)
+        seconds, timing = time.monotonic() - started, clock.stop(pull.stream, started)  # space may be long in coming
         space = self._space(NeedSpace(size, sum(batch.header["valid"])))
         assert space.offset is not None
         batch.header.update(space.place)
         encoded = encode(batch, "frame")
         encoded.write(self._arena[space.offset : space.offset + encoded.size])
-        return Built(encoded.size, [], fields=describe_fields(batch))
+        return Built(encoded.size, [], seconds, describe_fields(batch), timing)
 
     def _space(self, need: NeedSpace) -> Space:
         self._line.send(need)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from batchwell.address import Address
+from batchwell_workers.clock import Timing
 from batchwell_workers.graphs.spec import NodeSpec
 from batchwell_workers.index import Survey
 from batchwell_workers.rng import Key
@@ -126,6 +127,7 @@ class Built(_Message):
     bad: list[Wire]
     seconds: float = 0.0
     fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
+    timing: Timing | None = None
 
 
 class Failed(_Message):
@@ -208,7 +210,7 @@ def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
 
-PROBES = ("fields", "digests", "audit")  # formats that the service asks for itself: nobody's batch
+PROBES = ("fields", "digests", "audit", "json")  # formats that only look at a batch, and count as nobody's
 
 Opening = Scan | Open | OpenNode
 Work = Build | Burst | Pull | Space | Done | Run

@@ -21,7 +21,8 @@ _BACKGROUND, _TEXT, _INVALID, _MARK = (24, 24, 27), (228, 228, 231), (248, 113, 
 _DRAWN = ("keypoints", "boxes")
 
 
-def contact_sheet(batch: Batch) -> bytes:
+def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
+    """The fields that hold images, and for each of the first rows a picture of them all."""
     count, looks = len(batch.header["ids"]), batch.legend.looks
     columns = {
         name: rows_of(field)
@@ -32,13 +33,9 @@ def contact_sheet(batch: Batch) -> bytes:
     kinds = {name: looks.get(name, Look()).kind for name in columns}
     shown = [
         name for name in columns if kinds[name] not in _DRAWN and _frames(columns[name][0], kinds[name]) is not None
-    ]
-    if not (shown := shown[:MAX_FIELDS]):
-        raise RequestError(
-            f"format=png needs a field that holds images, and none of {', '.join(batch.fields)} does. Use format=npz."
-        )
+    ][:MAX_FIELDS]
     cells, pictures = [], 0
-    for at in range(min(count, MAX_ROWS)):
+    for at in range(min(count, MAX_ROWS) if shown else 0):
         marks = [(kinds[name], columns[name][at]) for name in columns if kinds[name] in _DRAWN]
         strips = [
             _strip(columns[name][at], looks.get(name, Look()), marks if name == batch.legend.annotated else [])
@@ -47,6 +44,15 @@ def contact_sheet(batch: Batch) -> bytes:
         cells.append(_beside([_beside(strip, _FRAME_GAP) for strip in strips], _FIELD_GAP))
         if (pictures := pictures + sum(map(len, strips))) >= _MAX_PICTURES:
             break
+    return shown, cells
+
+
+def contact_sheet(batch: Batch) -> bytes:
+    count, (shown, cells) = len(batch.header["ids"]), row_pictures(batch)
+    if not shown:
+        raise RequestError(
+            f"format=png needs a field that holds images, and none of {', '.join(batch.fields)} does. Use format=npz."
+        )
     title = f"{batch.header['stream']}, step {batch.header['step']}: {' | '.join(shown)}"
     title += f" (the first {len(cells)} of {count} rows)" * (len(cells) < count)
     file = io.BytesIO()

@@ -1,11 +1,12 @@
 """What a stream does with the samples it is given: its ops, its outputs, and then collation."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import collate, failures, tree
 from batchwell_workers.chain import Chain, Output, Trail
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Collated, Legend, Look
 from batchwell_workers.context import Context
 from batchwell_workers.jpeg import Lines
@@ -48,15 +49,17 @@ class Steps:
         for output in self._outputs:
             self.ragged |= {field for field, own in output.made_of().items() if own in output.renamed(shared)}
 
-    def legend(self, classes: list[str] | None) -> Legend:
-        return Legend(classes, self.looks, self._annotated)
+    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
+        return Legend(classes, self.looks, self._annotated, locate)
 
     @property
     def takes_columns(self) -> bool:
         return not (self._collate or self._outputs) and all(op.batched for op in self._chain.ops)
 
     def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
-        return self._checked(collate.adopt(self._chain.apply_batch(columns), ids, self.ragged))
+        columns = self._chain.apply_batch(columns)
+        clock.switch("read")  # most columns are gathered only as they are written
+        return self._checked(collate.adopt(columns, ids, self.ragged))
 
     def lines(self, key: Key, id: int) -> Lines | None:
         return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
@@ -79,6 +82,7 @@ class Steps:
 
     def to_row(self, sample: Any, trail: Trail) -> Any:
         trail.stage = "serializing it"
+        clock.switch("collate")
         return tree.writable(sample) if self._collate else collate.to_row(sample, self.ragged)
 
     def weigh(self, row: Any) -> int:

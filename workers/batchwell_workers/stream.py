@@ -12,6 +12,7 @@ from batchwell.address import Address
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import failures, mapped, tree
 from batchwell_workers.chain import Trail, draws_for
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Batch
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
@@ -93,17 +94,17 @@ class Stream(ABC):
             header["origins"] = [self.plan.origins[origin] for origin in origins.tolist()]
         for child in self.children:
             child.context.frame_limit = watch.frame_limit
+        legend = self.steps.legend(
+            self.plan.survey.classes, lambda at: self.children[origins[at]].source.locate(header["ids"][at])
+        )
+        clock.switch("read")
         if (columns := self.columns(ids)) is not None:
-            return Batch(
-                header, *self.steps.from_columns(columns, header["ids"]), self.steps.legend(self.plan.survey.classes)
-            )
+            return Batch(header, *self.steps.from_columns(columns, header["ids"]), legend)
         first = Key(series.seed, name_key(self.name), position.epoch, offsets.start % series.samples)
         keys = (Key(*first[:3], offset % series.samples) for offset in offsets)
         rows = self._rows(header, map(Pick, origins.tolist(), ids.tolist(), keys), self._given(origins, ids), watch)
         watch.begin(NO_SAMPLE)
-        return Batch(
-            header, *self.steps.from_rows(rows, header["ids"], first), self.steps.legend(self.plan.survey.classes)
-        )
+        return Batch(header, *self.steps.from_rows(rows, header["ids"], first), legend)
 
     def columns(self, ids: Ids) -> Any:
         """All the rows at once, where nothing has to be done row by row."""
@@ -118,6 +119,7 @@ class Stream(ABC):
         rows, size = [], 0
         for at, pick in enumerate(picks):
             watch.begin(NO_SAMPLE)  # reading many at once is no one sample's doing
+            clock.switch("read")
             try:
                 row = self.row(pick, next(given[pick.origin]), watch)
             except SampleError as error:
@@ -165,6 +167,7 @@ class Stream(ABC):
                     explained = failures.explain(error, named, id, child.source.locate(id), trail.stage)
                     explained.origin = None if child is self else child.name
                     raise explained from error
+            clock.switch("read")
             time.sleep(pause)
 
 

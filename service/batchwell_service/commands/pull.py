@@ -1,12 +1,14 @@
 """`batchwell pull`: a trainer that does nothing with its batches."""
 
+import contextlib
 import itertools
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from batchwell import Loader
+from batchwell import Error, Loader
+from batchwell_service.commands.status import fetch_status
 from batchwell_service.console import Bars, plain
 from batchwell_workers.tree import weigh
 
@@ -40,8 +42,21 @@ def run(arguments: Namespace) -> int:
         except KeyboardInterrupt:
             pass  # what was pulled so far is still worth printing
         took = time.monotonic() - started
+        verdict = _verdict(loader, arguments)
     print(
         f"{plain(arguments.stream)}: {batches} batches, {samples} samples in {took:.2f} s over {arguments.transport}: "
         f"{samples / took:,.0f} samples/s, {size / took / 1e6:,.1f} MB/s, first batch after {first:.3f} s"
     )
+    if verdict:
+        print(plain(verdict))
     return 0
+
+
+def _verdict(loader: Loader, arguments: Namespace) -> str:
+    """While still connected, and once the service knows how long this has waited."""
+    loader._pulse.beat()
+    with contextlib.suppress(Error):  # an older service has none, and this one may have gone
+        for stream in fetch_status(arguments.url, 1.0)["streams"]:
+            if stream["name"] == loader._describe().name:
+                return str(stream["verdict"]["text"])
+    return ""

@@ -7,9 +7,12 @@ from urllib.parse import urlsplit
 
 from batchwell.errors import RequestError
 from batchwell_service.config import Server
+from batchwell_service.http.dashboard import STATIC
 from batchwell_service.listener import is_loopback
 
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/"})
+
+def is_open(path: str) -> bool:
+    return path in ("/healthz", "/readyz", "/") or path.startswith(STATIC)
 
 
 def _digest(token: str) -> bytes:
@@ -32,12 +35,14 @@ class Access:
                 f"the Host {host!r:.100} is not this machine. Behind a proxy, list it in server.allowed_hosts.",
                 "forbidden",
             )
-        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self._origins):
+        # A browser sends its Origin for the dashboard's own scripts too, and a proxy may have changed the Host.
+        is_ours = (origin or "").lower() in (f"http://{host}", f"https://{host}", *self._origins)
+        if origin is not None and not (is_ours or path.startswith(STATIC)):
             raise RequestError(
                 f"the Origin {origin!r:.100} is another site. To allow it, list it in server.allowed_origins.",
                 "forbidden",
             )
-        if self._token and path not in OPEN_PATHS:
+        if self._token and not is_open(path):
             scheme, _, offered = headers.get("Authorization", "").partition(" ")
             if not (hmac.compare_digest(_digest(offered.strip()), self._token) and scheme.lower() == "bearer"):
                 raise RequestError(

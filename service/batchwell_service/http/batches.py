@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator
 from aiohttp import WSMsgType, web
 
 from batchwell.address import Address, whole_number
-from batchwell.errors import ConfigError, Error, RequestError, no_address
+from batchwell.errors import ConfigError, Error, RequestError, no_address, printable
 from batchwell.frame import pack_head
+from batchwell.pulse import TRAINER_HEADER
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
 from batchwell_service.http.query import MAX_CREDIT, Query
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams import Caller, ServedStream
 from batchwell_service.subscription import Subscription
 
 WAIT_INTERVAL = 0.5
@@ -25,7 +26,12 @@ MAX_TEXT_MESSAGE = 1024
 
 _CLOSE_TIME = 0.2  # for the end of a closing handshake
 _WAIT, _END = pack_head({"type": "wait"}), pack_head({"type": "end"})
-_FORMATS = {"frame": "application/octet-stream", "npz": "application/zip", "png": "image/png"}
+_FORMATS = {
+    "frame": "application/octet-stream",
+    "npz": "application/zip",
+    "png": "image/png",
+    "json": "application/json",
+}
 # nginx would otherwise buffer whatever it is offered, and so undo backpressure.
 _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
 
@@ -36,6 +42,10 @@ def as_bad_request() -> Iterator[None]:
         yield
     except ConfigError as error:
         raise RequestError(str(error)) from None
+
+
+def _caller(request: web.Request) -> Caller:
+    return Caller(printable(request.headers.get(TRAINER_HEADER, "")[:64]), request.remote or "")
 
 
 class Credit:
@@ -87,11 +97,11 @@ class BatchRoutes:
         self._engine.check_serving()
         return self._engine.stream(request.match_info["name"])
 
-    def _subscriber(self, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
+    def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
         """Checks the request now, and subscribes once the response has begun."""
         if feed := self._engine.feeds.get(stream.name):
-            return functools.partial(FeedSubscription, feed, given.generator_steps(feed))
-        return functools.partial(Subscription, self._engine, stream, given.span(stream))
+            return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _caller(request))
+        return functools.partial(Subscription, self._engine, stream, given.span(stream), caller=_caller(request))
 
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = self._stream(request), request.match_info.get("step")
@@ -104,7 +114,9 @@ class BatchRoutes:
             if not series.has_step(address.position.offset):
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
         with contextlib.ExitStack() as on_failure:
-            subscription = on_failure.enter_context(self._read_ahead.subscribe(stream, address, format))
+            subscription = on_failure.enter_context(
+                self._read_ahead.subscribe(stream, address, format, _caller(request))
+            )
             subscription.finished()
             while not await subscription.ready():
                 pass
@@ -121,7 +133,7 @@ class BatchRoutes:
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "format"))
             given.one_of("format", ["frame"])
-            subscribe = self._subscriber(stream, given)
+            subscribe = self._subscriber(request, stream, given)
         response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
         is_chunked = request.version >= (1, 1)  # nginx speaks HTTP/1.0 to its upstream unless told otherwise
         if not is_chunked:
@@ -135,7 +147,7 @@ class BatchRoutes:
         stream = self._stream(request)
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit"))
-            credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(stream, given)
+            credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)
         # No heartbeat: a trainer in a long step answers no ping. No automatic replies: one could land
         # in the middle of a frame.
         response = web.WebSocketResponse(

@@ -9,12 +9,10 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from batchwell.errors import Error, RequestError, ServiceError, Unavailable
-from batchwell_service.engine import Engine
+from batchwell_service.config import Server
 from batchwell_service.http import sink
-from batchwell_service.http.access import OPEN_PATHS, Access
-from batchwell_service.http.routes import routes
+from batchwell_service.http.access import Access, is_open
 from batchwell_service.listener import Listener
-from batchwell_service.runs import Runs
 
 log = logging.getLogger("batchwell")
 
@@ -41,9 +39,9 @@ def _error_response(error: Error, path: str) -> web.Response:
 
 
 class Front:
-    def __init__(self, engine: Engine, runs: Runs, listener: Listener) -> None:
+    def __init__(self, routes: list[web.RouteDef], server: Server, listener: Listener) -> None:
         self._listener = listener
-        self._access = Access(engine.config.server, listener.token, listener.on_loopback)
+        self._access = Access(server, listener.token, listener.on_loopback)
         self._open = 0  # requests, other than health checks and metrics
         self._none_open = asyncio.Event()
         self._none_open.set()
@@ -53,7 +51,7 @@ class Front:
             return self._guard(request, handler)
 
         app = web.Application(middlewares=[guard])
-        app.add_routes(routes(engine, runs))
+        app.add_routes(routes)
         logger = logging.getLogger("batchwell.http")
         logger.addFilter(_is_ours)
         self._runner = web.AppRunner(
@@ -89,7 +87,7 @@ class Front:
             if request.method != "POST" and (request.content_length or 0) > MAX_BODY:
                 message = f"the request body has {request.content_length} bytes; the limit is {MAX_BODY}."
                 raise RequestError(message, "body_too_large")
-            if path in OPEN_PATHS or path == "/metrics":
+            if is_open(path) or path in ("/metrics", "/v1/status"):
                 return await handler(request)
             self._count_in()
             try:

@@ -2,35 +2,54 @@
 
 import asyncio
 import contextlib
-from typing import Any
+from collections.abc import Iterable
+from typing import Annotated, Any
 
+import msgspec
 from aiohttp import web
 
-import batchwell
-from batchwell.errors import ConfigError
-from batchwell_service import metrics
-from batchwell_service.engine import Engine
+from batchwell.address import MAX_POSITION
+from batchwell.errors import ConfigError, RequestError
 from batchwell_service.http.batches import as_bad_request
+from batchwell_service.http.body import read_body
 from batchwell_service.http.query import Query
+from batchwell_service.metrics import forms, readings
+from batchwell_service.metrics.monitor import HISTORY, Monitor
+from batchwell_service.metrics.status import status
 from batchwell_service.probes import probe_fields
 from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
 
 _PROBE_TIME = 20.0  # then a description goes out without its fields
+_MAX_PULSE = 1024
 _METRIC_FORMATS = {
-    "ndjson": (metrics.as_lines, "application/x-ndjson"),
-    "json": (metrics.as_json, "application/json"),
-    "prometheus": (metrics.as_prometheus, "text/plain; version=0.0.4; charset=utf-8"),
+    "ndjson": (forms.as_lines, "application/x-ndjson"),
+    "json": (forms.as_json, "application/json"),
+    "prometheus": (forms.as_prometheus, "text/plain; version=0.0.4; charset=utf-8"),
 }
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
+
+
+class _Pulse(msgspec.Struct):
+    id: Annotated[str, msgspec.Meta(min_length=1)]
+    waited: _Seconds
+    elapsed: _Seconds
+    step: Annotated[int, msgspec.Meta(ge=0, lt=MAX_POSITION)] | None = None
+
+
+def metrics_response(request: web.Request, found: Iterable[forms.Reading]) -> web.Response:
+    with as_bad_request():
+        format = Query(request.query.items(), ["format"]).one_of("format", _METRIC_FORMATS)
+    accept = request.headers.get("Accept", "").replace(" ", "")
+    is_scrape = "application/openmetrics-text" in accept or "text/plain;version=" in accept
+    render, kind = _METRIC_FORMATS[format or ("prometheus" if is_scrape else "ndjson")]
+    return web.Response(body=render(found).encode(), headers={"Content-Type": kind})
 
 
 class InfoRoutes:
-    def __init__(self, engine: Engine, runs: Runs) -> None:
-        self._engine, self._runs = engine, runs
-
-    async def index(self, request: web.Request) -> web.Response:
-        routes = ["v1/streams", "metrics", "healthz", "readyz"]
-        return web.json_response({"service": "batchwell", "version": batchwell.__version__, "routes": routes})
+    def __init__(self, monitor: Monitor, runs: Runs) -> None:
+        self._engine, self._monitor, self._runs = monitor.engine, monitor, runs
 
     async def alive(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "alive"})
@@ -56,15 +75,29 @@ class InfoRoutes:
         return web.json_response(self._engine.stream(request.match_info["name"]).bad_listed)
 
     async def metrics(self, request: web.Request) -> web.Response:
+        return metrics_response(request, readings.read(self._monitor, self._runs))
+
+    async def status(self, request: web.Request) -> web.Response:
+        self._engine.check_open()
         with as_bad_request():
-            format = Query(request.query.items(), ["format"]).one_of("format", _METRIC_FORMATS)
-        accept = request.headers.get("Accept", "").replace(" ", "")
-        is_scrape = "application/openmetrics-text" in accept or "text/plain;version=" in accept
-        render, kind = _METRIC_FORMATS[format or ("prometheus" if is_scrape else "ndjson")]
-        return web.Response(
-            body=render([*metrics.read(self._engine), *metrics.read_runs(self._runs)]).encode(),
-            headers={"Content-Type": kind},
-        )
+            history = Query(request.query.items(), ["history"]).number("history", HISTORY)
+        return web.json_response(status(self._monitor, history or 0))
+
+    async def pulse(self, request: web.Request) -> web.Response:
+        """A trainer tells how long it has waited for data."""
+        try:
+            pulse = msgspec.json.decode(await read_body(request, _MAX_PULSE), type=_Pulse)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise RequestError(
+                f"the body must be JSON with an id, and the seconds waited and elapsed: {error}."
+            ) from None
+        self._engine.check_open()
+        stream = self._engine.stream(request.match_info["name"])
+        for trainer in stream.trainers.values():
+            if trainer.id == pulse.id:
+                trainer.step = pulse.step
+                trainer.report(pulse.waited, pulse.elapsed, stream.meter)
+        return web.Response(status=204)
 
     def _wants_fields(self, request: web.Request) -> bool:
         self._engine.check_serving()
@@ -76,4 +109,7 @@ class InfoRoutes:
             with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
         feed = self._engine.feeds.get(stream.name)
-        return stream.describe() | {"frame_limit": (feed or self._engine).frame_limit}
+        return stream.describe() | {
+            "frame_limit": (feed or self._engine).frame_limit,
+            "verdict": self._monitor.verdict(stream)._asdict(),
+        }

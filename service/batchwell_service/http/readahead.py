@@ -6,11 +6,12 @@ from collections import OrderedDict
 from batchwell.address import Address
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Key
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams import Caller, ServedStream
 from batchwell_service.subscription import Span, Subscription
 
 MAX_READERS = 512
 FORGET_AFTER = 120.0
+_TO_TRAIN_ON = ("frame", "npz")
 
 
 class ReadAhead:
@@ -23,13 +24,13 @@ class ReadAhead:
         self._engine = engine
         self._resting: OrderedDict[Key, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
 
-    def subscribe(self, stream: ServedStream, address: Address, format: str) -> Subscription:
-        key = Key(stream.name, address, format)
-        if key not in self._resting:
-            return Subscription(self._engine, stream, Span(*address, steps=1), format)
+    def subscribe(self, stream: ServedStream, address: Address, format: str, caller: Caller) -> Subscription:
+        key, trainer = Key(stream.name, address, format), caller if format in _TO_TRAIN_ON else None
+        if key not in self._resting or format == "json":
+            return Subscription(self._engine, stream, Span(*address, steps=1), format, caller=trainer)
         subscription, timer = self._resting.pop(key)
         timer.cancel()
-        return subscription or Subscription(self._engine, stream, Span(*address), format)
+        return subscription or Subscription(self._engine, stream, Span(*address), format, caller=trainer)
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
         key = Key(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)

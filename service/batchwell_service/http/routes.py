@@ -2,25 +2,30 @@
 
 from aiohttp import web
 
-from batchwell_service.engine import Engine
+from batchwell_service.http import dashboard
 from batchwell_service.http.batches import BatchRoutes
 from batchwell_service.http.graphs import GraphRoutes
 from batchwell_service.http.inference import InferenceRoutes
 from batchwell_service.http.info import InfoRoutes
 from batchwell_service.http.runs import RunRoutes
+from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.runs import Runs
 
 
-def routes(engine: Engine, kept: Runs) -> list[web.RouteDef]:
-    batches, info = BatchRoutes(engine), InfoRoutes(engine, kept)
+def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
+    engine = monitor.engine
+    batches, info = BatchRoutes(engine), InfoRoutes(monitor, kept)
     runs, run = RunRoutes(kept), "/v1/runs/{run:[^/]+}"
     graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     return [
-        web.get("/", info.index),
+        web.get("/", dashboard.index),
+        web.get(dashboard.STATIC + "{file}", dashboard.static),
         web.get("/healthz", info.alive),
         web.get("/readyz", info.ready),
         web.get("/metrics", info.metrics),
+        web.get("/v1/status", info.status),
+        web.post("/v1/streams/{name}/trainers", info.pulse),
         web.get("/v1/streams", info.streams),
         web.get("/v1/streams/{name}", info.stream),
         web.get("/v1/streams/{name}/errors", info.errors),

@@ -13,6 +13,7 @@ import numpy as np
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
 from batchwell_workers import decode, files, layout, listing, numbering, sidecars
+from batchwell_workers.clock import clock
 from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.jpeg import Lines
 from batchwell_workers.listing import Listed
@@ -149,9 +150,11 @@ class FramesSource(Source[FramesParams]):
         places, file = first + self.params.steps(draws), int(self._first_files[clip])
         frames = self._frames[self._first_frames[clip] : self._first_frames[clip + 1]]
         if len(frames):
+            clock.switch("decode")
             images = self._videos.read(clip, self._files[file], frames, places.tolist(), self._may_need(first))
             _check_sizes(images, [f"frame {place}" for place in places])
             window = np.stack(images)
+            clock.switch("read")
             annotations = self._sidecars.read_video(file, places, len(frames), window.shape[1:3])
         else:
             window = self._decode([self._files[file + place] for place in places.tolist()], lines and cache(lines))

@@ -1,0 +1,64 @@
+"""`batchwell status`: what a running service is doing."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from batchwell.caller import Caller
+from batchwell.endpoint import Endpoint, check_timeout, read_body
+from batchwell.errors import ProtocolError
+from batchwell_service.console import plain
+from batchwell_workers.params import show_size
+
+
+def fetch_status(url: str, timeout: float) -> Any:
+    caller = Caller(Endpoint(url, None, None), check_timeout(timeout))
+    try:
+        return json.loads(caller.ask("GET", "/v1/status", read_body))
+    except ValueError:
+        raise ProtocolError(f"{url} does not answer as a batchwell service does. Check the url.") from None
+    finally:
+        caller.close()
+
+
+def run(arguments: Namespace) -> int:
+    status = fetch_status(arguments.url, arguments.timeout)
+    for line in [json.dumps(status)] if arguments.json else _lines(status):
+        print(plain(line).replace("\n", "\\n"))
+    return 0
+
+
+def _lines(status: dict[str, Any]) -> Iterator[str]:
+    own = status["service"]
+    yield (
+        f"batchwell {status['version']}: {own['workers/alive']} workers, {own['workers/busy_ratio']:.0%} busy, "
+        f"{own['workers/restarts']} restarts; "
+        f"{show_size(own['memory/bytes'])} of {show_size(own['memory/limit_bytes'])} for batches"
+    )
+    for replica in status.get("replicas", []):
+        state = replica["problem"] or f"{replica['samples_per_second']:,.0f} samples/s"
+        yield f"replica {replica['url']} on {replica['node']}: {state}"
+    for stream in status["streams"]:
+        yield from _stream(stream)
+    for graph in status["graphs"]:
+        load = graph["load"]
+        rate = f"{load['requests_per_second']:,.0f} requests/s"
+        yield f"graph {graph['name']}: {rate}, {load['failed']} failed, {load['refused']} refused"
+        for node in graph["nodes"]:
+            load = node["load"]
+            median = f"{load['latency_p50_seconds'] * 1000:,.1f} ms"
+            yield f"  {node['name']}: {load['busy_ratio']:.0%} busy, {load['queue_depth']} queued, median {median}"
+
+
+def _stream(stream: dict[str, Any]) -> Iterator[str]:
+    rate = f"{stream['samples_per_second']:,.0f} samples/s"
+    yield f"stream {stream['name']}: {rate}, {stream['queue_depth']} queued, {stream['bad_samples']} bad samples"
+    yield f"  {stream['verdict']['text']}"
+    if total := sum(stream["stages"].values()):
+        stages = sorted(stream["stages"].items(), key=lambda stage: -stage[1])
+        yield "  time: " + ", ".join(f"{name} {s / total:.0%}" for name, s in stages if s >= total / 200)
+    for trainer in stream["trainers"]:
+        sent = f", sent step {trainer['sent']['step']} of epoch {trainer['sent']['epoch']}" if trainer["sent"] else ""
+        waits = "" if trainer["wait_ratio"] is None else f", waits {trainer['wait_ratio']:.0%}"
+        yield f"  rank {trainer['rank']} of {trainer['world_size']} at {trainer['peer']}{sent}{waits}"

@@ -1,0 +1,25 @@
+// Asking the service. Paths are relative, so that the page works behind a proxy's prefix.
+
+const TOKEN = `batchwell-token:${location.pathname}`;
+const PATIENCE = 5000;
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
+
+export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim().replace(/[^ -~]/g, "?"));
+
+export async function get(path, patience = PATIENCE) {
+  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(patience) });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `It answered with status ${response.status}.`);
+}
+
+export const getJson = async (path, patience) => (await get(path, patience)).json();

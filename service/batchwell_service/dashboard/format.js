@@ -1,0 +1,25 @@
+// Numbers as people read them.
+
+export const count = (n) => Math.round(n).toLocaleString("en-US");
+
+export const percent = (share) => `${Math.round(share * 100)}%`;
+
+export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+export function number(n) {
+  const size = Math.abs(n);
+  if (size >= 1e12 || (size && size < 1e-3)) return n.toExponential(1);
+  return size >= 1e4 ? n.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }) : size >= 100 ? count(n) : String(+n.toPrecision(3));
+}
+
+export function bytes(n) {
+  const power = Math.min(4, Math.floor(Math.log2(n || 1) / 10));
+  return `${number(n / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${seconds < 1e-5 ? 0 : +(seconds * 1000).toPrecision(seconds < 0.1 ? 2 : 3)} ms`;
+  if (seconds < 90) return `${+seconds.toPrecision(2)} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}

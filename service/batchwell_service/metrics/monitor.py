@@ -1,0 +1,117 @@
+"""Looks at the engine once a second, and keeps enough of the past for verdicts and charts."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from batchwell_service.cpus import usable_cpus
+from batchwell_service.engine import Engine
+from batchwell_service.jobs import State
+from batchwell_service.metrics.usage import Usage
+from batchwell_service.metrics.verdict import Setup, Verdict, Window, judge
+from batchwell_service.streams import ServedStream
+
+INTERVAL = 1.0
+HISTORY = 300  # looks
+_WINDOW, _LONGEST_WINDOW = 10, 120  # looks; slow batches need the longer
+_SMOOTHED = 3  # looks that a chart's rate is taken over
+_ENOUGH = 4  # builds in a window
+
+
+class Point(NamedTuple):
+    time: float
+    samples_per_second: float
+    queue_depth: int
+
+
+class Monitor:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.usage, self.started = engine, Usage(), time.time()
+        self.history: dict[str, deque[Point]] = defaultdict(lambda: deque(maxlen=HISTORY))
+        self._totals: dict[str, deque[Window]] = defaultdict(lambda: deque(maxlen=_LONGEST_WINDOW))
+        self._cpus, self._cpu = usable_cpus(), time.process_time()
+        self._answered, self._looked, self._building, self._use = 0, time.monotonic(), 0.0, 0.0
+        self._served: dict[str, int] = defaultdict(int)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(INTERVAL)
+            self.look()
+
+    def look(self) -> None:
+        engine, now = self.engine, time.monotonic()
+        seconds, self._looked = now - self._looked, now
+        self.usage.look({worker.process.pid: role for worker, role in engine.roles()}, seconds)
+        self._share_out_cpu()
+        building = self._pool_building()
+        self._use += (min(1, (building - self._building) / seconds / (engine.pool.size or 1)) - self._use) / 3
+        self._building = building
+        for name, stream in engine.streams.items():
+            totals, now_totals = self._totals[name], self._total(stream, now, building)
+            before = totals[-min(_SMOOTHED, len(totals))] if totals else now_totals
+            rate = (now_totals.samples - before.samples) / (now - before.seconds or 1)
+            self.history[name].append(Point(round(time.time(), 1), round(rate, 1), self.queue_depth(stream)))
+            totals.append(now_totals)
+
+    def pool_use(self) -> float:
+        return self._use
+
+    def queue_depth(self, stream: ServedStream) -> int:
+        if feed := self.engine.feeds.get(stream.name):
+            return sum(bool(frame.size) for frame in feed.frames)
+        accounts = self.engine.scheduler.accounts.get(stream.name, {})
+        return sum(job.state is State.READY for account in accounts for job in account.jobs.values())
+
+    def window(self, stream: ServedStream) -> Window:
+        last, totals = self._total(stream, time.monotonic(), self._pool_building()), self._totals[stream.name]
+        first = totals[-min(_WINDOW, len(totals))] if totals else last
+        if last.starved - first.starved > _WINDOW / 10:
+            for earlier in list(totals)[-_WINDOW::-1]:
+                if last.built - first.built >= _ENOUGH:
+                    break
+                first = earlier
+        stages = {name: seconds - first.stages.get(name, 0.0) for name, seconds in last.stages.items()}
+        sums = [new - old for new, old in zip(last[:-1], first[:-1], strict=True)]
+        return Window._make([*sums, {name: seconds for name, seconds in stages.items() if seconds > 0}])
+
+    def verdict(self, stream: ServedStream) -> Verdict:
+        engine, server, feed = self.engine, self.engine.config.server, self.engine.feeds.get(stream.name)
+        workers = feed.size if feed else engine.pool.size
+        setup = Setup(len(stream.trainers), workers, self._cpus, server.queue, server.memory_bytes)
+        return judge(self.window(stream), setup)
+
+    def _pool_building(self) -> float:
+        return sum(stream.meter.building for stream in self.engine.streams.values() if stream.samples)
+
+    def _total(self, stream: ServedStream, now: float, pool_building: float) -> Window:
+        meter, feed = stream.meter, self.engine.feeds.get(stream.name)
+        return Window(
+            now,
+            meter.subscribed.total(now),
+            meter.starved.total(now),
+            stream.batches_built,
+            stream.samples_served,
+            stream.bytes_served,
+            meter.building,
+            meter.blocked,
+            meter.trainers_waited,
+            meter.trainers_elapsed,
+            self.engine.scheduler.squeezed[stream.name],
+            meter.building if feed else pool_building,
+            time.process_time(),
+            dict(meter.stages),
+        )
+
+    def _share_out_cpu(self) -> None:
+        """The stage `send` is the service's CPU time, shared out by batches: the loop's writes have no one caller."""
+        streams, cpu = self.engine.streams, time.process_time()
+        answered = sum(graph.answered for graph in self.engine.graphs.values())
+        sent = {name: stream.batches_served - self._served[name] for name, stream in streams.items()}
+        for name, count in sent.items():
+            if count:
+                streams[name].meter.stages["send"] += (
+                    (cpu - self._cpu) * count / (sum(sent.values()) + answered - self._answered)
+                )
+                self._served[name] += count
+        self._cpu, self._answered = cpu, answered

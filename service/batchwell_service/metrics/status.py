@@ -1,0 +1,67 @@
+"""Everything that the dashboard and `batchwell status` show, as one JSON value."""
+
+import itertools
+import time
+from typing import Any
+
+import batchwell
+from batchwell_service.graphs.graph import Graph
+from batchwell_service.metrics.forms import Scope
+from batchwell_service.metrics.monitor import Monitor
+from batchwell_service.metrics.readings import MAX_TRAINERS, read_graph, read_service
+from batchwell_service.streams import ServedStream
+
+_BAD_SHOWN = 20
+
+
+def status(monitor: Monitor, history: int) -> dict[str, Any]:
+    engine = monitor.engine
+    return {
+        "version": batchwell.__version__,
+        "started": monitor.started,
+        "time": time.time(),
+        "service": {reading.name: reading.value for reading in read_service(monitor)},
+        "workers": [worker._asdict() for worker in monitor.usage.workers],
+        "streams": [_stream(monitor, stream, history) for stream in engine.streams.values()],
+        "graphs": [_graph(graph) for graph in engine.graphs.values()],
+    }
+
+
+def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, Any]:
+    window, spec, points = monitor.window(stream), stream.plan.spec, monitor.history[stream.name]
+    trainers = [
+        {
+            **{key: getattr(trainer, key) for key in ("id", "peer", "rank", "world_size", "step")},
+            "sent": trainer.sent and dict(zip(("step", "epoch", "offset"), trainer.sent, strict=True)),
+            "wait_ratio": trainer.wait_share,
+        }
+        for trainer in itertools.islice(stream.trainers.values(), MAX_TRAINERS)
+    ]
+    return {
+        "name": stream.name,
+        "samples": stream.samples or None,
+        "fingerprint": stream.plan.fingerprint,
+        "batch_size": spec.batch_size,
+        "seed": str(spec.seed),  # a JSON number cannot hold every seed
+        "verdict": monitor.verdict(stream)._asdict(),
+        "samples_per_second": stream.rate.per_second(time.monotonic()),
+        "batches_served": stream.batches_served,
+        "queue_depth": monitor.queue_depth(stream),
+        "queue_limit": monitor.engine.config.server.queue * max(1, len(stream.trainers) * bool(stream.samples)),
+        "wait_ratio": window.wait_share,
+        "stages": window.stages or dict(stream.meter.stages),
+        "batches_timed": window.built if window.stages else stream.batches_built,
+        "subscriptions": len(stream.trainers),
+        "trainers": trainers,
+        "bad_samples": len(stream.bad_ids),
+        "bad": [bad | {"message": bad["message"].partition("\n")[0]} for bad in stream.bad_listed[-_BAD_SHOWN:]],
+        "history": list(itertools.islice(points, max(0, len(points) - history), None)),
+    }
+
+
+def _graph(graph: Graph) -> dict[str, Any]:
+    loads: dict[str, dict[str, float]] = {}
+    for reading in read_graph(Scope(), graph, time.monotonic()):
+        loads.setdefault(dict(reading.scope.labels).get("node", ""), {})[reading.name] = reading.value
+    about = graph.describe()
+    return about | {"load": loads[""], "nodes": [node | {"load": loads[node["name"]]} for node in about["nodes"]]}

@@ -1,0 +1,130 @@
+"""The dashboard in headless Chromium, against a running service."""
+
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from batchwell import Loader, Reporter
+from support.graphs import graph, node, obeying
+from support.inline import photo_folder
+from support.service import cast
+
+ODD = "<img src=x onerror=alert(1)>&amp;"
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    """No test may meet a script error, a dialog, another host or a breach of the page's own policy."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
+    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+    yield page
+    page.close()
+    assert not faults
+
+
+@pytest.fixture
+def photos(tmp_path):
+    root = photo_folder(tmp_path / "photos", 24, ("cat", ODD))
+    (root / "cat" / f"{ODD}.jpg").write_bytes(b"")
+    return {"source": {"type": "images", "path": root}, "ops": "train", "batch_size": 3, "on_error": "skip"}
+
+
+def test_streams_trainers_and_bad_samples_in_any_window(serve, page, photos):
+    served = serve({"train": photos, "other": cast("Numbers")}, workers=1)
+    page.goto(served.url)
+    stream = page.locator(".stream", has_text="train").first
+    expect(stream.locator(".badge")).to_have_text("Idle")
+    with Loader(served.url, rank=1, world_size=2) as loader, Loader(served.url, batch_size=25) as whole:
+        list(loader), list(whole)
+        expect(stream.locator(".verdict")).to_contain_text("Held back by the trainer")
+        expect(stream.locator(".trainers tr", has_text="1 of 2")).to_contain_text("epoch")
+        expect(stream.locator(".stages")).to_contain_text("decode")
+        expect(stream.locator("path.line")).to_have_count(2)
+        stream.get_by_text("1 bad sample").click()
+        expect(stream.locator(".bad code")).to_have_text(f"cat/{ODD}.jpg")
+        expect(page.locator(".worker")).to_contain_text(f"pid {served.workers()[0].pid}")
+        shades = []
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            shades.append(int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0]))
+        assert shades[0] > 200 and shades[1] < 40
+        page.set_viewport_size({"width": 340, "height": 700})
+        for tab, sign in (("Batches", ".sample"), ("Runs", ".empty"), ("Overview", ".verdict")):
+            page.get_by_role("link", name=tab, exact=True).click()
+            expect(page.locator(sign).first).to_be_visible()
+            assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_click_on_a_loss_spike_shows_its_batch(serve, page, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    served, files = serve({"train": photos}, workers=1), {}
+    with (
+        Loader(served.url, seed=2**63 + 1, rank=0, world_size=2) as loader,
+        Reporter(ODD, loader, stdout=False) as reporter,
+    ):
+        for epoch in range(5):
+            for batch in loader:
+                files[loader.info.step] = batch["path"]
+                reporter.log(loss=9 if loader.info.step == 12 else 1)
+            reporter.log({ODD: epoch}, epoch=epoch)
+        reporter.show(batch["image"], np.eye(2), epoch=4)
+    page.goto(f"{served.url}/#runs")
+    expect(page.locator(".list b")).to_have_text(ODD)
+    expect(page.locator(".legend", has_text=ODD)).to_be_visible()
+    page.wait_for_function("() => document.querySelector('.pictures img')?.naturalWidth > 400")
+    plot = page.get_by_label("loss by step")
+    plot.click(position={"x": plot.bounding_box()["width"] / 2 + 3, "y": 25})
+    expect(page.get_by_role("heading", name="train, step 12")).to_be_visible()
+    shown = page.locator(".sample code").all_text_contents()
+    assert len(shown) == 6 and shown[:3] == files[12]
+    assert page.locator(".sample b").all_text_contents() == [file.partition("/")[0] for file in shown]
+    page.get_by_label("Step").fill("7")
+    page.get_by_label("Rank", exact=True).fill("0")
+    page.get_by_role("button", name="Show").click()
+    expect(page.locator(".sample code")).to_have_text(files[7])
+    page.get_by_label("Step").fill("x")
+    page.keyboard.press("Enter")
+    expect(page.locator("pre.error")).to_contain_text("whole number")
+
+
+def test_a_graph_is_drawn_with_its_load(serve, page):
+    served = serve({}, graphs={"g": graph(a=obeying("a"), b=node("same", "a"), c=node("same", "a", "b"))})
+    served.post("/v1/graphs/g", {"a": "raise", "id": ODD}, 500)
+    page.goto(f"{served.url}/#graphs")
+    expect(page.locator(".node b")).to_have_text(["a", "b", "c"])
+    expect(page.locator("path.edge")).to_have_count(3)
+    expect(page.locator(".node").first).to_contain_text("1 failed")
+    expect(page.locator(".graph p")).to_contain_text(f"told to fail on {ODD}")
+
+
+def test_it_asks_for_the_token_and_says_when_the_service_is_away(serve, page, start_nginx):
+    served = serve({"s": cast("Numbers")}, workers=1, env={"BATCHWELL_TOKEN": "secret"})
+    page.goto(start_nginx(f"location /data/ {{ proxy_pass {served.url}/; }}") + "/data/")
+    for token, sign in (("wrong", "That token is wrong."), ("secret", "103 samples")):
+        page.get_by_label("Token").fill(token)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(sign)).to_be_visible()
+    served.kill()
+    expect(page.get_by_role("alert")).to_contain_text("The service is away.")
+    served.start("--port", served.port)
+    expect(page.get_by_role("alert")).to_have_count(0)
