@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # Also needs nginx, chromium, prometheus and micromamba on PATH.
-integration: .venv/integration .venv/seaweedfs/bin/weed
+integration: .venv/integration .venv/programs/bin/weed
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
 
 lint: .venv/installed
@@ -35,5 +35,5 @@ lint: .venv/installed
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels . hatchling
 	touch $@
 
-.venv/seaweedfs/bin/weed: | .venv/installed
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18
+.venv/programs/bin/weed: | .venv/installed
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/programs" --channel conda-forge seaweedfs=4.18 docker-compose

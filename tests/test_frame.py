@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import batchwell
 from batchwell import ProtocolError
 from batchwell.address import Address, Position, Series
-from batchwell.batch import Presenter, accept
+from batchwell.batch import accept
 from batchwell.frame import DTYPES, pack_head, read_frame
+from batchwell.present import Presenter
 from batchwell_workers.collate import stack, to_row
 from batchwell_workers.encode import encode
 from batchwell_workers.stream import Batch
@@ -44,7 +45,8 @@ def read(data, **options):
 
 
 def present(data):
-    return Presenter("numpy", False, None)(accept(read(data), "f", ADDRESS))
+    presenter = Presenter("numpy", False, None, None, False)
+    return presenter(presenter.stage()(accept(read(data), "f", ADDRESS)))
 
 
 GOOD = encoded([{"a": np.arange(5), "b": (np.ones((n, 2)), "text")} for n in (1, 2)], ["b/0"])

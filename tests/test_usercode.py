@@ -182,8 +182,10 @@ def test_local_refuses_at_once_and_by_name():
 
     with pytest.raises(batchwell.ConfigError, match=r"dataset.parts\['guard'\] \(a lock\) cannot be sent"):
         batchwell.local(Locked())
-    with pytest.raises(batchwell.ConfigError, match="Use workers"):
-        batchwell.local([1], num_workers=2)
+    with pytest.raises(batchwell.ConfigError, match="num_workers contradicts workers"):
+        batchwell.local([1], num_workers=2, workers=1)
+    with pytest.raises(batchwell.ConfigError, match="no argument 'sampler'"):
+        batchwell.local([1], sampler=[0])
     with pytest.raises(batchwell.ConfigError, match="__len__ and __getitem__"):
         batchwell.local(iter([1]))
 

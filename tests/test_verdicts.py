@@ -136,13 +136,15 @@ def test_every_stage_is_timed_and_the_lines_go_to_stdout(serve, tmp_path):
         photo_folder(tmp_path / "photos"), flags=["--log-metrics", "100ms", "--log-format", "json"], workers=1
     )
     with Loader(served.url) as loader:
-        assert len(list(loader)) == 1 and loader.waited > 0
+        assert len([*loader, *loader, *loader]) == 3 and loader.waited > 0
     stages = ["order", "read", "decode", "ops[0] random_resized_crop", "ops[1] flip", "collate", "send"]
     wanted = {f"streams/default/stages/{stage}/seconds" for stage in stages} | {
         "workers/cpu_seconds",
         "service/private_bytes",
     }
+    deadline = time.monotonic() + 30
     while wanted:
+        assert time.monotonic() < deadline, wanted
         line = json.loads(served.process.stdout.readline())
         assert line.keys() == {"metric", "value"}
         wanted -= {line["metric"]} if line["value"] > 0 else set()

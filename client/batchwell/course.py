@@ -12,22 +12,26 @@ from batchwell.remote import Description
 log = logging.getLogger("batchwell")
 
 
+def query_for(address: Address) -> dict[str, Any]:
+    series, position = address
+    query = {**series._asdict(), **position._asdict(), "shuffle": "true" if series.shuffle else "false"}
+    del query["samples"]
+    return query
+
+
 class Addressed:
     """Batches from an address on, in order: all that follow, or just that one if `once`."""
 
     def __init__(self, description: Description, start: Address, once: bool = False) -> None:
-        self.description, self._reading, self._once = description, start, once
+        self.description, self.reading, self.once = description, start, once
         self.may_end = False
 
     def query(self) -> dict[str, Any]:
-        series, position = self._reading
-        query = {**series._asdict(), **position._asdict(), "shuffle": "true" if series.shuffle else "false"}
-        del query["samples"]
-        return query | ({"steps": 1} if self._once else {})
+        return query_for(self.reading) | ({"steps": 1} if self.once else {})
 
     def accept(self, frame: Frame) -> Batch:
-        batch = accept(frame, self.description.fingerprint, self._reading)
-        self._reading, self.may_end = Address(self._reading.series, batch.next), self._once
+        batch = accept(frame, self.description.fingerprint, self.reading)
+        self.reading, self.may_end = Address(self.reading.series, batch.next), self.once
         return batch
 
 

@@ -40,8 +40,10 @@ def clean_token(token: str | None) -> str | None:
 
 
 class Endpoint:
-    def __init__(self, url: str, token: str | None, ca: str | os.PathLike[str] | None) -> None:
-        self._given = (url, token, ca)
+    def __init__(self, url: str, token: str | None, ca: str | os.PathLike[str] | None, certified: str = "") -> None:
+        """`certified` is the name that its certificate must have, where that is not the url's."""
+        self._given = (url, token, ca, certified)
+        self._siblings: dict[str, Endpoint] = {}
         example = "such as 'http://127.0.0.1:8470'"
         if not isinstance(url, str):
             raise ConfigError(f"url is {url!r:.80}; it must be text, {example}.")
@@ -56,6 +58,7 @@ class Endpoint:
             raise ConfigError(f"url is {url!r}; it must be an http or https address, {example}.")
         secure = parts.scheme in ("https", "wss")
         self.host, self.port = parts.hostname, port or (443 if secure else 80)
+        self.certified = certified or self.host
         self.prefix = quote(parts.path.rstrip("/"), safe="/%")
         self.url = f"{parts.scheme}://{parts.netloc}{self.prefix}"
         self.headers = {"Host": parts.netloc}
@@ -68,6 +71,14 @@ class Endpoint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Endpoint, self._given  # a token from the environment stays out of the pickle
+
+    def sibling(self, url: str) -> "Endpoint":
+        """A replica that this service lists. It has the same token and the same certificate."""
+        if url not in self._siblings:
+            if self.tls and not url.startswith("https://"):
+                raise ProtocolError(f"{self.url} lists {url!r:.200}, to which the token would go unencrypted.")
+            self._siblings[url] = Endpoint(url, *self._given[1:3], self.certified)
+        return self._siblings[url]
 
     def refusal(self, path: str, status: int, body: bytes) -> Error:
         kind = Unavailable if status in (429, *RETRY_STATUSES) else RequestError if status < 500 else ServiceError
@@ -124,7 +135,7 @@ class Connection:
         try:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if endpoint.tls:
-                self.socket = endpoint.tls.wrap_socket(self.socket, server_hostname=endpoint.host)
+                self.socket = endpoint.tls.wrap_socket(self.socket, server_hostname=endpoint.certified)
             elif sys.platform == "linux":
                 self.socket = _WaitAllSocket(fileno=self.socket.detach())
                 self.socket.settimeout(None)  # Python's own timeout would undo MSG_WAITALL

@@ -120,6 +120,7 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "node_timeout": (500, NodeError),
     "worker_lost": (500, ServiceError),
     "internal": (500, ServiceError),
+    "replica_lost": (502, Unavailable),
     "starting": (503, Unavailable),
     "shutting_down": (503, Unavailable),
     "no_workers": (503, Unavailable),

@@ -53,6 +53,10 @@ class Service:
     def pid(self) -> int:
         return self._process.pid
 
+    def wait(self) -> int:
+        """Until it has ended. Gives its exit status."""
+        return self._process.wait()
+
     def close(self) -> None:
         if self._owner != os.getpid():
             return

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from batchwell import frameworks
@@ -20,7 +20,7 @@ from batchwell.prefetch import Prefetcher
 from batchwell.present import Presenter
 from batchwell.pulse import Pulse
 from batchwell.rank import find_rank
-from batchwell.remote import Description, Remote
+from batchwell.remote import MAX_REPLICAS, Description, Remote
 from batchwell.transport import TRANSPORTS
 
 log = logging.getLogger("batchwell")
@@ -29,12 +29,19 @@ MAX_PREFETCH = 4096
 _NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_pulse", "service")
 
 
+def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
+    urls = url if isinstance(url, list | tuple) else [url]
+    if not 0 < len(urls) <= MAX_REPLICAS:
+        raise ConfigError(f"url lists {len(urls)} replicas; it must list from 1 to {MAX_REPLICAS}.")
+    return list({endpoint.url: endpoint for endpoint in (Endpoint(each, token, ca) for each in urls)}.values())
+
+
 class _BaseLoader:
     batch_sampler = None  # Lightning looks for it
 
     def __init__(
         self,
-        url: str,
+        url: str | Sequence[str],
         stream: str = "default",
         *,
         batch_size: int | None = None,
@@ -61,7 +68,7 @@ class _BaseLoader:
         given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
-        self._remote = Remote(Endpoint(url, token, ca), stream, transport, check_timeout(timeout))
+        self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout))
         self._present = Presenter(output, with_info, transform, device, pin_memory)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._cursor = Cursor()

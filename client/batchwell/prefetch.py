@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from batchwell.address import Position
 from batchwell.batch import Batch
-from batchwell.course import Course
-from batchwell.endpoint import Connection
+from batchwell.course import Addressed, Course
+from batchwell.endpoint import Connection, Endpoint
 from batchwell.errors import Unavailable, from_wire
 from batchwell.present import Stage
 from batchwell.pulse import TRAINER_HEADER, Pulse
 from batchwell.remote import MAY_PASS, Patience, Remote
+from batchwell.spread import Spread
 from batchwell.transport import TRANSPORTS
 
 
@@ -27,8 +28,7 @@ class Prefetcher:
     def __init__(
         self, remote: Remote, course: Course, start: Position, depth: int, stage: Stage, pulse: Pulse | None = None
     ) -> None:
-        if pulse:
-            pulse.endpoints = [remote.endpoint]
+        self._pulse = pulse
         self._headers = {TRAINER_HEADER: pulse.id} if pulse else {}
         self._remote, self._course, self._depth, self._stage = remote, course, depth, stage
         self._taking: Position | None = start
@@ -40,7 +40,7 @@ class Prefetcher:
         self._error: BaseException | None = None
         self._wake: Callable[[], None] | None = None
         self._waiting_since = 0.0
-        self._connection: Connection | None = None
+        self._interrupt: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._run, name="batchwell-prefetch", daemon=True)
         self._thread.start()
 
@@ -83,8 +83,7 @@ class Prefetcher:
             self._stop.set()
             self._batches.clear()
             self._changed.notify()
-            if self._connection:
-                self._connection.interrupt()
+            self._interrupt()
         self._deliver(Unavailable("the loader was closed."))
 
     def join(self) -> None:
@@ -94,6 +93,8 @@ class Prefetcher:
     def _run(self) -> None:
         patience = Patience(self._remote, self._stop, self._waited_since)
         try:
+            if isinstance(self._course, Addressed) and self._remote.replicas is not None:
+                self._read_spread(self._course, patience)
             while self._wait_for_room():
                 try:
                     with self._remote.connect() as connection:
@@ -106,7 +107,8 @@ class Prefetcher:
 
     def _read(self, connection: Connection, patience: Patience) -> None:
         with self._lock:
-            self._connection = connection
+            self._interrupt = connection.interrupt
+        self._tell_of([self._remote.endpoint])
         course, description = self._course, self._course.description
         query = course.query() | {"fingerprint": description.fingerprint}
         subscribe = TRANSPORTS[self._remote.transport]
@@ -114,15 +116,35 @@ class Prefetcher:
             connection, description.name, query, self._headers, max(self._depth, 1), description.frame_limit
         )
         while self._wait_for_room():
-            frame = next(frames)
+            if (frame := next(frames, None)) is None:
+                raise _End if course.may_end else ConnectionError("the stream ended early")
             kind = frame.header["type"]
             if kind == "error":
                 raise from_wire(frame.header)
-            if kind == "end":
-                raise _End if course.may_end else ConnectionError("the stream ended early")
             patience.restore()
             if kind == "batch":
                 self._deliver(self._stage(course.accept(frame)))
+
+    def _read_spread(self, course: Addressed, patience: Patience) -> None:
+        spread = Spread(self._remote, course, self._headers, patience.restore, self._tell_of)
+        with self._lock:
+            self._interrupt = spread.stop
+        try:
+            spread.start()
+            while self._wait_for_room():
+                try:
+                    self._deliver(self._stage(spread.take()))
+                except Unavailable as error:
+                    patience.bear(error)
+                    continue
+                if course.once:
+                    raise _End
+        finally:
+            spread.stop()
+
+    def _tell_of(self, endpoints: list[Endpoint]) -> None:
+        if self._pulse:
+            self._pulse.endpoints = endpoints
 
     def _waited_since(self) -> float | None:
         return self._waiting_since if self._wake else None

@@ -15,7 +15,7 @@ TRAINER_HEADER = "Batchwell-Trainer"
 
 _INTERVAL = 1.0
 _RANKS_A_SECOND = 64  # a larger job reports less often
-_TIMEOUT = 5.0
+_TIMEOUT = 2.0
 
 
 class Pulse:

@@ -1,7 +1,9 @@
-"""One stream of one service as a loader sees it, and how long its absence is borne."""
+"""One stream of a service or of its replicas as a loader sees it, and how long its absence is borne."""
 
+import contextlib
 import http.client
 import logging
+import queue
 import random
 import threading
 import time
@@ -9,11 +11,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchwell.endpoint import Connection, Endpoint, stream_path
-from batchwell.errors import ProtocolError, Unavailable
+from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
 from batchwell.frame import MAX_FRAME
 
 log = logging.getLogger("batchwell")
 
+MAX_REPLICAS = 256
+DECODERS_HEADER = "Batchwell-Decoders"
+_STRAGGLERS = 1.0  # seconds that the first answer waits for the other replicas'
 MAY_PASS = (OSError, http.client.HTTPException, Unavailable)
 _JITTER = random.Random()  # the global generator belongs to the trainer's own seed
 
@@ -27,13 +32,23 @@ class Description(NamedTuple):
     classes: list[str] | None
     defaults: dict[str, Any]
     frame_limit: int
+    decoders: str = ""  # the libraries, besides the fingerprint, that its bytes depend on
+    workers: int = 1
+    is_cluster: bool = False  # its batches come from the replicas that the address lists
 
 
-class Remote(NamedTuple):
-    endpoint: Endpoint
-    stream: str
-    transport: str
-    timeout: float
+Replicas = dict[str, tuple[Endpoint, int]]  # by URL, each with its workers
+
+
+class Remote:
+    def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float) -> None:
+        self.endpoint, self._endpoints = endpoints[0], endpoints
+        self.stream, self.transport, self.timeout = stream, transport, timeout
+        self.replicas: Replicas | None = None  # as last known, where batches come from several
+
+    @property
+    def name(self) -> str:
+        return ", ".join(endpoint.url for endpoint in self._endpoints)
 
     @property
     def silence(self) -> float:
@@ -48,14 +63,76 @@ class Remote(NamedTuple):
         patience = Patience(self, stop, lambda: started)
         while True:
             try:
-                with self.connect() as connection:
-                    # Without `fields`, which would run the user's code on a sample that nobody wants.
-                    return _parse(connection.get_json(stream_path(self.stream), {"fields": "false"}))
+                description = self._describe_all() if self._endpoints[1:] else self._describe(self.endpoint)
+                if description.is_cluster:
+                    self.list_replicas()
+                break
             except MAY_PASS as error:
                 patience.bear(error)
+        if description.samples is None and self.replicas is not None:
+            raise ConfigError(
+                f"stream {description.name!r} is a generator, which each replica would run from its start, so rows "
+                "would come twice. Give the loader the URL of one replica."
+            )
+        return description
+
+    def list_replicas(self) -> Replicas:
+        with self.connect() as connection:
+            listed = connection.get_json("/v1/replicas", {})
+        try:
+            self.replicas = {each["url"]: (self.endpoint.sibling(each["url"]), int(each["workers"])) for each in listed}
+        except (KeyError, TypeError):
+            raise ProtocolError(f"this is not a list of replicas: {listed!r:.200}") from None
+        return self.replicas
+
+    def _describe(self, endpoint: Endpoint) -> Description:
+        with Connection(endpoint, self.silence) as connection:
+            # Without `fields`, which would run the user's code on a sample that nobody wants.
+            return parse_description(connection.get_json(stream_path(self.stream), {"fields": "false"}))
+
+    def _describe_all(self) -> Description:
+        """Those that answer now must agree. The others are held to that with each request."""
+        answers: queue.Queue[tuple[str, Description | Exception]] = queue.Queue()
+
+        def ask(endpoint: Endpoint) -> None:
+            try:
+                answers.put((endpoint.url, self._describe(endpoint)))
+            except Exception as error:
+                answers.put((endpoint.url, error))
+
+        for endpoint in self._endpoints:
+            threading.Thread(target=ask, args=(endpoint,), name="batchwell-describe", daemon=True).start()
+        found: dict[str, Description] = {}
+        with contextlib.suppress(queue.Empty):
+            for _ in self._endpoints:
+                url, answer = answers.get(timeout=_STRAGGLERS if found else None)
+                if isinstance(answer, Description):
+                    found[url] = answer
+                elif not isinstance(answer, MAY_PASS):
+                    answer.args = (f"replica {url}: {answer}",)
+                    raise answer
+        if not found:
+            raise ConnectionError(f"no replica answers; {url}: {answer}")
+        (one, ours), *others = sorted(found.items())
+        for other, theirs in others:
+            if difference := differ(ours, theirs):
+                raise StreamChanged(f"the replicas {one} and {other} would give different batches: {difference}")
+        if any(description.is_cluster for description in found.values()):
+            raise ConfigError("a list of URLs must hold replicas. The address that lists replicas is enough by itself.")
+        self.replicas = {each.url: (each, found.get(each.url, ours).workers) for each in self._endpoints}
+        return next(found[each.url] for each in self._endpoints if each.url in found)
 
 
-def _parse(body: Any) -> Description:
+def differ(ours: Description, theirs: Description) -> str | None:
+    if ours.fingerprint != theirs.fingerprint:
+        both = f"{ours.fingerprint} and {theirs.fingerprint}"
+        return f"stream {ours.name!r} has the fingerprints {both}. Give them the same data, code and config."
+    if ours.decoders != theirs.decoders:
+        return f"one decodes with {ours.decoders}, the other with {theirs.decoders}. Install the same versions."
+    return None
+
+
+def parse_description(body: Any) -> Description:
     try:
         defaults = {"seed": 0, "shuffle": True, "last": "keep"}
         defaults = {key: body.get(key, value) for key, value in defaults.items()}
@@ -66,6 +143,9 @@ def _parse(body: Any) -> Description:
             body.get("classes"),
             defaults | {"batch_size": body["batch_size"]},
             min(int(body.get("frame_limit", MAX_FRAME)), MAX_FRAME),
+            str(body.get("decoders", "")),
+            int(body.get("workers", 1)),
+            bool(body.get("replicas")),
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None
@@ -93,19 +173,20 @@ class Patience:
     def bear(self, error: Exception) -> None:
         """Wait before the next try, or raise Unavailable."""
         remote, now = self._remote, time.monotonic()
-        if self._failing_since is None:
-            self._failing_since = now - (remote.silence if isinstance(error, TimeoutError) else 0)
+        self._failing_since = since = self._failing_since or now - (
+            remote.silence if isinstance(error, TimeoutError) else 0
+        )
         reason = str(error) or type(error).__name__
         waiting_since = self._waiting_since()
-        waited = 0.0 if waiting_since is None else now - max(waiting_since, self._failing_since)
+        waited = 0.0 if waiting_since is None else now - max(waiting_since, since)
         if waited >= remote.timeout:
             raise Unavailable(
-                f"no answer from {remote.endpoint.url} for stream {remote.stream!r} in {remote.timeout:g} s "
+                f"no answer from {remote.name} for stream {remote.stream!r} in {remote.timeout:g} s "
                 f"(last: {reason}). Check the url and that the service runs, or raise timeout."
             ) from error
         if waited > 3 and not self._warned:
             self._warned = True
-            log.warning("batchwell: waiting up to %g s for %s: %s", remote.timeout, remote.endpoint.url, reason)
+            log.warning("batchwell: waiting up to %g s for %s: %s", remote.timeout, remote.name, reason)
         if self._stop.wait(min(self._pause * _JITTER.uniform(0.5, 1), remote.timeout - waited)):
             raise Unavailable("the loader was closed.")
         self._pause = min(self._pause * 2, 1.0)

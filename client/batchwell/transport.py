@@ -1,4 +1,4 @@
-"""The two ways to subscribe. Both read frames straight into the trainer's own arrays."""
+"""The two ways to subscribe. Both read frames straight into the trainer's own arrays, and stop at `end`."""
 
 import base64
 import hashlib
@@ -22,9 +22,11 @@ def http_frames(
 ) -> Iterator[Frame]:
     """Frames of the HTTP stream, where TCP's backpressure stands in for `credit`."""
     response = connection.get(stream_path(stream, "/batches"), query, headers)
-    read_into = _Chunks(response.fp).read_into if response.chunked else partial(fill, response)
-    while True:
-        yield read_frame(read_into, limit)
+    chunks = _Chunks(response.fp) if response.chunked else None
+    read_into = chunks.read_into if chunks else partial(fill, response)
+    while (frame := read_frame(read_into, limit)).header["type"] != "end":
+        yield frame
+    chunks.finish() if chunks else connection.interrupt()
 
 
 def websocket_frames(
@@ -32,8 +34,7 @@ def websocket_frames(
 ) -> Iterator[Frame]:
     """Frames of the websocket, with at most `credit` batches on their way."""
     websocket = _WebSocket(connection, stream_path(stream, "/ws"), {**query, "credit": credit}, headers)
-    while True:
-        frame = websocket.read_message(limit)
+    while (frame := websocket.read_message(limit)).header["type"] != "end":
         yield frame
         if frame.header["type"] == "batch":
             websocket.send(_TEXT, b'{"credit": 1}')
@@ -58,6 +59,11 @@ class _Chunks:
             count = min(self._left, len(view))
             fill(self._reader, view[:count])
             view, self._left = view[count:], self._left - count
+
+    def finish(self) -> None:
+        """Read the empty last chunk, so that the connection can take another request."""
+        if [self._reader.readline(_MAX_CHUNK_LINE).strip() for _ in range(3)] != [b"", b"0", b""]:
+            raise ConnectionError("bytes follow the stream's end")
 
 
 class _WebSocket:

@@ -129,6 +129,10 @@ async def serve(
             runs.read()
             monitor = Monitor(engine)
             front, doubts = Front(routes(monitor, runs), config.server, listener), _Doubts(engine)
+
+            async def lines() -> str:
+                return as_lines(readings.read(monitor, runs))
+
             await front.start()
             try:
                 await first(open_streams(engine, bars), stop.asked.wait())
@@ -140,10 +144,7 @@ async def serve(
                         log.info("%s", graph.headline())
                     monitor.look()
                     announce(listener.url)
-                    watches = [monitor.run(), stop.asked.wait()]
-                    if seconds := config.server.log_metrics_seconds:
-                        watches.append(print_every(seconds, lambda: as_lines(readings.read(monitor, runs))))
-                    await first(*watches)
+                    await first(monitor.run(), print_every(config.server.log_metrics_seconds, lines), stop.asked.wait())
                     log.info("stopping")
                 engine.refuse_all()
                 grace = config.server.grace_seconds

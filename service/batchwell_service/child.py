@@ -31,7 +31,11 @@ async def _serve(request: dict[str, Any]) -> None:
         stop.asked.set()
 
     loop.add_reader(sys.stdin, parent_ended)  # nothing more is written, so readable means closed
-    document = read_target(request["target"]) if "target" in request else Document(request["config"], Path.cwd(), "")
+    document = (
+        read_target(request["target"])
+        if "target" in request
+        else Document(request["config"], Path(request.get("root") or Path.cwd()), "")
+    )
     config = configure(document, request["server"], {"port": 0})._replace(parcel=request["parcel"])
     await app.serve(config, clean_token(request.get("token")), stop, lambda url: _reply(url=url), is_child=True)
 

@@ -59,6 +59,13 @@ def _parser() -> argparse.ArgumentParser:
         help=f"also print the metrics' lines to stdout (by default every {_USUAL_INTERVAL})",
     )
 
+    serve.add_argument("--ray", metavar="ADDRESS", help="run replicas on this Ray cluster: HOST:PORT, or auto")
+    serve.add_argument("--replicas", type=_positive, metavar="N", help="with --ray: how many (default 1)")
+
+    scale = command("scale", "change how many replicas a service on Ray has")
+    scale.add_argument("url", metavar="URL")
+    scale.add_argument("replicas", type=_positive, metavar="N")
+
     check = command("check", "open everything, build batches in two processes and report problems", "workers", "memory")
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--stream", metavar="NAME", help="check this stream alone")
@@ -125,7 +132,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack ×, or a file name's letters
     try:
-        if sys.platform == "win32" and arguments.command not in ("pull", "status"):
+        if sys.platform == "win32" and arguments.command not in ("pull", "scale", "status"):
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")
         status: int = importlib.import_module(f"batchwell_service.commands.{arguments.command}").run(arguments)
     except Error as error:

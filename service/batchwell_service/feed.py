@@ -14,7 +14,8 @@ from typing import NamedTuple, Self
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, from_wire
 from batchwell_service.arena import Allocator, Arena, Lease
 from batchwell_service.jobs import IDLE_AFTER
-from batchwell_service.streams import Caller, ServedStream
+from batchwell_service.metrics.trainers import Caller
+from batchwell_service.streams import ServedStream
 from batchwell_service.waiter import Waiter
 from batchwell_service.worker import Worker, stop_all
 from batchwell_workers import messages
@@ -192,7 +193,7 @@ class FeedSubscription(Waiter):
     """Used as a Subscription is. A batch is this trainer's from `pin` on, whether it arrives or not."""
 
     def __init__(self, feed: Feed, steps: int | None, caller: Caller | None = None) -> None:
-        super().__init__(feed.stream, caller and feed.stream.attach(caller))
+        super().__init__(feed.stream, caller and feed.stream.trainers.attach(caller))
         self._feed, self._steps = feed, steps
         self.pinned: _Frame | None = None
         self.active_at = 0.0

@@ -1,14 +1,16 @@
 """A stream as the service knows it: its plan, its counters and its bad samples."""
 
-import heapq
+import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchwell.address import Address, Series
 from batchwell.errors import Error, SampleError
-from batchwell_service.metrics.meter import Meter, Trainer
+from batchwell_service.metrics.meter import Meter
+from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.rate import Rate
 from batchwell_workers.messages import Plan, Wire
 
@@ -19,19 +21,13 @@ _REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried 
 _MAX_LOGGED = 100
 
 
-class Caller(NamedTuple):
-    id: str = ""  # by which its reports of waiting find it
-    peer: str = ""
-
-
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
         self.rate, self.meter = Rate(), Meter()
-        self.trainers: dict[int, Trainer] = {}  # by number
-        self._free_numbers: list[int] = []
+        self.trainers = Trainers(self.meter)
         self.bad_ids: set[tuple[str | None, int]] = set()
         self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = []
@@ -49,6 +45,20 @@ class ServedStream:
         size = f"{self.samples:,} samples" if self.samples else "a generator"
         return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
 
+    @functools.cached_property
+    def decoders(self) -> str:
+        """Another version may give other bytes under the same fingerprint, so replicas must agree on these too."""
+        from importlib import metadata
+
+        spec, found = self.plan.spec, []
+        names = ["cykooz.resizer", "pillow", "simplejpeg"]
+        for name in (
+            names + ["av"] * (spec.kind in ("frames", "mix")) + ["onnxruntime", "onnxruntime-gpu"] * bool(spec.graph)
+        ):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                found.append(f"{name} {metadata.version(name)}")
+        return ", ".join(found)
+
     def describe(self) -> dict[str, Any]:
         spec = self.plan.spec
         return {
@@ -63,16 +73,8 @@ class ServedStream:
             "fields": self.fields,
             "classes": self.plan.survey.classes,
             "notes": self.plan.survey.notes,
+            "decoders": self.decoders,
         }
-
-    def attach(self, caller: Caller, rank: int = 0, world_size: int = 1) -> Trainer:
-        number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self.trainers)
-        self.meter.subscribed.change(1, time.monotonic())
-        return self.trainers.setdefault(number, Trainer(number, *caller, rank, world_size))
-
-    def detach(self, trainer: Trainer) -> None:
-        self.meter.subscribed.change(-1, time.monotonic())
-        heapq.heappush(self._free_numbers, self.trainers.pop(trainer.number).number)
 
     def count_served(self, rows: int, size: int) -> None:
         self.batches_served += 1

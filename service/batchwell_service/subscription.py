@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 from batchwell.address import MAX_POSITION, Address, Position, Series
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Account, Job, Key, State
-from batchwell_service.streams import Caller, ServedStream
+from batchwell_service.metrics.trainers import Caller
+from batchwell_service.streams import ServedStream
 from batchwell_service.waiter import Waiter
 from batchwell_workers.messages import PROBES
 
@@ -48,7 +49,7 @@ class Subscription(Waiter):
         copy: int = 0,
         caller: Caller | None = None,
     ) -> None:
-        super().__init__(stream, caller and stream.attach(caller, span.series.rank, span.series.world_size))
+        super().__init__(stream, caller and stream.trainers.attach(caller, span.series.rank, span.series.world_size))
         self._engine, self._scheduler = engine, engine.scheduler
         self._keys = (Key(stream.name, address, format, copy) for address in span.addresses())
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)

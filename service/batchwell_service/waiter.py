@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from batchwell_service.metrics.meter import Trainer
+from batchwell_service.metrics.trainers import Trainer
 from batchwell_service.streams import ServedStream
 
 
@@ -37,5 +37,5 @@ class Waiter:
 
     def detach(self) -> None:
         if self.trainer:
-            self.stream.detach(self.trainer)
+            self.stream.trainers.detach(self.trainer)
             self.trainer = None

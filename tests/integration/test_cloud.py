@@ -19,7 +19,7 @@ from support.inline import photo, save
 from support.service import eventually, frames, free_port, is_listening, run, write_config
 from support.shards import encoded, write_tar
 
-WEED = shutil.which("weed") or Path(__file__).parents[2] / ".venv" / "seaweedfs" / "bin" / "weed"
+WEED = shutil.which("weed") or Path(__file__).parents[2] / ".venv" / "programs" / "bin" / "weed"
 PHOTOS = 1100  # more than one page of a listing
 
 

@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
         "transport": arguments.transport,
         "timeout": arguments.timeout,
     }
-    with Loader(arguments.url, arguments.stream, rank=0, world_size=1, **options) as loader, Bars() as bars:
+    with Loader(arguments.url.split(","), arguments.stream, rank=0, world_size=1, **options) as loader, Bars() as bars:
         epochs = None if arguments.seconds or not loader.samples else (arguments.epochs or 1) * len(loader)
         steps = arguments.steps or epochs
         started, batches, samples, size, first = time.monotonic(), 0, 0, 0, 0.0
@@ -56,7 +56,7 @@ def _verdict(loader: Loader, arguments: Namespace) -> str:
     """While still connected, and once the service knows how long this has waited."""
     loader._pulse.beat()
     with contextlib.suppress(Error):  # an older service has none, and this one may have gone
-        for stream in fetch_status(arguments.url, 1.0)["streams"]:
+        for stream in fetch_status(arguments.url.split(",")[0], 1.0)["streams"]:
             if stream["name"] == loader._describe().name:
                 return str(stream["verdict"]["text"])
     return ""

@@ -5,6 +5,8 @@ from argparse import Namespace
 import uvloop
 
 from batchwell.endpoint import clean_token
+from batchwell.errors import ConfigError
+from batchwell.remote import MAX_REPLICAS
 from batchwell_service import app
 from batchwell_service.config import Config, configure, server_flags
 from batchwell_service.target import read_target
@@ -19,5 +21,16 @@ async def _serve(config: Config) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    uvloop.run(_serve(configure(read_target(arguments.target), server_flags(arguments))))
+    document = read_target(arguments.target)
+    config = configure(document, server_flags(arguments))
+    if arguments.ray is None and arguments.replicas:
+        raise ConfigError("--replicas goes with --ray. Without Ray, start each replica and give trainers the list.")
+    if (arguments.replicas or 1) > MAX_REPLICAS:
+        raise ConfigError(f"--replicas is {arguments.replicas}; the limit is {MAX_REPLICAS}.")
+    if arguments.ray is None:
+        uvloop.run(_serve(config))
+    else:
+        from batchwell_service.cluster import head
+
+        uvloop.run(head.serve(document, config, clean_token(None), arguments.ray, arguments.replicas or 1, announce))
     return 0

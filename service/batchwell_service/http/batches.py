@@ -9,16 +9,18 @@ from collections.abc import Callable, Iterator
 from aiohttp import WSMsgType, web
 
 from batchwell.address import Address, whole_number
-from batchwell.errors import ConfigError, Error, RequestError, no_address, printable
+from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, no_address, printable
 from batchwell.frame import pack_head
 from batchwell.pulse import TRAINER_HEADER
+from batchwell.remote import DECODERS_HEADER
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
 from batchwell_service.http.query import MAX_CREDIT, Query
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
-from batchwell_service.streams import Caller, ServedStream
+from batchwell_service.metrics.trainers import Caller
+from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Subscription
 
 WAIT_INTERVAL = 0.5
@@ -45,7 +47,8 @@ def as_bad_request() -> Iterator[None]:
 
 
 def _caller(request: web.Request) -> Caller:
-    return Caller(printable(request.headers.get(TRAINER_HEADER, "")[:64]), request.remote or "")
+    id = printable(request.headers.get(TRAINER_HEADER, "")[:64])
+    return Caller(id, request.remote or "", bool(id) and DECODERS_HEADER in request.headers)
 
 
 class Credit:
@@ -95,7 +98,13 @@ class BatchRoutes:
 
     def _stream(self, request: web.Request) -> ServedStream:
         self._engine.check_serving()
-        return self._engine.stream(request.match_info["name"])
+        stream, expected = self._engine.stream(request.match_info["name"]), request.headers.get(DECODERS_HEADER)
+        if expected and expected != stream.decoders:
+            raise StreamChanged(
+                f"it decodes with {stream.decoders}, and the other replicas with {expected:.300}, so its batches may "
+                "differ from theirs. Install the same versions."
+            )
+        return stream
 
     def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
         """Checks the request now, and subscribes once the response has begun."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -22,9 +23,10 @@ from batchwell_service.streams import ServedStream
 
 _PROBE_TIME = 20.0  # then a description goes out without its fields
 _MAX_PULSE = 1024
-_METRIC_FORMATS = {
+_METRIC_FORMATS: dict[str, tuple[Callable[[list[forms.Reading]], str], str]] = {
     "ndjson": (forms.as_lines, "application/x-ndjson"),
     "json": (forms.as_json, "application/json"),
+    "readings": (json.dumps, "application/json"),  # for the address in front of replicas
     "prometheus": (forms.as_prometheus, "text/plain; version=0.0.4; charset=utf-8"),
 }
 
@@ -38,21 +40,26 @@ class _Pulse(msgspec.Struct):
     step: Annotated[int, msgspec.Meta(ge=0, lt=MAX_POSITION)] | None = None
 
 
-def metrics_response(request: web.Request, found: Iterable[forms.Reading]) -> web.Response:
+def metric_format(request: web.Request) -> str:
     with as_bad_request():
         format = Query(request.query.items(), ["format"]).one_of("format", _METRIC_FORMATS)
     accept = request.headers.get("Accept", "").replace(" ", "")
     is_scrape = "application/openmetrics-text" in accept or "text/plain;version=" in accept
-    render, kind = _METRIC_FORMATS[format or ("prometheus" if is_scrape else "ndjson")]
-    return web.Response(body=render(found).encode(), headers={"Content-Type": kind})
+    return format or ("prometheus" if is_scrape else "ndjson")
+
+
+def metrics_response(format: str, found: Iterable[forms.Reading]) -> web.Response:
+    render, kind = _METRIC_FORMATS[format]
+    return web.Response(body=render(list(found)).encode(), headers={"Content-Type": kind})
+
+
+async def alive(request: web.Request) -> web.Response:
+    return web.json_response({"status": "alive"})
 
 
 class InfoRoutes:
     def __init__(self, monitor: Monitor, runs: Runs) -> None:
         self._engine, self._monitor, self._runs = monitor.engine, monitor, runs
-
-    async def alive(self, request: web.Request) -> web.Response:
-        return web.json_response({"status": "alive"})
 
     async def ready(self, request: web.Request) -> web.Response:
         self._engine.check_serving()
@@ -75,7 +82,7 @@ class InfoRoutes:
         return web.json_response(self._engine.stream(request.match_info["name"]).bad_listed)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        return metrics_response(request, readings.read(self._monitor, self._runs))
+        return metrics_response(metric_format(request), readings.read(self._monitor, self._runs))
 
     async def status(self, request: web.Request) -> web.Response:
         self._engine.check_open()
@@ -92,11 +99,7 @@ class InfoRoutes:
                 f"the body must be JSON with an id, and the seconds waited and elapsed: {error}."
             ) from None
         self._engine.check_open()
-        stream = self._engine.stream(request.match_info["name"])
-        for trainer in stream.trainers.values():
-            if trainer.id == pulse.id:
-                trainer.step = pulse.step
-                trainer.report(pulse.waited, pulse.elapsed, stream.meter)
+        self._engine.stream(request.match_info["name"]).trainers.hear(pulse.id, pulse.step, pulse.waited, pulse.elapsed)
         return web.Response(status=204)
 
     def _wants_fields(self, request: web.Request) -> bool:
@@ -111,5 +114,6 @@ class InfoRoutes:
         feed = self._engine.feeds.get(stream.name)
         return stream.describe() | {
             "frame_limit": (feed or self._engine).frame_limit,
+            "workers": self._engine.pool.size,
             "verdict": self._monitor.verdict(stream)._asdict(),
         }

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from batchwell.address import Address
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Key
-from batchwell_service.streams import Caller, ServedStream
+from batchwell_service.metrics.trainers import Caller
+from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span, Subscription
 
 MAX_READERS = 512

@@ -6,22 +6,36 @@ from batchwell_service.http import dashboard
 from batchwell_service.http.batches import BatchRoutes
 from batchwell_service.http.graphs import GraphRoutes
 from batchwell_service.http.inference import InferenceRoutes
-from batchwell_service.http.info import InfoRoutes
+from batchwell_service.http.info import InfoRoutes, alive
 from batchwell_service.http.runs import RunRoutes
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.runs import Runs
 
 
-def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
-    engine = monitor.engine
-    batches, info = BatchRoutes(engine), InfoRoutes(monitor, kept)
+def shared_routes(kept: Runs) -> list[web.RouteDef]:
+    """Those that the address in front of replicas answers just as a service does."""
     runs, run = RunRoutes(kept), "/v1/runs/{run:[^/]+}"
-    graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
-    models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     return [
         web.get("/", dashboard.index),
         web.get(dashboard.STATIC + "{file}", dashboard.static),
-        web.get("/healthz", info.alive),
+        web.get("/healthz", alive),
+        web.get("/v1/runs", runs.all),
+        web.get(run, runs.one),
+        web.get(f"{run}/metrics", runs.points, allow_head=False),
+        web.post(f"{run}/metrics", runs.add_points),
+        web.post(f"{run}/series", runs.add_series),
+        web.post(f"{run}/pictures", runs.add_picture),
+        web.get(f"{run}/pictures/{{file}}", runs.picture),
+    ]
+
+
+def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
+    engine = monitor.engine
+    batches, info = BatchRoutes(engine), InfoRoutes(monitor, kept)
+    graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
+    models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    return [
+        *shared_routes(kept),
         web.get("/readyz", info.ready),
         web.get("/metrics", info.metrics),
         web.get("/v1/status", info.status),
@@ -36,13 +50,6 @@ def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
         web.get("/v1/graphs", graphs.all),
         web.post("/v1/graphs/{name}", graphs.ask),
         web.get("/v1/graphs/{name}", graphs.one),
-        web.get("/v1/runs", runs.all),
-        web.get(run, runs.one),
-        web.get(f"{run}/metrics", runs.points, allow_head=False),
-        web.post(f"{run}/metrics", runs.add_points),
-        web.post(f"{run}/series", runs.add_series),
-        web.post(f"{run}/pictures", runs.add_picture),
-        web.get(f"{run}/pictures/{{file}}", runs.picture),
         web.get("/v2", inference.server),
         web.get("/v2/", inference.server),
         web.get("/v2/health/live", inference.live),

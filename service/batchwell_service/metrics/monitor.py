@@ -48,6 +48,7 @@ class Monitor:
         self._use += (min(1, (building - self._building) / seconds / (engine.pool.size or 1)) - self._use) / 3
         self._building = building
         for name, stream in engine.streams.items():
+            stream.trainers.forget_silent(now)
             totals, now_totals = self._totals[name], self._total(stream, now, building)
             before = totals[-min(_SMOOTHED, len(totals))] if totals else now_totals
             rate = (now_totals.samples - before.samples) / (now - before.seconds or 1)
@@ -78,7 +79,13 @@ class Monitor:
     def verdict(self, stream: ServedStream) -> Verdict:
         engine, server, feed = self.engine, self.engine.config.server, self.engine.feeds.get(stream.name)
         workers = feed.size if feed else engine.pool.size
-        setup = Setup(len(stream.trainers), workers, self._cpus, server.queue, server.memory_bytes)
+        setup = Setup(
+            max(len(stream.trainers), stream.meter.subscribed.open),
+            workers,
+            self._cpus,
+            server.queue,
+            server.memory_bytes,
+        )
         return judge(self.window(stream), setup)
 
     def _pool_building(self) -> float:

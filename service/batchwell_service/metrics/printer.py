@@ -5,16 +5,18 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 
-async def print_every(seconds: float, lines: Callable[[], str]) -> None:
-    """From a thread, and never two at once: a collector that stops reading must not stop the service."""
+async def print_every(seconds: float, lines: Callable[[], Awaitable[str]]) -> None:
+    """Never, for 0. From a thread, and never two at once: a collector that stops reading must not stop the service."""
     printing = None
+    if not seconds:
+        await asyncio.Event().wait()
     while True:
         await asyncio.sleep(seconds)
         if not (printing and printing.is_alive()):
-            printing = threading.Thread(target=_print, args=(lines(),), name="batchwell-metrics", daemon=True)
+            printing = threading.Thread(target=_print, args=(await lines(),), name="batchwell-metrics", daemon=True)
             printing.start()
 
 

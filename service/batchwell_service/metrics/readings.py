@@ -24,7 +24,7 @@ def read(monitor: Monitor, runs: Runs) -> Iterator[Reading]:
     for name, graph in engine.graphs.items():
         yield from read_graph(service.within("graph", name, "graph_"), graph, now)
     yield from read_service(monitor)
-    yield from _read_runs(runs)
+    yield from read_runs(runs)
 
 
 def read_service(monitor: Monitor) -> Iterator[Reading]:
@@ -54,7 +54,7 @@ def _read_stream(of: Scope, stream: ServedStream, monitor: Monitor, now: float) 
     yield of.counter("served_bytes", stream.bytes_served, "Bytes of the batches sent.")
     yield of.gauge("samples_per_second", stream.rate.per_second(now), "Rows sent a second, over the last ten.")
     yield of.gauge("queue_depth", monitor.queue_depth(stream), "Finished batches in subscriptions' queues.")
-    yield of.gauge("subscriptions", len(stream.trainers), "Open subscriptions.")
+    yield of.gauge("subscriptions", meter.subscribed.open, "Open subscriptions.")
     yield of.counter("bad_samples", len(stream.bad_ids), "Different samples that failed.")
     yield of.counter("build_seconds", meter.building, "Workers' time spent on it.")
     yield of.counter(
@@ -69,7 +69,7 @@ def _read_stream(of: Scope, stream: ServedStream, monitor: Monitor, now: float) 
         yield by.gauge("", int(cause == verdict.cause), "1 for the verdict's cause.")
     for name, seconds in meter.stages.items():
         yield of.within("stage", name, "stage_").counter("seconds", seconds, "Time in one stage of making a batch.")
-    for trainer in stream.trainers.values():
+    for trainer in stream.trainers:
         if trainer.number < MAX_TRAINERS and trainer.wait_share is not None:
             at = of.within("trainer", str(trainer.number), "trainer_own_")
             yield at.gauge("rank", trainer.rank, "The rank of the trainer that has this number now.")
@@ -98,7 +98,7 @@ def read_graph(of: Scope, graph: Graph, now: float) -> Iterator[Reading]:
         yield from _latencies(at, load.latencies)
 
 
-def _read_runs(runs: Runs) -> Iterator[Reading]:
+def read_runs(runs: Runs) -> Iterator[Reading]:
     """The latest values, starting with the runs that reported last."""
     latest = ((run.name, point) for run in runs.recent() for point in run.latest.values())
     for name, point in itertools.islice(latest, MAX_RUN_VALUES):

@@ -31,11 +31,13 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
     window, spec, points = monitor.window(stream), stream.plan.spec, monitor.history[stream.name]
     trainers = [
         {
-            **{key: getattr(trainer, key) for key in ("id", "peer", "rank", "world_size", "step")},
+            **{key: getattr(trainer, key) for key in ("rank", "world_size", "step")},
+            "id": trainer.caller.id,
+            "peer": trainer.caller.peer,
             "sent": trainer.sent and dict(zip(("step", "epoch", "offset"), trainer.sent, strict=True)),
             "wait_ratio": trainer.wait_share,
         }
-        for trainer in itertools.islice(stream.trainers.values(), MAX_TRAINERS)
+        for trainer in itertools.islice(stream.trainers, MAX_TRAINERS)
     ]
     return {
         "name": stream.name,

@@ -1,0 +1,199 @@
+"""Batches from several replicas, in order. It drives a Dealer with a thread for each lane."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from batchwell.address import Address
+from batchwell.batch import Batch, accept
+from batchwell.course import Addressed, query_for
+from batchwell.dealer import Dealer, Seat
+from batchwell.endpoint import Connection, Endpoint
+from batchwell.errors import Error, Unavailable, from_wire
+from batchwell.frame import MAX_FRAME
+from batchwell.remote import DECODERS_HEADER, MAY_PASS, Remote
+from batchwell.transport import TRANSPORTS
+
+E = TypeVar("E", bound=BaseException)
+
+_LIST_INTERVAL = 1.0
+_RETRY = (0.05, 1.0)  # the first and the longest pause before a replica that is away is tried again
+_MOST_LANES = 32
+
+
+class _Replica(Seat):
+    def __init__(self, endpoint: Endpoint, lanes: int) -> None:
+        super().__init__(lanes)
+        self.endpoint, self.trouble, self.pause = endpoint, "", _RETRY[0]
+        self.left = threading.Event()
+        self.connections: set[Connection] = set()
+
+
+class Spread:
+    """`alive` is called at each sign of life, and `met` with the replicas whenever they change."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        course: Addressed,
+        headers: Mapping[str, str],
+        alive: Callable[[], None],
+        met: Callable[[list[Endpoint]], None],
+    ) -> None:
+        self._remote, self._description, self._alive, self._met = remote, course.description, alive, met
+        self._headers = {**headers, DECODERS_HEADER: course.description.decoders}
+        self._addresses, self._last, self._once = {0: course.reading}, 0, course.once
+        self._dealer = Dealer(1 if course.once else math.inf)
+        self._changed = threading.Condition()
+        self._replicas: dict[str, _Replica] = {}
+        self._error: BaseException | None = None
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        self._seat(self._remote.replicas or {})
+        if self._description.is_cluster:
+            threading.Thread(target=self._follow, name="batchwell-replicas", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._seat({})
+
+    def take(self) -> Batch:
+        """Raises Unavailable while no replica answers, and may be called again."""
+        with self._changed:
+            while not self._dealer.has_next:
+                if self._error:
+                    raise self._error
+                if not any(replica.is_up for replica in self._replicas.values()):
+                    troubles = "; ".join(f"{url}: {replica.trouble}" for url, replica in self._replicas.items())
+                    raise Unavailable(troubles or "it lists no replica")
+                self._changed.wait()
+            self._address(self._dealer.head + 1)
+            del self._addresses[self._dealer.head]
+            result: Batch | Error = self._dealer.take()
+            self._changed.notify_all()
+        if isinstance(result, Error):
+            raise result
+        return result
+
+    def _follow(self) -> None:
+        """While the address that lists the replicas is away, those that it listed last go on."""
+        while not self._stopped.wait(_LIST_INTERVAL):
+            with contextlib.suppress(*MAY_PASS, Error):
+                self._seat(self._remote.list_replicas())
+
+    def _seat(self, listed: Mapping[str, tuple[Endpoint, int]]) -> None:
+        with self._changed:
+            listed = {} if self._stopped.is_set() else listed
+            for url in self._replicas.keys() - listed.keys():
+                self._replicas[url].left.set()
+                for connection in self._replicas.pop(url).connections:
+                    connection.interrupt()
+            for url in [url for url in listed if url not in self._replicas]:
+                endpoint, workers = listed[url]
+                # One more than its share of the workers, so that none is idle while a batch travels.
+                lanes = (
+                    1
+                    if self._once
+                    else min(-(-workers // self._addresses[self._last].series.world_size) + 1, _MOST_LANES)
+                )
+                replica = self._replicas[url] = _Replica(endpoint, lanes)
+                for _ in range(lanes):
+                    threading.Thread(target=self._lane, args=(replica,), name="batchwell-lane", daemon=True).start()
+            self._dealer.seats = list(self._replicas.values())
+            if listed:
+                self._met([replica.endpoint for replica in self._replicas.values()])
+            self._changed.notify_all()
+
+    def _address(self, number: int) -> Address:
+        while self._last < number:
+            series, position = self._addresses[self._last]
+            self._last += 1
+            self._addresses[self._last] = Address(series, series.after(position))
+        return self._addresses[number]
+
+    def _next(self, replica: _Replica) -> tuple[int, Address] | None:
+        with self._changed:
+            while not replica.left.is_set():
+                if isinstance(dealt := self._dealer.deal(replica, time.monotonic()), int):
+                    return dealt, self._address(dealt)
+                self._changed.wait(None if dealt == math.inf else dealt)
+        return None
+
+    def _lane(self, replica: _Replica) -> None:
+        connection = None
+        try:
+            while job := self._next(replica):
+                try:
+                    connection = self._connection(replica, connection)
+                    result, size = self._fetch(connection, job[1], replica)
+                except MAY_PASS as error:
+                    connection = self._hang_up(replica, connection)
+                    self._fail(replica, job[0], error)
+                    continue
+                if self._remote.transport == "ws" or isinstance(result, Error):
+                    connection = self._hang_up(replica, connection)
+                with self._changed:
+                    self._dealer.finish(replica, job[0], result, size, time.monotonic())
+                    replica.pause = _RETRY[0]
+                    self._changed.notify_all()
+        except BaseException as error:
+            with self._changed:
+                self._error = self._error or _naming(replica, error)
+                self._changed.notify_all()
+        finally:
+            self._hang_up(replica, connection)
+
+    def _fail(self, replica: _Replica, number: int, error: Exception) -> None:
+        """The batch goes to the others at once. This lane keeps it through its pause, so that no other lane tries."""
+        with self._changed:
+            replica.is_up, replica.trouble = False, str(error) or type(error).__name__
+            pause, replica.pause = replica.pause, min(2 * replica.pause, _RETRY[1])
+            self._changed.notify_all()
+        replica.left.wait(pause)
+        with self._changed:
+            del replica.fetching[number]
+            self._changed.notify_all()
+
+    def _connection(self, replica: _Replica, kept: Connection | None) -> Connection:
+        if kept and kept.is_quiet():
+            return kept
+        self._hang_up(replica, kept)
+        connection = Connection(replica.endpoint, self._remote.silence)
+        with self._changed:
+            replica.connections.add(connection)
+            if replica.left.is_set():
+                connection.interrupt()
+        return connection
+
+    def _hang_up(self, replica: _Replica, connection: Connection | None) -> Connection | None:
+        if connection:
+            with self._changed:
+                replica.connections.discard(connection)
+            connection.close()
+        return None
+
+    def _fetch(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
+        description, batch = self._description, None
+        query = query_for(address) | {"steps": 1, "fingerprint": description.fingerprint}
+        subscribe = TRANSPORTS[self._remote.transport]
+        for frame in subscribe(connection, description.name, query, self._headers, 1, MAX_FRAME):
+            if frame.header["type"] == "error":
+                if isinstance(error := from_wire(frame.header), Unavailable):
+                    raise error
+                return _naming(replica, error), 0
+            self._alive()
+            if frame.header["type"] == "batch":
+                batch = accept(frame, description.fingerprint, address), frame.size
+        if not batch:
+            raise ConnectionError("the stream ended early")
+        return batch
+
+
+def _naming(replica: _Replica, error: E) -> E:
+    if isinstance(error, Error):
+        error.args = (f"replica {replica.endpoint.url}: {error}",)
+    return error

@@ -1,0 +1,1 @@
+"""Replicas on Ray, and the one address in front of them."""

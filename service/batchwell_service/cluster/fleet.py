@@ -1,0 +1,166 @@
+"""The replicas of one service: which are wanted, which are live, and that they all serve the same."""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import logging
+import re
+import ssl
+import time
+from typing import Any
+
+import aiohttp
+
+from batchwell.errors import ConfigError, Unavailable
+from batchwell.remote import Description, differ, parse_description
+from batchwell_service.cluster.placement import fit
+from batchwell_service.cluster.shipment import Shipment
+from batchwell_service.config import Config
+
+log = logging.getLogger("batchwell")
+
+_INTERVAL, _ANSWER_TIME, _PLACE_TIME = 0.5, 3.0, 90.0
+_UNPLACED = "Ray has yet to place it, or its node does not answer"
+
+
+class Member:
+    def __init__(self, number: int, actor: Any) -> None:
+        self.number, self.actor = number, actor
+        self.url: str | None = None
+        self.node: str | None = None
+        self.problem: str | None = _UNPLACED  # None while it is live
+        self.is_wrong = False  # as against being on its way
+        self.watch: asyncio.Task[None] | None = None
+
+
+class Fleet:
+    def __init__(self, ray: Any, shipment: Shipment, config: Config) -> None:
+        from batchwell_service.cluster.replica import Replica
+
+        self._ray, self._shipment, self._grace = ray, shipment, config.server.grace_seconds
+        self.workers: int = shipment.server["workers"]
+        devices = [node.device or "" for graph in config.graphs.values() for node in graph.nodes.values()]
+        gpus = max((int(device[5:] or 0) + 1 for device in devices if device.startswith("cuda")), default=0)
+        options = {"num_cpus": self.workers, "num_gpus": gpus, "max_restarts": -1, "scheduling_strategy": "SPREAD"}
+        self._make = ray.remote(**options)(Replica).remote
+        self.members: dict[int, Member] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._first: tuple[str | None, dict[str, Description], list[str]] | None = None
+        self._turns = itertools.count()
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=_pinned(shipment.tls.get("tls_cert"))),
+            headers={"Authorization": f"Bearer {shipment.token}"} if shipment.token else {},
+            timeout=aiohttp.ClientTimeout(sock_connect=_ANSWER_TIME),
+            auto_decompress=False,
+        )
+
+    @property
+    def live(self) -> list[Member]:
+        return [member for member in self.members.values() if not member.problem]
+
+    def any_live(self) -> Member:
+        if not (live := self.live):
+            raise Unavailable("no replica is live. See /v1/status.", "no_workers" if self._first else "starting")
+        return live[next(self._turns) % len(live)]
+
+    def scale(self, count: int) -> None:
+        if count > len(self.members):
+            fit(self._ray.nodes(), count, self.workers)
+        while len(self.members) < count:
+            number = next(number for number in itertools.count() if number not in self.members)
+            member = self.members[number] = Member(number, self._make(self._shipment))
+            member.watch = asyncio.create_task(self._watch(member))
+        for member in sorted(self.members.values(), key=lambda member: (bool(member.problem), member.number))[count:]:
+            self._leaving.add(task := asyncio.create_task(self._dismiss(self.members.pop(member.number))))
+            task.add_done_callback(self._leaving.discard)
+
+    async def started(self) -> None:
+        """Until all are live. Opening data may take any time, but being placed may not."""
+        deadline = time.monotonic() + _PLACE_TIME
+        while len(self.live) < len(self.members):
+            for member in self.members.values():
+                if member.is_wrong:
+                    raise ConfigError(f"the replica on {member.node or 'a node'}: {member.problem}")
+                if member.node is None and time.monotonic() > deadline:
+                    free = self._ray.available_resources()
+                    raise ConfigError(
+                        f"Ray has not placed a replica in {_PLACE_TIME:g} s: other jobs leave {free.get('CPU', 0):g} "
+                        f"CPUs and {free.get('GPU', 0):g} GPUs free. Use fewer replicas or workers."
+                    )
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), max(deadline - time.monotonic(), 1))
+
+    async def stop(self) -> None:
+        self.scale(0)
+        await asyncio.gather(*self._leaving)
+        await self.session.close()
+
+    async def get(self, url: str | None, path: str) -> Any:
+        async with asyncio.timeout(_ANSWER_TIME), self.session.get(f"{url}{path}", raise_for_status=True) as response:
+            return await response.json()
+
+    async def gather(self, path: str) -> list[tuple[Member, Any]]:
+        """From the live replicas that answer in time."""
+        live = self.live
+        answers = await asyncio.gather(*(self.get(member.url, path) for member in live), return_exceptions=True)
+        return [pair for pair in zip(live, answers, strict=True) if not isinstance(pair[1], BaseException)]
+
+    async def _watch(self, member: Member) -> None:
+        """Ray restarts an actor without telling its owner, so each is asked for its state."""
+        while True:
+            asking = asyncio.ensure_future(member.actor.state.remote())
+            try:
+                if not (await asyncio.wait([asking], timeout=_ANSWER_TIME))[0]:
+                    self._note(member, _UNPLACED)
+                await self._hear(member, await asking)
+            except self._ray.exceptions.RayError as error:
+                last = str(error).strip().splitlines()[-1]
+                is_final = "creation task" in str(error)
+                hint = " Is this version of batchwell installed on every node?" * is_final
+                member.node = member.node or "".join(re.findall(r"ip=([^,)]+)", str(error))[:1]) or None
+                self._note(member, f"its actor was lost: {last}{hint}", is_final)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                self._note(member, f"{member.url} cannot be reached from here: {error!r}", not self._first)
+            finally:
+                asking.cancel()
+            await asyncio.sleep(_INTERVAL)
+
+    async def _hear(self, member: Member, state: dict[str, Any]) -> None:
+        is_new, member.node, member.url = member.url != state["url"], state["node"], state["url"]
+        if not member.url:
+            self._note(member, state["problem"] or "it is starting", bool(state["problem"]))
+        elif is_new or member.problem:
+            member.problem = member.problem or "it is starting"
+            streams = {
+                each["name"]: parse_description(each) for each in await self.get(member.url, "/v1/streams?fields=false")
+            }
+            graphs = [each["fingerprint"] for each in await self.get(member.url, "/v1/graphs")]
+            node, ours, our_graphs = self._first = self._first or (member.node, streams, graphs)
+            differences = [differ(ours[name], theirs) for name, theirs in streams.items()]
+            difference = next(filter(None, differences), None) or (graphs != our_graphs and "their models differ.")
+            self._note(
+                member, f"it differs from the one on {node}: {difference}" if difference else None, bool(difference)
+            )
+
+    def _note(self, member: Member, problem: str | None, is_wrong: bool = False) -> None:
+        if problem != member.problem:
+            level = logging.ERROR if is_wrong else logging.INFO if member.problem else logging.WARNING
+            log.log(level, "replica %d on %s: %s", member.number, member.node, problem or f"serving on {member.url}")
+        member.problem, member.is_wrong = problem, is_wrong
+        self._changed.set()
+
+    async def _dismiss(self, member: Member) -> None:
+        assert member.watch
+        member.watch.cancel()
+        with contextlib.suppress(self._ray.exceptions.RayError, TimeoutError):
+            await asyncio.wait_for(member.actor.stop.remote(), self._grace + 1 if member.problem != _UNPLACED else 0.1)
+        self._ray.kill(member.actor)
+
+
+def _pinned(pem: bytes | None) -> aiohttp.Fingerprint | bool:
+    """Replicas have this process's own certificate, whichever name and authority that has."""
+    leaf = re.search(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", pem or b"", re.S)
+    return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf[0].decode())).digest()) if leaf else True

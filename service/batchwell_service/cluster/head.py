@@ -1,0 +1,53 @@
+"""The life of `serve --ray`: bind, join the cluster, start the replicas, and stop them all."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from batchwell_service.app import Stop, first
+from batchwell_service.cluster import placement, shipment
+from batchwell_service.cluster.fleet import Fleet
+from batchwell_service.cluster.routes import ClusterRoutes
+from batchwell_service.config import Config, Document
+from batchwell_service.console import set_log_format
+from batchwell_service.http.front import Front
+from batchwell_service.listener import Listener
+from batchwell_service.metrics.forms import as_lines
+from batchwell_service.metrics.printer import print_every
+from batchwell_service.runs import Runs
+
+log = logging.getLogger("batchwell")
+
+
+async def serve(
+    document: Document, config: Config, token: str | None, address: str, replicas: int, announce: Callable[[str], None]
+) -> None:
+    set_log_format(config.server.log_format)
+    stop, listener, runs = Stop(), Listener(config.server, token), Runs(config.root / config.server.runs)
+    runs.read()
+    routes = ClusterRoutes(runs)
+
+    async def lines() -> str:
+        return as_lines(await routes.readings(True))
+
+    async def run() -> None:
+        ray = await placement.join(address)
+        stack.callback(ray.shutdown)
+        workers = placement.fit(ray.nodes(), replicas, config.server.workers)
+        fleet = Fleet(ray, shipment.pack(document, config, workers, token), config)
+        stack.push_async_callback(lambda: first(fleet.stop(), stop.urged.wait()))
+        fleet.scale(replicas)
+        await fleet.started()
+        routes.fleet = fleet
+        announce(listener.url)
+        await print_every(config.server.log_metrics_seconds, lines)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(listener.socket)
+        front = Front(routes.all(), config.server, listener)
+        await front.start()
+        stack.push_async_callback(front.stop)
+        await first(run(), stop.asked.wait())
+        log.info("stopping")
+        routes.fleet = None
+        await first(front.drained(), stop.urged.wait(), timeout=config.server.grace_seconds / 2)

@@ -1,0 +1,86 @@
+"""Several replicas' figures as one service's."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+from batchwell_service.metrics.forms import Reading, Scope
+from batchwell_service.metrics.readings import MAX_TRAINERS
+
+_SUMMED = ("samples_per_second", "batches_served", "queue_depth", "queue_limit", "batches_timed")
+
+
+def combine(name: str, values: list[float]) -> float:
+    if name.endswith(("_ratio", "batch_size")):
+        return fmean(values)
+    # Replicas meet the same bad samples and the same trainers.
+    is_largest = "latency_" in name or name.endswith(("_p50_seconds", "bad_samples", "rank", "trainer_wait_seconds"))
+    return max(values) if is_largest or "/held_back_by/" in name else sum(values)
+
+
+def combine_all(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    found = defaultdict(list)
+    for table in tables:
+        for name, value in table.items():
+            found[name].append(value)
+    return {name: combine(name, values) for name, values in found.items()}
+
+
+def labelled(number: int, rows: list[Any]) -> Iterator[Reading]:
+    for (path, prefix, labels), *rest in rows:
+        yield Reading(
+            Scope(f"replicas/{number}/{path}", prefix, (*map(tuple, labels), ("replica", str(number)))), *rest
+        )
+
+
+def totals(answers: list[list[Any]]) -> Iterator[Reading]:
+    """Under the names that one service has. Prometheus gets none of these, since it sums by itself."""
+    tables = (
+        {scope[0] + name: value for scope, name, value, *_ in rows if "/trainers/" not in scope[0]} for rows in answers
+    )
+    return (Scope().gauge(name, value, "") for name, value in combine_all(tables).items())
+
+
+def merged_status(each: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
+    statuses = list(each.values())
+    return {
+        "service": combine_all(status["service"] for status in statuses),
+        "workers": [w | {"role": f"replica {n}: {w['role']}"} for n, status in each.items() for w in status["workers"]],
+        "streams": [_stream(same) for same in zip(*(status["streams"] for status in statuses), strict=True)],
+        "graphs": [_graph(same) for same in zip(*(status["graphs"] for status in statuses), strict=True)],
+    }
+
+
+def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    busiest = max(same, key=lambda stream: (stream["samples_per_second"], stream["subscriptions"]))
+    heard = sorted((t for stream in same for t in stream["trainers"]), key=lambda t: (t["sent"] or {}).get("step", -1))
+    trainers = {trainer["id"] or at: trainer for at, trainer in enumerate(heard)}
+    bad = {(bad.get("origin"), bad["id"]): bad for stream in same for bad in stream["bad"]}
+    # Each looks once a second by a clock of its own, so their histories are laid side by side from the end.
+    looks = itertools.zip_longest(*(reversed(stream["history"]) for stream in same), fillvalue=(0, 0, 0))
+    history = [
+        (round(max(times)), sum(rates), sum(depths))
+        for times, rates, depths in (zip(*look, strict=True) for look in looks)
+    ]
+    verdict = busiest["verdict"]
+    return busiest | {
+        **{key: sum(stream[key] for stream in same) for key in _SUMMED},
+        "verdict": verdict
+        | {"text": verdict["text"] + " (Workers are counted for each replica.)" * bool(verdict["workers_needed"])},
+        "stages": combine_all(stream["stages"] for stream in same),
+        "subscriptions": max(len(trainers), *(stream["subscriptions"] for stream in same)),
+        "trainers": list(trainers.values())[:MAX_TRAINERS],
+        "bad_samples": max(len(bad), *(stream["bad_samples"] for stream in same)),
+        "bad": list(bad.values()),
+        "history": history[::-1],
+    }
+
+
+def _graph(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    nodes = [
+        max(node, key=lambda own: bool(own["last_error"])) | {"load": combine_all(own["load"] for own in node)}
+        for node in zip(*(graph["nodes"] for graph in same), strict=True)
+    ]
+    return same[0] | {"load": combine_all(graph["load"] for graph in same), "nodes": nodes}

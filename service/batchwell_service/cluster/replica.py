@@ -1,0 +1,60 @@
+"""The Ray actor that holds one replica: a whole service, as a child process that ends with it."""
+
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from batchwell.errors import Error
+from batchwell.launch import Service
+from batchwell_service.cluster.shipment import Shipment
+
+_BEFORE_ANOTHER_TRY = 15.0
+
+
+class Replica:
+    """When its service ends or cannot start, the actor exits, and Ray starts it again wherever there is room."""
+
+    def __init__(self, shipment: Shipment) -> None:
+        address, id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        self._state: dict[str, Any] = {
+            "node": f"{socket.gethostname()} ({address}, {id[:8]})",
+            "url": None,
+            "problem": None,
+        }
+        self._service: Service | None = None
+        self._folder = Path(tempfile.mkdtemp(prefix="batchwell-replica-"))
+        self._is_stopping = False
+        threading.Thread(target=self._run, args=(shipment, address), daemon=True).start()
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._service:
+            self._service.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _run(self, shipment: Shipment, address: str) -> None:
+        try:
+            try:
+                self._service = Service(shipment.unpack(self._folder, address))
+            finally:
+                (self._folder / "tls_key").unlink(missing_ok=True)
+                (self._folder / "tls_cert").unlink(missing_ok=True)
+            self._state = self._state | {"url": self._service.url, "pid": self._service.pid}
+            self._service.wait()
+        except (Error, OSError) as error:
+            self._state = self._state | {"problem": str(error).replace(f"{self._folder}/mirror", "")}
+            time.sleep(_BEFORE_ANOTHER_TRY)
+        finally:
+            if not self._is_stopping:
+                shutil.rmtree(self._folder, ignore_errors=True)
+                os._exit(1)

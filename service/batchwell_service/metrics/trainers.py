@@ -1,0 +1,85 @@
+"""The trainers that are connected to a stream, and what they say of their waiting."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from batchwell_service.metrics.meter import Meter
+
+_REPORTS = 6  # that a trainer's recent wait is taken over
+_LINGER, _MOST_LINGERING = 10.0, 4096
+
+
+class Caller(NamedTuple):
+    id: str = ""  # by which its reports of waiting find it
+    peer: str = ""
+    comes_and_goes: bool = False  # it asks replicas for a batch at a time, and is still there in between
+
+
+class Trainer:
+    """`number` is the lowest that was free, so labels stay few."""
+
+    def __init__(self, number: int, caller: Caller, rank: int, world_size: int) -> None:
+        self.number, self.caller, self.rank, self.world_size = number, caller, rank, world_size
+        self.subscriptions, self.heard = 0, 0.0
+        self.sent: tuple[int, int, int] | None = None  # the step, epoch and offset of the last batch
+        self.step: int | None = None  # that it says it is on
+        self._reports: deque[tuple[float, float]] = deque(maxlen=_REPORTS)
+
+    def report(self, waited: float, elapsed: float, meter: Meter) -> None:
+        """Both count from its loader's start, which may lie long before this connection."""
+        last_waited, last_elapsed = self._reports[-1] if self._reports else (0.0, 0.0)
+        if elapsed > last_elapsed and waited >= last_waited:
+            if self._reports or elapsed < 2:
+                meter.trainers_waited += min(waited - last_waited, elapsed - last_elapsed)
+                meter.trainers_elapsed += elapsed - last_elapsed
+            self._reports.append((waited, elapsed))
+
+    @property
+    def wait_share(self) -> float | None:
+        if not self._reports:
+            return None
+        (waited, elapsed), first = self._reports[-1], self._reports[0] if len(self._reports) > 1 else (0.0, 0.0)
+        return min(1.0, (waited - first[0]) / (elapsed - first[1]))
+
+
+class Trainers:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._all: dict[str | int, Trainer] = {}  # by id, or without one by number
+        self._free_numbers: list[int] = []
+
+    def __iter__(self) -> Iterator[Trainer]:
+        return iter(self._all.values())
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def attach(self, caller: Caller, rank: int = 0, world_size: int = 1) -> Trainer:
+        self._meter.subscribed.change(1, time.monotonic())
+        if not (trainer := self._all.get(caller.id)):
+            number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self._all)
+            trainer = self._all[caller.id or number] = Trainer(number, caller, rank, world_size)
+        trainer.subscriptions += 1
+        return trainer
+
+    def detach(self, trainer: Trainer) -> None:
+        trainer.subscriptions, trainer.heard = trainer.subscriptions - 1, time.monotonic()
+        self._meter.subscribed.change(-1, trainer.heard)
+        if not (trainer.subscriptions or (trainer.caller.comes_and_goes and len(self._all) <= _MOST_LINGERING)):
+            self._forget(trainer)
+
+    def hear(self, id: str, step: int | None, waited: float, elapsed: float) -> None:
+        if trainer := self._all.get(id):
+            trainer.step, trainer.heard = step, time.monotonic()
+            trainer.report(waited, elapsed, self._meter)
+
+    def forget_silent(self, now: float) -> None:
+        for trainer in [each for each in self if not each.subscriptions and now - each.heard > _LINGER]:
+            self._forget(trainer)
+
+    def _forget(self, trainer: Trainer) -> None:
+        del self._all[trainer.caller.id or trainer.number]
+        heapq.heappush(self._free_numbers, trainer.number)
