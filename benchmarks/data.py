@@ -175,3 +175,21 @@ def looped_video(root, path, times):
                         target.mux(packet)
 
     return made(root / f"{Path(path).stem}-{times}.mp4", make)
+
+
+def phone_photos(root, folder):
+    """12 megapixels each. They are mosaics of real photos, since an enlarged one would have too little detail."""
+
+    def make(out):
+        chance, tiles = (
+            random.Random(0),
+            [ImageOps.fit(Image.open(path).convert("RGB"), (336, 252)) for path in originals(folder)[:400]],
+        )
+        (out / "class0").mkdir(parents=True)
+        for at in range(96):
+            mosaic = Image.new("RGB", (4032, 3024))
+            for place in range(144):
+                mosaic.paste(chance.choice(tiles), (place % 12 * 336, place // 12 * 252))
+            mosaic.save(out / "class0" / f"{at}.jpg", quality=90)
+
+    return made(root / f"phone-photos-{Path(folder).resolve().name}", make)

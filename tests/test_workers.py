@@ -12,7 +12,7 @@ import pytest
 
 import batchwell
 from batchwell import Loader
-from batchwell_service.cpus import usable_cpus
+from batchwell_service.cgroups import usable_cpus
 from support.service import COMMAND, cast, eventually, frames, free_port, is_gone, next_frame, write_config
 
 

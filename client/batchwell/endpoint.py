@@ -129,7 +129,7 @@ class Connection:
     """One request at a time. `interrupt` is the only method that another thread may call."""
 
     def __init__(self, endpoint: Endpoint, silence: float) -> None:
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._closing = contextlib.ExitStack()
         self.socket = socket.create_connection((endpoint.host, endpoint.port), silence)
         try:
@@ -179,9 +179,9 @@ class Connection:
         """Once its response has been read to the end, the connection can take another, unless `will_close`."""
         self._closing.close()
         size = sum(map(len, body))
-        given = {**self._endpoint.headers, **headers, **({"Content-Length": size} if method == "POST" else {})}
+        given = {**self.endpoint.headers, **headers, **({"Content-Length": size} if method == "POST" else {})}
         lines = "".join(f"{name}: {value}\r\n" for name, value in given.items())
-        parts = [f"{method} {self._endpoint.prefix}{path} HTTP/1.1\r\n{lines}\r\n".encode(), *body]
+        parts = [f"{method} {self.endpoint.prefix}{path} HTTP/1.1\r\n{lines}\r\n".encode(), *body]
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may have come before the end
             for part in filter(None, parts if size > _ONE_SEND else [b"".join(parts)]):
                 self.socket.sendall(part)
@@ -195,7 +195,7 @@ class Connection:
         response = self.request("GET", path + (f"?{urlencode(query)}" if query else ""), headers)
         if response.status != expect:
             # A stream in place of an upgrade has no end to wait for.
-            raise self._endpoint.refusal(path, response.status, read_body(response) if response.status != 200 else b"")
+            raise self.endpoint.refusal(path, response.status, read_body(response) if response.status != 200 else b"")
         return response
 
     def get_json(self, path: str, query: Mapping[str, Any]) -> Any:
@@ -207,7 +207,7 @@ class Connection:
             return json.loads(body)
         except (ValueError, RecursionError):
             raise ProtocolError(
-                f"{self._endpoint.url}{path} answered {body[:60]!r}, which is not JSON. Is it a batchwell service?"
+                f"{self.endpoint.url}{path} answered {body[:60]!r}, which is not JSON. Is it a batchwell service?"
             ) from None
 
 

@@ -10,6 +10,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell import compression
 from batchwell.errors import ProtocolError
 
 Array = NDArray[Any]
@@ -64,7 +65,7 @@ def widen_bfloat16(array: Array) -> Array:
     return bits.view(np.float32)
 
 
-def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
+def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_compressed: bool = False) -> Frame:
     """Read one frame. The body is allocated only once the header has accounted for its size."""
     prefix = bytearray(PREFIX.size)
     read_into(memoryview(prefix))
@@ -77,6 +78,8 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME) -> Frame:
     if head_size + body_size > limit:
         raise ProtocolError(f"a frame claims {head_size + body_size} bytes; the limit is {limit}.")
     header = _read_header(read_into, header_size, head_size - PREFIX.size)
+    if header["type"] == "compressed" and may_be_compressed:
+        return read_frame(compression.reader(header.get("codec"), b"".join(_pieces(read_into, body_size))), limit)
     if header["type"] not in ("batch", "message"):
         for _ in _pieces(read_into, body_size):
             pass

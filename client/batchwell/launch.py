@@ -116,7 +116,7 @@ class _LocalLoader(Loader):
             self.service.close()
 
 
-_SERVER_KEYS = ("workers", "memory", "queue", "sample_timeout")
+_SERVER_KEYS = ("workers", "memory", "cache", "queue", "sample_timeout")
 _STREAM_KEYS = (
     "ragged",
     "version",

@@ -55,20 +55,21 @@ class _BaseLoader:
         pin_memory: bool = False,
         transform: Callable[[Any], Any] | None = None,
         with_info: bool = False,
-        transport: Literal["http", "ws"] = "http",
+        transport: Literal["auto", "http", "ws"] = "auto",
+        compress: bool = False,
         token: str | None = None,
         prefetch: int = 2,
         timeout: float = 60.0,
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         if transport not in TRANSPORTS:
-            raise ConfigError(f"transport is {transport!r}; it must be 'http' or 'ws'.")
+            raise ConfigError(f"transport is {transport!r}; it must be 'auto', 'http' or 'ws'.")
         if not isinstance(stream, str) or not stream:
             raise ConfigError(f"stream is {stream!r}; it must be a stream's name.")
         given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
-        self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout))
+        self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout), compress)
         self._present = Presenter(output, with_info, transform, device, pin_memory)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._cursor = Cursor()

@@ -15,7 +15,6 @@ from batchwell.present import Stage
 from batchwell.pulse import TRAINER_HEADER, Pulse
 from batchwell.remote import MAY_PASS, Patience, Remote
 from batchwell.spread import Spread
-from batchwell.transport import TRANSPORTS
 
 
 class _End(Exception):
@@ -109,12 +108,8 @@ class Prefetcher:
         with self._lock:
             self._interrupt = connection.interrupt
         self._tell_of([self._remote.endpoint])
-        course, description = self._course, self._course.description
-        query = course.query() | {"fingerprint": description.fingerprint}
-        subscribe = TRANSPORTS[self._remote.transport]
-        frames = subscribe(
-            connection, description.name, query, self._headers, max(self._depth, 1), description.frame_limit
-        )
+        course = self._course
+        frames = self._remote.frames(connection, course.description, course.query(), self._headers, max(self._depth, 1))
         while self._wait_for_room():
             if (frame := next(frames, None)) is None:
                 raise _End if course.may_end else ConnectionError("the stream ended early")

@@ -7,12 +7,15 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from batchwell.compression import CODEC
 from batchwell.endpoint import Connection, Endpoint, stream_path
 from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
-from batchwell.frame import MAX_FRAME
+from batchwell.frame import MAX_FRAME, Frame
+from batchwell.handover import is_offered
+from batchwell.transport import TRANSPORTS, Subscription
 
 log = logging.getLogger("batchwell")
 
@@ -34,6 +37,7 @@ class Description(NamedTuple):
     frame_limit: int
     decoders: str = ""  # the libraries, besides the fingerprint, that its bytes depend on
     workers: int = 1
+    arena: Any = None  # where a trainer on the service's machine finds its memory
     is_cluster: bool = False  # its batches come from the replicas that the address lists
 
 
@@ -41,7 +45,8 @@ Replicas = dict[str, tuple[Endpoint, int]]  # by URL, each with its workers
 
 
 class Remote:
-    def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float) -> None:
+    def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float, compress: bool) -> None:
+        self._query = {"compress": CODEC} if compress else {}
         self.endpoint, self._endpoints = endpoints[0], endpoints
         self.stream, self.transport, self.timeout = stream, transport, timeout
         self.replicas: Replicas | None = None  # as last known, where batches come from several
@@ -57,6 +62,21 @@ class Remote:
 
     def connect(self) -> Connection:
         return Connection(self.endpoint, self.silence)
+
+    def frames(
+        self,
+        connection: Connection,
+        description: Description,
+        query: dict[str, Any],
+        headers: Mapping[str, str],
+        credit: int,
+    ) -> Iterator[Frame]:
+        query = {**query, **self._query, "fingerprint": description.fingerprint}
+        limit = description.frame_limit if self.replicas is None else MAX_FRAME  # each replica has its own
+        is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
+        return TRANSPORTS[self.transport](
+            connection, Subscription(description.name, query, headers, credit, limit, is_near)
+        )
 
     def describe(self, stop: threading.Event) -> Description:
         started = time.monotonic()
@@ -145,6 +165,7 @@ def parse_description(body: Any) -> Description:
             min(int(body.get("frame_limit", MAX_FRAME)), MAX_FRAME),
             str(body.get("decoders", "")),
             int(body.get("workers", 1)),
+            body.get("arena"),
             bool(body.get("replicas")),
         )
     except (KeyError, TypeError, ValueError, AttributeError):

@@ -13,9 +13,7 @@ from batchwell.course import Addressed, query_for
 from batchwell.dealer import Dealer, Seat
 from batchwell.endpoint import Connection, Endpoint
 from batchwell.errors import Error, Unavailable, from_wire
-from batchwell.frame import MAX_FRAME
 from batchwell.remote import DECODERS_HEADER, MAY_PASS, Remote
-from batchwell.transport import TRANSPORTS
 
 E = TypeVar("E", bound=BaseException)
 
@@ -178,9 +176,7 @@ class Spread:
 
     def _fetch(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
         description, batch = self._description, None
-        query = query_for(address) | {"steps": 1, "fingerprint": description.fingerprint}
-        subscribe = TRANSPORTS[self._remote.transport]
-        for frame in subscribe(connection, description.name, query, self._headers, 1, MAX_FRAME):
+        for frame in self._remote.frames(connection, description, query_for(address) | {"steps": 1}, self._headers, 1):
             if frame.header["type"] == "error":
                 if isinstance(error := from_wire(frame.header), Unavailable):
                     raise error

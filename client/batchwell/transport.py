@@ -1,4 +1,4 @@
-"""The two ways to subscribe. Both read frames straight into the trainer's own arrays, and stop at `end`."""
+"""The ways to subscribe. All read frames straight into the trainer's own arrays, and stop at `end`."""
 
 import base64
 import hashlib
@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from batchwell import handover
 from batchwell.endpoint import Connection, fill, stream_path
 from batchwell.errors import ProtocolError
 from batchwell.frame import Frame, read_frame
@@ -17,30 +18,61 @@ _CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
 _TEXT, _BINARY, _CLOSE, _PING, _PONG = 1, 2, 8, 9, 10
 
 
-def http_frames(
-    connection: Connection, stream: str, query: Mapping[str, Any], headers: Mapping[str, str], credit: int, limit: int
-) -> Iterator[Frame]:
-    """Frames of the HTTP stream, where TCP's backpressure stands in for `credit`."""
-    response = connection.get(stream_path(stream, "/batches"), query, headers)
+class Subscription(NamedTuple):
+    stream: str
+    query: Mapping[str, Any]
+    headers: Mapping[str, str]
+    credit: int  # batches that may be on their way, where the transport counts them
+    limit: int  # of a frame's bytes
+    is_near: bool = False  # whether the service offered its arena when the stream was described
+
+
+def http_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+    """Frames of the HTTP stream, where TCP's backpressure stands in for credit."""
+    response = connection.get(stream_path(asked.stream, "/batches"), asked.query, asked.headers)
     chunks = _Chunks(response.fp) if response.chunked else None
     read_into = chunks.read_into if chunks else partial(fill, response)
-    while (frame := read_frame(read_into, limit)).header["type"] != "end":
+    while (frame := read_frame(read_into, asked.limit, True)).header["type"] != "end":
         yield frame
     chunks.finish() if chunks else connection.interrupt()
 
 
-def websocket_frames(
-    connection: Connection, stream: str, query: Mapping[str, Any], headers: Mapping[str, str], credit: int, limit: int
-) -> Iterator[Frame]:
-    """Frames of the websocket, with at most `credit` batches on their way."""
-    websocket = _WebSocket(connection, stream_path(stream, "/ws"), {**query, "credit": credit}, headers)
-    while (frame := websocket.read_message(limit)).header["type"] != "end":
+def websocket_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+    websocket = _WebSocket(connection, asked, {"credit": asked.credit})
+    while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
         yield frame
         if frame.header["type"] == "batch":
             websocket.send(_TEXT, b'{"credit": 1}')
 
 
-TRANSPORTS = {"http": http_frames, "ws": websocket_frames}
+def nearest_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+    """Out of the service's own memory where that can be opened, and otherwise over HTTP."""
+    if asked.is_near and not {"steps", "compress"} & asked.query.keys():
+        # Asked afresh, since a restarted service has another arena.
+        offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
+        if (arena := handover.open_arena(offer, connection.endpoint.port)) is not None:
+            try:
+                yield from _shared_frames(_WebSocket(connection, asked, {"shared": offer["name"]}), arena, asked)
+            finally:
+                os.close(arena)
+            return
+    yield from http_frames(connection, asked)
+
+
+def _shared_frames(websocket: "_WebSocket", arena: int, asked: Subscription) -> Iterator[Frame]:
+    while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
+        if frame.header["type"] == "shared":
+            copied = handover.copy_out(arena, frame.header, asked.limit)
+            websocket.send(_TEXT, handover.TAKEN.encode())
+            if websocket.read_message(asked.limit).header["type"] != "vouched":
+                raise ConnectionError("the service did not vouch for a frame")
+            if isinstance(copied, ProtocolError):
+                raise copied
+            frame = copied
+        yield frame
+
+
+TRANSPORTS = {"auto": nearest_frames, "http": http_frames, "ws": websocket_frames}
 
 
 class _Chunks:
@@ -73,16 +105,16 @@ class _WebSocket:
     bytes, which would cost every batch two more copies.
     """
 
-    def __init__(self, connection: Connection, path: str, query: Mapping[str, Any], ours: Mapping[str, str]) -> None:
+    def __init__(self, connection: Connection, asked: Subscription, more: Mapping[str, Any]) -> None:
         key = base64.b64encode(os.urandom(16)).decode()
         headers = {
-            **ours,
+            **asked.headers,
             "Upgrade": "websocket",
             "Connection": "Upgrade",
             "Sec-WebSocket-Key": key,
             "Sec-WebSocket-Version": "13",
         }
-        response = connection.get(path, query, headers, expect=101)
+        response = connection.get(stream_path(asked.stream, "/ws"), {**asked.query, **more}, headers, expect=101)
         proof = hashlib.sha1((key + _WEBSOCKET_GUID).encode(), usedforsecurity=False).digest()
         if response.getheader("Sec-WebSocket-Accept") != base64.b64encode(proof).decode():
             raise ProtocolError("the websocket handshake was not accepted properly.")
@@ -93,7 +125,7 @@ class _WebSocket:
 
     def read_message(self, limit: int) -> Frame:
         self._next_fragment(_BINARY)
-        frame = read_frame(self._read_into, limit)
+        frame = read_frame(self._read_into, limit, True)
         while not self._left and not self._final:
             self._next_fragment(0)
         if self._left:

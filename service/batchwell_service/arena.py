@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import mmap
 import os
+import secrets
 import tempfile
 from typing import NamedTuple
 
@@ -66,7 +67,8 @@ class Allocator:
 
 class Arena:
     def __init__(self, size: int, writable: bool = False) -> None:
-        self.descriptor = nameless_file("arena")
+        self.name = f"arena-{secrets.token_hex(8)}"  # by which a trainer knows that it has opened the right file
+        self.descriptor = nameless_file(self.name)
         try:
             os.ftruncate(self.descriptor, size)
             # Never closed: a transport may hold a view until the process ends.

@@ -18,7 +18,7 @@ _SERVER_FLAGS = {
     "port": ("P", "0 picks a free one (default 8470)"),
     "workers": ("N", "worker processes (default: the CPUs that may be used)"),
     "memory": ("SIZE", "for all finished batches (default 1GiB)"),
-    "cache": ("SIZE", "reserved for a cache of decoded samples; it has no effect"),
+    "cache": ("SIZE", "for decoded samples; 0 turns it off (default: half of what is free)"),
     "log_format": ("FORMAT", "text (the default) or json"),
     "tls_cert": ("FILE", "serve HTTPS with this PEM certificate"),
     "tls_key": ("FILE", "the certificate's private key"),
@@ -77,7 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     pull = command("pull", "drain a stream and print its speed")
     pull.add_argument("url", metavar="URL")
     pull.add_argument("stream", metavar="STREAM", nargs="?", default="default")
-    pull.add_argument("--transport", choices=["http", "ws"], default="http")
+    pull.add_argument("--transport", choices=["auto", "http", "ws"], default="http")
+    pull.add_argument("--compress", action="store_true", help="ask for compressed frames")
     pull.add_argument("--batch-size", type=int, metavar="N")
     pull.add_argument("--timeout", type=float, default=10.0, metavar="S", help="how long to bear silence (default 10)")
     until = pull.add_mutually_exclusive_group()

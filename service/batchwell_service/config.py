@@ -10,7 +10,7 @@ import msgspec
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import ALIGNMENT, MAX_FRAME
-from batchwell_service.cpus import usable_cpus
+from batchwell_service.cgroups import usable_cpus
 from batchwell_service.definitions import read_definitions
 from batchwell_workers.graphs.spec import GraphSpec
 from batchwell_workers.params import parse, parse_duration, parse_size, show_size

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, Unavailable, from_wire, suggest
 from batchwell.frame import ALIGNMENT
 from batchwell_service.arena import Arena, Lease, nameless_file
+from batchwell_service.cache import Cache
 from batchwell_service.config import Config
 from batchwell_service.feed import Feed, Setting
 from batchwell_service.graphs.flow import Request, Wish
@@ -59,8 +60,9 @@ class Engine:
         self.frame_limit = messages.frame_limit(self.scheduler.store.allocator.size)
         self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
         self.connections_reset = 0
+        self.cache = Cache(server)
         self._index = nameless_file("index")
-        inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel)
+        inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel, self.cache.descriptor)
         self.pool = Pool(
             server.worker_count * bool(config.streams), server.timeout_seconds, inheritance, self, progress
         )
@@ -105,6 +107,7 @@ class Engine:
         self.refuse_all()
         await asyncio.gather(self.stop_workers(), *(graph.close() for graph in self.graphs.values()))
         os.close(self._index)
+        self.cache.close()
         os.close(self.arena.descriptor)
 
     def refuse_all(self) -> None:
@@ -245,6 +248,8 @@ class Engine:
             if job.key.format not in PROBES:
                 stream.batches_built += 1
                 stream.meter.built(message.seconds, message.timing)
+                stream.cache_hits += message.cache[0]
+                stream.cache_misses += message.cache[1]
             self.scheduler.built(job, message.size, time.monotonic(), message.seconds)
 
     def _fail(self, job: Job, error: Error) -> None:

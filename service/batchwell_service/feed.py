@@ -233,7 +233,8 @@ class FeedSubscription(Waiter):
         frame = self.pinned = self._feed.frames.popleft()
         self.made_progress()
         self._feed.wake_all()
-        return self._feed.setting.arena.view(self._feed.setting.part.offset + frame.lease.offset, frame.size)
+        self.pinned_at = self._feed.setting.part.offset + frame.lease.offset
+        return self._feed.setting.arena.view(self.pinned_at, frame.size)
 
     def made_progress(self) -> None:
         self.active_at = time.monotonic()

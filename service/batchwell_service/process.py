@@ -44,6 +44,7 @@ class Inheritance(NamedTuple):
     arena: int
     indexes: int | None  # None for a graph's node, which runs another program
     parcel: int | None
+    cache: int | None
 
 
 class WorkerProcess(asyncio.Protocol):

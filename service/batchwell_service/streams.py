@@ -26,6 +26,7 @@ class ServedStream:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
+        self.cache_hits = self.cache_misses = 0
         self.rate, self.meter = Rate(), Meter()
         self.trainers = Trainers(self.meter)
         self.bad_ids: set[tuple[str | None, int]] = set()
@@ -57,7 +58,7 @@ class ServedStream:
         ):
             with contextlib.suppress(metadata.PackageNotFoundError):
                 found.append(f"{name} {metadata.version(name)}")
-        return ", ".join(found)
+        return ", ".join(found + ["scaled JPEGs"] * spec.scale_jpeg)
 
     def describe(self) -> dict[str, Any]:
         spec = self.plan.spec

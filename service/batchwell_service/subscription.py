@@ -100,7 +100,8 @@ class Subscription(Waiter):
         """The ready batch's bytes. They hold until `advance`, `close` or a call of `on_reset`."""
         assert self._head and self._head.lease
         self._scheduler.pin(self._account, time.monotonic())
-        return self._engine.arena.view(self._head.lease.offset, self._head.size)
+        self.pinned_at = self._head.lease.offset
+        return self._engine.arena.view(self.pinned_at, self._head.size)
 
     def made_progress(self) -> None:
         self._account.active_at = time.monotonic()

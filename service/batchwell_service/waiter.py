@@ -10,6 +10,7 @@ from batchwell_service.streams import ServedStream
 class Waiter:
     def __init__(self, stream: ServedStream, trainer: Trainer | None) -> None:
         self.stream, self.trainer = stream, trainer
+        self.pinned_at = 0  # in the arena
         self._future: asyncio.Future[None] | None = None
 
     async def sleep(self, timeout: float | None) -> None:

@@ -277,3 +277,23 @@ def count_in_batches(worker, workers):
 def dawdle(sample):
     time.sleep(0.004)
     return sample
+
+
+def scribble(sample):
+    sample["image"] //= 2
+    return sample
+
+
+class DiesWritingTheCache(Numbers):
+    """Its first worker is killed between a record's claim and its flag."""
+
+    def __init__(self, marker, **options):
+        super().__init__(**options)
+        self.marker, self.write, os.pwrite = Path(marker), os.pwrite, self.pwrite
+
+    def pwrite(self, descriptor, data, at):
+        if len(data) == self.size and data[0] == 17 and not self.marker.exists():
+            self.marker.touch()
+            self.write(descriptor, data[:100], at)
+            os.kill(os.getpid(), 9)
+        return self.write(descriptor, data, at)

@@ -89,8 +89,8 @@ class Chain:
     def draws(self, at: int, key: Key, id: int) -> Draws:
         return draws_for(self.ops[at].random, key, id, (self._first_stage + at) % 2**64)
 
-    def apply(self, sample: Any, key: Key, id: int, trail: Trail) -> Any:
-        for at, op in enumerate(self.ops):
+    def apply(self, sample: Any, key: Key, id: int, trail: Trail, start: int = 0, stop: int | None = None) -> Any:
+        for at, op in enumerate(self.ops[start:stop], start):
             trail.stage = self._stages[at]
             clock.switch(self._timed[at])
             sample = self._acting(op, sample)(sample, self.draws(at, key, id))

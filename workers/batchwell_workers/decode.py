@@ -43,19 +43,19 @@ def _identify(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def decode_image(data: bytes, lines: jpeg.Lines | None = None, out: Array | None = None) -> Array:
+def decode_image(data: bytes, hint: jpeg.Hint | None = None, out: Array | None = None) -> Array:
     """The result may be `out`."""
     stage = clock.switch("decode")
-    pixels = _decode_image(data, lines, out)
+    pixels = _decode_image(data, hint, out)
     clock.switch(stage)
     return pixels
 
 
-def _decode_image(data: bytes, lines: jpeg.Lines | None, out: Array | None) -> Array:
+def _decode_image(data: bytes, hint: jpeg.Hint | None, out: Array | None) -> Array:
     if size := jpeg.size(data):
         _check_size(*reversed(size))
         try:
-            if (pixels := jpeg.decode(data, *size, lines, out)) is not None:
+            if (pixels := jpeg.decode(data, *size, hint, out)) is not None:
                 return pixels
         except jpeg.Damaged as error:
             raise BadImage(f"the JPEG is truncated or damaged: {error}") from None

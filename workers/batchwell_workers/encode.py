@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell import frame
+from batchwell import compression, frame
 from batchwell.errors import RequestError
 from batchwell.frame import Array
+from batchwell_workers.clock import clock
 from batchwell_workers.collate import Batch
 from batchwell_workers.columns import Column, Field, Ragged, Values, rows_of
 from batchwell_workers.params import show_size
@@ -22,11 +23,13 @@ class Encoded(NamedTuple):
     write: Callable[[Array], None]  # fills `size` bytes
 
     @classmethod
-    def of(cls, data: bytes) -> "Encoded":
+    def of(cls, data: bytes | memoryview) -> "Encoded":
         return cls(len(data), lambda out: np.copyto(out, np.frombuffer(data, np.uint8)))
 
 
-def encode(batch: Batch, format: str) -> Encoded:
+def encode(batch: Batch, format: str, limit: int = frame.MAX_FRAME) -> Encoded:
+    if format == compression.CODEC:
+        return _compressed(_frame(batch), limit)
     return _frame(batch) if format == "frame" else Encoded.of(_FILE_FORMATS[format](batch))
 
 
@@ -63,6 +66,17 @@ def _frame(batch: Batch) -> Encoded:
             field.write(np.ndarray(shape, field.dtype, body, offset))
 
     return Encoded(len(head) + end, write)
+
+
+def _compressed(plain: Encoded, limit: int) -> Encoded:
+    """The plain frame if that is no larger, or if it is over the limit, to which a client holds it too."""
+    if plain.size > limit:
+        return plain
+    plain.write(data := np.empty(plain.size, np.uint8))
+    clock.switch("compress")
+    body = compression.compress(data.data)
+    head = frame.pack_head({"type": "compressed", "codec": compression.CODEC}, len(body))
+    return Encoded.of(head + body if len(head) + len(body) < plain.size else data.data)
 
 
 def _npz(batch: Batch) -> bytes:

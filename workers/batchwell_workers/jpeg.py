@@ -12,9 +12,22 @@ from batchwell.frame import Array
 
 Lines = Callable[[int, int], int]  # of an image's height and width: how many lines from the top will be looked at
 
+
+class Shrink(NamedTuple):
+    """A resize that follows the decoding, which the decoder may do itself."""
+
+    size: Callable[[int, int], tuple[int, int]]  # of an upright image's height and width: what they become
+    resample: Callable[[Array, tuple[float, float], tuple[int, int]], Array]  # of pixels, the part to take, and a size
+
+
+Hint = Lines | Shrink
+
+SCALED_FROM = 2_000_000  # pixels. Below that, scaling gains little, since reading the coefficients costs the same
+_MARGIN = 2  # the resize still shrinks by this much, so it is that, and not the DCT, which decides the pixels
 _EXIF, _RESTARTS, _SCAN = 0xE1, 0xDD, 0xDA
 _SEQUENTIAL = (0xC0, 0xC1)
 _ORIENTATION = 0x0112
+_TURNED = (5, 6, 7, 8)
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")  # libjpeg fills these in grey
 _UPRIGHT: dict[object, Callable[[Array], Array]] = {
     2: lambda pixels: pixels[:, ::-1],
@@ -47,12 +60,15 @@ def size(data: bytes) -> tuple[int, int] | None:
     return None if colorspace in ("CMYK", "YCCK") else (height, width)
 
 
-def decode(data: bytes, height: int, width: int, lines: Lines | None, out: Array | None = None) -> Array | None:
-    """Upright RGB, in which what lies below `lines` may be left black. None if Pillow should try.
+def decode(data: bytes, height: int, width: int, hint: Hint | None, out: Array | None = None) -> Array | None:
+    """Upright RGB, which may be shrunk already, or black below the lines wanted. None if Pillow should try.
 
     It is decoded into `out` if that has its size.
     """
     orientation, height_at = _read_segments(data)
+    if isinstance(hint, Shrink) and (small := _decode_scaled(data, height, width, orientation, hint)) is not None:
+        return small
+    lines = None if isinstance(hint, Shrink) else hint
     if out is None or out.shape != (height, width, 3) or orientation in _UPRIGHT:
         out = np.empty((height, width, 3), np.uint8)
     if lines and height_at and orientation not in _UPRIGHT:
@@ -66,6 +82,24 @@ def decode(data: bytes, height: int, width: int, lines: Lines | None, out: Array
             raise Damaged(str(error)) from None
         return None
     return _UPRIGHT[orientation](out) if orientation in _UPRIGHT else out
+
+
+def _decode_scaled(data: bytes, height: int, width: int, orientation: object, shrink: Shrink) -> Array | None:
+    """At a half, a quarter or an eighth in the DCT, and then resized. None leaves it to a full decode."""
+    turn = -1 if orientation in _TURNED else 1
+    size = shrink.size(*(height, width)[::turn])[::turn]
+    factor = next((n for n in (8, 4, 2) if min(height / size[0], width / size[1]) >= n * _MARGIN), 1)
+    if height * width < SCALED_FROM or factor == 1:
+        return None
+    rows, columns = -(-height // factor), -(-width // factor)
+    try:
+        pixels = simplejpeg.decode_jpeg(data, min_height=rows, min_width=columns)
+    except ValueError:
+        return None
+    if pixels.shape[:2] != (rows, columns):
+        return None
+    pixels = shrink.resample(pixels, (height / factor, width / factor), (size[0], size[1]))
+    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
 
 
 def _decode_top(data: bytes, height_at: int, needed: int, pixels: Array) -> Array | None:

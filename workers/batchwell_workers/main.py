@@ -11,7 +11,7 @@ import numpy as np
 from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell.message import unpack_message
-from batchwell_workers import mapped, messages, snapshot
+from batchwell_workers import cache, mapped, messages, snapshot
 from batchwell_workers.audit import audit
 from batchwell_workers.catalog import Catalog
 from batchwell_workers.clock import clock
@@ -50,6 +50,7 @@ class Worker:
         self._arena = np.frombuffer(ties.arena, np.uint8)
         assert ties.descriptors.index is not None
         self._catalog = Catalog(Library(Path.cwd(), ties.descriptors.parcel), ties.descriptors.index)
+        cache.attach(ties.descriptors.cache)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
 
@@ -109,14 +110,15 @@ class Worker:
                 batch = self._through_graph(batch, build)
             if batch is None:
                 return None
-            encoded = encode(batch, build.format)
+            encoded = encode(batch, build.format, build.frame_limit)
         if build.capacity < encoded.size <= build.frame_limit and not may_ask:
             return NeedSpace(encoded.size)
         if not self._make_room(build, encoded.size):
             return None
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.vouch()
-        return Built(encoded.size, self._bad, time.monotonic() - started, None, clock.stop(build.stream, started))
+        timing = clock.stop(build.stream, started)
+        return Built(encoded.size, self._bad, time.monotonic() - started, None, timing, cache.take_counts())
 
     def _make_room(self, build: Build, size: int) -> bool:
         if size > build.frame_limit:

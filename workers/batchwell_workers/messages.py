@@ -27,6 +27,7 @@ class Descriptors(msgspec.Struct):
     arena: int
     index: int | None
     parcel: int | None
+    cache: int | None
 
 
 class Plan(msgspec.Struct):
@@ -128,6 +129,7 @@ class Built(_Message):
     seconds: float = 0.0
     fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
     timing: Timing | None = None
+    cache: tuple[int, int] = (0, 0)  # hits and misses
 
 
 class Failed(_Message):

@@ -37,6 +37,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     outputs: dict[str, list[Any]] = {}
     annotations: dict[str, Annotation] | None = None
     graph: str | None = None
+    scale_jpeg: bool = True
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)

@@ -1,7 +1,8 @@
 """What a stream does with the samples it is given: its ops, its outputs, and then collation."""
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import collate, failures, tree
@@ -9,7 +10,7 @@ from batchwell_workers.chain import Chain, Output, Trail
 from batchwell_workers.clock import clock
 from batchwell_workers.collate import Collated, Legend, Look
 from batchwell_workers.context import Context
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Lines, Shrink
 from batchwell_workers.ops.fields import Rename
 from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.ops.hull import HullMask
@@ -17,6 +18,14 @@ from batchwell_workers.ops.pad import Pad
 from batchwell_workers.rng import COLLATE_STAGE, Key
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.usercode import describe_failure
+
+
+class Begun(NamedTuple):
+    """A sample after its first few ops, as the cache keeps it."""
+
+    sample: Any
+    ops: int
+    unseen: list[str]  # annotations that its source did not give
 
 
 class Steps:
@@ -61,12 +70,29 @@ class Steps:
         clock.switch("read")  # most columns are gathered only as they are written
         return self._checked(collate.adopt(columns, ids, self.ragged))
 
+    @property
+    def fixed_ops(self) -> int:
+        """How many of the first ops give the same in every epoch, less the cheap ones at their end."""
+        fixed = list(itertools.takewhile(lambda op: not op.random, self._chain.ops))
+        return max((at + 1 for at, op in enumerate(fixed) if op.costly), default=0)
+
+    def shrink(self, fields: Collection[str] | None) -> Shrink | None:
+        """For samples with these fields. An annotation is in the whole photo's pixels, so that must then be decoded."""
+        may_scale = self._spec.scale_jpeg and fields is not None and self._spec.followers.keys().isdisjoint(fields)
+        return self._chain.ops[0].shrink() if may_scale and self._chain.ops else None
+
     def lines(self, key: Key, id: int) -> Lines | None:
         return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
 
     def apply(self, sample: Any, key: Key, id: int, trail: Trail) -> Any:
+        return self.finish(self.begin(sample, key, id, trail, 0), key, id, trail)
+
+    def begin(self, sample: Any, key: Key, id: int, trail: Trail, ops: int) -> Begun:
         unseen = [name for name in self._spec.annotations or () if tree.find(sample, name) is None]
-        sample = self._chain.apply(sample, key, id, trail)
+        return Begun(self._chain.apply(sample, key, id, trail, 0, ops) if ops else sample, ops, unseen)
+
+    def finish(self, begun: Begun, key: Key, id: int, trail: Trail) -> Any:
+        sample, unseen = self._chain.apply(begun.sample, key, id, trail, begun.ops), begun.unseen
         if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
             trail.stage = "annotations"  # a slip here would leave the real field behind in silence
             tree.path_to(sample, unseen[0])

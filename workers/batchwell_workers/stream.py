@@ -11,12 +11,14 @@ import numpy as np
 from batchwell.address import Address
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import failures, mapped, tree
+from batchwell_workers.cache import Shelf
 from batchwell_workers.chain import Trail, draws_for
 from batchwell_workers.clock import clock
 from batchwell_workers.collate import Batch
 from batchwell_workers.context import Context
 from batchwell_workers.fingerprint import fingerprint
 from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.messages import Plan
 from batchwell_workers.mix import Mix, MixParams
 from batchwell_workers.ops import usual_ops
@@ -28,7 +30,7 @@ from batchwell_workers.sources import make_source, with_type
 from batchwell_workers.sources.base import UNREAD, ColumnSource
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.status import NO_SAMPLE, mark
-from batchwell_workers.steps import Steps
+from batchwell_workers.steps import Begun, Steps
 from batchwell_workers.usercode import Library
 
 _REPLACEMENTS = 32  # tried for one bad sample
@@ -111,7 +113,7 @@ class Stream(ABC):
         return None
 
     def _given(self, origins: Ids, ids: Ids) -> list[Iterator[Any]]:
-        return [child.source.read_many(ids[origins == at]) for at, child in enumerate(self.children)]
+        return [child.read_many(ids[origins == at]) for at, child in enumerate(self.children)]
 
     def _rows(
         self, header: dict[str, Any], picks: Iterator[Pick], given: list[Iterator[Any]], watch: Watch
@@ -157,8 +159,8 @@ class Stream(ABC):
             watch.begin(mark(origin, id))
             trail = Trail()
             try:
-                sample, given = child.read(id, own) if given is UNREAD else given, UNREAD
-                sample = child.steps.apply(sample, own, id, trail)
+                first_try, given = given, UNREAD
+                sample = child.sample(id, own, first_try, trail)
                 return self.steps.to_row(sample if child is self else self.steps.apply(sample, key, id, trail), trail)
             except (Exception, SystemExit) as error:
                 pause = next(pauses, None) if failures.may_pass(error) and not isinstance(error, Error) else None
@@ -209,6 +211,10 @@ class SourceStream(Stream):
             self.source.open(index)
         self.selection = Selection(index)
         self.steps.inherit(self.source.ragged)
+        self._shrink, self._fixed_ops = self.steps.shrink(self.source.decoded), self.steps.fixed_ops
+        is_fixed = not self.source.random and (self.source.costly or self._fixed_ops > 0)
+        keeps_parts = self.source.keep_parts(self.name, is_fixed and self._fixed_ops > 0)
+        self._shelf = Shelf(self.name) if is_fixed and not keeps_parts else None
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
         return np.zeros(len(offsets), np.int64), self.selection.ids_at(seed, shuffle, epoch, offsets)
@@ -220,8 +226,30 @@ class SourceStream(Stream):
         self.context.check_size(tree.weigh(columns))
         return columns
 
-    def read(self, id: int, key: Key) -> Any:
-        return self.source.read(id, draws_for(self.source.random, key, id, SOURCE_STAGE), self.steps.lines(key, id))
+    def read_many(self, ids: Ids) -> Iterator[Any]:
+        """As the source's, with a Begun for each that the cache has. The source is asked only for the others."""
+        kept = list(map(self._shelf.get, ids.tolist())) if self._shelf else [None] * len(ids)
+        given = self.source.read_many(ids[[begun is None for begun in kept]] if any(kept) else ids)
+        return (begun or next(given) for begun in kept)
+
+    def sample(self, id: int, key: Key, given: Any, trail: Trail) -> Any:
+        """After all its ops and outputs."""
+        if type(given) is not Begun:
+            keeps = self._shelf is not None and self._shelf.has_room
+            if given is UNREAD and keeps and not self._fixed_ops and self.steps.lines(key, id):
+                try:
+                    given = self._read(id, key, None)  # whole, for the crops of other epochs
+                except ValueError:  # the damage may lie below this crop, and the cache must change nothing
+                    keeps = False
+            given = self._read(id, key, self._shrink or self.steps.lines(key, id)) if given is UNREAD else given
+            given = self.steps.begin(given, key, id, trail, self._fixed_ops)
+            if self._shelf and keeps:
+                clock.switch("cache")
+                self._shelf.put(id, given)
+        return self.steps.finish(given, key, id, trail)
+
+    def _read(self, id: int, key: Key, hint: Hint | None) -> Any:
+        return self.source.read(id, draws_for(self.source.random, key, id, SOURCE_STAGE), hint)
 
 
 class MixStream(Stream):

@@ -9,7 +9,15 @@ from typing import Any
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.readings import MAX_TRAINERS
 
-_SUMMED = ("samples_per_second", "batches_served", "queue_depth", "queue_limit", "batches_timed")
+_SUMMED = (
+    "samples_per_second",
+    "batches_served",
+    "queue_depth",
+    "queue_limit",
+    "batches_timed",
+    "cache_hits",
+    "cache_misses",
+)
 
 
 def combine(name: str, values: list[float]) -> float:

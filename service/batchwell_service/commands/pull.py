@@ -23,6 +23,7 @@ def run(arguments: Namespace) -> int:
     options = {
         "batch_size": arguments.batch_size,
         "transport": arguments.transport,
+        "compress": arguments.compress,
         "timeout": arguments.timeout,
     }
     with Loader(arguments.url.split(","), arguments.stream, rank=0, world_size=1, **options) as loader, Bars() as bars:

@@ -25,6 +25,7 @@ export function overview(status) {
 function figures({ service, streams, graphs }) {
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const figure = (name, value, note) => h("div.card.figure", h("h3", name), h("strong", value), h("span.note", note));
+  const [hits, lookups] = [sum(streams.map((s) => s.cache_hits)), sum(streams.map((s) => s.cache_hits + s.cache_misses))];
   const [restarts, own] = [service["workers/restarts"], service["workers/private_bytes"] + service["service/private_bytes"]];
   return h(
     "section.figures",
@@ -33,6 +34,7 @@ function figures({ service, streams, graphs }) {
       : figure("Requests a second", number(sum(graphs.map((g) => g.load.requests_per_second))), `through ${plural(graphs.length, "graph")}`),
     figure("Workers busy", percent(service["workers/busy_ratio"]), `${count(service["workers/alive"])} alive, ${plural(restarts, "restart")}`),
     figure("Batch memory", bytes(service["memory/bytes"]), `of ${bytes(service["memory/limit_bytes"])}`),
+    figure("Sample cache", bytes(service["cache/bytes"]), lookups ? `${percent(hits / lookups)} hits; room for ${bytes(service["cache/limit_bytes"])}` : "not in use"),
     figure("Service CPU", percent(service["service/cpu_ratio"]), `of a core; ${bytes(own)} with workers`),
   );
 }

@@ -31,7 +31,7 @@ class Graph:
     def __init__(self, name: str, spec: GraphSpec, inheritance: Inheritance) -> None:
         self.name, self.spec, self.request_limit = name, spec, spec.request_limit
         self.flow, self.arena = Flow(spec), Arena(spec.memory_bytes, writable=True)
-        inheritance = inheritance._replace(arena=self.arena.descriptor, indexes=None)
+        inheritance = inheritance._replace(arena=self.arena.descriptor, indexes=None, cache=None)
         self.nodes = {
             key: Node(name, each, self.flow, inheritance, self.move) for key, each in self.flow.channels.items()
         }

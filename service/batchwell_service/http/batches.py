@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from aiohttp import WSMsgType, web
 
 from batchwell.address import Address, whole_number
-from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, no_address, printable
+from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, Unavailable, no_address, printable
 from batchwell.frame import pack_head
+from batchwell.handover import TAKEN
 from batchwell.pulse import TRAINER_HEADER
 from batchwell.remote import DECODERS_HEADER
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
+from batchwell_service.http.handover import Handover
 from batchwell_service.http.query import MAX_CREDIT, Query
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
@@ -108,9 +110,12 @@ class BatchRoutes:
 
     def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
         """Checks the request now, and subscribes once the response has begun."""
+        format = given.frames()  # a generator's frames are made before it is known who takes them, and go plain
         if feed := self._engine.feeds.get(stream.name):
             return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _caller(request))
-        return functools.partial(Subscription, self._engine, stream, given.span(stream), caller=_caller(request))
+        return functools.partial(
+            Subscription, self._engine, stream, given.span(stream), format, caller=_caller(request)
+        )
 
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = self._stream(request), request.match_info.get("step")
@@ -119,6 +124,9 @@ class BatchRoutes:
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
             format, series = given.one_of("format", _FORMATS) or "frame", given.series(stream)
+            if format != "frame" and given.frames() != "frame":
+                raise ConfigError(f"compress is for frames, not for format={format}.")
+            kind, format = _FORMATS[format], given.frames() if format == "frame" else format
             address = Address(series, given.position(series, query.to_number("step", step) if step else None))
             if not series.has_step(address.position.offset):
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
@@ -129,7 +137,7 @@ class BatchRoutes:
             subscription.finished()
             while not await subscription.ready():
                 pass
-            response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS[format]})
+            response = web.StreamResponse(headers={**_HEADERS, "Content-Type": kind})
             response.content_length = len(subscription.pin())
             await response.prepare(request)
             await Sink(request, sink.bare).send_batch(subscription)
@@ -155,8 +163,10 @@ class BatchRoutes:
     async def websocket(self, request: web.Request) -> web.StreamResponse:
         stream = self._stream(request)
         with as_bad_request():
-            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit"))
+            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit", "shared"))
             credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)
+        if (shared := request.query.get("shared")) not in (None, self._engine.arena.name):
+            raise Unavailable("that arena is another service's. Ask for the stream's description again.", "starting")
         # No heartbeat: a trainer in a long step answers no ping. No automatic replies: one could land
         # in the middle of a frame.
         response = web.WebSocketResponse(
@@ -171,7 +181,7 @@ class BatchRoutes:
                 "this route needs a websocket handshake. Behind nginx, pass on the Upgrade and Connection headers."
             )
         await response.prepare(request)
-        out = Sink(request, sink.binary_message)
+        out = (Handover if shared else Sink)(request, sink.binary_message)
         with subscribe() as subscription:
             pump = asyncio.create_task(_pump_and_close(subscription, out, credit))
             try:
@@ -199,6 +209,8 @@ async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, s
         if message.type is WSMsgType.PING:
             async with out.lock:
                 await websocket.pong(message.data)
+        elif isinstance(out, Handover) and message.data == TAKEN:
+            out.taken()
         elif message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
             was_stuck = credit.left == 0
             credit.add(message.data if message.type is WSMsgType.TEXT else "(binary)")

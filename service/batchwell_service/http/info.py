@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
@@ -68,12 +69,12 @@ class InfoRoutes:
     async def streams(self, request: web.Request) -> web.Response:
         probe = self._wants_fields(request)
         return web.json_response(
-            await asyncio.gather(*(self._describe(s, probe) for s in self._engine.streams.values()))
+            await asyncio.gather(*(self._describe(request, s, probe) for s in self._engine.streams.values()))
         )
 
     async def stream(self, request: web.Request) -> web.Response:
         probe = self._wants_fields(request)
-        return web.json_response(await self._describe(self._engine.stream(request.match_info["name"]), probe))
+        return web.json_response(await self._describe(request, self._engine.stream(request.match_info["name"]), probe))
 
     async def errors(self, request: web.Request) -> web.Response:
         self._engine.check_serving()
@@ -102,12 +103,19 @@ class InfoRoutes:
         self._engine.stream(request.match_info["name"]).trainers.hear(pulse.id, pulse.step, pulse.waited, pulse.elapsed)
         return web.Response(status=204)
 
+    def _arena(self, request: web.Request) -> dict[str, Any] | None:
+        """Where a trainer on this machine finds it, and the port that shows that no proxy is in between."""
+        own, arena = request.get_extra_info("sockname"), self._engine.arena
+        if not own or request.remote != own[0]:
+            return None
+        return {"pid": os.getpid(), "descriptor": arena.descriptor, "name": arena.name, "port": own[1]}
+
     def _wants_fields(self, request: web.Request) -> bool:
         self._engine.check_serving()
         with as_bad_request():
             return Query(request.query.items(), ["fields"]).flag("fields") is not False
 
-    async def _describe(self, stream: ServedStream, probe: bool) -> dict[str, Any]:
+    async def _describe(self, request: web.Request, stream: ServedStream, probe: bool) -> dict[str, Any]:
         if probe:
             with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
@@ -115,5 +123,6 @@ class InfoRoutes:
         return stream.describe() | {
             "frame_limit": (feed or self._engine).frame_limit,
             "workers": self._engine.pool.size,
+            "arena": self._arena(request),
             "verdict": self._monitor.verdict(stream)._asdict(),
         }

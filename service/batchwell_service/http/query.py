@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from batchwell.address import MAX_POSITION, Position, Series, check_choice, whole_number
+from batchwell.compression import CODEC
 from batchwell.errors import ConfigError, StreamChanged, no_address, suggest
 from batchwell_service.feed import Feed
 from batchwell_service.streams import ServedStream
@@ -12,7 +13,7 @@ from batchwell_service.subscription import Span
 
 MAX_CREDIT = 1_000_000
 
-ADDRESS = ("batch_size", "rank", "world_size", "seed", "shuffle", "last", "fingerprint")
+ADDRESS = ("batch_size", "rank", "world_size", "seed", "shuffle", "last", "fingerprint", "compress")
 POSITION = ("epoch", "offset")
 SPAN = (*POSITION, "start_step", "steps", "epochs")
 
@@ -48,6 +49,10 @@ class Query:
         if text is not None and text not in values:
             raise ConfigError(f"{name} is {text!r:.80}; it must be one of: {', '.join(values)}.")
         return text
+
+    def frames(self) -> str:
+        """The format of frames that it asks for."""
+        return self.one_of("compress", [CODEC]) or "frame"
 
     def _choices(self, stream: ServedStream) -> dict[str, Any]:
         expected = self._values.get("fingerprint", stream.plan.fingerprint)

@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 
 from batchwell.address import Address
+from batchwell.compression import CODEC
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import Key
 from batchwell_service.metrics.trainers import Caller
@@ -12,7 +13,7 @@ from batchwell_service.subscription import Span, Subscription
 
 MAX_READERS = 512
 FORGET_AFTER = 120.0
-_TO_TRAIN_ON = ("frame", "npz")
+_TO_TRAIN_ON = ("frame", "npz", CODEC)
 
 
 class ReadAhead:

@@ -64,8 +64,11 @@ class Sink:
 
     async def send_batch(self, subscription: AnySubscription) -> None:
         subscription.on_reset = self.cut
-        await self.send(subscription.pin(), subscription.made_progress)
+        await self.send_pinned(subscription, subscription.pin())
         subscription.advance()
+
+    async def send_pinned(self, subscription: AnySubscription, frame: memoryview) -> None:
+        await self.send(frame, subscription.made_progress)
 
     async def send(self, payload: bytes | memoryview, progressed: Callable[[], None] = lambda: None) -> None:
         """However it ends, cancelled too, the transport holds no part of `payload` afterwards."""

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from batchwell_service.cpus import usable_cpus
+from batchwell_service.cgroups import usable_cpus
 from batchwell_service.engine import Engine
 from batchwell_service.jobs import State
 from batchwell_service.metrics.usage import Usage
@@ -44,6 +44,7 @@ class Monitor:
         seconds, self._looked = now - self._looked, now
         self.usage.look({worker.process.pid: role for worker, role in engine.roles()}, seconds)
         self._share_out_cpu()
+        engine.cache.yield_to_others()
         building = self._pool_building()
         self._use += (min(1, (building - self._building) / seconds / (engine.pool.size or 1)) - self._use) / 3
         self._building = building

@@ -43,6 +43,8 @@ def read_service(monitor: Monitor) -> Iterator[Reading]:
     yield service.gauge("service/private_bytes", usage.service.bytes, "Its own memory.")
     yield service.gauge("memory/bytes", used, "Bytes of the arena in use, shared frames included.")
     yield service.gauge("memory/limit_bytes", engine.config.server.memory_bytes, "Bytes of the whole arena.")
+    yield service.gauge("cache/bytes", engine.cache.used, "Bytes of decoded samples.")
+    yield service.gauge("cache/limit_bytes", engine.cache.size, "Bytes that the cache may take.")
     yield service.counter("connections/reset", engine.connections_reset, "Stalled connections cut for their space.")
 
 
@@ -56,6 +58,8 @@ def _read_stream(of: Scope, stream: ServedStream, monitor: Monitor, now: float) 
     yield of.gauge("queue_depth", monitor.queue_depth(stream), "Finished batches in subscriptions' queues.")
     yield of.gauge("subscriptions", meter.subscribed.open, "Open subscriptions.")
     yield of.counter("bad_samples", len(stream.bad_ids), "Different samples that failed.")
+    yield of.counter("cache_hits", stream.cache_hits, "Samples or frames that the cache had.")
+    yield of.counter("cache_misses", stream.cache_misses, "Those that it could hold and did not have.")
     yield of.counter("build_seconds", meter.building, "Workers' time spent on it.")
     yield of.counter(
         "blocked_on_workers_seconds", meter.starved.total(now), "Time that subscriptions waited for a batch."

@@ -50,6 +50,8 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "batches_served": stream.batches_served,
         "queue_depth": monitor.queue_depth(stream),
         "queue_limit": monitor.engine.config.server.queue * max(1, len(stream.trainers) * bool(stream.samples)),
+        "cache_hits": stream.cache_hits,
+        "cache_misses": stream.cache_misses,
         "wait_ratio": window.wait_share,
         "stages": window.stages or dict(stream.meter.stages),
         "batches_timed": window.built if window.stages else stream.batches_built,

@@ -77,7 +77,7 @@ def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
     return Verdict(
         "network",
         f"Held back by the network: batches are ready, but the link carries {rate} and the trainer waits {wait:.0%} of "
-        "its time. Send uint8 and normalize in the trainer, or move the service nearer.",
+        "its time. Send uint8 and normalize in the trainer, try compress=True, or move the service nearer.",
     )
 
 
@@ -121,8 +121,10 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
 
 _STAGES = {
     "read": ("the source", "If it is your own code, profile it with `batchwell check --inline`"),
-    "decode": ("decoding", "Store the pictures smaller"),
+    "decode": ("decoding", "Let `cache` hold them all, or store the pictures smaller"),
     "collate": ("collating", "Send fewer or smaller fields, such as uint8 images"),
+    "compress": ("compressing", "The link may be fast enough without compress=True"),
+    "cache": ("filling the cache", "That ends with the first epoch"),
     "order": ("working out the order", "Use larger batches"),
     "graph": ("its graph", "Give its slowest node more workers or a GPU"),
 }

@@ -33,7 +33,7 @@ class Prepare:
         self._masks = {name for name, kind in spec.followers.items() if kind == "mask"}
         self._arrays = {*self._images, *spec.followers, *(op.field for op in ops if isinstance(op, ArrayOp))}
         self._has_user_code = any(isinstance(op, Call) for op in ops)
-        self.definition = [describe_steps(self._steps.named), spec.annotations]
+        self.definition = [describe_steps(self._steps.named), spec.annotations, spec.scale_jpeg]
 
     def __call__(self, request: dict[str, Any], place: Key | None) -> Any:
         """A stream's batch, which has a `place`, is prepared row by row, and so is a list of encoded images."""
@@ -62,7 +62,7 @@ class Prepare:
             for field in self._arrays:
                 if path := tree.find(sample, field):
                     trail.stage = f"field {field!r}"
-                    sample = tree.put(sample, path, self._array(field, tree.get(sample, path)))
+                    sample = tree.put(sample, path, self._array(field, tree.get(sample, path), sample))
             return self._steps.apply(sample, key, 0, trail)
         except (ConfigError, BadImage) as error:
             raise RequestError(f"{trail.stage}: {error}") from None
@@ -71,10 +71,11 @@ class Prepare:
                 raise NodeError(f"{trail.stage} failed with {describe_failure(error)}") from None
             raise RequestError(f"{trail.stage}: {error}") from None
 
-    def _array(self, field: str, leaf: Any) -> Any:
+    def _array(self, field: str, leaf: Any, sample: Any) -> Any:
         is_picture = field in self._images or field in self._masks
         if isinstance(leaf, str | bytes) and is_picture:
-            return (decode_mask if field in self._masks else decode_image)(_encoded(leaf))
+            hint = self._steps.shrink(sample) if field == "image" else None
+            return decode_mask(_encoded(leaf)) if field in self._masks else decode_image(_encoded(leaf), hint)
         if not isinstance(leaf, list):
             return leaf
         array = np.asarray(leaf)

@@ -12,7 +12,7 @@ from batchwell.frame import Array
 from batchwell_workers import tree
 from batchwell_workers.columns import Ragged, Values
 from batchwell_workers.context import Context
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Lines, Shrink
 from batchwell_workers.rng import Draws
 
 MAX_SIDE = 16_384
@@ -24,6 +24,7 @@ Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.M
 
 class Op(msgspec.Struct, kw_only=True, dict=True):
     batched: ClassVar[bool] = False  # whether `apply_batch` exists
+    costly: ClassVar[bool] = True  # whether its result is worth the cache's room
 
     @property
     def random(self) -> bool:
@@ -48,6 +49,10 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """How much of `image` this op would look at, for a decoder that can stop early."""
         return None
 
+    def shrink(self) -> Shrink | None:
+        """How this op makes `image` smaller whatever the draws, for a decoder that can do part of that."""
+        return None
+
     def apply_batch(self, columns: Any) -> Any:
         """The same for a whole batch of a ColumnSource, with no Python work per row."""
         raise NotImplementedError
@@ -66,6 +71,7 @@ class ArrayOp(Op, kw_only=True):
     """Changes one array, the same way whatever else is in the sample or the batch."""
 
     batched: ClassVar[bool] = True
+    costly: ClassVar[bool] = False
     field: str = "image"
 
     def change(self, rows: Array) -> Array:

@@ -13,6 +13,7 @@ from batchwell_workers.rng import Draws
 
 class _FieldsOp(Op, kw_only=True):
     batched: ClassVar[bool] = True
+    costly: ClassVar[bool] = False
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         return self.apply_batch(sample)

@@ -1,7 +1,7 @@
 """Antialiased bilinear resizing, of the whole image or of a random part."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import cykooz_resizer as resizer
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.decode import MAX_PIXELS
+from batchwell_workers.jpeg import Shrink
 from batchwell_workers.ops.base import Size, both_sides
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp
@@ -26,7 +27,7 @@ _PIXEL_TYPES = {
 }
 
 
-def resample(pixels: Array, height: int, width: int) -> Array:
+def resample(pixels: Array, height: int, width: int, options: Any = _BILINEAR) -> Array:
     """An H×W×C image at another size."""
     rows, columns, channels = pixels.shape
     if (rows, columns) == (height, width):
@@ -42,8 +43,15 @@ def resample(pixels: Array, height: int, width: int) -> Array:
             "If it is, cast it to float32 first; if it is a mask, name it in the stream's `annotations`."
         )
     target = resizer.ImageData(width, height, kind)
-    _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, _BILINEAR)
+    _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, options)
     return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
+
+
+def _resample_part(pixels: Array, part: tuple[float, float], size: tuple[int, int]) -> Array:
+    """Where a side is no multiple of the DCT's factor, the last pixel is only partly the photo's."""
+    options = _BILINEAR.copy()
+    options.crop_box = resizer.CropBox(0, 0, part[1], part[0])
+    return resample(pixels, *size, options)
 
 
 class Scale(NamedTuple):
@@ -73,6 +81,12 @@ class Resize(GeometricOp, kw_only=True):
     size: Size
 
     def draw(self, draws: Draws, height: int, width: int) -> Scale:
+        return Scale(Box(0, 0, height, width), *self._size_for(height, width))
+
+    def shrink(self) -> Shrink | None:
+        return Shrink(self._size_for, _resample_part) if self.field == "image" else None
+
+    def _size_for(self, height: int, width: int) -> tuple[int, int]:
         if isinstance(self.size, int):
             shorter = min(height, width)
             rows, columns = self.size * height // shorter, self.size * width // shorter
@@ -82,7 +96,7 @@ class Resize(GeometricOp, kw_only=True):
             raise ValueError(
                 f"a {height}×{width} image would become {rows}×{columns}; the limit is {MAX_PIXELS} pixels"
             )
-        return Scale(Box(0, 0, height, width), rows, columns)
+        return rows, columns
 
 
 class RandomResizedCrop(GeometricOp, kw_only=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell_workers import layout, tree
 from batchwell_workers.decode import MAX_FILE, decode_image, decode_mask
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
 
@@ -20,7 +20,7 @@ def kind_of(extension: str) -> str:
     return "image" if f".{last}" in layout.IMAGE_SUFFIXES else last
 
 
-def decode(extension: str, data: bytes, lines: Lines | None = None, is_mask: bool = False) -> Any:
+def decode(extension: str, data: bytes, hint: Hint | None = None, is_mask: bool = False) -> Any:
     if extension.endswith(".gz"):
         inflater = zlib.decompressobj(31)
         data = inflater.decompress(data, MAX_FILE)
@@ -28,7 +28,7 @@ def decode(extension: str, data: bytes, lines: Lines | None = None, is_mask: boo
             raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
     match kind_of(extension):
         case "image":
-            return decode_mask(data) if is_mask else decode_image(data, lines)
+            return decode_mask(data) if is_mask else decode_image(data, hint)
         case "cls" | "cls2" | "class" | "count" | "index" | "inx" | "id":
             return int(data.decode("utf-8-sig"))
         case "txt" | "text" | "transcript":

@@ -14,7 +14,7 @@ from batchwell_workers import tree
 from batchwell_workers.columns import rows_of
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 
@@ -29,6 +29,8 @@ class Source(ABC, Generic[P]):
 
     Params: ClassVar[type[msgspec.Struct]]
     random = False
+    costly = False  # whether a sample is worth the cache's room
+    decoded: Collection[str] | None = None  # all of a sample's fields, where it decodes one `image` by the hint
     ragged: Collection[str] = ()  # fields whose rows differ in length, once it is open
 
     def __init__(self, params: P, context: Context) -> None:
@@ -42,8 +44,8 @@ class Source(ABC, Generic[P]):
         pass
 
     @abstractmethod
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
-        """One sample, which the caller may change. `lines` says how much of its `image` the first op keeps."""
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
+        """One sample, which the caller may change. `hint` says what the first op keeps of its `image`."""
 
     def read_many(self, ids: Ids) -> Iterator[Any]:
         """For each id its sample, where reading many at once is faster, or else UNREAD to have `read` called."""
@@ -51,6 +53,10 @@ class Source(ABC, Generic[P]):
             part = ids[start : start + AHEAD].tolist()
             self.expect(part)
             yield from [UNREAD] * len(part)
+
+    def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
+        """Cache the parts that samples share, in place of samples? `is_kept_whole` says that ops would be spared."""
+        return False
 
     def expect(self, ids: list[int]) -> None:
         """These will be read next, so a source behind a network starts to fetch them."""
@@ -80,7 +86,7 @@ class ColumnSource(Source[P]):
     def gather(self, ids: Ids) -> Any:
         """A tree shaped like a sample, with a Field or an array of all the rows at each leaf."""
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         return split_rows(self.gather(np.array([id], np.int64)), 1)[0]
 
     def read_many(self, ids: Ids) -> Iterator[Any]:

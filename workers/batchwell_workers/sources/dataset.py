@@ -12,7 +12,7 @@ from batchwell.errors import ConfigError, StreamChanged
 from batchwell_workers import tree
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.seeding import Seeder
@@ -34,6 +34,7 @@ def _is_dataset(value: Any) -> bool:
 
 class DatasetSource(Source[DatasetParams]):
     Params = DatasetParams
+    costly = True
 
     def __init__(self, params: DatasetParams, context: Context) -> None:
         super().__init__(params, context)
@@ -68,7 +69,7 @@ class DatasetSource(Source[DatasetParams]):
                 "source_changed",
             )
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         self._seed(draws)
         sample = self._dataset[id]
         if sample is None:

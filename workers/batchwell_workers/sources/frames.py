@@ -1,5 +1,6 @@
 """Windows of consecutive frames, from folders of frames and from videos."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterator
@@ -13,9 +14,10 @@ import numpy as np
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
 from batchwell_workers import decode, files, layout, listing, numbering, sidecars
+from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
 from batchwell_workers.index import Index, IndexBuilder, starts
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.listing import Listed
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
@@ -46,6 +48,8 @@ class _Clip(NamedTuple):
 
 class FramesSource(Source[FramesParams]):
     Params = FramesParams
+    costly = True
+    _shelf: Shelf | None = None
     _shape: tuple[int, ...] = (0, 0, 3)
 
     def scan(self, index: IndexBuilder) -> int:
@@ -139,39 +143,62 @@ class FramesSource(Source[FramesParams]):
             first + at * gap for at in range(self.params.window or 1) for gap in range(low, min(high, low + 64) + 1)
         }
 
+    def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
+        overlap = self.params.stride < self.params.reach
+        self._shelf = None if is_kept_whole and not overlap else Shelf(f"{name}/frames")
+        return self._shelf is not None
+
+    def _number(self, clip: int, place: int) -> int:
+        return int(self._rows[clip]) + place
+
     def expect(self, ids: list[int]) -> None:
         if len(self._frames):
-            self._videos.expect(
-                (clip, number) for clip, first in map(self._place, ids) for number in self._may_need(first)
-            )
+            wanted = ((clip, place) for clip, first in map(self._place, ids) for place in self._may_need(first))
+            self._videos.expect(wanted)
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         clip, first = self._place(id)
         places, file = first + self.params.steps(draws), int(self._first_files[clip])
         frames = self._frames[self._first_frames[clip] : self._first_frames[clip + 1]]
+        kept: dict[int, Any] = {
+            place: self._shelf and self._shelf.get(self._number(clip, place)) for place in places.tolist()
+        }
         if len(frames):
             clock.switch("decode")
-            images = self._videos.read(clip, self._files[file], frames, places.tolist(), self._may_need(first))
-            _check_sizes(images, [f"frame {place}" for place in places])
-            window = np.stack(images)
+            missing = [place for place, image in kept.items() if image is None]
+            images = self._videos.read(clip, self._files[file], frames, missing, self._may_need(first))
+            for place, image in zip(missing, images, strict=True):
+                kept[place] = self._keep(clip, place, image)
+            _check_sizes(list(kept.values()), [f"frame {place}" for place in places])
+            window = np.stack(list(kept.values()))
             clock.switch("read")
             annotations = self._sidecars.read_video(file, places, len(frames), window.shape[1:3])
         else:
-            window = self._decode([self._files[file + place] for place in places.tolist()], lines and cache(lines))
+            window = self._decode(clip, kept, cache(hint) if callable(hint) else None)
             annotations = [self._sidecars.read(file + place, window.shape[1:3]) for place in places.tolist()]
         sample: dict[str, Any] = {"image": window, "frame": places, "clip": self._names[clip].decode()}
         if self._labels is not None:
             sample["label"] = int(self._labels[clip])
         return sample | sidecars.stacked(annotations)
 
-    def _decode(self, items: list[Item], lines: Lines | None) -> Array:
+    def _keep(self, clip: int, place: int, image: Array) -> Array:
+        if self._shelf and self._shelf.has_room:
+            self._shelf.put(self._number(clip, place), np.ascontiguousarray(image))
+        return image
+
+    def _decode(self, clip: int, kept: dict[int, Array | None], hint: Hint | None) -> Array:
         """Straight into the window, on the guess that its frames are the size of the last one's."""
-        window = np.empty((len(items), *self._shape), np.uint8)
-        places = list(window)
-        images = [_decoded(item, lines, place) for item, place in zip(items, places, strict=True)]
-        _check_sizes(images, [item.name for item in items])
+        window, file = np.empty((len(kept), *self._shape), np.uint8), int(self._first_files[clip])
+        outs, images = list(window), []
+        for (place, image), out in zip(kept.items(), outs, strict=True):
+            if image is None and self._shelf and self._shelf.has_room:
+                with contextlib.suppress(decode.BadImage):  # the damage may lie below the crop
+                    image = self._keep(clip, place, _decoded(self._files[file + place], None, out))
+            images.append(_decoded(self._files[file + place], hint, out) if image is None else image)
+        if any(image.shape != images[0].shape for image in images):
+            _check_sizes(images, [self._files.name(file + place) for place in kept])
         self._shape = images[0].shape
-        return window if all(map(operator.is_, images, places)) else np.stack(images)
+        return window if all(map(operator.is_, images, outs)) else np.stack(images)
 
     def locate(self, id: int) -> str:
         clip, first = self._place(id)
@@ -206,9 +233,9 @@ def _label(clips: list[_Clip], index: IndexBuilder) -> None:
     index.add("labels", np.array([numbers[top] for top in tops], np.int64))
 
 
-def _decoded(item: Item, lines: Lines | None, out: Array) -> Array:
+def _decoded(item: Item, hint: Hint | None, out: Array) -> Array:
     try:
-        return decode.decode_image(decode.read_image(item), lines, out)
+        return decode.decode_image(decode.read_image(item), hint, out)
     except decode.BadImage as error:
         raise decode.BadImage(f"{printable(item.name)}: {error}") from None
 

@@ -7,7 +7,7 @@ import msgspec
 from batchwell_workers import tree
 from batchwell_workers.context import Context
 from batchwell_workers.index import IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.params import Count
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
@@ -31,7 +31,7 @@ class FunctionSource(Source[FunctionParams]):
     def scan(self, index: IndexBuilder) -> int:
         return self.params.samples
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         sample = self._function(draws)
         if sample is None:
             raise ValueError(f"{self.params.call} returned None instead of a sample")

@@ -15,7 +15,7 @@ from batchwell.frame import Array
 from batchwell_workers import files, layout, listing, sidecars
 from batchwell_workers.decode import decode_image, read_image
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.listing import Listed
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
@@ -58,6 +58,7 @@ class _Folder:
 
 class ImagesSource(Source[ImagesParams]):
     Params = ImagesParams
+    costly = True
 
     def scan(self, index: IndexBuilder) -> int:
         root = self.params.as_folder(self.context)
@@ -123,12 +124,14 @@ class ImagesSource(Source[ImagesParams]):
         self._labels = index.get("labels")
         self._sidecars = sidecars.Sidecars(index, self.params)
         self.ragged = self._sidecars.ragged
+        is_annotated = self.params.masks or self.params.keypoints or self.params.boxes
+        self.decoded = None if is_annotated else ("image", "label", "path")
 
     def expect(self, ids: list[int]) -> None:
         self._files.folder.expect(itertools.chain((self._files[id].whole() for id in ids), self._sidecars.spans(ids)))
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
-        sample: dict[str, Any] = {"image": decode_image(read_image(self._files[id]), lines)}
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
+        sample: dict[str, Any] = {"image": decode_image(read_image(self._files[id]), hint)}
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
         sample["path"] = self._files.name(id)

@@ -12,7 +12,7 @@ from batchwell.frame import Array
 from batchwell_workers import tree
 from batchwell_workers.columns import Column, Ragged, Values, Whole, rows_of
 from batchwell_workers.index import Index, IndexBuilder, starts
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import ColumnSource, split_rows
@@ -119,7 +119,7 @@ class RowSource(ColumnSource[P]):
     def gather(self, ids: Ids) -> Any:
         return self.folded(self.gather_rows(self.rows_at(ids, None)))
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         return split_rows(self.folded(self.gather_rows(self.rows_at(np.array([id]), draws))), 1)[0]
 
     def folded(self, columns: Any) -> Any:

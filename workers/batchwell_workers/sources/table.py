@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers import decode, files, layout, listing, tree
 from batchwell_workers.columns import Whole
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.listing import Listed
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
@@ -131,6 +131,13 @@ class TableSource(RowSource[TableParams]):
             for path, at in fields
         )
 
+    def open(self, index: Index) -> None:
+        super().open(index)
+        self.costly = bool(self._images)
+        self.decoded = (
+            None if self.params.window else ["/".join(path[:n]) for path, _ in self._fields for n in (1, None)]
+        )
+
     @property
     def gathers_samples(self) -> bool:
         return super().gathers_samples and not self._images
@@ -141,7 +148,7 @@ class TableSource(RowSource[TableParams]):
                 images = (listed[row] for row in self.rows_at(np.array(ids), None).tolist())
                 listed.folder.expect(item.whole() for item in images if 0 <= item.stamp.size <= decode.MAX_FILE)
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         rows = self.rows_at(np.array([id]), draws)
         columns = self.gather_rows(rows)
         for name, place in self._images.items():
@@ -152,7 +159,7 @@ class TableSource(RowSource[TableParams]):
             if self.context.annotations.get(name) == "mask":
                 images = [decode.decode_mask(cell or b"") for cell in cells]
             else:
-                images = [decode.decode_image(cell or b"", lines if name == "image" else None) for cell in cells]
+                images = [decode.decode_image(cell or b"", hint if name == "image" else None) for cell in cells]
             columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
         return split_rows(self.folded(columns), 1)[0]
 

@@ -12,7 +12,7 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell_workers import decode, files, layout, listing, packed
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.jpeg import Hint
 from batchwell_workers.listing import Listed
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
@@ -85,6 +85,7 @@ class TarSource(Source[TarParams]):
         self._shards, self._copies = Listed(index, self.params), Listed(index, self.params, "copies/")
         self._places, self._keys, self._ways = index["places"], index.texts("keys"), index["ways"]
         self._fields: list[str] = index.meta["fields"]
+        self.costly, self.decoded = True, self._fields
         self._extensions: list[str] = index.meta["extensions"]
         self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
         self._inflated: dict[int, packed.Inflated] = {}
@@ -113,7 +114,7 @@ class TarSource(Source[TarParams]):
             self._inflated[at] = packed.Inflated(self._shards[at].whole(), packed.GZIP, self._chunk)
         return self._inflated[at].read(start, size)
 
-    def read(self, id: int, draws: Draws, lines: Lines | None) -> Any:
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         stretches = [(at, start, self._read(at, start, size)) for at, start, size in self._stretches(id)]
         sample = {self._key_field: self._key(id)} if self._key_field else {}
         for field, (at, kind, start, size) in zip(self._fields, self._places[id].tolist(), strict=True):
@@ -122,8 +123,8 @@ class TarSource(Source[TarParams]):
             _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
             extension = self._extensions[kind]
             try:
-                own_lines, is_mask = lines if field == "image" else None, self.context.annotations.get(field) == "mask"
-                sample[field] = members.decode(extension, data[start - first :][:size], own_lines, is_mask)
+                own_hint, is_mask = hint if field == "image" else None, self.context.annotations.get(field) == "mask"
+                sample[field] = members.decode(extension, data[start - first :][:size], own_hint, is_mask)
             except Exception as error:
                 raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
         return sample

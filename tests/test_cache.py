@@ -1,0 +1,188 @@
+"""The sample cache changes no byte, and scaled decoding changes few."""
+
+import contextlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from batchwell import Graph, Loader
+from batchwell_service.cache import Cache, cache_size
+from batchwell_service.config import Server
+from batchwell_workers import cache
+from support.inline import Inline, photo, photo_folder, save
+from support.service import CAST, cast
+from support.shards import encoded, write_tar
+
+CLIPS = Path(__file__).parents[1] / "examples" / "data" / "clips"
+CROP, RESIZE = {"op": "random_resized_crop", "size": 24}, {"op": "resize", "size": 40}
+SCRIBBLE = {"op": "call", "call": f"{CAST}:scribble"}
+JITTER = {"op": "color_jitter", "contrast": 0.5}
+
+
+@contextlib.contextmanager
+def cache_of(size):
+    made = Cache(Server(cache=size))
+    cache.attach(made.descriptor)
+    try:
+        yield made
+    finally:
+        cache.attach(None)
+        made.close()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    photos = photo_folder(root / "photos")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(photos / "cat" / "turned.jpg", photo(), exif=exif)
+    tall = bytearray(save(photos / "cat" / "damaged.jpg", photo(400, 60), quality=95).read_bytes())
+    tall[-300:-200] = b"\xff\x00" * 50  # below most crops
+    (photos / "cat" / "damaged.jpg").write_bytes(tall)
+    write_tar(root / "a.tar", {f"{at}.jpg": encoded(photo(60, 90, at), "JPEG") for at in range(12)})
+    (root / "a.csv").write_text(
+        "image\n" + "\n".join(str(path.relative_to(root)) for path in sorted(photos.glob("dog/*")))
+    )
+    np.save(root / "image.npy", np.stack([photo(seed=seed) for seed in range(12)]))
+    with av.open(root / "a.mp4", "w") as video:
+        track = video.add_stream("mpeg4", 10, width=80, height=64)
+        for frame in [*(av.VideoFrame.from_ndarray(photo(64, 80, at)) for at in range(12)), None]:
+            video.mux(track.encode(frame))
+    return root
+
+
+CASES = {
+    "crop": ("images", "photos", [CROP, {"op": "flip"}], {}),
+    "fixed": ("images", "photos", [RESIZE, {"op": "center_crop", "size": 40}, {"op": "normalize"}], {}),
+    "views": ("images", "photos", [RESIZE, {"op": "flip", "p": 1.0}, JITTER, CROP], {}),
+    "in place": ("images", "photos", [SCRIBBLE | {"deterministic": True}, SCRIBBLE, CROP], {}),
+    "tar": ("tar", "a.tar", [CROP], {"fields": {"image": "jpg"}}),
+    "table": ("table", "a.csv", [CROP], {"images": ["image"]}),
+    "arrays": ("arrays", "image.npy", [RESIZE, CROP], {}),
+    "windows": ("frames", CLIPS, [CROP, SCRIBBLE], {"window": 3, "gap": [1, 2], "masks": "{stem}_mask.png"}),
+    "video": ("frames", "a.mp4", [SCRIBBLE, CROP], {"window": 3}),
+    "resized video": ("frames", "a.mp4", [RESIZE, CROP], {"window": 2, "stride": 2}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_off_cold_warm_and_half_full_give_the_same_bytes(data, case):
+    kind, path, ops, keys = CASES[case]
+
+    def epochs():
+        stream = Inline(kind, data / path, ops, {"on_error": "skip"}, **keys)
+        return [stream.encoded(shuffle=True, epoch=epoch) for epoch in (0, 1, 0, 2, 3, 4)]
+
+    off = epochs()
+    with cache_of("8MiB") as whole:
+        assert epochs() == off
+        hits, misses = cache.take_counts()
+        assert hits > 2.5 * misses > 0
+        size = whole.used
+    with cache_of(max(size // 2, 64 << 10)) as half:
+        assert epochs() == off and 0 < half.used <= min(size, half.size)
+
+
+def test_random_code_is_never_cached_and_records_come_back_read_only():
+    with cache_of("1MiB") as made:
+        Inline("dataset", None, call=f"{CAST}:Numbers").all()
+        assert made.used == 0
+        shelf, values = cache.Shelf("a"), [{"x": np.arange(n), "t": ("é", None)} for n in range(2000)]
+        for number, value in enumerate(values):
+            shelf.put(number, value)
+        found = [shelf.get(number) for number in range(2000)]
+        kept = sum(value is not None for value in found)
+        assert 400 < kept < 2000 and not shelf.has_room and cache.Shelf("b").get(0) is None
+        assert all(
+            np.array_equal(a["x"], b["x"]) and not a["x"].flags.writeable
+            for a, b in zip(found[:kept], values, strict=False)
+        )
+
+
+def test_a_worker_killed_as_it_writes_spoils_nothing(serve, tmp_path):
+    streams = {
+        "s": cast("DiesWritingTheCache", marker="died", n=40, size=5000) | {"deterministic": True, "batch_size": 8}
+    }
+    found = []
+    for size in ("0", "4MiB"):
+        served = serve(streams, cache=size)
+        found.append([served.get(f"/v1/streams/s/batches/{step}") for step in range(15)])
+    assert found[0] == found[1] and (tmp_path / "died").exists() and served.metric("workers/restarts") == 1
+    assert served.metric("streams/s/cache_hits") >= 70 and 200_000 < served.metric("cache/bytes") < 260_000
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/a/b",
+            "a/memory.max": 3 << 30,
+            "a/memory.current": 2 << 30,
+            "a/memory.stat": f"inactive_file {1 << 30}",
+            "a/b/memory.max": "max",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/a",
+            "memory/memory.limit_in_bytes": 3 << 30,
+            "memory/memory.usage_in_bytes": 1 << 30,
+        },
+    ],
+)
+def test_auto_respects_a_containers_limit(tmp_path, monkeypatch, files):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 << 30, available=60 << 30))
+    for name, text in files.items():
+        (path := tmp_path / ("" if name.startswith("proc") else "sys/fs/cgroup") / name).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_text(f"{text}\n")
+    assert cache_size(Server(workers=2), tmp_path) == 256 << 20
+    assert cache_size(Server(cache="10GiB"), tmp_path) == 1536 << 20
+
+
+def test_auto_stops_growing_when_memory_runs_short(monkeypatch):
+    monkeypatch.setattr("batchwell_service.cache.memory", lambda root=None: (64 << 30, 4 << 30))
+    with contextlib.closing(Cache(Server(workers=1))) as made:
+        shared = cache.SampleCache(made.descriptor)
+        assert shared.put(1, 1, "kept")
+        made.yield_to_others()
+        assert not shared.put(1, 2, "refused") and shared.get(1, 1) == "kept"
+
+
+def psnr(one, other):
+    return 10 * np.log10(255**2 / np.square(one.astype(float) - other).mean())
+
+
+@pytest.mark.parametrize(("size", "orientation"), [((1200, 1800), 1), ((1203, 1795), 6), ((1795, 1203), 3)])
+def test_a_large_photo_is_scaled_in_the_dct_to_nearly_the_same_pixels(tmp_path, size, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    save(tmp_path / "a.jpg", photo(*size), exif=exif, quality=90)
+    ops = [{"op": "resize", "size": 128}]
+    scaled, full = (Inline("images", tmp_path, ops, {"scale_jpeg": flag}) for flag in (True, False))
+    ours, theirs = scaled.all()["image"], full.all()["image"]
+    assert ours.shape == theirs.shape and 45 < psnr(ours, theirs) < 70 and scaled.fingerprint != full.fingerprint
+    with cache_of("1MiB"):
+        assert all(np.array_equal(scaled.all()["image"], ours) for _ in range(2))
+
+
+def test_scaling_spares_small_or_annotated_photos_and_is_the_same_in_a_graph(serve, tmp_path):
+    ops, large = [{"op": "resize", "size": 64}], save(tmp_path / "large" / "a.jpg", photo(1200, 1800))
+    save(tmp_path / "small" / "a.jpg", photo(1000, 1500))
+    save(tmp_path / "masks" / "a.png", np.zeros((1200, 1800), np.uint8))
+    for folder, keys in (("small", {}), ("large", {"masks": "../masks/{stem}.png"})):
+        assert np.array_equal(
+            *(
+                Inline("images", tmp_path / folder, ops, {"scale_jpeg": flag}, **keys).all()["image"]
+                for flag in (True, False)
+            )
+        )
+    served = serve(
+        {"s": {"source": {"path": "large"}, "ops": ops}}, graphs={"g": {"nodes": {"a": {"stream": "s"}}}}, workers=1
+    )
+    with Loader(served.url) as loader, Graph(served.url, "g") as prepare:
+        assert np.array_equal(prepare({"image": large.read_bytes()})["image"], loader[0]["image"][0])
