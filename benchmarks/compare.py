@@ -1,4 +1,4 @@
-"""batchwell and its peers in turn on the same work: rates, CPU, memory and a chart. Each loader is a script in loaders/."""
+"""batchwell and its peers in turn on the same work: rates, CPU, memory and a chart. Each has a script in loaders/."""
 
 import contextlib
 import itertools
@@ -54,7 +54,8 @@ WORKS = {
         "batchwell, HTTP": "batchwell",
         "batchwell, websocket": "batchwell ws",
         "batchwell, through memory": "batchwell auto",
-        "batchwell.local()": "batchwell local",
+        "batchwell.local(), the array": "batchwell local",
+        "batchwell.local(), the same Dataset": "torch local",
         "DataLoader": "torch",
         **PEERS,
         "NumPy, in the trainer": "numpy",
@@ -127,15 +128,12 @@ class Bench:
             "warm_samples": 1.2 * len(samples) * ("cache" in variant),
             "out": str(self.out),
         }
-        command = [
-            self.python(name),
-            HERE / "loaders" / f"with_{name}.py",
-            json.dumps(job | {"epochs": 0, "seed": 0, "url": None} | more),
-        ]
+        environment = self.environment | {"JOB": json.dumps(job | {"epochs": 0, "seed": 0, "url": None} | more)}
+        command = [self.python(name), HERE / "loaders" / f"with_{name}.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
             open(self.log, "w") as log,
-            subprocess.Popen(command, stderr=log, env=self.environment, **pipes) as process,
+            subprocess.Popen(command, stderr=log, env=environment, **pipes) as process,
         ):
             try:
                 yield process
@@ -229,7 +227,8 @@ def chart(everything):
             parts.append(f'<rect x="270" y="{y + 1}" width="{width:.1f}" height="14" rx="2" fill="{color}"/>')
             parts.append(f'<text x="{276 + width:.1f}" y="{y + 12}">{rate:,.0f}</text>')
             y += 19
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{y + 12}" font-family="sans-serif" font-size="12">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{y + 12}" font-family="sans-serif" '
+    head += 'font-size="12">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])
 
 

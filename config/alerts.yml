@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot start a worker. Its log says why"
 
+      - alert: BatchwellReplicasMissing
+        expr: batchwell_replicas_alive < batchwell_replicas_wanted
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Only {{ $value }} replicas of {{ $labels.instance }} serve. Its log says why"
+
       - alert: BatchwellTrainersWait
         expr: batchwell_held_back{by!~"idle|unknown|trainer"} * ignoring (by) group_left batchwell_trainer_wait_ratio > 0.1
         for: 5m

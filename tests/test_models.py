@@ -177,6 +177,7 @@ def test_code_and_models_enter_the_fingerprint_and_may_not_change(serve, tmp_pat
     served, edited = start(2.0)
     assert first == same and len({first, other, edited}) == 3
     (tmp_path / "weights").write_bytes(np.float32([5, 5]).tobytes())
+    assert "weights in weights have changed" in served.post("/v1/graphs/g", {"x": [1, 2]}, 500)["error"]["message"]
     for worker in served.workers():
         worker.kill()
     assert "m.onnx has changed" in served.json("/v1/streams/s/batches/7", 500)["error"]["message"]

@@ -147,3 +147,17 @@ def test_when_all_are_away_the_error_names_each(serve):
             served.kill()
         with pytest.raises(batchwell.Unavailable, match=f"last: {both[0].url}: .*; {both[1].url}: "):
             rows(loader, 100)
+
+
+def test_data_that_only_user_code_reads_must_agree_too(serve, tmp_path):
+    (tmp_path / "rows.py").write_text("import os\nrows = [int(os.environ['VALUE'])] * 100")
+    streams = {"s": {"source": {"type": "dataset", "call": "rows.py:rows"}, "batch_size": 1}}
+    one, other = (serve(streams, workers=1, env={"VALUE": value}) for value in "01")
+    with Loader([one.url, other.url]) as loader, pytest.raises(batchwell.StreamChanged, match="different samples"):
+        len(loader)
+    other.kill()
+    with Loader([one.url, other.url]) as loader:
+        assert not loader[0].any()
+        other.start("--port", other.port)
+        with pytest.raises(batchwell.StreamChanged, match=f"replica {other.url}: .*different samples"):
+            eventually(lambda: any(batch.any() for batch in loader))

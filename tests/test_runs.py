@@ -55,7 +55,7 @@ def test_lines_are_valid_json_on_stdout_and_at_the_service(served, capsys, caplo
     )
     assert {"metric": "runs/first/loss", "value": 2, "step": 1} in served.json("/metrics?format=json")
     assert b'batchwell_run_value{run="first",metric="a \\"b\\""} 1\n' in served.get("/metrics?format=prometheus")
-    (series,) = served.json("/v1/runs/first")["series"]
+    _, series = served.json("/v1/runs/first")["series"]
     assert lines(served.get(f"/v1/runs/first/metrics?after={series['from_byte']}").decode()) == printed[2:]
     assert series["loader"]["stream"] == "s" and series["loader"]["batch_size"] == 64
 
@@ -193,3 +193,16 @@ def test_pictures_of_any_output(served, tmp_path, monkeypatch, caplog, outputs):
     assert saved.name == "epoch-0001.png" and served.get("/v1/runs/seen/pictures/epoch-1.png") == saved.read_bytes()
     picture = Image.open(io.BytesIO(saved.read_bytes()))
     assert picture.height == 2 * 85 + 4 and picture.width > 256 and picture.getpixel((5, 5)) == (200, 10, 30)
+
+
+def test_steps_are_tied_to_a_loader_only_where_they_are_its_own(served):
+    with Loader(served.url, batch_size=10) as loader, Reporter("tied", loader, stdout=False) as reporter:
+        for _ in loader:
+            reporter.log(loss=1)
+            reporter.log(lr=1, step=500)
+            reporter.log(val_loss=1, epoch=0.5)
+    with Reporter("tied", served.url, stdout=False) as reporter:
+        reporter.log(loss=1)
+    assert [series["loader"].get("except") for series in served.json("/v1/runs/tied")["series"]] == [[], ["lr"], None]
+    assert served.json("/v1/runs/tied/metrics?format=json&after=3")[0]["metric"] == "lr"
+    served.post("/v1/runs/tied/metrics", b"\xff\xfe{", 400)

@@ -1,7 +1,6 @@
 """Batches out of the service's own memory, and compressed ones."""
 
 import io
-import os
 
 import numpy as np
 import psutil
@@ -99,7 +98,7 @@ def test_a_frame_whose_space_was_taken_is_not_vouched_for_and_a_loader_asks_agai
 
 def test_no_other_file_is_opened_for_an_arena(served):
     offer = served.json("/v1/streams/s")["arena"]
-    os.close(handover.open_arena(offer, served.port))
+    assert not handover.open_arena(offer, served.port).flags.writeable
     for wrong in ({"descriptor": 2}, {"name": "arena-0"}, {"pid": "self/.."}, {"port": 1}):
         assert handover.open_arena(offer | wrong, served.port) is None
 

@@ -21,6 +21,7 @@ STREAMS = {
     "storage": cast("Numbers", delay=0.004) | {"batch_size": 8},
     "trainer": cast("Numbers") | {"batch_size": 8},
     "network": cast("Numbers", size=100_000) | {"batch_size": 8},
+    "replica": cast("Numbers", size=100_000) | {"batch_size": 8},
     "pulled": cast("Numbers") | {"ops": SLOW_OP},
     "made": {
         "source": {"type": "generator", "call": f"{CAST}:count", "args": {"n": -1}, "workers": 1},
@@ -78,18 +79,25 @@ def settled(served, name, reports=2):
     ],
 )
 def test_a_bottleneck_is_named(served, name, step, cause, words):
+    for at in range(4 * (name == "storage")):  # readers that have gone must not sway it
+        served.get(f"/v1/streams/storage/batches/{at % 2}?seed={at // 2 + 1}")
     with training(served.url, name, step):
         stream = settled(served, name, 3 if name == "trainer" else 2)
         described, printed = served.json(f"/v1/streams/{name}")["verdict"], run("status", served.url).stdout
         assert served.metric(f"streams/{name}/held_back_by/{cause}") == 1
-        assert 0 <= served.metric(f"streams/{name}/trainers/0/wait_ratio") <= 1
+        assert re.search(
+            f'own_wait_ratio{{stream="{name}",trainer=".+"}} [01]', served.get("/metrics?format=prometheus").decode()
+        )
     assert stream["verdict"]["cause"] == described["cause"] == cause and re.search(words, described["text"])
     assert re.search(f"stream {name}: .*\n  .*{words}.*\n  time: .*\n  rank 0 of 1 at 127.0.0.1", printed)
 
 
-def test_a_throttled_link_is_named(served):
-    with Relay(served.port, pause=0.01) as relay, training(relay.url, "network", transport="ws"):
-        verdict = settled(served, "network")["verdict"]
+@pytest.mark.parametrize("name", ["network", "replica"])
+def test_a_throttled_link_is_named(served, name):
+    with Relay(served.port, pause=0.01) as relay:
+        urls = [relay.url, relay.url.replace("127.0.0.1", "localhost")][: 1 + (name == "replica")]
+        with training(urls, name, transport="ws"):
+            verdict = settled(served, name)["verdict"]
     assert verdict["cause"] == "network" and "MB/s" in verdict["text"]
     assert served.metric("streams/network/blocked_on_trainers_seconds") > served.metric(
         "streams/network/blocked_on_workers_seconds"
@@ -113,7 +121,7 @@ def test_pull_prints_the_verdict(served):
 def test_the_workers_needed_follow_from_the_wait():
     busy = {
         "seconds": 10,
-        "subscribed": 10,
+        "attended": 10,
         "starved": 9,
         "built": 50,
         "samples": 500,

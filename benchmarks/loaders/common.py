@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import sys
 import time
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-JOB = SimpleNamespace(**json.loads(sys.argv[1]))
+JOB = SimpleNamespace(**json.loads(os.environ["JOB"]))
 WORKERS = 2
 WARM_UP = 3.0
 CHECKED = 3  # batches

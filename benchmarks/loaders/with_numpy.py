@@ -1,4 +1,4 @@
-"""No loader at all: NumPy in the trainer's process. And a bare TCP socket, which makes no batch and only moves bytes."""
+"""No loader at all: NumPy in the trainer's process. And a bare TCP socket, which only moves bytes."""
 
 import os
 import socket

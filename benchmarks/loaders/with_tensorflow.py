@@ -65,8 +65,8 @@ def pipeline():
     )
 
 
-if len(sys.argv) > 2:
-    service.WorkerServer(service.WorkerConfig(sys.argv[2], worker_address="127.0.0.1:%port%")).join()
+if len(sys.argv) > 1:
+    service.WorkerServer(service.WorkerConfig(sys.argv[1], worker_address="127.0.0.1:%port%")).join()
 dataset = pipeline()
 if JOB.variant == "service":
     dispatcher = service.DispatchServer()

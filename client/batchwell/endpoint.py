@@ -198,8 +198,8 @@ class Connection:
             raise self.endpoint.refusal(path, response.status, read_body(response) if response.status != 200 else b"")
         return response
 
-    def get_json(self, path: str, query: Mapping[str, Any]) -> Any:
-        response = self.get(path, query)
+    def get_json(self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] = {}) -> Any:
+        response = self.get(path, query, headers)
         body = read_body(response)
         if response.length and len(body) < MAX_JSON:
             raise ConnectionError("the connection was cut")

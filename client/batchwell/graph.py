@@ -38,6 +38,9 @@ class _BaseGraph:
         self._endpoint, self._timeout = Endpoint(url, token, ca), check_timeout(timeout)
         self._path = f"/v1/graphs/{quote(name, safe='')}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_endpoint", "_timeout", "_path")}  # and no connection
+
 
 def _pack(request: Mapping[str, Any]) -> Packed:
     if not isinstance(request, Mapping):
@@ -81,6 +84,7 @@ class AsyncGraph(_BaseGraph):
     """A Graph for `async with` and `await`. Cancelling a call frees its place in the graph."""
 
     _session: "aiohttp.ClientSession | None" = None
+    _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,7 +107,10 @@ class AsyncGraph(_BaseGraph):
     async def _ask(self, method: str, body: bytes | None) -> bytes:
         import aiohttp
 
-        endpoint, waits = self._endpoint, pauses(self._timeout)
+        endpoint, waits, loop = self._endpoint, pauses(self._timeout), asyncio.get_running_loop()
+        if self._session and self._loop is not loop:
+            raise ConfigError("this AsyncGraph is open in another event loop. Use `async with` inside each one.")
+        self._loop = loop
         self._session = session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True),
             timeout=aiohttp.ClientTimeout(),

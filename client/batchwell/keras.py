@@ -1,6 +1,7 @@
 """Keras 3: a loader as a data set that knows its epochs, and a reporter as a callback."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ __all__ = ["Report", "dataset"]
 Fields = str | int | Sequence[str | int] | Mapping[str, str | int] | Callable[[Any], Any]
 
 _USUAL: Any = object()
+_CALLS = ("fit", "evaluate", "predict")
 
 
 def dataset(
@@ -45,11 +47,14 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._batches: Iterator[Any] = iter(())
         self._start = loader.state_dict()
         self._is_in_epoch = self._was_used = False
+        self._caller: Callable[[], Any] = lambda: None  # a weak reference to the iterator of the call under way
+        self._purpose = "fit"
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        self._purpose = "fit"
         return (self._split(batch, self.loader.info) for batch in self.loader)
 
     def __getitem__(self, index: int) -> Any:
@@ -59,6 +64,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             if index in self._steps:
                 return self._split(*self.loader.fetch(self._steps[index]))
             if not self._steps:
+                self.loader._cursor.begin()  # past an epoch that a `break` has left
                 self._start, self._batches = self.loader.state_dict(), iter(self.loader)
             if (batch := next(self._batches, None)) is None:  # it was resumed in mid-epoch, which Keras cannot count
                 self._batches = iter(self.loader)
@@ -68,44 +74,68 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             return self._split(batch, self.loader.info)
 
     def on_epoch_begin(self) -> None:
-        self._is_in_epoch = True
-        # Keras tells a data set nothing of `initial_epoch`, or of the epoch that BackupAndRestore has found.
-        fit = next((f.f_locals for name, f in callers() if name.startswith("keras.") and f.f_code.co_name == "fit"), {})
-        is_first = (
-            fit.get("x") is self and not fit.get("steps_per_epoch") and fit.get("epoch") == fit.get("initial_epoch")
-        )
+        """Keras tells a data set neither what it is wanted for nor the epoch, so both are read from the caller."""
+        calls = (frame for name, frame in callers() if name.startswith("keras.") and frame.f_code.co_name in _CALLS)
+        call = next(calls, None)
+        self._purpose, known = (call.f_code.co_name, call.f_locals) if call else ("fit", {})
+        if self._purpose == "predict" and self.loader.series.shuffle:
+            raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
         with self._lock:
-            if is_first and fit["epoch"] > self.loader.epoch:
-                self.loader.set_epoch(fit["epoch"])
-                self._steps, self._was_used = {}, False
+            if (iterator := known.get("epoch_iterator")) is not None and iterator is not self._caller():
+                self._caller = weakref.ref(iterator)
+                self._end_pass()
+            if self._purpose != "fit" and not self._steps and self.loader.state_dict()["offset"]:
+                self.loader.set_epoch(self.loader.epoch + 1)
+            elif known.get("x") is self and known.get("epoch", -1) == known.get("initial_epoch"):
+                self._resume(known["epoch"], min(known.get("steps_per_epoch") or len(self), len(self)))
+            self._is_in_epoch = True
 
     def on_epoch_end(self) -> None:
-        """Outside an epoch, this announces a new `fit`, `evaluate` or `predict`."""
+        """Outside an epoch, this announces a new call."""
         with self._lock:
             if len(self._steps) == len(self) or not self._is_in_epoch:
-                if self._steps and not self._was_used:
-                    self.loader.load_state_dict(self._start)  # Keras has only looked at their shapes
-                elif len(self._steps) == len(self) and self._start["offset"]:
-                    self.loader.load_state_dict(self.loader.state_dict())  # so that the next `for` is no `break`
-                self._steps, self._was_used = {}, False
+                self._end_pass()
             self._is_in_epoch = False
+
+    def _end_pass(self) -> None:
+        if self._steps and not self._was_used:
+            self.loader.load_state_dict(self._start)  # Keras has only looked at their shapes
+        elif len(self._steps) == len(self) and self._start["offset"]:
+            self.loader.load_state_dict(self.loader.state_dict())  # so that the next `for` is no `break`
+        self._steps, self._was_used = {}, False
+
+    def _resume(self, keras_epoch: int, steps: int) -> None:
+        epoch, part = divmod(keras_epoch, -(-len(self) // steps))
+        state = self._start if self._steps else self.loader.state_dict()
+        if (epoch, offset := part * steps * self.loader.series.span) > (state["epoch"], state["offset"]):
+            self.loader.load_state_dict(state | {"epoch": epoch, "offset": offset})
+            self._steps, self._was_used = {}, False
 
     def inputs(self, batch: Any) -> Any:
         return _pick(batch, self._x, "x")
 
     def _split(self, batch: Any, info: Info | None) -> tuple[Any, ...]:
         assert info
-        if self._y is None:
-            return (self.inputs(batch),)
-        y, valid = _pick(batch, self._y, "y"), np.array(info.valid, np.float32)
-        return self.inputs(batch), y, keras.tree.map_structure(lambda target: self._weights(target, valid), y)
+        parts, valid = [self.inputs(batch)], np.array(info.valid)
+        if self._y is not None:
+            parts.append(y := _pick(batch, self._y, "y"))
+            parts.append(keras.tree.map_structure(lambda target: self._weights(target, valid), y))
+        # A weight of 0 would still add a row to the predictions, and to what the loss is divided by.
+        if self._purpose == "predict":
+            valid[info.replaced] = True
+        if self._purpose == "fit" or valid.all() or not valid.any() or self.loader.series.world_size > 1:
+            return tuple(parts)
+        return tuple(keras.tree.map_structure(lambda rows: rows[valid], parts))
 
     def _weights(self, target: Any, valid: Any) -> Any:
+        weights = valid.astype(np.float32)
         if self._class_weight:
+            if target.ndim > 2:
+                raise ConfigError(f"class_weight needs one label a sample, and y has shape {tuple(target.shape)}.")
             labels = np.asarray(target).reshape(len(valid), -1)
             labels = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
-            valid = valid * np.array([self._class_weight.get(label, 1.0) for label in labels.tolist()], np.float32)
-        return valid.reshape(-1, *[1] * (target.ndim - 1))  # or it would be broadcast along the last axis
+            weights *= [self._class_weight.get(label, 1.0) for label in labels.tolist()]
+        return weights.reshape(-1, *[1] * (target.ndim - 1))  # or it would be broadcast along the last axis
 
 
 def _pick(batch: Any, fields: Fields, what: str) -> Any:

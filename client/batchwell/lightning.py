@@ -22,8 +22,13 @@ def _through_forward(module: Any, batch: Any) -> tuple[Any, Any]:
     return inputs, module(inputs)
 
 
+def _logged(trainer: Any) -> dict[str, Any]:
+    """What Lightning's own loggers get now. Its public dicts also hold whatever earlier loops have left behind."""
+    return dict(trainer._logger_connector.metrics["log"])
+
+
 class Report(Callback):  # type: ignore[misc]
-    """Reports what the module logs: a step's values every `log_every_n_steps`, and the rest at each epoch's end.
+    """Reports what the module logs: every `log_every_n_steps`, and after each epoch, validation and test.
 
     With `preview`, it shows `predict(module, batch)` for that loader's first batch: by default `forward` of its image.
     """
@@ -35,26 +40,26 @@ class Report(Callback):  # type: ignore[misc]
         predict: Callable[[Any, Any], tuple[Any, Any]] = _through_forward,
     ) -> None:
         self._reporter, self._preview, self._predict = reporter, preview, predict
-        self._by_step: set[str] = set()
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self._reporter.after_progress_bar = trainer.progress_bar_callback is not None
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        every = trainer.log_every_n_steps
-        if not self._by_step or (every and not (trainer.fit_loop.total_batch_idx + 1) % every):
-            # Only this tells a step's values from those that the last validation has left behind.
-            values = dict(trainer._logger_connector.metrics["log"])
+        if (every := trainer.log_every_n_steps) and not (trainer.fit_loop.total_batch_idx + 1) % every:
+            values = _logged(trainer)
             if isinstance(outputs, Mapping) and "loss" in outputs and "loss_step" not in values:
                 values.setdefault("loss", outputs["loss"] * trainer.accumulate_grad_batches)
-            self._by_step |= {*values, ""}
             is_known = self._reporter.loader and self._reporter.loader.info
             self._reporter.log(values, step=None if is_known else trainer.global_step)
 
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._reporter.log(_logged(trainer), epoch=trainer.current_epoch)
+
+    on_test_end = on_validation_end
+
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        metrics, epoch = trainer.callback_metrics, trainer.current_epoch
-        stale = self._by_step | {name for name in metrics if f"{name}_epoch" in metrics}
-        self._reporter.log({name: value for name, value in metrics.items() if name not in stale}, epoch=epoch)
+        self._reporter.log(_logged(trainer), epoch=(epoch := trainer.current_epoch))
         if self._preview:
             self._reporter.preview(self._preview, lambda batch: self._run(trainer, module, batch), epoch=epoch)
 

@@ -20,8 +20,13 @@ from batchwell.transport import TRANSPORTS, Subscription
 log = logging.getLogger("batchwell")
 
 MAX_REPLICAS = 256
+WITNESS_HEADER = "Batchwell-Witness"
 DECODERS_HEADER = "Batchwell-Decoders"
 _STRAGGLERS = 1.0  # seconds that the first answer waits for the other replicas'
+OTHER_SAMPLES = (
+    "their user code gives different samples for the same ids. Give them the same data and library versions, and see "
+    "that `batchwell check` finds the code reproducible."
+)
 MAY_PASS = (OSError, http.client.HTTPException, Unavailable)
 _JITTER = random.Random()  # the global generator belongs to the trainer's own seed
 
@@ -36,6 +41,7 @@ class Description(NamedTuple):
     defaults: dict[str, Any]
     frame_limit: int
     decoders: str = ""  # the libraries, besides the fingerprint, that its bytes depend on
+    witness: str = ""  # a digest of a few samples, where user code reads data that the fingerprint cannot see
     workers: int = 1
     arena: Any = None  # where a trainer on the service's machine finds its memory
     is_cluster: bool = False  # its batches come from the replicas that the address lists
@@ -108,7 +114,8 @@ class Remote:
     def _describe(self, endpoint: Endpoint) -> Description:
         with Connection(endpoint, self.silence) as connection:
             # Without `fields`, which would run the user's code on a sample that nobody wants.
-            return parse_description(connection.get_json(stream_path(self.stream), {"fields": "false"}))
+            headers = {WITNESS_HEADER: "?"} if self._endpoints[1:] else {}
+            return parse_description(connection.get_json(stream_path(self.stream), {"fields": "false"}, headers))
 
     def _describe_all(self) -> Description:
         """Those that answer now must agree. The others are held to that with each request."""
@@ -149,7 +156,7 @@ def differ(ours: Description, theirs: Description) -> str | None:
         return f"stream {ours.name!r} has the fingerprints {both}. Give them the same data, code and config."
     if ours.decoders != theirs.decoders:
         return f"one decodes with {ours.decoders}, the other with {theirs.decoders}. Install the same versions."
-    return None
+    return OTHER_SAMPLES if ours.witness != theirs.witness else None
 
 
 def parse_description(body: Any) -> Description:
@@ -164,6 +171,7 @@ def parse_description(body: Any) -> Description:
             defaults | {"batch_size": body["batch_size"]},
             min(int(body.get("frame_limit", MAX_FRAME)), MAX_FRAME),
             str(body.get("decoders", "")),
+            str(body.get("witness", "")),
             int(body.get("workers", 1)),
             body.get("arena"),
             bool(body.get("replicas")),

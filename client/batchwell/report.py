@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, urlencode
@@ -25,6 +25,7 @@ from batchwell.rank import is_first_process
 log = logging.getLogger("batchwell")
 
 MAX_IMAGES = 32
+_MOST_EXCEPTED = 16
 
 
 class Reporter:
@@ -58,6 +59,7 @@ class Reporter:
         self._stdout, self._writes_events = stdout, logdir is not None
         self._path = f"/v1/runs/{quote(self.run, safe='')}"
         self._names: set[str] = set()
+        self._counted_otherwise: set[str] = set()
         self._warned: set[str] = set()
         self._series: dict[str, Any] | None = None
         self._calls = 0
@@ -75,11 +77,13 @@ class Reporter:
         return vars(self) | {"_outlets": None}
 
     def log(
-        self, values: Mapping[str, Any] = {}, /, *, step: int | None = None, epoch: int | None = None, **more: Any
+        self, values: Mapping[str, Any] = {}, /, *, step: int | None = None, epoch: float | None = None, **more: Any
     ) -> None:
         """With neither `step` nor `epoch`, the step is that of the loader's last batch, or else counts the calls."""
         info = self.loader.info if self.loader else None
-        place = points.place(step, epoch) or {"step": info.step if info else self._calls}
+        place = points.place(step, int(epoch) if isinstance(epoch, float) and 0 <= epoch < math.inf else epoch) or {
+            "step": info.step if info else self._calls
+        }
         self._calls += 1
         if not is_first_process() or not (numbers := self._numbers({**values, **more})):
             return
@@ -92,7 +96,7 @@ class Reporter:
             with self._borne("the event file"):
                 outlets.events.scalars(numbers, next(iter(place.values())))
         if outlets.courier:
-            self._tell_series(outlets.courier, place.get("step"))
+            self._tell_series(outlets.courier, place.get("step"), numbers)
             outlets.courier.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
 
     def wants_preview(self, epoch: int) -> bool:
@@ -163,14 +167,17 @@ class Reporter:
                 numbers[name] = number + 0  # a bool as 0 or 1
         return numbers
 
-    def _tell_series(self, courier: Courier, step: int | None) -> None:
-        """So that the dashboard can find the batch of a step, as long as steps are counted as the loader does."""
-        loader = self.loader
-        if not (loader and loader.info and loader.samples and step is not None):
+    def _tell_series(self, courier: Courier, step: int | None, names: Iterable[str]) -> None:
+        """So that the dashboard can find the batch of a step, for the metrics whose steps are the loader's."""
+        loader, told = self.loader, dict[str, Any]()
+        if step is None:
             return
-        described, series = loader._describe(), loader.series._asdict()
-        told = {"stream": described.name, "fingerprint": described.fingerprint, **series, "seed": str(series["seed"])}
-        told = told if step == loader.info.step and not loader.info.offset % loader.series.span else {}
+        if loader and loader.info and loader.samples and not loader.info.offset % (series := loader.series).span:
+            self._counted_otherwise.update(names if step != loader.info.step else ())
+            described = loader._describe()
+            told = {"stream": described.name, "fingerprint": described.fingerprint, **series._asdict()}
+            told |= {"seed": str(series.seed), "except": sorted(self._counted_otherwise)}
+            told = told if len(self._counted_otherwise) <= _MOST_EXCEPTED else {}
         if told != self._series:
             self._series = told
             courier.send(Report(f"{self._path}/series", "application/json", json.dumps(told).encode()))

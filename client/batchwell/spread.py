@@ -13,7 +13,7 @@ from batchwell.course import Addressed, query_for
 from batchwell.dealer import Dealer, Seat
 from batchwell.endpoint import Connection, Endpoint
 from batchwell.errors import Error, Unavailable, from_wire
-from batchwell.remote import DECODERS_HEADER, MAY_PASS, Remote
+from batchwell.remote import DECODERS_HEADER, MAY_PASS, WITNESS_HEADER, Remote
 
 E = TypeVar("E", bound=BaseException)
 
@@ -42,7 +42,11 @@ class Spread:
         met: Callable[[list[Endpoint]], None],
     ) -> None:
         self._remote, self._description, self._alive, self._met = remote, course.description, alive, met
-        self._headers = {**headers, DECODERS_HEADER: course.description.decoders}
+        self._headers = {
+            **headers,
+            DECODERS_HEADER: course.description.decoders,
+            WITNESS_HEADER: course.description.witness,
+        }
         self._addresses, self._last, self._once = {0: course.reading}, 0, course.once
         self._dealer = Dealer(1 if course.once else math.inf)
         self._changed = threading.Condition()

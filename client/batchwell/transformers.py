@@ -67,11 +67,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._has_collator = kwargs.get("data_collator") is not None or (len(args) > 2 and args[2] is not None)
         self._asked: dict[str, int] = {}
         super().__init__(*args, **kwargs)
-        if isinstance(loader := self.train_dataset, Loader):
-            self._agree("per_device_train_batch_size", loader)
-            self._train_batch_size = loader.batch_size
-            if loader.samples:
-                self.add_callback(_Position(loader))
+        self._evaluated: Loader | None = None
 
     def _agree(self, key: str, loader: Loader) -> None:
         asked = self._asked.setdefault(key, getattr(self.args, key))
@@ -95,8 +91,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._batches(loader)
 
     def get_train_dataloader(self) -> Any:
+        self.remove_callback(_Position)
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_train_dataloader()
+        self._agree("per_device_train_batch_size", loader)
+        self._train_batch_size = loader.batch_size
+        if loader.samples:
+            self.add_callback(_Position(loader))
         ranks = (
             self.get_total_train_batch_size(self.args)
             // self._train_batch_size
@@ -120,6 +121,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if test_dataset.samples and test_dataset.series.shuffle:
             raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
         return self._for_evaluation(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._evaluated = dataloader.loader if isinstance(dataloader, _Batches) else None
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._evaluated = None
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        """Where a step has filler, the loss is taken again without it: on all ranks, since that may be collective."""
+        loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        loader = self._evaluated
+        if loss is None or not (loader and loader.info and loader.samples):
+            return loss, *rest
+        if loader.series.last == "pad" and loader.info.offset + loader.series.span > loader.samples:
+            count = max(1, sum(loader.info.valid) + len(loader.info.replaced))
+            loss = super().prediction_step(model, {name: rows[:count] for name, rows in inputs.items()}, True)[0]
+        return loss, *rest
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Batches):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from batchwell import handover
 from batchwell.endpoint import Connection, fill, stream_path
 from batchwell.errors import ProtocolError
-from batchwell.frame import Frame, read_frame
+from batchwell.frame import Array, Frame, read_frame
 
 _WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
@@ -51,15 +51,12 @@ def nearest_frames(connection: Connection, asked: Subscription) -> Iterator[Fram
         # Asked afresh, since a restarted service has another arena.
         offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
         if (arena := handover.open_arena(offer, connection.endpoint.port)) is not None:
-            try:
-                yield from _shared_frames(_WebSocket(connection, asked, {"shared": offer["name"]}), arena, asked)
-            finally:
-                os.close(arena)
+            yield from _shared_frames(_WebSocket(connection, asked, {"shared": offer["name"]}), arena, asked)
             return
     yield from http_frames(connection, asked)
 
 
-def _shared_frames(websocket: "_WebSocket", arena: int, asked: Subscription) -> Iterator[Frame]:
+def _shared_frames(websocket: "_WebSocket", arena: Array, asked: Subscription) -> Iterator[Frame]:
     while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
         if frame.header["type"] == "shared":
             copied = handover.copy_out(arena, frame.header, asked.limit)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from hashlib import blake2b
 from typing import Any
 
 from batchwell.address import Address, Position
@@ -77,3 +78,28 @@ async def warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Ad
             log.warning("stream %s is %s", stream.name, reason)
     except (Error, TimeoutError):
         return  # the trainer that asks for those samples will be told
+
+
+async def witness(engine: Engine, stream: ServedStream) -> str:
+    """What replicas compare besides the fingerprint, which cannot see the data that user code reads. Made once."""
+
+    async def make() -> str:
+        series = stream.series(
+            {"batch_size": min(_PROBED_SAMPLES, stream.samples), "seed": 0, "shuffle": True, "last": "keep"}
+        )
+        try:
+            return blake2b(
+                await build_one(engine, stream, Address(series, Position(0, 0)), "digests"), digest_size=8
+            ).hexdigest()
+        except Error as error:
+            if error.code in ("sample_failed", "collate_failed"):
+                return f"{error.code} {error.id}"
+            stream.witness = None
+            raise
+
+    if (
+        not (stream.plan.has_user_code and stream.samples) or stream.plan.spec.graph
+    ):  # a model's bits follow the hardware
+        return ""
+    stream.witness = making = stream.witness or asyncio.create_task(make())
+    return await asyncio.shield(making)

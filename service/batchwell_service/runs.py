@@ -37,7 +37,7 @@ _PICTURE = re.compile(r"(step|epoch)-(\d{1,16})\.png")
 
 def parse_lines(body: bytes) -> list[Point]:
     found = []
-    text = body.decode(json.detect_encoding(body), "surrogateescape" if b"\0" not in body[:4] else "replace")
+    text = body.decode(encoding := json.detect_encoding(body), "surrogateescape" if "-8" in encoding else "replace")
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         try:
             found += [check_point(json.loads(line))] if line.strip() else []
@@ -137,7 +137,10 @@ class Run:
 
     def describe(self) -> dict[str, Any]:
         places = (match.groups() for match in map(_PICTURE.fullmatch, self.pictures) if match)
-        pictures = [{"file": f"{kind}-{n}.png", kind: int(n)} for kind, n in sorted(places, key=lambda p: int(p[1]))]
+        pictures = [
+            {"file": (file := f"{kind}-{n}.png"), "bytes": self.pictures.get(file), kind: int(n)}
+            for kind, n in sorted(places, key=lambda p: int(p[1]))
+        ]
         return self.headline() | {"pictures": pictures, "series": self.series}
 
     def headline(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A stream as the service knows it: its plan, its counters and its bad samples."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -26,6 +27,7 @@ class ServedStream:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
+        self.witness: asyncio.Task[str] | None = None
         self.cache_hits = self.cache_misses = 0
         self.rate, self.meter = Rate(), Meter()
         self.trainers = Trainers(self.meter)

@@ -78,7 +78,8 @@ def test_lightning_with_its_own_launcher_resumes_in_mid_epoch(served, tmp_path):
     assert_seen_once(served, tmp_path, unvalidated=[1])  # a stop by max_steps validates too
     assert printed == served.json("/v1/runs/lit/metrics?format=json")
     assert [line["epoch"] for line in printed if line["metric"] == "val_loss"] == [1, 2]
-    assert [line["step"] for line in printed if line["metric"] == "loss_step"] == [10, 14, 19]
+    assert [line["step"] for line in printed if line["metric"] == "loss_step"] == [14, 19]
+    assert [line["epoch"] for line in printed if line["metric"] == "loss_epoch"] == [1, 2]
     assert len(events(tmp_path).Images("input_and_output/2")) == 2
 
 

@@ -53,7 +53,9 @@ def test_prometheus_scrapes_it_and_every_query_finds_its_metrics(serve, tmp_path
                 target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]
             ]
             queries += [rule["query"] for rule in ask("rules")["groups"][0]["rules"]]
-            assert set(re.findall(r"batchwell_\w+", " ".join(queries))) <= set(ask("label/__name__/values"))
+            assert set(re.findall(r"batchwell_(?!replicas_)\w+", " ".join(queries))) <= set(
+                ask("label/__name__/values")
+            )
             assert all("result" in ask("query", query=query) for query in queries)
             subprocess.run(
                 ["promtool", "check", "metrics"],

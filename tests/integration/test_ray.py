@@ -133,7 +133,8 @@ def test_the_digest_holds_while_replicas_and_nodes_come_and_go(cluster, serve, p
         assert on_doomed and run("scale", served.url, 4).returncode == 0
         train_until_all_serve(4)
         assert served.metric("replicas/alive") == served.metric("workers/alive") == 4
-        assert b'batchwell_workers_alive{replica="3"} 1' in served.get("/metrics?format=prometheus")
+        scraped = served.get("/metrics?format=prometheus")
+        assert b'batchwell_workers_alive{replica="3"} 1' in scraped and b"batchwell_replicas_wanted 4" in scraped
         assert (
             run("status", served.url).stdout.count("samples/s") == 5
             and "do not fit" in run("scale", served.url, 5).stderr
@@ -146,7 +147,7 @@ def test_the_digest_holds_while_replicas_and_nodes_come_and_go(cluster, serve, p
     assert served.json("/v1/streams/s/batches/3?format=json")["step"] == 3
     running = cluster.ours()
     served.close()
-    assert served.process.returncode == 0 and len(running) >= 6
+    assert "SIGTERM" not in served.log and served.process.returncode == 0 and len(running) >= 6
     eventually(lambda: all(map(is_gone, running)), 10)
 
 

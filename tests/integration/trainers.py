@@ -126,7 +126,8 @@ def hugging_face(url, folder, resume="", stop="-1", accumulate="3"):
         def forward(self, id, valid, numpy, labels=None):
             if self.training:
                 record(folder, trainer.args.process_index, "train", int(trainer.state.epoch), id, valid)
-            return {"loss": super().forward(numpy.float()[:, None]).square().mean(), "logits": id}
+            loss = super().forward(numpy.float()[:, None]).square().mean() if self.training else id.float().mean()
+            return {"loss": loss, "logits": id}
 
     class Stop(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **others):
@@ -161,6 +162,7 @@ def hugging_face(url, folder, resume="", stop="-1", accumulate="3"):
     )
     with train, val:
         trainer.train(f"{folder}/checkpoint-{resume}" if resume else None)
+        assert all(abs(logs.get("eval_loss", 14) - 14) < 1e-4 for logs in trainer.state.log_history)  # the mean id
     return trainer
 
 
@@ -198,8 +200,21 @@ def keras_fit(url, folder):
     callbacks = [Write(), batchwell.keras.Report(batchwell.Reporter("keras", train, logdir=folder), held_out)]
     model.fit(data, validation_data=held_out, epochs=3, callbacks=callbacks)
     model.fit(data, validation_data=held_out, epochs=8, initial_epoch=7, callbacks=callbacks[:1], verbose=0)
-    expected = model(np.arange(32, dtype="float32")[:, None] % 29)
-    assert np.allclose(model.predict(held_out, verbose=0), keras.ops.convert_to_numpy(expected))
+    model.fit(data, epochs=19, initial_epoch=18, steps_per_epoch=7, verbose=0)
+    assert train.info.epoch == 9
+    model.fit(held_out, steps_per_epoch=3, verbose=0)  # which stops in mid-epoch
+    ids = np.arange(29, dtype="float32")[:, None]
+    expected = keras.ops.convert_to_numpy(model(ids))
+    assert np.allclose(model.predict(held_out, verbose=0), expected)
+    next(iter(val))
+    assert np.isclose(
+        model.evaluate(held_out, verbose=0, return_dict=True)["loss"], np.square(expected - ids).mean(), 1e-3
+    )
+    try:
+        model.predict(data)
+    except batchwell.ConfigError:
+        return
+    raise AssertionError("it predicted from a shuffled loader")
 
 
 if __name__ == "__main__":

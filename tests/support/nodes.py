@@ -84,7 +84,7 @@ def teach(batch):
 
 
 def one_row(batch):
-    return {"mean": batch["id"].mean(keepdims=True)}
+    return {"id": batch["id"].mean(keepdims=True)}
 
 
 class Stages:

@@ -13,13 +13,14 @@ from typing import Any
 import aiohttp
 
 from batchwell.errors import ConfigError, Unavailable
-from batchwell.remote import Description, differ, parse_description
+from batchwell.remote import WITNESS_HEADER, Description, differ, parse_description
 from batchwell_service.cluster.placement import fit
 from batchwell_service.cluster.shipment import Shipment
 from batchwell_service.config import Config
 
 log = logging.getLogger("batchwell")
 
+WITH_WITNESS = {WITNESS_HEADER: "?"}
 _INTERVAL, _ANSWER_TIME, _PLACE_TIME = 0.5, 3.0, 90.0
 _UNPLACED = "Ray has yet to place it, or its node does not answer"
 
@@ -98,8 +99,10 @@ class Fleet:
         await asyncio.gather(*self._leaving)
         await self.session.close()
 
-    async def get(self, url: str | None, path: str) -> Any:
-        async with asyncio.timeout(_ANSWER_TIME), self.session.get(f"{url}{path}", raise_for_status=True) as response:
+    async def get(self, url: str | None, path: str, describes: bool = False) -> Any:
+        """A description runs user code for its witness, which may take any time."""
+        asking = self.session.get(f"{url}{path}", headers=WITH_WITNESS if describes else {}, raise_for_status=True)
+        async with asyncio.timeout(None if describes else _ANSWER_TIME), asking as response:
             return await response.json()
 
     async def gather(self, path: str) -> list[tuple[Member, Any]]:
@@ -135,7 +138,8 @@ class Fleet:
         elif is_new or member.problem:
             member.problem = member.problem or "it is starting"
             streams = {
-                each["name"]: parse_description(each) for each in await self.get(member.url, "/v1/streams?fields=false")
+                each["name"]: parse_description(each)
+                for each in await self.get(member.url, "/v1/streams?fields=false", True)
             }
             graphs = [each["fingerprint"] for each in await self.get(member.url, "/v1/graphs")]
             node, ours, our_graphs = self._first = self._first or (member.node, streams, graphs)

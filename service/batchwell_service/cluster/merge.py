@@ -24,7 +24,9 @@ def combine(name: str, values: list[float]) -> float:
     if name.endswith(("_ratio", "batch_size")):
         return fmean(values)
     # Replicas meet the same bad samples and the same trainers.
-    is_largest = "latency_" in name or name.endswith(("_p50_seconds", "bad_samples", "rank", "trainer_wait_seconds"))
+    is_largest = "latency_" in name or name.endswith(
+        ("_p50_seconds", "bad_samples", "subscriptions", "rank", "trainer_wait_seconds")
+    )
     return max(values) if is_largest or "/held_back_by/" in name else sum(values)
 
 

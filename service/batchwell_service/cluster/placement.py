@@ -28,6 +28,7 @@ async def join(address: str) -> Any:
         except (OSError, ValueError) as error:
             raise ConfigError(f"no Ray cluster can be reached at {address!r}: {error}. {fix}") from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or a SIGTERM prints what looks like a crash
     ray, joined = need("ray", "ray", "--ray"), concurrent.futures.Future[None]()
 
     def init() -> None:  # off the main thread, where it would also take over SIGTERM

@@ -14,7 +14,7 @@ import batchwell
 from batchwell.errors import RequestError, Unavailable
 from batchwell.remote import MAX_REPLICAS
 from batchwell_service.cluster import merge
-from batchwell_service.cluster.fleet import Fleet, Member
+from batchwell_service.cluster.fleet import WITH_WITNESS, Fleet, Member
 from batchwell_service.http.batches import as_bad_request
 from batchwell_service.http.body import pieces, read_body
 from batchwell_service.http.info import metric_format, metrics_response
@@ -108,7 +108,7 @@ class ClusterRoutes:
     async def describe(self, request: web.Request) -> web.Response:
         fleet = self._serving()
         with _reaching(member := fleet.any_live()):
-            async with fleet.session.get(_at(member, request)) as response:
+            async with fleet.session.get(_at(member, request), headers=WITH_WITNESS) as response:
                 body = await response.json()
         for description in (body if isinstance(body, list) else [body]) * response.ok:
             description["replicas"] = len(fleet.members)

@@ -28,11 +28,15 @@ export async function updateRuns(query) {
   const start = Math.max(0, about.bytes - MOST_BYTES);
   run ??= { name, start, at: start, curves: new Map(), charts: [], pictures: new Map() };
   run.about = about;
-  if (about.bytes > run.at) take(await (await get(`${path}/metrics?after=${run.at}`, 60000)).text());
+  if (about.bytes > run.at) {
+    const response = await get(`${path}/metrics?after=${run.at}`, 60000);
+    take(await response.text(), +response.headers.get("Batchwell-After"));
+  }
   await fetchPictures(path, about.pictures);
 }
 
-function take(text) {
+function take(text, start) {
+  run.at = start;
   for (const line of text.split("\n").slice(0, -1)) {
     const byte = run.at;
     run.at += line.length + 1; // the service writes ASCII
@@ -40,14 +44,14 @@ function take(text) {
     try {
       point = JSON.parse(line);
     } catch {
-      continue; // the cut line at the start of a long run's end
+      continue; // someone has edited the file
     }
     const unit = "step" in point ? "step" : "epoch" in point ? "epoch" : "point";
     const key = `${unit} ${point.metric}`;
     if (!run.curves.has(key)) run.curves.set(key, { name: point.metric, unit, points: new Map() });
     const { points } = run.curves.get(key);
     const x = point[unit] ?? points.size;
-    points.set(x, { x, y: point.value, byte }); // after a resume, the later value stands
+    points.set(x, { x, y: point.value, byte, name: point.metric }); // after a resume, the later value stands
   }
   const charts = new Map();
   for (const { name, unit, points } of run.curves.values()) {
@@ -66,15 +70,16 @@ async function fetchPictures(path, all) {
   const kept = new Map();
   for (const picture of all.filter((_, at) => at % stride === 0 || at === all.length - 1)) {
     const load = async () => URL.createObjectURL(await (await get(`${path}/pictures/${picture.file}`, 60000)).blob());
-    kept.set(picture.file, run.pictures.get(picture.file) ?? { ...picture, url: await load() });
+    const key = `${picture.file} ${picture.bytes}`; // a resumed run sends an epoch's picture again
+    kept.set(key, run.pictures.get(key) ?? { ...picture, url: await load().catch((error) => (error.status === 404 ? "" : Promise.reject(error))) });
   }
-  run.pictures.forEach(({ url }, file) => kept.has(file) || URL.revokeObjectURL(url));
+  run.pictures.forEach(({ url }, key) => kept.has(key) || URL.revokeObjectURL(url));
   run.pictures = kept;
 }
 
-function batchAt({ x, byte }) {
+function batchAt({ x, byte, name }) {
   const loader = run.about.series.findLast((series) => series.from_byte <= byte)?.loader;
-  if (!loader?.stream) return null;
+  if (!loader?.stream || loader.except?.includes(name)) return null;
   return link("batches", { step: x, ...Object.fromEntries(ADDRESS.filter((key) => key in loader).map((key) => [key, loader[key]])) });
 }
 

@@ -13,7 +13,7 @@ from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, Un
 from batchwell.frame import pack_head
 from batchwell.handover import TAKEN
 from batchwell.pulse import TRAINER_HEADER
-from batchwell.remote import DECODERS_HEADER
+from batchwell.remote import DECODERS_HEADER, OTHER_SAMPLES, WITNESS_HEADER
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
@@ -22,6 +22,7 @@ from batchwell_service.http.query import MAX_CREDIT, Query
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
 from batchwell_service.metrics.trainers import Caller
+from batchwell_service.probes import witness
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Subscription
 
@@ -98,7 +99,7 @@ class BatchRoutes:
         self._engine = engine
         self._read_ahead = ReadAhead(engine)
 
-    def _stream(self, request: web.Request) -> ServedStream:
+    async def _stream(self, request: web.Request) -> ServedStream:
         self._engine.check_serving()
         stream, expected = self._engine.stream(request.match_info["name"]), request.headers.get(DECODERS_HEADER)
         if expected and expected != stream.decoders:
@@ -106,6 +107,8 @@ class BatchRoutes:
                 f"it decodes with {stream.decoders}, and the other replicas with {expected:.300}, so its batches may "
                 "differ from theirs. Install the same versions."
             )
+        if (theirs := request.headers.get(WITNESS_HEADER)) and theirs != await witness(self._engine, stream):
+            raise StreamChanged(f"it differs from the other replicas: {OTHER_SAMPLES}")
         return stream
 
     def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
@@ -118,7 +121,7 @@ class BatchRoutes:
         )
 
     async def one(self, request: web.Request) -> web.StreamResponse:
-        stream, step = self._stream(request), request.match_info.get("step")
+        stream, step = await self._stream(request), request.match_info.get("step")
         if not stream.samples:
             raise no_address(stream.name, "give a step")
         with as_bad_request():
@@ -146,7 +149,7 @@ class BatchRoutes:
         return response
 
     async def many(self, request: web.Request) -> web.StreamResponse:
-        stream = self._stream(request)
+        stream = await self._stream(request)
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "format"))
             given.one_of("format", ["frame"])
@@ -161,7 +164,7 @@ class BatchRoutes:
         return response
 
     async def websocket(self, request: web.Request) -> web.StreamResponse:
-        stream = self._stream(request)
+        stream = await self._stream(request)
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit", "shared"))
             credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)

@@ -12,13 +12,14 @@ from aiohttp import web
 
 from batchwell.address import MAX_POSITION
 from batchwell.errors import ConfigError, RequestError
+from batchwell.remote import WITNESS_HEADER
 from batchwell_service.http.batches import as_bad_request
 from batchwell_service.http.body import read_body
 from batchwell_service.http.query import Query
 from batchwell_service.metrics import forms, readings
 from batchwell_service.metrics.monitor import HISTORY, Monitor
 from batchwell_service.metrics.status import status
-from batchwell_service.probes import probe_fields
+from batchwell_service.probes import probe_fields, witness
 from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
 
@@ -120,9 +121,14 @@ class InfoRoutes:
             with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
         feed = self._engine.feeds.get(stream.name)
-        return stream.describe() | {
-            "frame_limit": (feed or self._engine).frame_limit,
-            "workers": self._engine.pool.size,
-            "arena": self._arena(request),
-            "verdict": self._monitor.verdict(stream)._asdict(),
-        }
+        asked = {"witness": await witness(self._engine, stream)} if WITNESS_HEADER in request.headers else {}
+        return (
+            stream.describe()
+            | asked
+            | {
+                "frame_limit": (feed or self._engine).frame_limit,
+                "workers": self._engine.pool.size,
+                "arena": self._arena(request),
+                "verdict": self._monitor.verdict(stream)._asdict(),
+            }
+        )

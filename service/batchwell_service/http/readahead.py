@@ -32,11 +32,19 @@ class ReadAhead:
             return Subscription(self._engine, stream, Span(*address, steps=1), format, caller=trainer)
         subscription, timer = self._resting.pop(key)
         timer.cancel()
-        return subscription or Subscription(self._engine, stream, Span(*address), format, caller=trainer)
+        subscription, series = (
+            subscription or Subscription(self._engine, stream, Span(*address), format),
+            address.series,
+        )
+        if trainer:
+            trainer = Caller(trainer.id or f"{trainer.peer} {series}", trainer.peer, comes_and_goes=True)
+            subscription.trainer = stream.trainers.attach(trainer, series.rank, series.world_size)
+        return subscription
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
         key = Key(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)
         reads_ahead = not subscription.finished()
+        subscription.detach()  # it may rest long after its trainer has gone
         if not reads_ahead:
             subscription.close()
             if key in self._resting:

@@ -14,7 +14,7 @@ from batchwell_service.http.query import Query
 from batchwell_service.runs import Run, Runs, parse_lines
 
 _PIECE = 1 << 20
-_MAX_SERIES_BODY = 4096
+_MAX_SERIES_BODY = 16 << 10
 
 _Scalar = int | bool | Annotated[str, msgspec.Meta(max_length=128)]
 
@@ -43,6 +43,9 @@ class RunRoutes:
         response = web.StreamResponse(
             headers={"Content-Type": "application/json" if is_array else "application/x-ndjson"}
         )
+        if 0 < at < end:  # on to a line's start
+            at += (await asyncio.to_thread(_read, run, at - 1, _PIECE)).find(b"\n")
+        response.headers["Batchwell-After"] = str(at)
         await response.prepare(request)
         await response.write(b"[" * is_array)
         while at < end and (piece := await asyncio.to_thread(_read, run, at, min(_PIECE, end - at))):
@@ -75,7 +78,7 @@ class RunRoutes:
     async def add_series(self, request: web.Request) -> web.Response:
         name, body = _name(request), await read_body(request, _MAX_SERIES_BODY)
         try:
-            series = msgspec.json.decode(body, type=dict[str, _Scalar])
+            series = msgspec.json.decode(body, type=dict[str, _Scalar | list[str]])
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise RequestError(f"the body must be a JSON object of a batch route's parameters: {error}.") from None
         await asyncio.to_thread(self._runs.open(name).add_series, series)

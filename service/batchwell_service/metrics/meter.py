@@ -6,23 +6,28 @@ from batchwell_workers.clock import Timing
 
 
 class Spans:
-    """The summed length of overlapping spans of time, those that are still open included."""
+    """Overlapping spans of time, those that are still open included."""
 
     def __init__(self) -> None:
-        self.open = 0
-        self._closed, self._since = 0.0, 0.0
+        self._open, self._total, self._covered, self._since = 0, 0.0, 0.0, 0.0
 
     def total(self, now: float) -> float:
-        return self._closed + self.open * (now - self._since)
+        """Their summed length."""
+        return self._total + self._open * (now - self._since)
+
+    def covered(self, now: float) -> float:
+        """The time in which any was open."""
+        return self._covered + bool(self._open) * (now - self._since)
 
     def change(self, count: int, now: float) -> None:
-        self._closed, self._since = self.total(now), now
-        self.open += count
+        self._total, self._covered, self._since = self.total(now), self.covered(now), now
+        self._open += count
 
 
 class Meter:
     def __init__(self) -> None:
-        self.subscribed, self.starved = Spans(), Spans()
+        self.subscribed, self.starved = Spans(), Spans()  # of subscriptions
+        self.attended = Spans()  # of trainers
         self.stages: dict[str, float] = defaultdict(float)
         self.building = self.blocked = self.trainers_waited = self.trainers_elapsed = 0.0
         self._untimed = 0.0

@@ -81,7 +81,7 @@ class Monitor:
         engine, server, feed = self.engine, self.engine.config.server, self.engine.feeds.get(stream.name)
         workers = feed.size if feed else engine.pool.size
         setup = Setup(
-            max(len(stream.trainers), stream.meter.subscribed.open),
+            max(len(stream.trainers), sum(each.subscriptions for each in stream.trainers)),
             workers,
             self._cpus,
             server.queue,
@@ -96,8 +96,8 @@ class Monitor:
         meter, feed = stream.meter, self.engine.feeds.get(stream.name)
         return Window(
             now,
-            meter.subscribed.total(now),
-            meter.starved.total(now),
+            meter.attended.covered(now),
+            meter.starved.covered(now),
             stream.batches_built,
             stream.samples_served,
             stream.bytes_served,

@@ -15,7 +15,7 @@ _LINGER, _MOST_LINGERING = 10.0, 4096
 class Caller(NamedTuple):
     id: str = ""  # by which its reports of waiting find it
     peer: str = ""
-    comes_and_goes: bool = False  # it asks replicas for a batch at a time, and is still there in between
+    comes_and_goes: bool = False  # it asks for a batch at a time, and is still there in between
 
 
 class Trainer:
@@ -62,6 +62,7 @@ class Trainers:
         if not (trainer := self._all.get(caller.id)):
             number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self._all)
             trainer = self._all[caller.id or number] = Trainer(number, caller, rank, world_size)
+            self._meter.attended.change(1, time.monotonic())
         trainer.subscriptions += 1
         return trainer
 
@@ -81,5 +82,6 @@ class Trainers:
             self._forget(trainer)
 
     def _forget(self, trainer: Trainer) -> None:
+        self._meter.attended.change(-1, time.monotonic())
         del self._all[trainer.caller.id or trainer.number]
         heapq.heappush(self._free_numbers, trainer.number)

@@ -15,8 +15,8 @@ class Window(NamedTuple):
     """What happened to a stream in the last few seconds."""
 
     seconds: float = 0.0
-    subscribed: float = 0.0  # summed over subscriptions, as the next is
-    starved: float = 0.0
+    attended: float = 0.0  # by any trainer
+    starved: float = 0.0  # while any subscription waited for the workers
     built: int = 0
     samples: int = 0
     bytes: int = 0
@@ -52,12 +52,11 @@ class Verdict(NamedTuple):
 def judge(window: Window, setup: Setup) -> Verdict:
     if not setup.subscriptions and not window.samples:
         return Verdict("idle", "No trainer is connected.")
-    if not window.subscribed or not (window.samples or window.starved < window.subscribed / 2):
+    if not (active := window.attended) or not (window.samples or window.starved < active / 2):
         return Verdict("unknown", "No batch has been sent yet.")
-    active = min(window.seconds, window.subscribed)
-    wait, starved, busy = window.wait_share, window.starved / window.subscribed, window.building / active
+    wait, starved, busy = window.wait_share, window.starved / active, window.building / active
     if wait is not None and wait < _FED:
-        enough = max(1, math.ceil(busy * _HEADROOM))
+        enough = max(1, min(math.ceil(busy * _HEADROOM), setup.workers))
         spare = f"{_workers(enough)} would keep up" if enough < setup.workers else "The workers keep up"
         text = f"Held back by the trainer, which waits for data {wait:.0%} of its time. {spare}; speed up its step."
         return Verdict("trainer", text, enough)
@@ -68,7 +67,7 @@ def judge(window: Window, setup: Setup) -> Verdict:
 
 def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
     rate = f"{window.bytes / active / 1e6:,.1f} MB/s"
-    if window.service_cpu > 0.85 * active:
+    if window.service_cpu > 0.85 * window.seconds:
         text = f"Held back by the service's own process, which fills a core at {rate}. Use larger batches, or replicas."
         return Verdict("service", text)
     if wait is None:

@@ -133,7 +133,7 @@ def _from_json(data: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
-    """`value` in `dtype`. A float may be rounded to a narrower one, but no other number changes."""
+    """`value` in `dtype`. A number may be rounded to a float, and changes in no other way."""
     array = np.asarray(value) if isinstance(value, list | str | bytes) else to_array(value, "given")
     if array.dtype == dtype:
         return array
@@ -213,6 +213,8 @@ def _as_tensor(leaf: Any, name: str) -> Array:
         if not is_python:
             raise
         array = np.array(None)
+    if array.dtype.kind == "f" and isinstance(leaf, list) and set(map(type, np.array(leaf, object).flat)) == {int}:
+        array = np.array(leaf, np.uint64)  # NumPy takes large and small integers together for floats
     if array.dtype.kind not in "SUOT":
         if (array := to_array(array, name)).dtype not in DATATYPE_NAMES:
             raise ValueError(f"field {name!r} is {array.dtype}, which the protocol has no datatype for")

@@ -82,15 +82,23 @@ class Node:
             self._seed(place.draws(0))
         value = given = requests if self._takes_list else requests[0]
         for stage in self._stages:
-            value = stage(value)
+            value = stage(_without_failures(value))
         if self._postprocess:
-            value = self._postprocess(value, given)
+            value = self._postprocess(_without_failures(value), given)
         if not self._takes_list:
             return [value]
         if not isinstance(value, list | tuple) or len(value) != len(requests):
             gave = f"{len(value)} answers" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
             raise NodeError(f"it gave {gave} for {len(requests)} requests. With max_batch above 1, return a list.")
         return list(value)
+
+
+def _without_failures(value: Any) -> Any:
+    """An exception that one stage lists for a request is raised, and so reaches that request when it runs alone."""
+    for item in value if isinstance(value, list) else ():
+        if isinstance(item, Exception):
+            raise item
+    return value
 
 
 def _takes(function: Any, count: int, args: Mapping[str, Any]) -> bool:

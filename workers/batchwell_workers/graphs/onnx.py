@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, NodeError
 from batchwell_workers.context import Context
 from batchwell_workers.extras import need
 from batchwell_workers.graphs.inference import DATATYPES
@@ -26,8 +26,9 @@ class OnnxModel(Model):
             raise ConfigError(
                 f"model is {spec.model!r}, which is {'empty' if path.is_file() else 'a folder'}. Name a .onnx file."
             )
+        self._weights = {file: _state(file) for file in _weight_files(path)}
         self._session = _load(path, spec)
-        self.digest = _digest(path)
+        self.digest = _digest([path, *self._weights])
         self.inputs = [_tensor(each) for each in self._session.get_inputs()]
         self.outputs = [_tensor(each) for each in self._session.get_outputs()]
         if odd := [tensor for tensor in self.inputs if tensor.datatype not in DATATYPES]:
@@ -42,7 +43,11 @@ class OnnxModel(Model):
             if array.dtype.hasobject:  # ONNX Runtime would take bytes for their repr
                 tensors[name] = array = array.copy()
                 array.flat = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
-        return dict(zip(outputs, self._session.run(outputs, tensors), strict=True))
+        found = self._session.run(outputs, tensors)
+        for file, was in self._weights.items():  # ONNX Runtime maps them, so writing to one changes the model
+            if (now := _state(file))[:1] == was[:1] and now != was:
+                raise NodeError(f"the weights in {file.name} have changed since the service started. Restart it.")
+        return dict(zip(outputs, found, strict=True))
 
 
 def _load(path: Path, spec: NodeSpec) -> Any:
@@ -76,15 +81,25 @@ def _tensor(described: Any) -> Tensor:
     )
 
 
-def _digest(path: Path) -> str:
-    """Of the file, and of the files that hold its weights."""
+def _state(file: Path) -> tuple[int, ...]:
+    try:
+        return (status := file.stat()).st_ino, status.st_size, status.st_mtime_ns
+    except OSError:
+        return ()
+
+
+def _weight_files(path: Path) -> list[Path]:
     names = set()
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for match in _LOCATION.finditer(data):
             length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(match[1]))
             names.add(data[match.end() : match.end() + length].decode(errors="replace").replace("\0", ""))
+    return [path.parent / name for name in sorted(names) if (path.parent / name).is_file()]
+
+
+def _digest(files: list[Path]) -> str:
     digest = hashlib.sha256()
-    for part in [path, *filter(Path.is_file, (path.parent / name for name in sorted(names)))]:
+    for part in files:
         with open(part, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -29,7 +29,8 @@ def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
     ragged = [name for name in ragged if not _is_numbers(tree.get(answer, tree.path_to(answer, name)))]
     added = collate.adopt(answer, ids, ragged)
     for name, field in added.fields.items():
-        if _length(field) != len(ids) and name not in batch.fields:
+        usual = _length(batch.fields[name]) if name in batch.fields else len(ids)  # a `collate` may give others
+        if _length(field) != usual:
             raise NodeError(
                 f"stream {batch.header['stream']!r}: its graph's answer {name!r} has {_length(field)} rows for a batch "
                 f"of {len(ids)}. Nodes are given the whole batch, and must give a row for each sample."

@@ -1,6 +1,7 @@
 """`obj[id]` of anything with a length: a torch Dataset, a list, a user's own source."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,14 +10,16 @@ import numpy as np
 
 from batchwell.address import MAX_POSITION
 from batchwell.errors import ConfigError, StreamChanged
+from batchwell.frame import DTYPE_NAMES, Array
 from batchwell_workers import tree
+from batchwell_workers.columns import Column
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.jpeg import Hint
 from batchwell_workers.order import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.seeding import Seeder
-from batchwell_workers.sources.base import UNREAD, Source
+from batchwell_workers.sources.base import UNREAD, ColumnSource
 from batchwell_workers.usercode import construct
 
 _AT_ONCE = 1024
@@ -32,9 +35,31 @@ def _is_dataset(value: Any) -> bool:
     return not inspect.isclass(value) and hasattr(value, "__len__") and hasattr(value, "__getitem__")
 
 
-class DatasetSource(Source[DatasetParams]):
+class _Taken(Column):
+    def __init__(self, array: Array, ids: Ids) -> None:
+        self._array, self._ids = array, ids
+        self.dtype, self.shape = array.dtype, (len(ids), *array.shape[1:])
+
+    def write(self, out: Array) -> None:
+        self._array.take(self._ids, 0, out, "clip")  # "raise" would buffer
+
+
+def _plain_arrays(dataset: Any) -> Array | tuple[Array, ...] | None:
+    """What an array or a TensorDataset holds, if its rows can be gathered with no Python work for each."""
+    is_tensors = type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
+    if not (is_tensors or type(dataset) in (np.ndarray, np.memmap)):
+        return None
+    try:
+        arrays = tuple(tree.to_array(part, "") for part in dataset.tensors) if is_tensors else (np.asarray(dataset),)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if not all(array.dtype in DTYPE_NAMES and array.flags.c_contiguous and array.flags.aligned for array in arrays):
+        return None
+    return arrays if is_tensors else arrays[0]
+
+
+class DatasetSource(ColumnSource[DatasetParams]):
     Params = DatasetParams
-    costly = True
 
     def __init__(self, params: DatasetParams, context: Context) -> None:
         super().__init__(params, context)
@@ -51,7 +76,8 @@ class DatasetSource(Source[DatasetParams]):
             )
         self._dataset = dataset
         self._length = construct(f"len() of {params.call}", lambda: len(dataset))
-        self._seed = Seeder(dataset)
+        self._seed, self._arrays = Seeder(dataset), _plain_arrays(dataset)
+        self.costly = self._arrays is None
 
     def scan(self, index: IndexBuilder) -> int:
         if not 0 < self._length < MAX_POSITION:
@@ -69,6 +95,13 @@ class DatasetSource(Source[DatasetParams]):
                 "source_changed",
             )
 
+    @property
+    def gathers_samples(self) -> bool:
+        return self._arrays is not None
+
+    def gather(self, ids: Ids) -> Any:
+        return tree.map_leaves(self._arrays, lambda array: _Taken(array, ids))
+
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         self._seed(draws)
         sample = self._dataset[id]
@@ -79,7 +112,7 @@ class DatasetSource(Source[DatasetParams]):
     def read_many(self, ids: Ids) -> Iterator[Any]:
         """`__getitems__` would give a whole batch one seed, so only code that draws nothing is asked that way."""
         if self.random or not hasattr(self._dataset, "__getitems__"):
-            yield from super().read_many(ids)
+            yield from [UNREAD] * len(ids)
             return
         for start in range(0, len(ids), _AT_ONCE):
             part = ids[start : start + _AT_ONCE].tolist()
