@@ -80,9 +80,8 @@ def scaling(given):
         builds = [builder(8, source={"path": str(folder)}, ops="val", scale_jpeg=flag) for flag in (True, False)]
         scaled, full = (np.asarray(build(0).fields["image"]).astype(float) for build in builds)
         psnr = 10 * np.log10(255**2 / np.square(scaled - full).mean((1, 2, 3)))
-        print(
-            f"{folder.name}: {np.median(psnr):.1f} dB, at worst {psnr.min():.1f}; a value is off by {np.abs(scaled - full).mean():.2f} on average"
-        )
+        off = f"a value is off by {np.abs(scaled - full).mean():.2f} on average"
+        print(f"{folder.name}: {np.median(psnr):.1f} dB, at worst {psnr.min():.1f}; {off}")
 
 
 def compressing(given):
@@ -90,9 +89,8 @@ def compressing(given):
         plain = [frame(build(step)) for step in range(20)]
         began = time.perf_counter()
         packed, size = sum(len(compression.compress(each.data)) for each in plain), sum(map(len, plain))
-        print(
-            f"{name}: {packed / size:.0%} of the bytes, at {size / (time.perf_counter() - began) / 1e6:.0f} MB/s a worker"
-        )
+        rate = size / (time.perf_counter() - began) / 1e6
+        print(f"{name}: {packed / size:.0%} of the bytes, at {rate:.0f} MB/s a worker")
 
 
 if __name__ == "__main__":

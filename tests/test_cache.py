@@ -14,7 +14,7 @@ from batchwell_service.cache import Cache, cache_size
 from batchwell_service.config import Server
 from batchwell_workers import cache
 from support.inline import Inline, photo, photo_folder, save
-from support.service import CAST, cast
+from support.service import CAST, cast, eventually
 from support.shards import encoded, write_tar
 
 CLIPS = Path(__file__).parents[1] / "examples" / "data" / "clips"
@@ -186,3 +186,10 @@ def test_scaling_spares_small_or_annotated_photos_and_is_the_same_in_a_graph(ser
     )
     with Loader(served.url) as loader, Graph(served.url, "g") as prepare:
         assert np.array_equal(prepare({"image": large.read_bytes()})["image"], loader[0]["image"][0])
+
+
+def test_the_cache_does_not_hide_code_that_is_wrongly_marked_deterministic(serve, tmp_path):
+    code = "import time\nclass Rows(list):\n  __getitem__ = lambda self, id: time.time_ns()\nrows = Rows([0] * 8)"
+    (tmp_path / "clock.py").write_text(code)
+    served = serve({"s": {"source": {"type": "dataset", "call": "clock.py:rows"}, "deterministic": True}}, workers=1)
+    eventually(lambda: "not reproducible" in served.log)

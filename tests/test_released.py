@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
+from batchwell_service.runs import Runs
 from support.inline import Inline
 from support.shards import write_tar
 
@@ -31,3 +32,21 @@ def test_golden_fingerprints_and_frames(tmp_path, kind):
     path, keys, fingerprint, digest = SOURCES[kind]
     stream = Inline(kind, tmp_path / path, stream={"subset": "0%:75%"}, **keys)
     assert (stream.fingerprint, hashlib.sha256(stream.encoded(shuffle=True)).hexdigest()[:16]) == (fingerprint, digest)
+
+
+def test_a_run_as_version_1_stored_it(tmp_path):
+    (folder := tmp_path / "my_run-0123456789abcdef" / "pictures").mkdir(parents=True)
+    (folder / "epoch-2.png").write_bytes(b"png")
+    first = b'{"metric": "loss", "value": 2.5, "step": 0}\n'
+    (folder.parent / "metrics.jsonl").write_bytes(first + b'{"metric": "val_loss", "value": 1, "epoch": 2}\n')
+    (folder.parent / "run.json").write_text(
+        '{"version": 1, "name": "my run", "series": [{"from_byte": 0, "loader": {"stream": "s"}}], "bytes": 44, '
+        '"points": 1, "latest": [{"metric": "loss", "value": 2.5, "step": 0}]}'
+    )
+    (runs := Runs(tmp_path)).read()
+    about = runs["my run"].describe()
+    assert about["latest"] == [
+        {"metric": "loss", "value": 2.5, "step": 0},
+        {"metric": "val_loss", "value": 1, "epoch": 2},
+    ]
+    assert (about["points"], about["pictures"][0]["epoch"], about["series"][0]["loader"]) == (2, 2, {"stream": "s"})

@@ -33,6 +33,7 @@ class Prefetcher:
         self._taking: Position | None = start
         self._pid = os.getpid()
         self._lock = threading.RLock()  # the collector may stop a dropped loader from the reading thread
+        self._staging = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._stop = threading.Event()
         self._batches: deque[Batch] = deque()
@@ -83,7 +84,8 @@ class Prefetcher:
             self._batches.clear()
             self._changed.notify()
             self._interrupt()
-        self._deliver(Unavailable("the loader was closed."))
+        with self._staging:  # a daemon thread that is inside torch as the interpreter exits aborts the process
+            self._deliver(Unavailable("the loader was closed."))
 
     def join(self) -> None:
         if self._pid == os.getpid():
@@ -118,7 +120,7 @@ class Prefetcher:
                 raise from_wire(frame.header)
             patience.restore()
             if kind == "batch":
-                self._deliver(self._stage(course.accept(frame)))
+                self._hand_over(course.accept(frame))
 
     def _read_spread(self, course: Addressed, patience: Patience) -> None:
         spread = Spread(self._remote, course, self._headers, patience.restore, self._tell_of)
@@ -128,7 +130,7 @@ class Prefetcher:
             spread.start()
             while self._wait_for_room():
                 try:
-                    self._deliver(self._stage(spread.take()))
+                    self._hand_over(spread.take())
                 except Unavailable as error:
                     patience.bear(error)
                     continue
@@ -149,6 +151,11 @@ class Prefetcher:
             while not (len(self._batches) < self._depth or self._wake or self._stop.is_set()):
                 self._changed.wait()
             return not self._stop.is_set()
+
+    def _hand_over(self, batch: Batch) -> None:
+        with self._staging:
+            if not self._stop.is_set():  # with fields of its own, so that no tensor is left for this thread to free
+                self._deliver(self._stage(batch._replace(fields=dict(batch.fields))))
 
     def _deliver(self, item: Batch | BaseException) -> None:
         with self._lock:

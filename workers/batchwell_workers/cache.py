@@ -104,12 +104,18 @@ class SampleCache:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 
-_cache: SampleCache | None = None
+_attached: SampleCache | None = None
+_cache: SampleCache | None = None  # the same, except in a build that must make its samples afresh
 
 
 def attach(descriptor: int | None) -> None:
+    global _attached, _cache
+    _attached = _cache = None if descriptor is None else SampleCache(descriptor)
+
+
+def use(is_wanted: bool) -> None:
     global _cache
-    _cache = None if descriptor is None else SampleCache(descriptor)
+    _cache = _attached if is_wanted else None
 
 
 def take_counts() -> tuple[int, int]:

@@ -99,6 +99,7 @@ class Worker:
             self._status.begin(mark)
 
         clock.start(build.stream, started := time.monotonic())
+        cache.use(build.format not in messages.PROBES)  # or code that is wrongly marked deterministic would pass for it
         watch = Watch(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)

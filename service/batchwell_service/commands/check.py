@@ -25,7 +25,7 @@ _SECONDS, _BATCHES = 1.5, 200  # of each stream, at most
 
 
 def run(arguments: Namespace) -> int:
-    flags = server_flags(arguments)
+    flags = server_flags(arguments) | {"cache": "0"}  # its speeds are those of a first epoch
     config = configure(read_target(arguments.target), flags if arguments.all else {"workers": 2} | flags)
     if name := arguments.stream:
         if name not in config.streams:
