@@ -120,6 +120,11 @@ def test_after_a_break_the_next_for_starts_the_following_epoch(served):
         assert rows(loader[22]) and loader.state_dict() == state
 
 
+def test_code_that_wants_a_dataloaders_dataset_is_told_what_to_use():
+    with pytest.raises(AttributeError, match=r"loader\.samples"):
+        len(Loader("http://127.0.0.1:1").dataset)
+
+
 def test_a_for_takes_its_position_at_its_first_next(served):
     with Loader(served.url) as loader:
         batches = iter(loader)

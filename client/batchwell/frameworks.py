@@ -13,6 +13,10 @@ _USE_IT_BARE = (
     "Iterate over the loader itself: it is batched, shuffled and sharded already, and has its own workers. "
     "For Hugging Face's Trainer, use batchwell.transformers.Trainer."
 )
+NO_DATASET = (
+    "a Loader has no dataset, since the service holds it. For its size, use loader.samples. "
+    "To resume, use load_state_dict (with Accelerate, register_for_checkpointing) instead of skipping batches."
+)
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -104,6 +105,10 @@ class _BaseLoader:
     def sampler(self) -> Self:
         """For loops written for a DataLoader, which call `loader.sampler.set_epoch`."""
         return self
+
+    @functools.cached_property  # which, unlike a property, `local()` can set
+    def dataset(self) -> Any:
+        raise AttributeError(frameworks.NO_DATASET)
 
     @property
     def series(self) -> Series:
