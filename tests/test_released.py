@@ -1,10 +1,13 @@
 """What users have stored must go on opening. If one of these fails, mend the code, never the numbers."""
 
 import hashlib
+import inspect
+import operator
 
 import numpy as np
 import pytest
 
+import batchwell
 from batchwell_service.runs import Runs
 from support.inline import Inline
 from support.shards import write_tar
@@ -50,3 +53,33 @@ def test_a_run_as_version_1_stored_it(tmp_path):
         {"metric": "val_loss", "value": 1, "epoch": 2},
     ]
     assert (about["points"], about["pictures"][0]["epoch"], about["series"][0]["loader"]) == (2, 2, {"stream": "s"})
+
+
+LOADER = (
+    "url stream * batch_size rank world_size seed shuffle last output device pin_memory transform with_info transport "
+    "compress token prefetch timeout ca"
+)
+SIGNATURES = {
+    "Loader": LOADER,
+    "AsyncLoader": LOADER,
+    "Loader.load_state_dict": "self state strict",
+    "Loader.set_epoch": "self epoch",
+    "Loader.fetch": "self step",
+    "Info": "step epoch offset ids valid replaced origins",
+    "serve": "config * server",
+    "local": "dataset batch_size * ops collate collate_fn options",
+    "Graph": "url name * token timeout ca",
+    "AsyncGraph": "url name * token timeout ca",
+    "Reporter": "run service * logdir limit_images preview_every stdout token ca",
+    "Reporter.log": "self values * step epoch more",
+    "Reporter.show": "self inputs outputs * epoch classes",
+    "Reporter.preview": "self loader predict * epoch step",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_call_that_worked_still_binds(name):
+    parameters = inspect.signature(operator.attrgetter(name)(batchwell)).parameters
+    by_place, _, by_name = (part.split() for part in SIGNATURES[name].partition("*"))
+    assert list(parameters)[: len(by_place)] == by_place and set(by_name) <= set(parameters)
+    assert all(each.default is not each.empty for key, each in parameters.items() if key not in by_place + by_name)

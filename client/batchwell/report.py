@@ -99,7 +99,7 @@ class Reporter:
             self._tell_series(outlets.courier, place.get("step"), numbers)
             outlets.courier.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
 
-    def wants_preview(self, epoch: int) -> bool:
+    def _wants_preview(self, epoch: int) -> bool:
         return (
             bool(self.limit_images and self.preview_every)
             and not (epoch + 1) % self.preview_every
@@ -108,7 +108,7 @@ class Reporter:
 
     def preview(self, loader: Loader, predict: Callable[[Any], tuple[Any, Any]], *, epoch: int, step: int = 0) -> None:
         """Every `preview_every` epochs, show `predict(loader[step])`, which gives a batch's inputs and outputs."""
-        if self.wants_preview(epoch):
+        if self._wants_preview(epoch):
             with self._borne("a preview"):
                 self.show(*predict(loader[step]), epoch=epoch, classes=loader.classes)
 
