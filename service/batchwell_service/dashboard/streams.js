@@ -35,7 +35,7 @@ function figures({ service, streams, graphs }) {
     figure("Workers busy", percent(service["workers/busy_ratio"]), `${count(service["workers/alive"])} alive, ${plural(restarts, "restart")}`),
     figure("Batch memory", bytes(service["memory/bytes"]), `of ${bytes(service["memory/limit_bytes"])}`),
     figure("Sample cache", bytes(service["cache/bytes"]), lookups ? `${percent(hits / lookups)} hits; room for ${bytes(service["cache/limit_bytes"])}` : "not in use"),
-    figure("Service CPU", percent(service["service/cpu_ratio"]), `of a core; ${bytes(own)} with workers`),
+    figure("Service CPU", percent(service["service/cpu_ratio"]), `${bytes(own)} with its workers`),
   );
 }
 
