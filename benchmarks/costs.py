@@ -62,7 +62,8 @@ def measuring(given):
 
         while time.monotonic() < deadline:
             ratios.append(took(True) / took(False))
-        print(f"{name}: timing adds {statistics.median(ratios) - 1:.2%} to a build, over {len(ratios)} pairs")
+        build_time = f"{statistics.median(took(False) for _ in range(9)) / count * 1e6:,.0f} µs"
+        print(f"{name}: timing adds {statistics.median(ratios) - 1:.2%} to a build of {build_time}")
     with (
         harness.serve(harness.one_stream({"path": data.hdf5_rows(given.data)})) as service,
         batchwell.Loader(service.url) as loader,

@@ -120,7 +120,7 @@ def family(pid):
 
 
 def resident(process, aside=()):
-    """Resident bytes, without the arena, the index and the mapped files whose path holds a word of `aside`."""
+    """Resident bytes, without the arena, the cache, the index and mapped files whose path holds a word of `aside`."""
     return sum(part.rss for part in process.memory_maps() if not any(w in part.path for w in ("batchwell-", *aside)))
 
 
