@@ -138,9 +138,7 @@ class Bench:
             try:
                 yield process
             finally:
-                for member in harness.family(process.pid):
-                    with contextlib.suppress(psutil.Error):
-                        member.kill()
+                harness.kill_family(process.pid)
 
     def heard(self, process):
         line = next((line for line in process.stdout if line.startswith("benchmark: ")), None)

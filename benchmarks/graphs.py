@@ -13,12 +13,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import uvloop
 
 import batchwell
 from batchwell.message import pack_message, unpack_message
-from harness import arguments, compare, family, run_parts
+from harness import arguments, compare, kill_family, run_parts
 
 CHAIN = Path(__file__).with_name("chain.py")
 SMALL = {"count": 0, "text": "a short sentence to classify"}
@@ -43,10 +42,7 @@ def peer(python, name, *words):
         try:
             yield int(port), "/inference"
         finally:
-            members = family(process.pid)
-            for member in members:
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
+            kill_family(process.pid)
 
 
 def exchange(kind, name):

@@ -119,6 +119,12 @@ def family(pid):
     return [process, *process.children(recursive=True)]
 
 
+def kill_family(pid):
+    for member in family(pid):
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+
+
 def resident(process, aside=()):
     """Resident bytes, without the arena, the cache, the index and mapped files whose path holds a word of `aside`."""
     return sum(part.rss for part in process.memory_maps() if not any(w in part.path for w in ("batchwell-", *aside)))
