@@ -81,7 +81,7 @@ class Endpoint:
         return self._siblings[url]
 
     def refusal(self, path: str, status: int, body: bytes) -> Error:
-        kind = Unavailable if status in (429, *RETRY_STATUSES) else RequestError if status < 500 else ServiceError
+        kind = Unavailable if status in RETRY_STATUSES else RequestError if status < 500 else ServiceError
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             error = json.loads(body)["error"]
             return kind(error) if isinstance(error, str) else from_wire(error, kind)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-RETRY_STATUSES = frozenset({502, 503, 504})
+RETRY_STATUSES = frozenset({429, 502, 503, 504})
 
 
 class Error(Exception):
@@ -28,7 +28,7 @@ class Error(Exception):
         return _CODES.get(self.code, (500,))[0]
 
     def to_wire(self) -> dict[str, Any]:
-        wire = {"code": self.code, "message": printable(str(self)), "retry": self.status in (429, *RETRY_STATUSES)}
+        wire = {"code": self.code, "message": printable(str(self)), "retry": self.status in RETRY_STATUSES}
         if self.id is not None:
             wire["id"] = self.id
         if self.file is not None:
