@@ -13,12 +13,12 @@ import harness
 from batchwell import compression
 from batchwell.address import Address, Series
 from batchwell_service.metrics.meter import Meter
-from batchwell_workers.catalog import Catalog
+from batchwell_workers.batches.encode import encode
 from batchwell_workers.clock import clock
-from batchwell_workers.encode import encode
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.stream import Watch
-from batchwell_workers.usercode import Library
+from batchwell_workers.streams.base import Watch
+from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.usercode.library import Library
 
 WATCH = Watch(1 << 30, lambda mark: None, print)
 

@@ -17,9 +17,9 @@ from batchwell.address import Address, Position, Series
 from batchwell.batch import accept
 from batchwell.frame import DTYPES, pack_head, read_frame
 from batchwell.present import Presenter
-from batchwell_workers.collate import stack, to_row
-from batchwell_workers.encode import encode
-from batchwell_workers.stream import Batch
+from batchwell_workers.batches.collate import stack, to_row
+from batchwell_workers.batches.encode import encode
+from batchwell_workers.streams.base import Batch
 from support.service import frames
 
 ADDRESS = Address(Series(10, 2, 0, 1, 0, False, "keep"), Position(0, 0))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batchwell.address import Position, Series
 from batchwell.errors import ConfigError
-from batchwell_workers.order import ids_at, permute, replacement
+from batchwell_workers.order.permutation import ids_at, permute, replacement
 from batchwell_workers.rng import Key, name_key
 
 seeds = st.integers(0, 2**64 - 1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import batchwell
 from batchwell import ConfigError, Loader
-from batchwell_workers.mix import quotas
+from batchwell_workers.order.mix import quotas
 from support.inline import Inline, photo_folder
 from support.service import cast, frames
 

@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span, Subscription
-from batchwell_workers import files
+from batchwell_workers.storage import files
 
 log = logging.getLogger("batchwell")
 

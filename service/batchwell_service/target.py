@@ -9,8 +9,8 @@ from typing import Any
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config import Document
-from batchwell_workers import layout
-from batchwell_workers.storage import is_url
+from batchwell_workers.storage import layout
+from batchwell_workers.storage.folders import is_url
 
 MAX_CONFIG = 16 << 20
 

@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 from batchwell.address import Address, Position, Series
-from batchwell_workers.catalog import Catalog
-from batchwell_workers.encode import encode
+from batchwell_workers.batches.encode import encode
 from batchwell_workers.messages import Plan
 from batchwell_workers.params import parse
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.stream import Watch
-from batchwell_workers.usercode import Library
+from batchwell_workers.streams.base import Watch
+from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.usercode.library import Library
 from support.service import Frame
 
 

@@ -21,8 +21,9 @@ import numpy as np
 
 from batchwell.frame import align
 from batchwell.leaves import is_instance
-from batchwell_workers import mapped, tree
+from batchwell_workers.batches import tree
 from batchwell_workers.rng import name_key
+from batchwell_workers.storage import mapped
 
 HEADER = struct.Struct("<QQ?")
 CLOSED_AT = 16

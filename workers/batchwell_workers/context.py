@@ -9,7 +9,7 @@ from batchwell.errors import ConfigError
 from batchwell.frame import MAX_FRAME
 from batchwell_workers import failures
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.usercode import Library, UserFunction
+from batchwell_workers.usercode.library import Library, UserFunction
 
 
 class Context:

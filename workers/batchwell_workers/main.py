@@ -11,14 +11,11 @@ import numpy as np
 from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell.message import unpack_message
-from batchwell_workers import cache, mapped, messages, snapshot
-from batchwell_workers.audit import audit
-from batchwell_workers.catalog import Catalog
+from batchwell_workers import cache, messages
+from batchwell_workers.batches.collate import Batch
+from batchwell_workers.batches.encode import Encoded, describe_fields, encode
 from batchwell_workers.clock import clock
-from batchwell_workers.collate import Batch
-from batchwell_workers.encode import Encoded, describe_fields, encode
 from batchwell_workers.failures import too_large
-from batchwell_workers.generator import GeneratorStream
 from batchwell_workers.graphs import teacher
 from batchwell_workers.line import Ties
 from batchwell_workers.messages import (
@@ -38,8 +35,13 @@ from batchwell_workers.messages import (
     Space,
 )
 from batchwell_workers.status import NO_SAMPLE
-from batchwell_workers.stream import Stream, Watch
-from batchwell_workers.usercode import Library, describe_failure
+from batchwell_workers.storage import mapped
+from batchwell_workers.streams.audit import audit
+from batchwell_workers.streams.base import Stream, Watch
+from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.streams.generator import GeneratorStream
+from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode.library import Library, describe_failure
 
 _PROGRESS_INTERVAL = 0.1
 

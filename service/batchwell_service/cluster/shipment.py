@@ -11,7 +11,7 @@ import msgspec
 
 from batchwell.errors import ConfigError
 from batchwell_service.config import Config, Document
-from batchwell_workers import snapshot
+from batchwell_workers.usercode import snapshot
 
 MAX_CODE = 64 << 20
 _MOST_LINKS = 10_000  # in one folder beside the code

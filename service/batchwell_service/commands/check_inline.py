@@ -16,16 +16,16 @@ from batchwell_service.config import Config, within
 from batchwell_service.console import Bars
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span
-from batchwell_workers import snapshot
-from batchwell_workers.catalog import Catalog
-from batchwell_workers.collate import Batch, Legend
-from batchwell_workers.encode import describe_fields, encode
-from batchwell_workers.generator import GeneratorStream
+from batchwell_workers.batches.collate import Batch, Legend
+from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.messages import Pull, frame_limit
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.sources.base import UNREAD
-from batchwell_workers.stream import Pick, SourceStream, Stream, Watch
-from batchwell_workers.usercode import Library
+from batchwell_workers.streams.base import Pick, SourceStream, Stream, Watch
+from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.streams.generator import GeneratorStream
+from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode.library import Library
 
 _BATCHES = 2
 

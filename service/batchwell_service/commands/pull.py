@@ -10,7 +10,7 @@ from typing import Any
 from batchwell import Error, Loader
 from batchwell_service.commands.status import fetch_status
 from batchwell_service.console import Bars, plain
-from batchwell_workers.tree import weigh
+from batchwell_workers.batches.tree import weigh
 
 
 def _batches(loader: Loader) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """What `check` says of one stream."""
 
 from batchwell_service.streams import ServedStream
-from batchwell_workers import files
+from batchwell_workers.storage import files
 
 
 class Report:

@@ -12,7 +12,7 @@ from batchwell.errors import RequestError, suggest
 from batchwell.frame import BFLOAT16, DTYPES, MAX_DIMENSIONS, Array, widen_bfloat16
 from batchwell.leaves import to_array
 from batchwell.message import Buffer, Packed, raw
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from batchwell.errors import ConfigError, NodeError, RequestError
-from batchwell_workers import collate, tree
-from batchwell_workers.chain import Trail
-from batchwell_workers.columns import Unpadded
+from batchwell_workers.batches import collate, tree
+from batchwell_workers.batches.columns import Unpadded
 from batchwell_workers.context import Context
-from batchwell_workers.decode import BadImage, decode_image, decode_mask
-from batchwell_workers.fingerprint import describe_steps
 from batchwell_workers.graphs.teacher import as_trainer_sees
+from batchwell_workers.images.decode import BadImage, decode_image, decode_mask
 from batchwell_workers.ops.base import ArrayOp
 from batchwell_workers.ops.call import Call
 from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
 from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.rng import Key
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.steps import Steps
-from batchwell_workers.usercode import describe_failure
+from batchwell_workers.streams.chain import Trail
+from batchwell_workers.streams.fingerprint import describe_steps
+from batchwell_workers.streams.steps import Steps
+from batchwell_workers.usercode.library import describe_failure
 
 
 class Prepare:

@@ -4,9 +4,9 @@ from typing import Any
 
 from batchwell.errors import ConfigError, NodeError
 from batchwell.message import Packed, pack_message
-from batchwell_workers import collate, tree
-from batchwell_workers.collate import Batch, Collated
-from batchwell_workers.columns import Column, Field, rows_of
+from batchwell_workers.batches import collate, tree
+from batchwell_workers.batches.collate import Batch, Collated
+from batchwell_workers.batches.columns import Column, Field, rows_of
 
 
 def as_trainer_sees(collated: Collated) -> Any:

@@ -9,10 +9,10 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import tree
-from batchwell_workers.columns import Ragged, Values
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Ragged, Values
 from batchwell_workers.context import Context
-from batchwell_workers.jpeg import Lines, Shrink
+from batchwell_workers.images.jpeg import Lines, Shrink
 from batchwell_workers.rng import Draws
 
 MAX_SIDE = 16_384

@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchwell.errors import ConfigError
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
 from batchwell_workers.ops.base import Op
 from batchwell_workers.rng import Draws

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
 from batchwell_workers.rng import Draws
 

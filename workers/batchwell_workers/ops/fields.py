@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from batchwell.errors import ConfigError
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import Op
 from batchwell_workers.rng import Draws
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
-from batchwell_workers.jpeg import Lines
+from batchwell_workers.images.jpeg import Lines
 from batchwell_workers.ops.base import Op, array_at, each_image, image_size, size_of
 from batchwell_workers.rng import Draws
 from batchwell_workers.spec import USUAL_ANNOTATIONS

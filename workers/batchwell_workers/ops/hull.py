@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import Op, array_at, image_size
 from batchwell_workers.rng import Draws
 

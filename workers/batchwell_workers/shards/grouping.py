@@ -4,12 +4,12 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
-from batchwell_workers import files
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.shards import members
 from batchwell_workers.shards.shard import Contents
 from batchwell_workers.sources.stored import Fields, named_fields
-from batchwell_workers.storage import Item
+from batchwell_workers.storage import files
+from batchwell_workers.storage.folders import Item
 
 MAX_FIELDS = 256
 KEY = "__key__"

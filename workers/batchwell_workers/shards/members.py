@@ -8,9 +8,10 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from batchwell_workers import layout, tree
-from batchwell_workers.decode import MAX_FILE, decode_image, decode_mask
-from batchwell_workers.jpeg import Hint
+from batchwell_workers.batches import tree
+from batchwell_workers.images.decode import MAX_FILE, decode_image, decode_mask
+from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.storage import layout
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import files
-from batchwell_workers.packed import opened
-from batchwell_workers.storage import Item
+from batchwell_workers.storage import files
+from batchwell_workers.storage.compressed import opened
+from batchwell_workers.storage.folders import Item
 
 _BLOCK = 4 << 20
 

@@ -15,15 +15,15 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
-from batchwell_workers import files, layout, listing, packed
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.mapped import Extent, File
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
-from batchwell_workers.storage import Span, local_item
-from batchwell_workers.unpack import NoRoom, Unpacker
+from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage.folders import Span, local_item
+from batchwell_workers.storage.mapped import Extent, File
+from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header ends with the sizes of the name and of the extra field
 _BLOCK = 4 << 20
@@ -51,7 +51,7 @@ class _Deflated(msgspec.Struct, array_like=True, tag=True, dict=True):
     chunk: int
 
     def __post_init__(self) -> None:
-        self._stream = packed.Inflated(Span(self.file.item, self.start, self.size), packed.RAW, self.chunk)
+        self._stream = compressed.Inflated(Span(self.file.item, self.start, self.size), compressed.RAW, self.chunk)
 
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         width = math.prod(out.shape[1:]) * stored.itemsize
@@ -82,7 +82,9 @@ class ArraysSource(RowSource[RowParams]):
             named = [(str(items[0].folder), named[0][1])]
         chosen, lengths = stored.join_shards(named, self.params.fields, index)
         unpacker, fields = Unpacker(index, self.params.unpack), {}
-        chunk = packed.chunk_size(sum(saved.member.file_size for s in shards for saved in s.values() if saved.member))
+        chunk = compressed.chunk_size(
+            sum(saved.member.file_size for s in shards for saved in s.values() if saved.member)
+        )
         for new, name in chosen.items():
             dtype, shape, _ = shards[0][name].outline
             if holders := [shard[name].path for shard in shards if shard[name].outline.dtype.hasobject]:
@@ -172,7 +174,7 @@ def _part(saved: Saved, unpacker: Unpacker, chunk: int, index: IndexBuilder) -> 
             ) from None
         for done, _ in enumerate(_blocks(path, member)):  # only its end has a checksum
             index.progress(f"checking {printable(path.name)}", done * _BLOCK, member.file_size)
-        index.note(packed.cost(f"the compressed {member.filename}", reason, chunk))
+        index.note(compressed.cost(f"the compressed {member.filename}", reason, chunk))
         return _Deflated(File.at(path), start, member.compress_size, saved.header_size, rows, chunk)
     return Extent(entry, saved.header_size, rows, saved.fortran)
 

@@ -11,16 +11,16 @@ import numpy as np
 from batchwell.address import MAX_POSITION
 from batchwell.errors import ConfigError, StreamChanged
 from batchwell.frame import DTYPE_NAMES, Array
-from batchwell_workers import tree
-from batchwell_workers.columns import Column
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Column
 from batchwell_workers.context import Context
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
-from batchwell_workers.seeding import Seeder
 from batchwell_workers.sources.base import UNREAD, ColumnSource
-from batchwell_workers.usercode import construct
+from batchwell_workers.usercode.library import construct
+from batchwell_workers.usercode.seeding import Seeder
 
 _AT_ONCE = 1024
 

@@ -13,21 +13,23 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
-from batchwell_workers import decode, files, layout, listing, numbering, sidecars
 from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
+from batchwell_workers.images import decode, sidecars
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder, starts
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.listing import Listed
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.images import class_list
-from batchwell_workers.storage import Item
-from batchwell_workers.unpack import Unpacker
+from batchwell_workers.sources.windows import Windowed, Windows
+from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.unpack import Unpacker
 from batchwell_workers.video import frames as video
+from batchwell_workers.video import numbering
 from batchwell_workers.video.reader import Videos
-from batchwell_workers.windows import Windowed, Windows
 
 
 class FramesParams(Windowed, frozen=True, kw_only=True):

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from batchwell_workers import tree
+from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import IndexBuilder
-from batchwell_workers.jpeg import Hint
 from batchwell_workers.params import Count
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source

@@ -13,16 +13,18 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell.frame import Array
-from batchwell_workers import extras, files, layout, listing, packed, tree
-from batchwell_workers.columns import Ragged
+from batchwell_workers import extras
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Ragged
 from batchwell_workers.index import Index, IndexBuilder, starts
-from batchwell_workers.mapped import Extent, File
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
-from batchwell_workers.storage import Item, local_item
-from batchwell_workers.unpack import NoRoom, Unpacker, content_size
+from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage.folders import Item, local_item
+from batchwell_workers.storage.mapped import Extent, File
+from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 
 _BLOCK, _LARGEST_BLOCK = 4 << 20, 256 << 20
 _ROWS_OF_TEXT = 4096  # in a block
@@ -70,7 +72,7 @@ class _Chunked(msgspec.Struct, array_like=True, tag=True):
             file.check()
         for number in np.unique(ids // self.band).tolist():
             places = np.flatnonzero(ids // self.band == number)
-            rows = packed.recent((self.sources[0], self.dataset, self.member, number), lambda: self._load(number))  # noqa: B023
+            rows = compressed.recent((self.sources[0], self.dataset, self.member, number), lambda: self._load(number))  # noqa: B023
             out[places] = rows[ids[places] % self.band]
         for file in self.sources:
             file.check()
@@ -258,7 +260,7 @@ def _part(found: _Found, unpacker: Unpacker, index: IndexBuilder) -> Extent | _P
             )
         except NoRoom as reason:
             _read(dataset, member, 0, 1)  # a missing filter should stop the start
-            index.note(packed.cost(name.rpartition("/")[2], reason, band * width))
+            index.note(compressed.cost(name.rpartition("/")[2], reason, band * width))
             return _Chunked([File.at(source.path) for source in sources], name, member, rows, band)
     return _Pieces(entry, rows) if dtype.hasobject else Extent(entry, 0, rows)
 

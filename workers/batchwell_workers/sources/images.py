@@ -12,15 +12,16 @@ import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell.frame import Array
-from batchwell_workers import files, layout, listing, sidecars
-from batchwell_workers.decode import decode_image, read_image
+from batchwell_workers.images import sidecars
+from batchwell_workers.images.decode import decode_image, read_image
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.listing import Listed
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
-from batchwell_workers.storage import Folder, LocalFolder
+from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage.folders import Folder, LocalFolder
+from batchwell_workers.storage.listing import Listed
 
 _FILES_COVERED, _PIECES_COVERED = 128, 4
 

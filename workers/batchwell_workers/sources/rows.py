@@ -9,14 +9,14 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import tree
-from batchwell_workers.columns import Column, Ragged, Values, Whole, rows_of
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Column, Ragged, Values, Whole, rows_of
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder, starts
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import ColumnSource, split_rows
-from batchwell_workers.windows import Windowed, Windows
+from batchwell_workers.sources.windows import Windowed, Windows
 
 _BLOCK = 1 << 16
 _USUAL_LABELS = ("label", "labels", "y", "target", "class")

@@ -9,11 +9,11 @@ import numpy as np
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import DTYPE_NAMES, Array
-from batchwell_workers import files, layout
-from batchwell_workers.columns import Column, Values
+from batchwell_workers.batches.columns import Column, Values
 from batchwell_workers.index import IndexBuilder
-from batchwell_workers.mapped import Shards
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.storage import files, layout
+from batchwell_workers.storage.mapped import Shards
 
 T = TypeVar("T")
 

@@ -8,16 +8,18 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError, printable, suggest
-from batchwell_workers import decode, files, layout, listing, tree
-from batchwell_workers.columns import Whole
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Whole
+from batchwell_workers.images import decode
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.listing import Listed
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import split_rows
 from batchwell_workers.sources.rows import RowSource
-from batchwell_workers.storage import Folder, Item, is_url
+from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage.folders import Folder, Item, is_url
+from batchwell_workers.storage.listing import Listed
 from batchwell_workers.tables import kept, slots
 from batchwell_workers.tables.params import TableParams
 from batchwell_workers.tables.slots import Layout

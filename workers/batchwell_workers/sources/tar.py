@@ -10,19 +10,20 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers import decode, files, layout, listing, packed
+from batchwell_workers.images import decode
+from batchwell_workers.images.jpeg import Hint
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.jpeg import Hint
-from batchwell_workers.listing import Listed
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.shards import members, shard
 from batchwell_workers.shards.grouping import EXTENSION, SHARD, SIZE, START, Grouping
 from batchwell_workers.shards.shard import Contents
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.stored import Fields
-from batchwell_workers.storage import Item, LocalFolder, Span
-from batchwell_workers.unpack import NoRoom, Unpacker
+from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage.folders import Item, LocalFolder, Span
+from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
 _SLACK = 16 << 10  # of bytes between members that are still read together
 _PLAIN, _UNPACKED, _GZIP = range(3)
@@ -43,7 +44,7 @@ class TarSource(Source[TarParams]):
         for at, item in enumerate(items):
             progress = partial(_report, index, items, at)
             way, copy = _PLAIN, item
-            if codec := packed.codec_of(item):
+            if codec := compressed.codec_of(item):
                 try:
                     way, copy = (
                         _UNPACKED,
@@ -59,11 +60,11 @@ class TarSource(Source[TarParams]):
             copies.append(copy)
             size += contents.size * (way == _GZIP)
         if reason:
-            index.note(packed.cost("gzipped data", reason, packed.chunk_size(size)))
+            index.note(compressed.cost("gzipped data", reason, compressed.chunk_size(size)))
         Listed.save_items(items, index)
         Listed.save_items(copies, index, "copies/", LocalFolder(Path("/")))
         index.add("ways", np.array(ways), cover=False)
-        index.survey.meta["chunk"] = packed.chunk_size(size)
+        index.survey.meta["chunk"] = compressed.chunk_size(size)
         count = found.save(self.params.fields, items, index)
         self.open(index.opened())
         index.survey.uneven_image = self._uneven_image(count)
@@ -88,7 +89,7 @@ class TarSource(Source[TarParams]):
         self.costly, self.decoded = True, self._fields
         self._extensions: list[str] = index.meta["extensions"]
         self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
-        self._inflated: dict[int, packed.Inflated] = {}
+        self._inflated: dict[int, compressed.Inflated] = {}
 
     def _stretches(self, id: int) -> list[list[int]]:
         """The shard, start and size of each read that a sample takes: one, if its members are adjacent."""
@@ -111,7 +112,7 @@ class TarSource(Source[TarParams]):
         if self._ways[at] != _GZIP:
             return Span((self._copies if self._ways[at] == _UNPACKED else self._shards)[at], start, size).read()
         if at not in self._inflated:
-            self._inflated[at] = packed.Inflated(self._shards[at].whole(), packed.GZIP, self._chunk)
+            self._inflated[at] = compressed.Inflated(self._shards[at].whole(), compressed.GZIP, self._chunk)
         return self._inflated[at].read(start, size)
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:

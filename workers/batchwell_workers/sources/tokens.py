@@ -8,15 +8,15 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers import files, layout, listing
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.mapped import Extent, File
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.arrays import read_outlines
 from batchwell_workers.sources.base import ColumnSource
 from batchwell_workers.sources.stored import Stored, dtype_to_text
-from batchwell_workers.storage import Item
-from batchwell_workers.windows import Step, Windows
+from batchwell_workers.sources.windows import Step, Windows
+from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.mapped import Extent, File
 
 _HEADED = {20240520: "uint16", 20240801: "uint32"}  # llm.c's files start with one of these, in a header of 1024 bytes
 _LOOKED_AT = 1 << 16

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwell.errors import ConfigError
-from batchwell_workers.storage import Item
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables.cells import Cells, Where
 from batchwell_workers.tables.dialect import LINES_LOOKED_AT, Dialect, sniff
 from batchwell_workers.tables.reader import BLOCK, MAX_LINE, Reader

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from batchwell.errors import ConfigError
-from batchwell_workers import layout
-from batchwell_workers.storage import Item
+from batchwell_workers.storage import layout
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables.cells import MISSING
 from batchwell_workers.tables.params import TableParams
 

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from batchwell.errors import ConfigError
-from batchwell_workers.storage import Item
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables.cells import EXACT
 from batchwell_workers.tables.params import MAX_COLUMNS
 from batchwell_workers.tables.reader import BLOCK, MAX_LINE, Reader

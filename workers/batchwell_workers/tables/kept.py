@@ -9,16 +9,17 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers import extras, packed
+from batchwell_workers import extras
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.listing import Listed
-from batchwell_workers.mapped import File, Shards
-from batchwell_workers.order import Ids
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.params import chosen, show_size
-from batchwell_workers.storage import Item, Span
+from batchwell_workers.storage import compressed
+from batchwell_workers.storage.folders import Item, Span
+from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.mapped import File, Shards
+from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 from batchwell_workers.tables.params import DELIMITED_KEYS, TableParams
 from batchwell_workers.tables.slots import Layout, record_of
-from batchwell_workers.unpack import NoRoom, Unpacker, content_size
 
 IN_MEMORY = 256 << 20  # of a text table that the cache folder cannot take
 
@@ -73,7 +74,7 @@ def _leave_packed(items: Sequence[Item], unpacking: Any, reason: NoRoom, index: 
     index.add("groups", groups.reshape(-1, 3).astype(np.int64), cover=False)
     Listed.save_items(items, index)
     index.survey.meta |= {"schema": unpacking.schema.serialize().to_pybytes(), "unit": reader.unit}
-    index.note(packed.cost("Parquet", reason, reader.size / max(len(groups), 1)))
+    index.note(compressed.cost("Parquet", reason, reader.size / max(len(groups), 1)))
     layout: Layout = msgspec.structs.replace(unpacking.layout(), lengths=list(map(sum, reader.groups)))
     return layout
 
@@ -106,7 +107,7 @@ class RowGroups:
 
     def pieces(self, rows: Ids) -> Pieces:
         for group, places, own in self._shards.split(rows):
-            records, heap = packed.recent((self, group), lambda: self._load(group))  # noqa: B023
+            records, heap = compressed.recent((self, group), lambda: self._load(group))  # noqa: B023
             yield places, records[own], heap
 
     def _load(self, group: int) -> tuple[tuple[Array, bytes], int]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchwell.errors import ConfigError
-from batchwell_workers.storage import Item
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables.reader import Reader
 
 _BLOCK = 8 << 20

@@ -12,10 +12,10 @@ from typing import TextIO
 import pyarrow as pa
 
 from batchwell.errors import ConfigError, suggest
-from batchwell_workers import packed
 from batchwell_workers.index import Progress
 from batchwell_workers.sources.stored import named_fields
-from batchwell_workers.storage import Item
+from batchwell_workers.storage import compressed
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables.params import MAX_COLUMNS, TableParams
 
 MAX_LINE = 256 << 20  # characters
@@ -98,7 +98,7 @@ class Reader(ABC):
 
     @contextlib.contextmanager
     def _text(self, item: Item) -> Iterator[io.TextIOWrapper]:
-        with packed.opened(item) as file:
+        with compressed.opened(item) as file:
             head = file.read(64)
             file.seek(0)
             if what := _NOT_TEXT.get(head[:4]):

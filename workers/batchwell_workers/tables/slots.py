@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from batchwell.frame import Array
-from batchwell_workers.columns import Ragged, Values
+from batchwell_workers.batches.columns import Ragged, Values
 
 
 class Slot(msgspec.Struct, array_like=True):

@@ -7,9 +7,9 @@ import msgspec
 import pyarrow as pa
 
 from batchwell.errors import ConfigError
-from batchwell_workers import layout
 from batchwell_workers.index import Progress
-from batchwell_workers.storage import Item
+from batchwell_workers.storage import layout
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.tables import records
 from batchwell_workers.tables.delimited import DelimitedReader
 from batchwell_workers.tables.jsonl import JsonReader

@@ -10,8 +10,8 @@ import numpy as np
 
 from batchwell.frame import Array
 from batchwell_workers import extras
-from batchwell_workers.decode import MAX_PIXELS
-from batchwell_workers.storage import Item
+from batchwell_workers.images.decode import MAX_PIXELS
+from batchwell_workers.storage.folders import Item
 
 # Of each frame, in the order shown: its time, whether a decode may start there, and a checksum or 0.
 FRAME = np.dtype([("time", "<i8"), ("is_key", "?"), ("checksum", "<u4")])

@@ -9,8 +9,8 @@ import numpy as np
 
 from batchwell.frame import Array
 from batchwell_workers import status
-from batchwell_workers.packed import KEPT
-from batchwell_workers.storage import Item
+from batchwell_workers.storage.compressed import KEPT
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.video.frames import B_FRAME, I_FRAME, BadVideo, checksum_of, damage, open_video, pyav
 
 _MOST_HELD = 16  # B-frames in a row

@@ -1,0 +1,1 @@
+"""From samples to a batch, and from a batch to its bytes."""

@@ -1,0 +1,1 @@
+"""Decoding images, and reading the annotations that lie beside them."""

@@ -1,0 +1,1 @@
+"""Which sample stands at a position: the shuffle, subsets, weights and mixes. Golden vectors pin all of it."""

@@ -1,0 +1,88 @@
+"""A mix: which child stands at each position, and which of that child's draws it is. Golden vectors pin it."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell_workers.order import permutation
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.selection import Selection
+from batchwell_workers.params import Count
+from batchwell_workers.rng import words
+
+MAX_CHILDREN = 1000
+_BLOCK = 4096  # part of the order: children are dealt to blocks of positions in proportion, and shuffled in each
+
+
+class MixParams(msgspec.Struct, frozen=True):
+    streams: Annotated[dict[str, float], msgspec.Meta(min_length=1, max_length=MAX_CHILDREN)]
+    samples: Count | None = None
+
+    def __post_init__(self) -> None:
+        for name, weight in self.streams.items():
+            if not 0 <= weight < float("inf"):
+                raise ConfigError(f"the weight of {name!r} is {weight}; it must be finite and not negative.")
+        if not any(self.streams.values()):
+            raise ConfigError("every stream has the weight 0.")
+
+
+def quotas(weights: Sequence[float], samples: int) -> list[int]:
+    """By largest remainder, with the weights taken as the decimals that were written."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    shares = [weight * samples / sum(exact) for weight in exact]
+    counts = [int(share) for share in shares]
+    for child in sorted(range(len(shares)), key=lambda child: counts[child] - shares[child])[: samples - sum(counts)]:
+        counts[child] += 1
+    return counts
+
+
+class Mix:
+    def __init__(self, children: Sequence[Selection], weights: Sequence[float], samples: int | None) -> None:
+        self.samples = samples or sum(child.samples for child in children)
+        self._children, self.quotas = children, tuple(quotas(weights, self.samples))
+
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        """Each offset's child and id. An offset from `samples` up is filler, and wraps round."""
+        places, slots_key = np.arange(offsets.start, offsets.stop) % self.samples, (seed, epoch) if shuffle else (0, 0)
+        origins, turns, ids = (np.empty(len(places), np.int64) for _ in range(3))
+        for block in np.unique(places // _BLOCK).tolist():
+            rows = places // _BLOCK == block
+            origins[rows], turns[rows] = _block(self.quotas, *slots_key, block)[:, places[rows] % _BLOCK]
+        for origin in np.unique(origins).tolist():
+            child, rows = self._children[origin], np.flatnonzero(origins == origin)
+            epochs, own = np.divmod(turns[rows] + epoch * self.quotas[origin], child.samples)
+            # A child's draws are consecutive, but for the end of one of its epochs, and filler.
+            for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(own) != 1) + 1):
+                span = range(int(own[run[0]]), int(own[run[-1]]) + 1)
+                ids[rows[run]] = child.ids_at(seed, shuffle, int(epochs[run[0]]), span)
+        return origins, ids
+
+
+@lru_cache(maxsize=16)
+def _block(quotas: tuple[int, ...], seed: int, epoch: int, block: int) -> Ids:
+    """For each position of a block, its child and how many of the epoch's earlier positions are that child's."""
+    end = min((block + 1) * _BLOCK, sum(quotas))
+    before, after = (np.array(_dealt(quotas, seed, epoch, at)) for at in (block * _BLOCK, end))
+    origins = np.repeat(np.arange(len(quotas)), after - before)
+    origins = origins[
+        permutation.permute(len(origins), words(b"mix block", seed, block)[0], epoch, np.arange(len(origins)))
+    ]
+    turns = np.empty_like(origins)
+    turns[np.argsort(origins, kind="stable")] = np.concatenate(
+        [np.arange(*ends) for ends in zip(before, after, strict=True)]
+    )
+    return np.stack([origins, turns])
+
+
+def _dealt(quotas: tuple[int, ...], seed: int, epoch: int, positions: int) -> list[int]:
+    """How many of the first `positions` each child has. No count ever falls as `positions` rises."""
+    left, counts = sum(quotas), []
+    for child, quota in enumerate(quotas):
+        counts.append((positions * quota + words(b"mix", seed, epoch, child)[0] % left) // left if quota else 0)
+        positions, left = positions - counts[-1], left - quota
+    return counts

@@ -1,0 +1,90 @@
+"""Windows over runs of consecutive rows or frames: numbering them, and sharing them out by clip."""
+
+from fractions import Fraction
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers.index import Index, IndexBuilder, starts
+from batchwell_workers.order import permutation
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.rng import Draws
+from batchwell_workers.storage.listing import Located
+
+MAX_WINDOW = 1 << 24
+
+Step = Annotated[int, msgspec.Meta(ge=1, le=MAX_WINDOW)]
+
+
+class Windowed(Located, frozen=True, kw_only=True):
+    window: Step | None = None
+    stride: Step = 1
+    gap: Step | Annotated[list[Step], msgspec.Meta(min_length=2, max_length=2)] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gaps[0] > self.gaps[1]:
+            raise ConfigError(f"gap is {self.gap}; the smaller number comes first.")
+
+    @property
+    def gaps(self) -> tuple[int, int]:
+        return (self.gap, self.gap) if isinstance(self.gap, int) else (self.gap[0], self.gap[1])
+
+    @property
+    def reach(self) -> int:
+        """The rows that a window needs. With a random gap there is room for the widest, so all are as likely."""
+        return ((self.window or 1) - 1) * self.gaps[1] + 1
+
+    def steps(self, draws: Draws | None) -> Ids:
+        """Where a window's rows lie, counted from its first."""
+        gap = draws.integer(*self.gaps) if draws else self.gaps[0]
+        return np.arange(self.window or 1, dtype=np.int64) * gap
+
+
+class Windows:
+    """Runs lie end to end. A clip is one or more of them, and stays on one side of a `subset`."""
+
+    def __init__(self, index: Index) -> None:
+        self._reach, self._stride = index.meta["windows"]
+        self._rows, self._ids, self._clips = (index[f"windows/{name}"] for name in ("rows", "ids", "clips"))
+
+    @staticmethod
+    def save(index: IndexBuilder, lengths: Array, clips: Array, reach: int, stride: int, unit: str) -> int:
+        """`clips` numbers each run's clip. Returns how many windows there are."""
+        counts = np.maximum(lengths - reach + stride, 0) // stride
+        if not counts.any():
+            raise ConfigError(
+                f"a window needs {reach} {unit} in a row, and the longest run has {lengths.max(initial=0)}. "
+                "Use a smaller window or gap."
+            )
+        if short := np.count_nonzero(counts == 0):
+            index.note(f"{short} of {len(lengths)} runs of {unit} are shorter than a window's {reach}, and give none.")
+        index.survey.meta["windows"] = [reach, stride]
+        for name, array in (("rows", starts(lengths)), ("ids", starts(counts)), ("clips", clips)):
+            index.add(f"windows/{name}", array)
+        return int(counts.sum())
+
+    def first_rows(self, ids: Ids) -> Ids:
+        runs = np.searchsorted(self._ids, ids, "right") - 1
+        rows: Ids = self._rows[runs] + (ids - self._ids[runs]) * self._stride
+        return rows
+
+    def share(self, low: Fraction, high: Fraction) -> Ids | range:
+        """The windows of a share of the clips; or, of a lone clip, those wholly within that share of its length."""
+        clips = int(self._clips.max()) + 1
+        if clips == 1:
+            return self.between(low, high)
+        chosen = np.isin(self._clips, permutation.shared_out(clips, np.arange(round(low * clips), round(high * clips))))
+        return np.flatnonzero(np.repeat(chosen, np.diff(self._ids)))
+
+    def between(self, low: Fraction, high: Fraction) -> range:
+        total = int(self._rows[-1])
+        return range(
+            self._starting_before(round(low * total)), self._starting_before(round(high * total) - self._reach + 1)
+        )
+
+    def _starting_before(self, row: int) -> int:
+        return int(np.clip(-((self._rows[:-1] - row) // self._stride), 0, np.diff(self._ids)).sum())

@@ -1,0 +1,108 @@
+"""Reading compressed data where it lies: from its start, or by chunk when `unpack` has no room for it."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import re
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import IO, Any, TypeVar
+
+from batchwell.errors import ConfigError
+from batchwell_workers import status
+from batchwell_workers.params import show_size
+from batchwell_workers.storage.folders import Item, Span
+
+T = TypeVar("T")
+
+KEPT = 256 << 20  # of decompressed chunks, in each worker
+GZIP, RAW = 31, -15  # zlib's names for the two wrappings
+
+_CODECS = {b"\x1f\x8b\x08": gzip, b"BZh[1-9]1AY": bz2, b"\xfd7zXZ": lzma}
+_CHUNK = 1 << 20
+_MAX_MARKS = 4096  # of about 40 KB, in each worker
+_INPUT = 1 << 16
+
+_recent: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+_recent_size = 0
+
+
+def codec_of(item: Item) -> Any:
+    """The module that decompresses a file, by its content, or None."""
+    head = item.head(10)
+    return next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None)
+
+
+@contextlib.contextmanager
+def opened(item: Item) -> Iterator[IO[bytes]]:
+    """A file's content from its start, whether it is compressed or not."""
+    codec = codec_of(item)
+    try:
+        with item.open() as file, codec.open(file) if codec else file as plain:
+            yield plain
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+        raise ConfigError(f"{item} is truncated or damaged: {error}. Copy it again.") from None
+
+
+def recent(key: Hashable, load: Callable[[], tuple[T, int]]) -> T:
+    """A chunk, from memory if it was used lately. `load` gives it and its size."""
+    global _recent_size
+    if key not in _recent:
+        status.beat()
+        _recent[key] = load()
+        _recent_size += _recent[key][1] + 1024
+    _recent.move_to_end(key)
+    while _recent_size > KEPT and len(_recent) > 1:
+        _recent_size -= _recent.popitem(last=False)[1][1] + 1024
+    value: T = _recent[key][0]
+    return value
+
+
+def cost(what: str, reason: Exception, chunk: float) -> str:
+    return (
+        f"{what} is read by chunk, since {reason}. Once the data outgrows the {show_size(KEPT)} that each worker "
+        f"keeps, every shuffled row costs decompressing about {show_size(chunk)}. Raise `unpack`, or do not shuffle."
+    )
+
+
+def chunk_size(total: int) -> int:
+    """For the streams of a source that hold `total` bytes together."""
+    return max(_CHUNK, -(-total // _MAX_MARKS))
+
+
+class Inflated:
+    """Random access to a deflate stream. It has no index, so zlib's state is noted at each chunk on the way."""
+
+    def __init__(self, span: Span, wrapping: int, chunk: int) -> None:
+        self._span, self._wrapping, self._chunk = span, wrapping, chunk
+        self._marks: list[tuple[Any, int]] = []  # a state, and how much of the input it has taken
+
+    def read(self, start: int, size: int) -> bytes:
+        return b"".join(self._pieces(start, start + size))
+
+    def _pieces(self, start: int, end: int) -> Iterator[bytes]:
+        for number in range(start // self._chunk, -(-end // self._chunk)):
+            chunk = recent((self, number), lambda: self._load(number))  # noqa: B023
+            yield chunk[max(start - number * self._chunk, 0) : end - number * self._chunk]
+
+    def _load(self, wanted: int) -> tuple[bytes, int]:
+        self._marks = self._marks or [(zlib.decompressobj(self._wrapping), 0)]
+        for number in range(min(wanted, len(self._marks) - 1), wanted + 1):
+            status.beat()
+            state, taken = self._marks[number]
+            state, chunk = state.copy(), bytearray()
+            while len(chunk) < self._chunk:
+                data = Span(self._span.item, self._span.start + taken, min(_INPUT, self._span.size - taken)).read()
+                if state.eof:
+                    if not data.startswith(b"\x1f"):
+                        break
+                    state = zlib.decompressobj(self._wrapping)  # gzip files may be joined end to end
+                chunk += (more := state.decompress(data, self._chunk - len(chunk)))
+                taken += len(data) - len(state.unused_data if state.eof else state.unconsumed_tail)
+                if not (data or more):
+                    break
+            if number + 1 == len(self._marks):
+                self._marks.append((state, taken))
+        return bytes(chunk), len(chunk)

@@ -1,0 +1,123 @@
+"""What names say about data: its kind, and the splits of a data set. It opens no file."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from batchwell.errors import ConfigError
+from batchwell_workers.storage import files
+from batchwell_workers.storage.folders import Folder, folder_at, is_url
+
+
+def _suffixes(words: str) -> frozenset[str]:
+    return frozenset(f".{word}" for word in words.split())
+
+
+IMAGE_SUFFIXES = _suffixes("jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2")
+ARRAY_SUFFIXES = _suffixes("npy npz")
+HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
+TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
+TAR_SUFFIXES = _suffixes("tar tgz")
+TOKEN_SUFFIXES = _suffixes("bin tokens")
+VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
+TRAIN_NAMES = ("train", "training")
+HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
+
+_TYPES = {
+    "images": IMAGE_SUFFIXES,
+    "frames": VIDEO_SUFFIXES,
+    "arrays": ARRAY_SUFFIXES,
+    "hdf5": HDF5_SUFFIXES,
+    "table": TABLE_SUFFIXES,
+    "tar": TAR_SUFFIXES,
+    "tokens": TOKEN_SUFFIXES,
+}
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_FILES_LOOKED_AT = 2000
+
+
+def suffix(name: str) -> str:
+    """In lower case, and that of what is inside where a table or a tar file is compressed."""
+    stem, last = os.path.splitext(name.lower())
+    if last in (".gz", ".bz2", ".xz") and (inner := os.path.splitext(stem)[1]) in TABLE_SUFFIXES | {".tar", ".json"}:
+        return inner
+    return last
+
+
+def split_of(name: str) -> str | None:
+    """The split that a word in a path stands for, as in `seg_train` or `test-00001.parquet`. The outermost counts."""
+    for part in name.split("/"):
+        words = {word.lower().removesuffix("set").removesuffix("data") for word in _WORDS.findall(part)}
+        if found := words & {*TRAIN_NAMES, *HELD_OUT_NAMES, "eval", "dev", "pred"}:
+            return found.pop() if len(found) == 1 else None
+    return None
+
+
+def splits(folder: Folder) -> list[str]:
+    """A folder's `train`, then its `val` and `test`. Empty unless it has both kinds."""
+    inside = folder.subfolders()
+    train = [name for name in inside if name.lower() in TRAIN_NAMES]
+    held_out = [name for known in HELD_OUT_NAMES for name in inside if name.lower() == known]
+    return train[:1] + held_out if train and held_out else []
+
+
+def split_pattern(path: str) -> tuple[str, str]:
+    """A path as the folder that it starts in and a glob or brace pattern. With no pattern, itself and nothing."""
+    magic = r"\{[^{}]*\}|\*" if path.startswith(("http:", "https:")) else r"\{[^{}]*\}|[*?]|\[[^/]+\]"
+    for found in re.finditer(magic, path):
+        end = f"{path}/".index("/", found.end())
+        if not os.path.lexists(path[:end]):  # a name may have such characters of its own
+            start = path.rfind("/", 0, found.start())
+            return path[:start] or "/", path[start + 1 :]
+    return path.rstrip("/") or "/", ""
+
+
+def may_be_file(path: str) -> bool:
+    """A web server answers for a folder as for a file, so there the name decides."""
+    if is_url(path):
+        return path.count("/") > 2 and (not path.startswith("http") or "." in path.rpartition("/")[2])
+    return not os.path.isdir(path)
+
+
+def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | None, list[str]]:
+    """The folder that an absolute path or a URL names, if it does, and the first of the names it stands for."""
+    base, pattern = split_pattern(path)
+    name = (pattern or base).rpartition("/")[2]
+    name = name.partition("?")[0] if base.startswith("http") else name
+    if _kind(name) if pattern or is_url(base) else not os.path.isdir(base):
+        return None, [name]
+    folder, names = folder_at(base, options), []
+    if pattern:
+        return None, folder.glob(re.sub(r"\{[^{}]*\}", "*", pattern))
+    for prefix, entries in folder.walk(lambda name: False):
+        names += [prefix + name for name, _ in entries]
+        if len(names) > _FILES_LOOKED_AT:
+            break
+    return folder, names
+
+
+def _kind(name: str) -> str | None:
+    return next((kind for kind, suffixes in _TYPES.items() if suffix(name) in suffixes), None)
+
+
+def infer_type(path: str, names: list[str]) -> str:
+    """The source type that most of the names suggest."""
+    kinds = list(filter(None, map(_kind, names)))
+    if kinds:
+        return max(_TYPES, key=kinds.count)
+    if len(names) == 1 and suffix(names[0]) == ".json":
+        return "table"
+    known = ", ".join(sorted(set().union(*_TYPES.values())))
+    what = f"holds only {files.some(names)}" if names else "holds no files"
+    raise ConfigError(
+        f"{path} {'is not a kind of file that is known' if os.path.isfile(path) else what}. Name its `type` in a "
+        f".toml config, or give file.py:name, or data that ends in one of: {known}."
+    )
+
+
+def file_splits(kind: str, names: list[str]) -> list[str]:
+    """The splits of a folder whose files are all named for one, as in train.csv and test.csv."""
+    found = {split_of(name) for name in names if _kind(name) == kind}
+    is_split = len(found) > 1 and None not in found and kind != "images"
+    return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if is_split else []

@@ -1,0 +1,199 @@
+"""From a source's `path` to its files: one file, a folder, a glob or a brace pattern, here or behind a URL."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError, printable, suggest
+from batchwell.frame import Array
+from batchwell_workers.context import Context
+from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.params import parse_duration, parse_size
+from batchwell_workers.storage import files, layout
+from batchwell_workers.storage.files import Stamp
+from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, Span, folder_at, is_url
+from batchwell_workers.storage.unpack import DEFAULT_BUDGET
+
+MAX_NAMES = 1_000_000  # that a brace pattern may stand for
+_PIECE = 4096
+
+
+class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    """The keys that say where a source's files are, and how they are reached."""
+
+    path: str
+    split: str | None = None
+    options: dict[str, Any] = {}
+    retry: float | str = DEFAULT_RETRY
+    unpack: int | str = DEFAULT_BUDGET
+
+    def __post_init__(self) -> None:
+        parse_duration("retry", self.retry)
+        parse_size("unpack", self.unpack)
+
+    def folder(self, text: str) -> Folder:
+        """All of a source's folders on one store share it, and what is expected of it."""
+        opened = vars(self).setdefault("opened", {})
+        scheme, _, path = text.partition("://")
+        if is_url(text) and scheme in opened:
+            folder: Folder = opened[scheme].beside(path)
+            return folder
+        opened[scheme] = folder = folder_at(text, self.options, parse_duration("retry", self.retry))
+        return folder
+
+    def as_folder(self, context: Context) -> Folder:
+        return self.folder(self.path if is_url(self.path) else str(context.path(self.path)))
+
+
+def find(
+    where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool = False
+) -> list[Item]:
+    """The files, in the natural order of their names. `suffixes` choose among those of a folder."""
+    text = where.path
+    if is_url(text) and not remote:
+        raise ConfigError(
+            "this type reads this machine's files only. Copy or mount them; images, tar and table take URLs."
+        )
+    base, pattern = layout.split_pattern(text if is_url(text) else str(context.locate(text)))
+    if not is_url(text) and (not pattern or not text.strip()):
+        context.path(text)
+    if pattern:
+        items = _matching(where.folder(base), pattern)
+    else:
+        folder, name = where.folder(base.rpartition("/")[0] or "/"), base.rpartition("/")[2]
+        stamp = folder.stamps([name])[0] if layout.may_be_file(base) else None
+        items = [Item(folder, name, stamp)] if stamp else _inside(where.folder(base), suffixes, index)
+    splits = [layout.split_of(item.name) for item in items]
+    found = sorted(set(filter(None, splits)))
+    if where.split:
+        if where.split not in found:
+            raise ConfigError(
+                f"no file of {base} is named for the split {where.split!r}. {suggest(where.split, found)}"
+            )
+        if unnamed := [item.name for item, split in zip(items, splits, strict=True) if not split]:
+            index.note(f"left out files that are named for no split: {files.some(unnamed)}.")
+        return [item for item, split in zip(items, splits, strict=True) if split == where.split]
+    if len(found) > 1 and not pattern:
+        raise ConfigError(
+            f"{base} holds files of the splits {', '.join(found)}, which would be mixed. Choose one, as in "
+            f'split = "{found[0]}", or take all with a path that ends in /*.'
+        )
+    return items
+
+
+def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> list[Item]:
+    items, others = [], []
+    for prefix, entries in folder.walk(lambda name: layout.suffix(name) in suffixes):
+        if prefix.endswith("_delta_log/") or (prefix == "metadata/" and any(".metadata.json" in n for n, _ in entries)):
+            raise ConfigError(
+                f"{folder} is a Delta or Iceberg table, whose files include rows that its log has removed. "
+                "Export it as plain Parquet, or to serve every file give a path that ends in /**/*.parquet."
+            )
+        if "_temporary" in prefix.split("/"):  # what a Spark job that failed leaves behind
+            entries = [(name, None) for name, _ in entries]
+        items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
+        others += [prefix + name for name, stamp in entries if not stamp]
+        index.progress(f"listing {printable(folder.name)}", len(items), None)
+    if not items:
+        holds = f"holds only {files.some(others)}" if others else "is empty or does not exist"
+        raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
+    if others:
+        index.note(f"left out files of other kinds: {files.some(others)}.")
+    return sorted(items, key=lambda item: files.natural(item.name))
+
+
+def _matching(folder: Folder, pattern: str) -> list[Item]:
+    names = []
+    for each in expand(pattern):
+        is_glob = layout.split_pattern(folder.show(each))[1]
+        matches = sorted(folder.glob(each), key=files.natural) if is_glob else [each]
+        if not matches:
+            raise ConfigError(f"no file matches {folder.show(each)}.")
+        names += [name for name in matches if not is_glob or not any(map(files.is_clutter, name.split("/")))]
+    names = list(dict.fromkeys(names))
+    stamps = folder.stamps(names)
+    if missing := [name for name, stamp in zip(names, stamps, strict=True) if stamp is None]:
+        raise ConfigError(f"{folder} lacks {files.some(missing)}, which the path names. Fetch it, or mend the pattern.")
+    return [Item(folder, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
+
+
+def expand(pattern: str) -> Iterator[str]:
+    """`{000..002}` and `{a,b}`, as a shell expands them."""
+    choices: list[Sequence[int] | Sequence[str]] = []
+    widths = []
+    for at, part in enumerate(re.split(r"\{([^{}]*)\}", pattern)):
+        ends = re.fullmatch(r"([0-9]{1,18})\.\.([0-9]{1,18})", part) if at % 2 else None
+        choices.append(range(int(ends[1]), int(ends[2]) + 1) if ends else part.split(",") if at % 2 else [part])
+        widths.append(len(ends[1]) if ends else 0)
+    if not 0 < (count := math.prod(map(len, choices))) <= MAX_NAMES:
+        raise ConfigError(f"{pattern} stands for {count} names; it must be from 1 to {MAX_NAMES}.")
+    for parts in itertools.product(*choices):
+        yield "".join(str(part).zfill(width) for part, width in zip(parts, widths, strict=True))
+
+
+def cover_bytes(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None:
+    """Put a fixed sample of these files' bytes into the fingerprint."""
+    spans = [
+        Span(item, piece * _PIECE, min(_PIECE, item.stamp.size - piece * _PIECE))
+        for item in items
+        for piece in files.spread(-(-item.stamp.size // _PIECE), pieces)
+    ]
+    items[0].folder.expect(spans)
+    for span in spans:
+        try:
+            index.cover(span.read())
+        except OSError as error:
+            raise ConfigError(f"cannot read {span.item}: {error.strerror}.") from None
+
+
+def cover(index: IndexBuilder, items: Sequence[Item]) -> None:
+    """Put the names and sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
+    index.cover(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
+    covered = [items[at] for at in files.spread(len(items), 32)]
+    cover_bytes(index, covered, 512 // len(covered))
+
+
+class Opener(Protocol):
+    def folder(self, text: str) -> Folder: ...
+
+
+class Listed:
+    """Many files of one folder, in the index: no worker holds an object for each."""
+
+    def __init__(self, index: Index, where: Opener, key: str = "") -> None:
+        self.folder = where.folder(os.fsdecode(index.meta[f"{key}folder"]))
+        self._names, self._sizes, self._modified = (
+            index.texts(f"{key}names"),
+            index[f"{key}sizes"],
+            index[f"{key}modified"],
+        )
+
+    @staticmethod
+    def save(
+        index: IndexBuilder, folder: Folder, names: Sequence[bytes], stamps: Array, key: str = "", cover: bool = True
+    ) -> None:
+        index.survey.meta[f"{key}folder"] = os.fsencode(str(folder))
+        index.add_texts(f"{key}names", names, cover)
+        stamps = np.asarray(stamps, np.int64).reshape(-1, 2)
+        index.add(f"{key}sizes", stamps[:, 0], cover)
+        index.add(f"{key}modified", stamps[:, 1], cover=False)
+
+    @classmethod
+    def save_items(
+        cls, items: Sequence[Item], index: IndexBuilder, key: str = "", folder: Folder | None = None
+    ) -> None:
+        """Save files that `cover` has covered."""
+        names, stamps = [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items])
+        cls.save(index, folder or items[0].folder, names, stamps, key, cover=False)
+
+    def __getitem__(self, at: int) -> Item:
+        return Item(self.folder, os.fsdecode(self._names[at]), Stamp(int(self._sizes[at]), int(self._modified[at])))
+
+    def name(self, at: int) -> str:
+        return self._names[at].decode("utf-8", "backslashreplace")

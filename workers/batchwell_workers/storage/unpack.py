@@ -1,0 +1,134 @@
+"""What is made once from slow files and kept in the user's cache folder, so that it can be mapped.
+
+An entry is those bytes and then a trailer, which says what they were made from and their checksum.
+"""
+
+import fcntl
+import os
+import shutil
+import struct
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import blake2b
+from pathlib import Path
+
+from batchwell.errors import ConfigError, printable
+from batchwell_workers.index import IndexBuilder
+from batchwell_workers.params import parse_size, show_size
+from batchwell_workers.storage.folders import Item, Span, is_url
+from batchwell_workers.storage.mapped import File
+
+FORMAT_VERSION = 1  # of the trailer and of every kind of content
+DEFAULT_BUDGET = "64GiB"
+
+Blocks = Callable[[], Iterable[bytes | memoryview]]
+
+_MAGIC = b"BWUNPACK"
+_TRAILER = struct.Struct("<8sI16sQI")  # magic, version, origin, size, CRC-32
+_BLOCK = 4 << 20
+_KEEP_FREE = 256 << 20
+
+
+class NoRoom(Exception):
+    """Says why something is not unpacked."""
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BATCHWELL_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)) / "batchwell"
+
+
+def content_size(entry: File) -> int:
+    return entry.stamp.size - _TRAILER.size
+
+
+class Unpacker:
+    """Unpacks for one source, within its `unpack` budget."""
+
+    def __init__(self, index: IndexBuilder, budget: int | str | None) -> None:
+        self._index = index
+        self._budget = self._left = sys.maxsize if budget is None else parse_size("unpack", budget)
+        self.folder = cache_folder() / f"unpacked-v{FORMAT_VERSION}"
+
+    def unpacked(self, sources: Sequence[Item], part: str, size: int | None, blocks: Blocks, label: str = "") -> File:
+        """A file that starts with the bytes of `blocks()`, which depend on `sources` and `part` alone.
+
+        `size` is their number, where that is known.
+        """
+        self.check_budget(size or 0)
+        place = str(sources[0]) if is_url(str(sources[0])) else sources[0].path.resolve()
+        entry = self.folder / blake2b(os.fsencode(f"{place}\0{len(sources)}\0{part}"), digest_size=16).hexdigest()
+        origin, name = _origin(sources), printable(label or sources[0].name)
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with open(entry.with_suffix(".lock"), "wb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # a second service waits, and then finds it done
+                if not self._is_sound(entry, origin, name):
+                    self._write(entry, origin, name, size, blocks())
+                if _origin(sources) != origin:
+                    raise ConfigError(f"{sources[0]} changed while it was being read. Wait until it is written.")
+                file = File.at(entry)
+        except OSError as error:
+            named = Path(os.fsdecode(error.filename or self.folder))
+            if error.errno is None or not (named.is_relative_to(self.folder) or self.folder.is_relative_to(named)):
+                raise  # the source's fault, not the cache's
+            raise NoRoom(f"{self.folder} cannot be written ({error.strerror}); set BATCHWELL_CACHE_DIR") from None
+        self.check_budget(content_size(file))
+        self._left -= content_size(file)
+        return file
+
+    def kept(self, source: Item, part: str, make: Callable[[], bytes]) -> bytes:
+        """Something small that is slow to make. Where it cannot be kept, it is made at every start."""
+        try:
+            entry = self.unpacked([source], part, None, lambda: [make()])
+        except NoRoom:
+            return make()
+        return Span(entry.item, 0, content_size(entry)).read()
+
+    def check_budget(self, size: int) -> None:
+        if size > self._left:
+            raise NoRoom(f'it does not fit in the source\'s budget, unpack = "{show_size(self._budget)}"')
+
+    def _is_sound(self, entry: Path, origin: bytes, name: str) -> bool:
+        if not entry.exists() or (size := entry.stat().st_size - _TRAILER.size) < 0:
+            return False
+        with open(entry, "rb") as file:
+            *facts, checksum = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size))
+            if facts != [_MAGIC, FORMAT_VERSION, origin, size]:
+                return False
+            self.check_budget(size)
+            found = 0
+            for start in range(0, size, _BLOCK):
+                found = zlib.crc32(file.read(min(_BLOCK, size - start)), found)
+                self._index.progress(f"checking the unpacked {name}", start, size)
+        return bool(found == checksum)
+
+    def _write(
+        self, entry: Path, origin: bytes, name: str, size: int | None, blocks: Iterable[bytes | memoryview]
+    ) -> None:
+        entry.unlink(missing_ok=True)
+        partial, checksum, written = entry.with_suffix(".partial"), 0, 0
+        room = shutil.disk_usage(entry.parent).free - _KEEP_FREE
+        try:
+            with open(partial, "wb") as file:
+                for block in blocks:
+                    written += memoryview(block).nbytes
+                    self.check_budget(written)
+                    if max(written, size or 0) > max(room, _BLOCK):
+                        raise NoRoom(f"the disk of {entry.parent} is too full; set BATCHWELL_CACHE_DIR")
+                    file.write(block)
+                    checksum = zlib.crc32(block, checksum)
+                    if size:  # otherwise the maker knows better how far it is
+                        self._index.progress(f"unpacking {name}", written, size)
+                file.write(_TRAILER.pack(_MAGIC, FORMAT_VERSION, origin, written, checksum))
+            os.replace(partial, entry)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _origin(sources: Sequence[Item]) -> bytes:
+    facts = [(item.name.partition("?")[0], item.folder.origin(item)) for item in sources]
+    return blake2b(repr(facts).encode(), digest_size=16).digest()

@@ -1,0 +1,1 @@
+"""From an address to a batch, for each kind of stream."""

@@ -1,0 +1,68 @@
+"""A stream's fingerprint. Saved states hold it, so what goes in may never change for an existing config."""
+
+import json
+import os
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from batchwell_workers.index import IndexBuilder
+from batchwell_workers.ops.base import Op
+from batchwell_workers.order.permutation import ORDER_VERSION
+from batchwell_workers.params import chosen
+from batchwell_workers.spec import StreamSpec
+from batchwell_workers.streams.steps import Steps
+
+# A trainer may override the first four; the rest enter in another form, or change no byte.
+_STREAM_KEYS_LEFT_OUT = (
+    "batch_size",
+    "shuffle",
+    "seed",
+    "last",
+    "source",
+    "ops",
+    "collate",
+    "max_bad",
+    "weights",
+    "outputs",
+)
+# The index and the code's digest stand for what these lead to.
+_SOURCE_KEYS_LEFT_OUT = ("path", "root", "masks", "keypoints", "boxes", "split", "call", "unpack", "options", "retry")
+
+
+def fingerprint(
+    name: str, spec: StreamSpec, source: msgspec.Struct, steps: Steps, code: list[str], index: IndexBuilder
+) -> str:
+    definition = {
+        "order": ORDER_VERSION,
+        "name": name,  # it keys the draws
+        "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
+        "steps": describe_steps([(spec.kind, source), *steps.named]),
+        "code": code,
+    }
+    text = json.dumps(definition, sort_keys=True, default=str)
+    return blake2b(text.encode() + index.digest.digest(), digest_size=12).hexdigest()
+
+
+def describe_steps(steps: Sequence[tuple[str, msgspec.Struct]]) -> list[Any]:
+    return [
+        [kind, {key: portable(value) for key, value in chosen(step).items() if key not in _left_out(step)}]
+        for kind, step in steps
+    ]
+
+
+def _left_out(step: msgspec.Struct) -> tuple[str, ...]:
+    return ("call",) if isinstance(step, Op) else _SOURCE_KEYS_LEFT_OUT
+
+
+def portable(value: Any) -> Any:
+    """Without the absolute paths in `args`, which differ between replicas."""
+    if isinstance(value, dict):
+        return {key: portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [portable(item) for item in value]
+    if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+        return os.path.basename(value.rstrip("/"))
+    return value

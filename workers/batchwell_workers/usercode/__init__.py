@@ -1,0 +1,1 @@
+"""Importing the user's code, the same in every worker, and seeding it."""

@@ -1,0 +1,90 @@
+"""The user's source files as they were when the service started.
+
+Every worker imports from the snapshot, so one that is respawned after an edit runs the same code as the rest.
+"""
+
+import ast
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from batchwell_workers.usercode import seeding
+
+sources: dict[str, bytes] = {}
+
+_INSTALLED = tuple(
+    f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+)
+
+
+def read(path: Path | str) -> bytes:
+    if str(path) not in sources:
+        sources[str(path)] = Path(path).read_bytes()
+    return sources[str(path)]
+
+
+def is_installed(path: Path | str) -> bool:
+    return str(path).startswith(_INSTALLED) or "/site-packages/" in str(path)
+
+
+class SnapshotLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(read(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _SeedingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        seeding.seed_libraries()  # or a draw right after `import torch` would differ between workers
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            if name in seeding.LIBRARIES:
+                spec.loader = _SeedingLoader(name, spec.origin)
+            elif not is_installed(spec.origin) and not name.startswith("batchwell"):
+                spec.loader = SnapshotLoader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+
+
+def imports(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Every import in a file, those inside functions too: its leading dots and the parts of its name."""
+    try:
+        tree = ast.parse(read(file))
+    except (SyntaxError, ValueError):
+        return  # importing it reports that better
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module.split(".") if node.module else []
+            yield from ((node.level, [*module, alias.name]) for alias in node.names)
+
+
+def reachable(file: Path, roots: Sequence[Path]) -> list[Path]:
+    """`file`, and the files under `roots` that it imports, directly or not.
+
+    Read from the text rather than from sys.modules, so that it does not depend on what ran before.
+    """
+    found = [file]
+    for current in found:
+        for level, parts in [] if is_installed(current) else imports(current):
+            for root in current.parents[level - 1 : level] if level else roots:
+                stems = [root.joinpath(*parts[: count + 1]) for count in range(len(parts))]
+                candidates = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
+                if hits := [path for path in candidates if path.is_file()]:
+                    found += [path for path in hits if path not in found]
+                    break
+    return found
