@@ -1,18 +1,19 @@
 """Requests that get one answer each, over connections that are kept. Any number of threads may share a Caller."""
 
 import http.client
+import itertools
 import os
-import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from batchwell.backoff import backoff
 from batchwell.endpoint import Connection, Endpoint, read_body
 from batchwell.errors import Unavailable
 
 T = TypeVar("T")
 
-_JITTER = random.Random()  # the global generator belongs to the caller's own seed
+NOT_TAKEN = (429, 503)  # the statuses that say that a request has not run
 _LONGEST_SILENCE = 1e8  # seconds; a socket takes no infinity
 
 
@@ -22,15 +23,9 @@ class _Unsent(Exception):
 
 def pauses(timeout: float) -> Iterator[float]:
     """The waits between tries, until `timeout` has passed."""
-    deadline, pause = time.monotonic() + timeout, 0.01
-
-    def each() -> Iterator[float]:
-        nonlocal pause
-        while (left := deadline - time.monotonic()) > 0:
-            yield min(pause * _JITTER.uniform(0.5, 1), left)
-            pause = min(pause * 2, 1.0)
-
-    return each()
+    deadline = time.monotonic() + timeout
+    cut_short = (min(pause, deadline - time.monotonic()) for pause in backoff(0.01, 1.0))
+    return itertools.takewhile(lambda pause: pause > 0, cut_short)
 
 
 def gave_up(url: str, timeout: float, last: BaseException) -> Unavailable:
@@ -111,5 +106,5 @@ class Caller:
             self._idle.append(connection) if is_reusable else connection.close()
         if response.status != 200:
             refusal = self._endpoint.refusal(path, response.status, answer)  # type: ignore[arg-type]
-            raise _Unsent(refusal) if response.status in (429, 503) else refusal
+            raise _Unsent(refusal) if response.status in NOT_TAKEN else refusal
         return answer  # type: ignore[return-value]

@@ -157,3 +157,8 @@ def suggest(word: object, known: Iterable[str]) -> str:
     if not names:
         return "None is taken here."
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """A few of many names, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -59,7 +59,9 @@ def pack_head(header: dict[str, Any], body_size: int = 0) -> bytes:
 
 
 def widen_bfloat16(array: Array) -> Array:
-    """The same values as float32, which holds every bfloat16 exactly."""
+    """bfloat16 as float32, which holds every one exactly. Any other array as it is."""
+    if array.dtype != BFLOAT16:
+        return array
     bits = array.view("<u2").astype(np.uint32)
     bits <<= 16
     return bits.view(np.float32)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
-from batchwell.caller import Caller, gave_up, pauses, unanswered
+from batchwell.caller import NOT_TAKEN, Caller, gave_up, pauses, unanswered
 from batchwell.endpoint import Endpoint, check_timeout, fill, read_body
 from batchwell.errors import ConfigError
 from batchwell.frame import read_frame
@@ -134,7 +134,7 @@ class AsyncGraph(_BaseGraph):
                 if response.status == 200:
                     return answer
                 last = endpoint.refusal(self._path, response.status, answer)
-                if response.status not in (429, 503):
+                if response.status not in NOT_TAKEN:
                     raise last
             if (pause := next(waits, None)) is None:
                 raise gave_up(endpoint.url, self._timeout, last)

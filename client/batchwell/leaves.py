@@ -1,4 +1,4 @@
-"""The many things that hold numbers, as the arrays that a frame can carry."""
+"""The many things that hold numbers, as the arrays that a frame can carry, and the keys that it can."""
 
 import sys
 from typing import Any
@@ -43,3 +43,9 @@ def _from_tensor(tensor: Any) -> Array:
     is_bfloat16 = tensor.dtype == torch.bfloat16
     array: Array = (tensor.detach().view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
     return array.view(BFLOAT16) if is_bfloat16 else array
+
+
+def to_key(key: Any) -> str | int:
+    if not isinstance(key, str | int | np.integer):
+        raise ValueError(f"a dict has the key {key!r:.80}; keys must be text or whole numbers")
+    return str.__str__(key) if isinstance(key, str) else int(key)

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.batch import MAX_DEPTH
 from batchwell.errors import ProtocolError
 from batchwell.frame import DTYPE_NAMES, Array, Frame, align, pack_head, read_frame
-from batchwell.leaves import to_array
+from batchwell.leaves import to_array, to_key
 
 Buffer = bytes | bytearray | memoryview
 
@@ -65,7 +65,7 @@ def _split(node: Any, name: str, values: dict[str, Any], arrays: dict[str, Array
     structure, is_list = {}, isinstance(node, list | tuple)
     for key, child in enumerate(node) if is_list else node.items():
         if type(key) is not str:
-            key = _key(key)
+            key = to_key(key)
         field = f"{name}{key}"
         while field in values or field in arrays:  # "a/b" beside a.b
             field += "'"
@@ -81,12 +81,6 @@ def _split(node: Any, name: str, values: dict[str, Any], arrays: dict[str, Array
         else:
             arrays[field] = to_array(child, field)
     return list(structure.values()) if is_list else structure
-
-
-def _key(key: Any) -> str | int:
-    if not isinstance(key, str | int | np.integer):
-        raise ValueError(f"a dict has the key {key!r:.80}; keys must be text or whole numbers")
-    return str.__str__(key) if isinstance(key, str) else int(key)
 
 
 def _builtin(leaf: Any) -> Any:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from batchwell.frame import BFLOAT16, Array, widen_bfloat16
+from batchwell.frame import Array, widen_bfloat16
 from batchwell.leaves import to_array
+
+Color = tuple[int, int, int]
 
 _SIDES = (128, 512)  # a picture's longer side is brought within these
 _GAP = 4
@@ -26,13 +28,13 @@ def pairs(inputs: Any, outputs: Any, limit: int, classes: Sequence[str] | None) 
     return found
 
 
-def join(images: Sequence[Image.Image], across: bool) -> Image.Image:
+def join(images: Sequence[Image.Image], across: bool, gap: int = _GAP, ground: Color = (255, 255, 255)) -> Image.Image:
     along, other = (0, 1) if across else (1, 0)
-    size = [sum(image.size[along] + _GAP for image in images) - _GAP, max(image.size[other] for image in images)]
-    sheet, at = Image.new("RGB", (size[along], size[other]), "white"), 0
+    size = [sum(image.size[along] + gap for image in images) - gap, max(image.size[other] for image in images)]
+    sheet, at = Image.new("RGB", (size[along], size[other]), ground), 0
     for image in images:
         sheet.paste(image, (at, 0) if across else (0, at))
-        at += image.size[along] + _GAP
+        at += image.size[along] + gap
     return sheet
 
 
@@ -42,8 +44,7 @@ def to_png(image: Image.Image) -> bytes:
 
 
 def _numbers(row: Any) -> Array:
-    array = to_array(row, "to draw")
-    return widen_bfloat16(array) if array.dtype == BFLOAT16 else array
+    return widen_bfloat16(to_array(row, "to draw"))
 
 
 def _draw(array: Array, size: tuple[int, int], classes: Sequence[str] | None) -> Image.Image:

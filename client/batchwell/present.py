@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwell.batch import MAX_DEPTH, Batch
 from batchwell.errors import ConfigError, ProtocolError
-from batchwell.frame import BFLOAT16, Array, widen_bfloat16
+from batchwell.frame import Array, widen_bfloat16
 
 Stage = Callable[[Batch], Batch]
 
@@ -39,7 +39,7 @@ class Presenter:
         """Made in the trainer's thread, whose device is the current one, and run in the prefetcher's."""
         if self._tensors:
             return self._tensors.stage(self._convert)
-        return lambda batch: self._convert(batch, _to_numpy)
+        return lambda batch: self._convert(batch, widen_bfloat16)
 
     def _convert(self, batch: Batch, convert: Callable[[Array], Any]) -> Batch:
         fields = batch.fields
@@ -83,7 +83,3 @@ def _add_info(tree: Any, batch: Batch) -> Any:
             "Rename that field, or read loader.info instead."
         )
     return tree | {"ids": ids, "valid": valid}
-
-
-def _to_numpy(array: Array) -> Array:
-    return widen_bfloat16(array) if array.dtype == BFLOAT16 else array

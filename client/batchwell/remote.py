@@ -4,12 +4,12 @@ import contextlib
 import http.client
 import logging
 import queue
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from batchwell.backoff import backoff
 from batchwell.compression import CODEC
 from batchwell.endpoint import Connection, Endpoint, stream_path
 from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
@@ -28,7 +28,6 @@ OTHER_SAMPLES = (
     "that `batchwell check` finds the code reproducible."
 )
 MAY_PASS = (OSError, http.client.HTTPException, Unavailable)
-_JITTER = random.Random()  # the global generator belongs to the trainer's own seed
 
 
 class Description(NamedTuple):
@@ -196,7 +195,7 @@ class Patience:
     def restore(self) -> None:
         """The service has shown a sign of life."""
         self._failing_since: float | None = None
-        self._pause = 0.02
+        self._pauses = backoff(0.02, 1.0)
         self._warned = False
 
     def bear(self, error: Exception) -> None:
@@ -216,6 +215,5 @@ class Patience:
         if waited > 3 and not self._warned:
             self._warned = True
             log.warning("batchwell: waiting up to %g s for %s: %s", remote.timeout, remote.name, reason)
-        if self._stop.wait(min(self._pause * _JITTER.uniform(0.5, 1), remote.timeout - waited)):
+        if self._stop.wait(min(next(self._pauses), remote.timeout - waited)):
             raise Unavailable("the loader was closed.")
-        self._pause = min(self._pause * 2, 1.0)

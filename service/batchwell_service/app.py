@@ -6,8 +6,7 @@ import functools
 import itertools
 import logging
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 from batchwell.address import Address
 from batchwell.errors import ConfigError
@@ -22,6 +21,7 @@ from batchwell_service.metrics.printer import print_every
 from batchwell_service.probes import probe_fields, warn_if_irreproducible
 from batchwell_service.runs import Runs
 from batchwell_service.streams import ServedStream
+from batchwell_service.tasks import cancel_all, first
 
 log = logging.getLogger("batchwell")
 
@@ -71,19 +71,6 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
             log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
 
 
-async def first(*waits: Awaitable[Any], timeout: float | None = None) -> None:
-    """Wait until one of `waits` has ended, and cancel the rest."""
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
-
-
 class _Doubts:
     """The test of each stream's user code: at the start, or beside a trainer's first batch.
 
@@ -108,9 +95,7 @@ class _Doubts:
             self._tasks[stream.name] = asyncio.create_task(warn_if_irreproducible(self._engine, stream, asked))
 
     async def end(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await cancel_all(self._tasks.values())
 
 
 async def serve(

@@ -15,10 +15,11 @@ from batchwell_service.feed import Feed, Setting
 from batchwell_service.graphs.flow import Request, Wish
 from batchwell_service.graphs.graph import Answer, Graph
 from batchwell_service.jobs import Job, State
-from batchwell_service.pool import Pool, gather_all
+from batchwell_service.pool import Pool
 from batchwell_service.process import Inheritance
 from batchwell_service.scheduler import Scheduler
 from batchwell_service.streams import ServedStream
+from batchwell_service.tasks import gather_all
 from batchwell_service.worker import Death, Worker
 from batchwell_workers import messages
 from batchwell_workers.index import Progress

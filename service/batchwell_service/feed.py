@@ -16,6 +16,7 @@ from batchwell_service.arena import Allocator, Arena, Lease
 from batchwell_service.jobs import IDLE_AFTER
 from batchwell_service.metrics.trainers import Caller
 from batchwell_service.streams import ServedStream
+from batchwell_service.tasks import cancel_all
 from batchwell_service.waiter import Waiter
 from batchwell_service.worker import Worker, stop_all
 from batchwell_workers import messages
@@ -88,9 +89,7 @@ class Feed:
             self._keepers = [asyncio.create_task(self._keep(number)) for number in range(self.size)]
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await cancel_all(self._keepers)
         workers, self._workers = self._workers, {}
         self._idle.clear()
         await stop_all(list(workers))

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
 from batchwell_service.process import Inheritance
+from batchwell_service.tasks import cancel_all, gather_all
 from batchwell_service.worker import Death, Listener, Worker, stop_all
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
@@ -24,17 +25,6 @@ _OPEN_MARGIN = 10  # times what the first workers took
 class PoolListener(Listener, Protocol):
     def pool_changed(self) -> None: ...
     def worker_died(self, worker: Worker, death: Death) -> None: ...
-
-
-async def gather_all(waits: Iterable[Awaitable[Any]]) -> None:
-    """The first failure is raised, once the others have been cancelled."""
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Pool:
@@ -98,9 +88,7 @@ class Pool:
             self._keepers.append(asyncio.create_task(self._keep(worker, opening)))
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await cancel_all(self._keepers)
         workers, self._workers = self._workers, {}
         self.idle.clear()
         self.ready.clear()

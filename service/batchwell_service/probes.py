@@ -7,11 +7,10 @@ from hashlib import blake2b
 from typing import Any
 
 from batchwell.address import Address, Position
-from batchwell.errors import ConfigError, Error
+from batchwell.errors import ConfigError, Error, some
 from batchwell_service.engine import Engine
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span, Subscription
-from batchwell_workers.storage import files
 
 log = logging.getLogger("batchwell")
 
@@ -62,7 +61,7 @@ async def irreproducible(engine: Engine, stream: ServedStream, address: Address)
     if all(other == first for other in others):
         return None
     return (
-        f"not reproducible: the same batch, built again, differed in field {files.some(names) or 'names'}. User code "
+        f"not reproducible: the same batch, built again, differed in field {some(names) or 'names'}. User code "
         "reads a clock, a counter or a generator of its own, so a resumed run will see other data. Draw from its "
         "`rng` argument, from random or from numpy.random, or give the object a reseed(seed) method."
     )

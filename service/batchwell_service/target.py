@@ -58,7 +58,7 @@ def _streams(path: str) -> dict[str, Any]:
 
 
 def _stream(name: str, kind: str, path: str, **keys: str) -> dict[str, Any]:
-    held_out = name in (*layout.HELD_OUT_NAMES, "eval", "dev", "pred")
+    held_out = name in layout.HELD_OUT_WORDS
     return {
         "source": {"type": kind, "path": path, **keys},
         "ops": "val" if held_out else "train",

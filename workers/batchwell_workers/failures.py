@@ -16,16 +16,20 @@ _LASTING = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno
 _PASSING = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)
 
 
+def status_may_pass(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
 def may_pass(error: BaseException | None) -> bool:
     """Whether the same sample might succeed later or elsewhere. Replacing it would make batches differ."""
     for _ in range(16):  # libraries wrap the network's errors in their own
         if error is None:
             break
         if isinstance(error, urllib.error.HTTPError):
-            return error.code in (408, 429) or error.code >= 500
+            return status_may_pass(error.code)
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(status, int):
-            return status in (408, 429) or status >= 500
+            return status_may_pass(status)
         if isinstance(error, _PASSING) or (isinstance(error, OSError) and error.errno not in _LASTING):
             return True
         error = error.__cause__ or error.__context__

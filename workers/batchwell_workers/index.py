@@ -71,6 +71,10 @@ class IndexBuilder:
         return Index(self._descriptor, self.survey)
 
 
+def to_fingerprint(covered: bytes) -> str:
+    return blake2b(covered, digest_size=12).hexdigest()
+
+
 def starts(lengths: Iterable[int]) -> Array:
     """Where each of these lengths starts when they are laid end to end, and then where the last one ends."""
     array = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)

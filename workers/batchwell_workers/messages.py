@@ -1,7 +1,6 @@
 """What the service and a worker say to each other: a length, then msgpack. Batches never pass this way."""
 
 import struct
-from hashlib import blake2b
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from batchwell.address import Address
 from batchwell_workers.clock import Timing
 from batchwell_workers.graphs.spec import NodeSpec
-from batchwell_workers.index import Survey
+from batchwell_workers.index import Survey, to_fingerprint
 from batchwell_workers.rng import Key
 from batchwell_workers.spec import StreamSpec
 
@@ -44,7 +43,7 @@ class Plan(msgspec.Struct):
 
     def pass_through(self, graph_fingerprint: str) -> None:
         """A graph is opened after the scan, since its nodes may want a scanned stream's ops."""
-        self.fingerprint = blake2b(f"{self.fingerprint} {graph_fingerprint}".encode(), digest_size=12).hexdigest()
+        self.fingerprint = to_fingerprint(f"{self.fingerprint} {graph_fingerprint}".encode())
         self.has_user_code = True
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from batchwell_service.app import Stop, first
+from batchwell_service.app import Stop
 from batchwell_service.cluster import placement, shipment
 from batchwell_service.cluster.fleet import Fleet
 from batchwell_service.cluster.routes import ClusterRoutes
@@ -15,6 +15,7 @@ from batchwell_service.listener import Listener
 from batchwell_service.metrics.forms import as_lines
 from batchwell_service.metrics.printer import print_every
 from batchwell_service.runs import Runs
+from batchwell_service.tasks import first
 
 log = logging.getLogger("batchwell")
 

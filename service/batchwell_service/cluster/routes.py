@@ -11,14 +11,13 @@ from aiohttp import web
 from yarl import URL
 
 import batchwell
-from batchwell.errors import RequestError, Unavailable
+from batchwell.errors import Unavailable
 from batchwell.remote import MAX_REPLICAS
 from batchwell_service.cluster import merge
 from batchwell_service.cluster.fleet import WITH_WITNESS, Fleet, Member
-from batchwell_service.http.batches import as_bad_request
-from batchwell_service.http.body import pieces, read_body
+from batchwell_service.http.body import pieces, read_json
 from batchwell_service.http.info import metric_format, metrics_response
-from batchwell_service.http.query import Query
+from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.http.routes import shared_routes
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.monitor import HISTORY
@@ -68,12 +67,8 @@ class ClusterRoutes:
         return web.json_response([{"url": m.url, "node": m.node, "workers": fleet.workers} for m in fleet.live])
 
     async def scale(self, request: web.Request) -> web.Response:
-        try:
-            count = msgspec.json.decode(await read_body(request, 1024), type=_Scale).replicas
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise RequestError(
-                f'the body must be {{"replicas": N}}, with N from 1 to {MAX_REPLICAS}: {error}.'
-            ) from None
+        form = f'{{"replicas": N}}, with N from 1 to {MAX_REPLICAS}'
+        count = (await read_json(request, 1024, _Scale, form)).replicas
         with as_bad_request():
             self._serving().scale(count)
         return web.json_response({"replicas": count})

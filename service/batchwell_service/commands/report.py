@@ -1,7 +1,7 @@
 """What `check` says of one stream."""
 
+from batchwell.errors import some
 from batchwell_service.streams import ServedStream
-from batchwell_workers.storage import files
 
 
 class Report:
@@ -17,7 +17,7 @@ class Report:
         for name, field in fields.items():
             shape = "×".join("?" if side is None else str(side) for side in field["shape"])
             lines.append(f"  {name:{width}}  {field['dtype']:8} {shape}".rstrip())
-        lines += [f"  classes: {files.some(classes, 10)}"] if classes else []
+        lines += [f"  classes: {some(classes, 10)}"] if classes else []
         lines += [f"  {label}: {text}" for label, text in (("speed", self.speed), ("read", self.read)) if text]
         lines += [f"  warning: {warning}" for warning in self.warnings]
         lines += ["  problem: " + problem.replace("\n", "\n    ") for problem in self.problems]

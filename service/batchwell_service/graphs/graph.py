@@ -5,7 +5,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from batchwell.errors import Error, RequestError, Unavailable
@@ -13,10 +12,11 @@ from batchwell_service.arena import Arena
 from batchwell_service.graphs.flow import Flow, Request, Wish
 from batchwell_service.graphs.load import RECENT
 from batchwell_service.graphs.node import Node
-from batchwell_service.pool import gather_all
 from batchwell_service.process import Inheritance
 from batchwell_service.rate import Rate
+from batchwell_service.tasks import gather_all
 from batchwell_workers.graphs.spec import GraphSpec
+from batchwell_workers.index import to_fingerprint
 from batchwell_workers.messages import Open, OpenNode, Payload
 from batchwell_workers.params import show_size
 from batchwell_workers.spec import StreamSpec
@@ -55,7 +55,7 @@ class Graph:
             for name, node in self.nodes.items()
         )
         digests = sorted((name, node.opened.digest) for name, node in self.nodes.items())
-        self.fingerprint = blake2b(repr(digests).encode(), digest_size=12).hexdigest()
+        self.fingerprint = to_fingerprint(repr(digests).encode())
 
     def drain(self) -> None:
         self.flow.is_draining = True

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from aiohttp import WSMsgType, web
 
@@ -18,7 +18,7 @@ from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
 from batchwell_service.http.handover import Handover
-from batchwell_service.http.query import MAX_CREDIT, Query
+from batchwell_service.http.query import MAX_CREDIT, Query, as_bad_request
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
 from batchwell_service.metrics.trainers import Caller
@@ -39,14 +39,6 @@ _FORMATS = {
 }
 # nginx would otherwise buffer whatever it is offered, and so undo backpressure.
 _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
-
-
-@contextlib.contextmanager
-def as_bad_request() -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise RequestError(str(error)) from None
 
 
 def _caller(request: web.Request) -> Caller:

@@ -2,10 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
 from batchwell.errors import RequestError
+
+T = TypeVar("T")
 
 SILENCE = 30.0
 
@@ -35,3 +39,11 @@ async def read_body(request: web.Request, limit: int) -> bytes:
     raise RequestError(
         f"the request's body is over this route's limit of {limit} bytes. Send less at once.", "body_too_large"
     )
+
+
+async def read_json(request: web.Request, limit: int, kind: type[T], form: str) -> T:
+    """`form` says in words what the body must be."""
+    try:
+        return msgspec.json.decode(await read_body(request, limit), type=kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise RequestError(f"the body must be {form}: {error}.") from None

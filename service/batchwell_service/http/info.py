@@ -11,11 +11,10 @@ import msgspec
 from aiohttp import web
 
 from batchwell.address import MAX_POSITION
-from batchwell.errors import ConfigError, RequestError
+from batchwell.errors import ConfigError
 from batchwell.remote import WITNESS_HEADER
-from batchwell_service.http.batches import as_bad_request
-from batchwell_service.http.body import read_body
-from batchwell_service.http.query import Query
+from batchwell_service.http.body import read_json
+from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.metrics import forms, readings
 from batchwell_service.metrics.monitor import HISTORY, Monitor
 from batchwell_service.metrics.status import status
@@ -94,12 +93,7 @@ class InfoRoutes:
 
     async def pulse(self, request: web.Request) -> web.Response:
         """A trainer tells how long it has waited for data."""
-        try:
-            pulse = msgspec.json.decode(await read_body(request, _MAX_PULSE), type=_Pulse)
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise RequestError(
-                f"the body must be JSON with an id, and the seconds waited and elapsed: {error}."
-            ) from None
+        pulse = await read_json(request, _MAX_PULSE, _Pulse, "JSON with an id, and the seconds waited and elapsed")
         self._engine.check_open()
         self._engine.stream(request.match_info["name"]).trainers.hear(pulse.id, pulse.step, pulse.waited, pulse.elapsed)
         return web.Response(status=204)

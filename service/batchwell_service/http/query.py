@@ -1,12 +1,19 @@
 """A request's parameters. Every one is known, well-formed and in range, or the request is a 400."""
 
+import contextlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from batchwell.address import MAX_POSITION, Position, Series, check_choice, whole_number
 from batchwell.compression import CODEC
-from batchwell.errors import ConfigError, StreamChanged, no_address, suggest
+from batchwell.errors import (
+    ConfigError,
+    RequestError,
+    StreamChanged,
+    no_address,
+    suggest,
+)
 from batchwell_service.feed import Feed
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span
@@ -97,3 +104,11 @@ class Query:
         if steps is not None and epochs is not None:
             raise ConfigError("steps contradicts epochs. Give one or the other.")
         return Span(series, self.position(series, self.number("start_step")), steps, epochs)
+
+
+@contextlib.contextmanager
+def as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise RequestError(str(error)) from None

@@ -8,9 +8,8 @@ from aiohttp import web
 
 from batchwell.errors import ConfigError, RequestError
 from batchwell.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
-from batchwell_service.http.batches import as_bad_request
-from batchwell_service.http.body import read_body
-from batchwell_service.http.query import Query
+from batchwell_service.http.body import read_body, read_json
+from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.runs import Run, Runs, parse_lines
 
 _PIECE = 1 << 20
@@ -76,11 +75,8 @@ class RunRoutes:
         return web.json_response({"file": await asyncio.to_thread(self._runs.open(name).add_picture, *places[0], png)})
 
     async def add_series(self, request: web.Request) -> web.Response:
-        name, body = _name(request), await read_body(request, _MAX_SERIES_BODY)
-        try:
-            series = msgspec.json.decode(body, type=dict[str, _Scalar | list[str]])
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise RequestError(f"the body must be a JSON object of a batch route's parameters: {error}.") from None
+        name, form = _name(request), "a JSON object of a batch route's parameters"
+        series = await read_json(request, _MAX_SERIES_BODY, dict[str, _Scalar | list[str]], form)
         await asyncio.to_thread(self._runs.open(name).add_series, series)
         return web.json_response({})
 

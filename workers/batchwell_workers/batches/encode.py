@@ -100,8 +100,7 @@ def _npz(batch: Batch) -> bytes:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:  # no clock in it
-                plain = frame.widen_bfloat16(array) if array.dtype == frame.BFLOAT16 else array
-                np.save(member, plain, allow_pickle=False)
+                np.save(member, frame.widen_bfloat16(array), allow_pickle=False)
     return file.getvalue()
 
 

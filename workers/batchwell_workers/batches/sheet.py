@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from batchwell.errors import RequestError
-from batchwell.frame import BFLOAT16, Array, widen_bfloat16
+from batchwell.frame import Array, widen_bfloat16
+from batchwell.pictures import Color, join
 from batchwell_workers.batches.collate import Batch, Look
 from batchwell_workers.batches.columns import Column, Ragged, Values, rows_of
 
@@ -73,12 +74,7 @@ def _arranged(cells: list[Image.Image], title: str, captions: list[str], valid: 
 
 
 def _beside(pictures: list[Image.Image], gap: int) -> Image.Image:
-    size = (sum(picture.width + gap for picture in pictures) - gap, max(picture.height for picture in pictures))
-    joined, x = Image.new("RGB", size, _BACKGROUND), 0
-    for picture in pictures:
-        joined.paste(picture, (x, 0))
-        x += picture.width + gap
-    return joined
+    return join(pictures, True, gap, _BACKGROUND)
 
 
 def _frames(row: Array, kind: str) -> Array | None:
@@ -118,7 +114,7 @@ def _draw(picture: Image.Image, kind: str, rows: Array, scale: float) -> None:
 
 def _to_bytes(frames: Array, look: Look) -> Array:
     """One scale for all frames. What cannot be brought back to [0, 1] is stretched to it."""
-    values = np.nan_to_num((widen_bfloat16(frames) if frames.dtype == BFLOAT16 else frames).astype(np.float32))
+    values = np.nan_to_num(widen_bfloat16(frames).astype(np.float32))
     for undo in look.undo:
         values = undo(values)
     if look.kind == "mask":
@@ -144,7 +140,7 @@ def _captions(batch: Batch) -> list[str]:
     return [" ".join(map(str, row)) for row in zip(*parts, strict=True)]
 
 
-def _label(text: str, width: int, color: tuple[int, int, int]) -> Image.Image:
+def _label(text: str, width: int, color: Color) -> Image.Image:
     label = Image.new("RGB", (width, _CAPTION), _BACKGROUND)
     ImageDraw.Draw(label).text((0, 2), " ".join(text[:200].split()), color, ImageFont.load_default(11))
     return label

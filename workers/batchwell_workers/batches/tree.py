@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwell.batch import MAX_DEPTH as MAX_DEPTH
 from batchwell.errors import ConfigError, suggest
-from batchwell.leaves import is_instance
+from batchwell.leaves import is_instance, to_key
 from batchwell.leaves import to_array as to_array
 
 LONE = "data"  # the name of a sample that is one leaf
@@ -35,7 +35,7 @@ def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict
             raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
         prefix = f"{name}/" if depth else ""
         if isinstance(node, Mapping) and not is_value(node):
-            return {_key(key): walk(child, f"{prefix}{_key(key)}", depth + 1) for key, child in node.items()}
+            return {to_key(key): walk(child, f"{prefix}{to_key(key)}", depth + 1) for key, child in node.items()}
         name = name if depth else LONE
         if isinstance(node, list | tuple) and not (is_value(node) or is_leaf(name, node)):
             return [walk(child, f"{prefix}{at}", depth + 1) for at, child in enumerate(node)]
@@ -49,12 +49,9 @@ def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict
     return walk(sample, "", 0), leaves
 
 
-def _key(key: Any) -> str | int:
-    if isinstance(key, str):
-        return str.__str__(key)
-    if isinstance(key, int | np.integer):
-        return int(key)
-    raise ValueError(f"a dict has the key {key!r:.80}; keys must be text or whole numbers")
+def leaves_of(sample: Any, in_lists: bool = True) -> dict[str, Any]:
+    """By name. Without `in_lists`, a list or a tuple is one leaf."""
+    return flatten(sample, lambda name, node: not in_lists)[1]
 
 
 def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
@@ -132,7 +129,7 @@ def path_to(sample: Any, name: str) -> list[Any]:
         return path
     if name == LONE and not isinstance(sample, Mapping):
         return []
-    raise missing_field(name, flatten(sample, lambda name, node: False)[1])
+    raise missing_field(name, leaves_of(sample))
 
 
 def nest(leaves: Iterable[tuple[Sequence[str], Any]]) -> dict[str, Any]:

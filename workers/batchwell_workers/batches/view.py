@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from batchwell.errors import printable
-from batchwell.frame import BFLOAT16, widen_bfloat16
+from batchwell.frame import widen_bfloat16
 from batchwell_workers.batches.collate import Batch
 from batchwell_workers.batches.columns import Column, rows_of
 from batchwell_workers.batches.sheet import MAX_ROWS, row_pictures
@@ -47,7 +47,7 @@ def _brief(value: Any) -> str:
         text = value if isinstance(value, str) else repr(value[:_MAX_TEXT] if isinstance(value, bytes) else value)
         return text[:_MAX_TEXT] + "…" * (len(text) > _MAX_TEXT)
     first = np.asarray(value).flat[:_MAX_NUMBERS]
-    numbers = (widen_bfloat16(first) if first.dtype == BFLOAT16 else first).tolist()
+    numbers = widen_bfloat16(first).tolist()
     text = ", ".join(f"{number:.5g}" if isinstance(number, float) else str(number) for number in numbers)
     shape = f", … ({'×'.join(map(str, value.shape))})" * (value.size > _MAX_NUMBERS)
     return f"[{text}{shape}]" if value.ndim else text

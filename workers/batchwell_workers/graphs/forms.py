@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell.batch import MAX_DEPTH
 from batchwell.errors import NodeError, ProtocolError, RequestError
-from batchwell.frame import BFLOAT16, widen_bfloat16
+from batchwell.frame import widen_bfloat16
 from batchwell.leaves import to_array
 from batchwell.message import Buffer, Packed, pack_message, unpack_message
 from batchwell_workers.graphs import inference
@@ -67,7 +67,7 @@ def _plain(leaf: Any) -> Any:
     array = np.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else to_array(leaf, "of the answer")
     if array.dtype.kind == "c":
         raise ValueError("JSON has no complex numbers")
-    return (widen_bfloat16(array) if array.dtype == BFLOAT16 else array).tolist()
+    return widen_bfloat16(array).tolist()
 
 
 def write_between(output: Mapping[str, Any]) -> tuple[str, Packed]:

@@ -141,7 +141,7 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
         if array.size and array.dtype.kind not in "SU":
             raise ValueError(f"it holds {array.dtype}, not text")
         return np.array(value, object)
-    array = widen_bfloat16(array) if array.dtype == BFLOAT16 else array
+    array = widen_bfloat16(array)
     if dtype == np.uint64 and isinstance(value, list) and array.dtype.kind == "f" and not (array % 1).any():
         return np.array(value, dtype)  # NumPy takes large and small integers together for floats
     if array.dtype.kind not in "biuf":
@@ -159,22 +159,23 @@ def write_request(inputs: Mapping[str, Any], outputs: list[str], binary: bool) -
         head["outputs"] = [
             {"name": name, **({"parameters": {"binary_data": True}} if binary else {})} for name in outputs
         ]
-    return _write(head, "inputs", [(name, leaf, binary) for name, leaf in leaves(inputs).items()])
+    return _write(
+        head, "inputs", [(name, leaf, binary) for name, leaf in tree.leaves_of(inputs, in_lists=False).items()]
+    )
 
 
 def write_response(answer: Mapping[str, Any], detail: Any) -> tuple[Packed, int | None]:
     head, envelope = detail[0], msgspec.convert(detail[1], Envelope)
-    fields, all_binary = leaves(answer), (envelope.parameters or {}).get("binary_data_output", False)
+    fields, all_binary = (
+        tree.leaves_of(answer, in_lists=False),
+        (envelope.parameters or {}).get("binary_data_output", False),
+    )
     tensors = []
     for wanted in envelope.outputs or map(_Wanted, fields):
         if wanted.name not in fields:
             raise RequestError(f"there is no output {wanted.name!r:.80}. {suggest(wanted.name[:80], fields)}")
         tensors.append((wanted.name, fields[wanted.name], (wanted.parameters or {}).get("binary_data", all_binary)))
     return _write(head | ({} if envelope.id is None else {"id": envelope.id}), "outputs", tensors)
-
-
-def leaves(message: Mapping[str, Any]) -> dict[str, Any]:
-    return tree.flatten(message, lambda name, node: True)[1]
 
 
 def _write(head: dict[str, Any], key: str, tensors: list[tuple[str, Any, Any]]) -> tuple[Packed, int | None]:

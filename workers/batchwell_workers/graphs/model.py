@@ -9,7 +9,8 @@ import numpy as np
 
 from batchwell.errors import ConfigError, NodeError, RequestError, suggest
 from batchwell.frame import Array
-from batchwell_workers.graphs.inference import DATATYPES, exactly, leaves
+from batchwell_workers.batches import tree
+from batchwell_workers.graphs.inference import DATATYPES, exactly
 from batchwell_workers.graphs.spec import NodeSpec
 
 
@@ -88,7 +89,7 @@ class Model(ABC):
     def _feed(self, request: Any) -> _Fed:
         if not isinstance(request, Mapping):
             raise NodeError(f"a model takes a dict of its inputs, not {request!r:.80}.")
-        fields = leaves(request)
+        fields = tree.leaves_of(request, in_lists=False)
         if not self.inputs:
             return _Fed({name: self._field(name, fields) for name in self.spec.feed} or dict(request), False)
         tensors, lone = {}, set()

@@ -38,7 +38,7 @@ class Prepare:
     def __call__(self, request: dict[str, Any], place: Key | None) -> Any:
         """A stream's batch, which has a `place`, is prepared row by row, and so is a list of encoded images."""
         if place:
-            leaves = tree.flatten(request, lambda name, node: True)[1]
+            leaves = tree.leaves_of(request, in_lists=False)
             rows = [self._row(request, at) for at in range(len(next(iter(leaves.values()))))]
             return self._stacked(rows, place)
         key, images = Key(secrets.randbits(64), 0, 0, 0), request.get("image")
@@ -52,7 +52,7 @@ class Prepare:
 
     def _stacked(self, samples: list[Any], first: Key) -> Any:
         made = [self._apply(sample, first._replace(offset=first.offset + at)) for at, sample in enumerate(samples)]
-        leaves = [tree.flatten(sample, lambda name, node: True)[1] for sample in made]
+        leaves = [tree.leaves_of(sample, in_lists=False) for sample in made]
         ragged = {name for name in leaves[0] if len({getattr(each.get(name), "shape", ()) for each in leaves}) > 1}
         return as_trainer_sees(collate.stack([collate.to_row(each, ragged) for each in made], range(len(made)), ragged))
 

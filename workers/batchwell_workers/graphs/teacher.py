@@ -25,7 +25,7 @@ def request_for(batch: Batch) -> Packed:
 def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
     """A field of the answer replaces the batch's field of that name, and the others are added."""
     ids = batch.header["ids"]
-    ragged = [name for name, leaf in tree.flatten(answer, lambda name, node: True)[1].items() if isinstance(leaf, list)]
+    ragged = [name for name, leaf in tree.leaves_of(answer, in_lists=False).items() if isinstance(leaf, list)]
     ragged = [name for name in ragged if not _is_numbers(tree.get(answer, tree.path_to(answer, name)))]
     added = collate.adopt(answer, ids, ragged)
     for name, field in added.fields.items():
@@ -36,7 +36,7 @@ def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
                 f"of {len(ids)}. Nodes are given the whole batch, and must give a row for each sample."
             )
     structure, fields = batch.structure | added.structure, batch.fields | added.fields
-    names = tree.flatten(structure, lambda name, node: False)[1].values()
+    names = tree.leaves_of(structure).values()
     return batch._replace(structure=structure, fields={name: fields[name] for name in names})
 
 

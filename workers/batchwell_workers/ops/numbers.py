@@ -7,10 +7,6 @@ from batchwell.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
 from batchwell_workers.ops.base import ArrayOp, check_channels_last
 
 
-def _as_numbers(rows: Array) -> Array:
-    return widen_bfloat16(rows) if rows.dtype == BFLOAT16 else rows
-
-
 class Normalize(ArrayOp, kw_only=True):
     """To float32. uint8 and uint16 are first brought to [0, 1], the scale that `mean` and `std` are on."""
 
@@ -42,7 +38,7 @@ class Normalize(ArrayOp, kw_only=True):
         return self._scale / full, self._shift
 
     def change(self, rows: Array) -> Array:
-        rows = _as_numbers(rows)
+        rows = widen_bfloat16(rows)
         scale, shift = (factor.astype(np.float32) for factor in self.factors(rows.dtype))
         if rows.dtype.kind == "f":
             self._check_scale(rows)
@@ -86,7 +82,7 @@ class Cast(ArrayOp, kw_only=True):
             raise ConfigError(f"dtype {self.dtype!r} is unknown. {suggest(self.dtype, DTYPES)}")
 
     def change(self, rows: Array) -> Array:
-        rows, dtype = _as_numbers(rows), DTYPES[self.dtype]
+        rows, dtype = widen_bfloat16(rows), DTYPES[self.dtype]
         if rows.dtype.kind == "c" and dtype.kind != "c":
             raise ConfigError(f"field {self.field!r} is complex, and {self.dtype} would drop its imaginary part.")
         if dtype == BFLOAT16:

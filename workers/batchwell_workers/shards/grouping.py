@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, printable, some
 from batchwell.frame import Array
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.shards import members
 from batchwell_workers.shards.shard import Contents
 from batchwell_workers.sources.stored import Fields, named_fields
-from batchwell_workers.storage import files
 from batchwell_workers.storage.folders import Item
 
 MAX_FIELDS = 256
@@ -75,7 +74,7 @@ class Grouping:
                 if name and (count * 2 > most or members.kind_of(name) == "image")
             ]
             if rare := [f"{count} .{name}" for name, count in counts.items() if name not in fields]:
-                index.note(f"left out members that few samples have: {files.some(rare, 5)}.")
+                index.note(f"left out members that few samples have: {some(rare, 5)}.")
         named = fields if isinstance(fields, dict) else {name: name for name in fields}
         chosen = {name: kinds.lower().split(";") for name, kinds in named.items()}
         for kinds in chosen.values():

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, printable, some
 from batchwell.frame import Array
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
@@ -112,7 +112,7 @@ class ArraysSource(RowSource[RowParams]):
             return list(shards.values())
         if len(shards) > 1 and self.params.fields is None:
             raise ConfigError(
-                f"{files.some(list(arrays))} may be shards or fields. To join them, end the path in /*.npy. To serve "
+                f"{some(list(arrays))} may be shards or fields. To join them, end the path in /*.npy. To serve "
                 'them side by side, name them in `fields`. If each is one sample, read them with type = "dataset".'
             )
         return [arrays]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, printable, some
 from batchwell.frame import Array
 from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
@@ -102,7 +102,7 @@ class FramesSource(Source[FramesParams]):
         if notes:
             index.note(notes[0] + f" The same goes for {len(notes) - 1} more folders." * (len(notes) > 1))
         if holes:
-            index.note(f"the numbering has {len(holes)} holes, which no window crosses: after {files.some(holes)}.")
+            index.note(f"the numbering has {len(holes)} holes, which no window crosses: after {some(holes)}.")
 
     def _of_videos(self, videos: list[Item], index: IndexBuilder) -> Iterator[_Clip]:
         indexer, bad = Unpacker(index, None), []
@@ -122,7 +122,7 @@ class FramesSource(Source[FramesParams]):
                 index.note("some videos have no usable times, so each read starts at the first frame. MP4 is faster.")
             yield _Clip(item.name, [item], [len(frames)], frames)
         if bad:
-            index.note(f"left out {len(bad)} videos that cannot be read: {files.some(bad, 10)}.")
+            index.note(f"left out {len(bad)} videos that cannot be read: {some(bad, 10)}.")
 
     def open(self, index: Index) -> None:
         self._files, self._names, self._labels = Listed(index, self.params), index.texts("clips"), index.get("labels")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.errors import ConfigError, printable, suggest
+from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.images import sidecars
 from batchwell_workers.images.decode import decode_image, read_image
@@ -101,7 +101,7 @@ class ImagesSource(Source[ImagesParams]):
                 "labelled. Put each in its class's folder, or set classes = false to serve all without labels."
             )
         if loose:
-            index.note(f"left out {files.some(loose)}: not in a class folder. classes = false would serve them.")
+            index.note(f"left out {some(loose)}: not in a class folder. classes = false would serve them.")
         found = {folder.top for folder in folders if folder.top}
         if isinstance(given, list):
             if unknown := sorted(found - set(given)):
@@ -117,7 +117,7 @@ class ImagesSource(Source[ImagesParams]):
             index.note(f"served without labels: its one folder, {found.pop()!r}, is no class of the training split.")
             return None
         if empty := [name for name in classes if name not in found]:
-            index.note(f"no images of class {files.some(empty)}; the classes keep their numbers.")
+            index.note(f"no images of class {some(empty)}; the classes keep their numbers.")
         return classes
 
     def open(self, index: Index) -> None:
@@ -161,7 +161,7 @@ def _list(root: Folder, index: IndexBuilder) -> list[_Folder]:
         index.progress(f"listing {printable(root.name)}", count := count + len(folder.names), None)
         if folder.names:
             folders.append(folder)
-    kinds = files.some([f"{number} {suffix}" for suffix, number in others.most_common()], 5)
+    kinds = some([f"{number} {suffix}" for suffix, number in others.most_common()], 5)
     if not folders:
         known = ", ".join(sorted(layout.IMAGE_SUFFIXES))
         raise ConfigError(f"{root} holds no images{f', only {kinds}' if others else ''}. Images end in {known}.")
@@ -185,7 +185,7 @@ def class_list(root: Folder, index: IndexBuilder) -> list[str]:
                 "get two labels. Rename one."
             )
     if extra:
-        index.note(f"the training split has no folder {files.some(list(extra))}; those classes are numbered last.")
+        index.note(f"the training split has no folder {some(list(extra))}; those classes are numbered last.")
     return [*train, *extra]
 
 

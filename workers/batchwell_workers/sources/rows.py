@@ -90,7 +90,7 @@ class RowSource(ColumnSource[P]):
 
     def field(self, rows: Ids, name: str) -> Sequence[Any] | Array:
         if tree.find(columns := self.gather_rows(rows[:1]), name) is None:
-            missing = tree.missing_field(name, tree.flatten(columns, lambda name, node: False)[1])
+            missing = tree.missing_field(name, tree.leaves_of(columns))
             raise ConfigError(f"{missing} If it is stored, add it to `fields`.") if self.params.fields else missing
         columns = self.gather_rows(rows, name)
         if isinstance(leaf := tree.get(columns, tree.path_to(columns, name)), dict | tuple):

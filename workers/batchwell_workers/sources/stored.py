@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError, some, suggest
 from batchwell.frame import DTYPE_NAMES, Array
 from batchwell_workers.batches.columns import Column, Values
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.storage import files, layout
+from batchwell_workers.storage import layout
 from batchwell_workers.storage.mapped import Shards
 
 T = TypeVar("T")
@@ -65,10 +65,10 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
 
     others = {length: names for length, names in by_length.items() if length != rows}
     if rows not in by_length or not all(is_aside(*other) for other in others.items()):
-        lengths = "; ".join(f"{files.some(names)}: {length or 'no'} rows" for length, names in by_length.items())
+        lengths = "; ".join(f"{some(names)}: {length or 'no'} rows" for length, names in by_length.items())
         raise ConfigError(f"the arrays of {where} differ in length ({lengths}). Name those of one length in `fields`.")
     if aside := [f"{name} (shape {found[name].shape})" for names in others.values() for name in names]:
-        index.note(f"left out {files.some(aside, 5)}: the other arrays of {where} have {rows} rows.")
+        index.note(f"left out {some(aside, 5)}: the other arrays of {where} have {rows} rows.")
     if len(by_length[rows]) > MAX_ARRAYS:
         raise ConfigError(
             f"{where} has {len(by_length[rows])} arrays, and each would be a field; the limit is {MAX_ARRAYS}. "
@@ -115,9 +115,7 @@ def join_shards(
     (first_name, first), *_ = shards
     chosen = choose_arrays(first, fields, first_name, index)
     if fields is None and len(set(filter(None, map(layout.split_of, chosen)))) > 1:
-        index.note(
-            f"{files.some(list(chosen), 6)} look like splits, but are served side by side. Set `fields` or `group`."
-        )
+        index.note(f"{some(list(chosen), 6)} look like splits, but are served side by side. Set `fields` or `group`.")
     lengths = [check_shard(first, other, list(chosen.values()), f"{first_name} and {name}") for name, other in shards]
     if len(shards) > 1:
         if fields is None and (lone := [name for name, outline in first.items() if not outline.shape]):
@@ -126,8 +124,8 @@ def join_shards(
                 'rows. If it is, read them with type = "dataset". If not, name the arrays to join in `fields`.'
             )
         if fields is None and (more := sorted({name for _, other in shards for name in other} - first.keys())):
-            index.note(f"left out {files.some(more)}, which {first_name} lacks.")
-        index.note(f"the rows of {files.some([name for name, _ in shards])} are joined end to end.")
+            index.note(f"left out {some(more)}, which {first_name} lacks.")
+        index.note(f"the rows of {some([name for name, _ in shards])} are joined end to end.")
     return chosen, lengths
 
 

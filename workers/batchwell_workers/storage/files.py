@@ -114,8 +114,3 @@ def counted(index: IndexBuilder, what: str, items: Sequence[T]) -> Iterator[T]:
 def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key under which part2 comes before part10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))], name
-
-
-def some(names: list[str], most: int = 3) -> str:
-    """A few of many names, for a message."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchwell.errors import ConfigError
-from batchwell_workers.storage import files
+from batchwell.errors import ConfigError, some
 from batchwell_workers.storage.folders import Folder, folder_at, is_url
 
 
@@ -22,7 +21,8 @@ TAR_SUFFIXES = _suffixes("tar tgz")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
 TRAIN_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
+HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # of a folder beside `train`
+HELD_OUT_WORDS = (*HELD_OUT_NAMES, "eval", "dev", "pred")  # anywhere in a name
 
 _TYPES = {
     "images": IMAGE_SUFFIXES,
@@ -49,7 +49,7 @@ def split_of(name: str) -> str | None:
     """The split that a word in a path stands for, as in `seg_train` or `test-00001.parquet`. The outermost counts."""
     for part in name.split("/"):
         words = {word.lower().removesuffix("set").removesuffix("data") for word in _WORDS.findall(part)}
-        if found := words & {*TRAIN_NAMES, *HELD_OUT_NAMES, "eval", "dev", "pred"}:
+        if found := words & {*TRAIN_NAMES, *HELD_OUT_WORDS}:
             return found.pop() if len(found) == 1 else None
     return None
 
@@ -109,7 +109,7 @@ def infer_type(path: str, names: list[str]) -> str:
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"
     known = ", ".join(sorted(set().union(*_TYPES.values())))
-    what = f"holds only {files.some(names)}" if names else "holds no files"
+    what = f"holds only {some(names)}" if names else "holds no files"
     raise ConfigError(
         f"{path} {'is not a kind of file that is known' if os.path.isfile(path) else what}. Name its `type` in a "
         f".toml config, or give file.py:name, or data that ends in one of: {known}."

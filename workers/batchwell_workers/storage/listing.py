@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError, printable, suggest
+from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
@@ -77,7 +77,7 @@ def find(
                 f"no file of {base} is named for the split {where.split!r}. {suggest(where.split, found)}"
             )
         if unnamed := [item.name for item, split in zip(items, splits, strict=True) if not split]:
-            index.note(f"left out files that are named for no split: {files.some(unnamed)}.")
+            index.note(f"left out files that are named for no split: {some(unnamed)}.")
         return [item for item, split in zip(items, splits, strict=True) if split == where.split]
     if len(found) > 1 and not pattern:
         raise ConfigError(
@@ -101,10 +101,10 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
         others += [prefix + name for name, stamp in entries if not stamp]
         index.progress(f"listing {printable(folder.name)}", len(items), None)
     if not items:
-        holds = f"holds only {files.some(others)}" if others else "is empty or does not exist"
+        holds = f"holds only {some(others)}" if others else "is empty or does not exist"
         raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
     if others:
-        index.note(f"left out files of other kinds: {files.some(others)}.")
+        index.note(f"left out files of other kinds: {some(others)}.")
     return sorted(items, key=lambda item: files.natural(item.name))
 
 
@@ -119,7 +119,7 @@ def _matching(folder: Folder, pattern: str) -> list[Item]:
     names = list(dict.fromkeys(names))
     stamps = folder.stamps(names)
     if missing := [name for name, stamp in zip(names, stamps, strict=True) if stamp is None]:
-        raise ConfigError(f"{folder} lacks {files.some(missing)}, which the path names. Fetch it, or mend the pattern.")
+        raise ConfigError(f"{folder} lacks {some(missing)}, which the path names. Fetch it, or mend the pattern.")
     return [Item(folder, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
 
 

@@ -1,7 +1,6 @@
 """Folders behind URLs, through fsspec: many reads at once, each retried with back-off."""
 
 import io
-import random
 import re
 import time
 from collections import defaultdict
@@ -11,6 +10,7 @@ from hashlib import blake2b
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote
 
+from batchwell.backoff import backoff
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import extras, failures, status
 from batchwell_workers.storage import files
@@ -28,7 +28,6 @@ _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime")
 _NETWORK = re.compile("Connect|Timeout|Payload|Incomplete|Streaming|HTTPClient")  # of botocore's and aiohttp's errors
 
-_JITTER = random.Random()
 _THREADS = ThreadPoolExecutor(CONCURRENCY, "batchwell-read")
 
 
@@ -42,7 +41,7 @@ class _Store:
 
     def ask(self, what: str, call: Callable[[], T]) -> T:
         """FileNotFoundError is left to the caller."""
-        started, pause, was_away = time.monotonic(), _FIRST_PAUSE, False
+        started, pauses, was_away = time.monotonic(), backoff(_FIRST_PAUSE, _LONGEST_PAUSE), False
         while True:
             try:
                 result = call()
@@ -67,8 +66,8 @@ class _Store:
                     raise SampleError(
                         f"reading {what} failed for {took:.0f} s, last with {reason}", "read_failed"
                     ) from None
-            time.sleep(pause * _JITTER.uniform(0.5, 1))
-            pause, was_away = min(pause * 2, _LONGEST_PAUSE), True
+            time.sleep(next(pauses))
+            was_away = True
 
     def within(self, size: int = 0) -> dict[str, float]:
         return {"timeout": _REQUEST_TIME + size / 2**20} if self.fs.async_impl else {}
@@ -77,7 +76,7 @@ class _Store:
 def _may_pass(error: BaseException | None) -> bool:
     code = getattr(error, "status", None) or getattr(error, "code", None)
     if isinstance(code, int) and code >= 400:
-        return code in (408, 429) or code >= 500
+        return failures.status_may_pass(code)
     if error is None or isinstance(error, PermissionError):
         return False
     if isinstance(error, FileNotFoundError):  # which is also how fsspec reports a web server that is away

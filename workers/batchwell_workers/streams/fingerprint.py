@@ -3,12 +3,11 @@
 import json
 import os
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
-from batchwell_workers.index import IndexBuilder
+from batchwell_workers.index import IndexBuilder, to_fingerprint
 from batchwell_workers.ops.base import Op
 from batchwell_workers.order.permutation import ORDER_VERSION
 from batchwell_workers.params import chosen
@@ -43,7 +42,7 @@ def fingerprint(
         "code": code,
     }
     text = json.dumps(definition, sort_keys=True, default=str)
-    return blake2b(text.encode() + index.digest.digest(), digest_size=12).hexdigest()
+    return to_fingerprint(text.encode() + index.digest.digest())
 
 
 def describe_steps(steps: Sequence[tuple[str, msgspec.Struct]]) -> list[Any]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, some
 from batchwell_workers.storage import files
 
 HOLE = 1.5  # times the usual step
@@ -45,9 +45,7 @@ def clips(
         return [Clip("*", sorted(names, key=files.natural), [len(names)])]
     found = [clip for texts, frames in series.items() for clip in _split(texts, frames, where, number, max_step)]
     if len(found) > 1:
-        note(
-            f"{where} holds {len(found)} series of frames, each a clip: {files.some([clip.pattern for clip in found])}."
-        )
+        note(f"{where} holds {len(found)} series of frames, each a clip: {some([clip.pattern for clip in found])}.")
     return sorted(found, key=lambda clip: files.natural(clip.pattern))
 
 
