@@ -13,7 +13,7 @@ import batchwell
 from batchwell import Loader
 from batchwell_service.config import Server
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
-from batchwell_workers.ops import OPS
+from batchwell_workers.ops import OPS, op_class
 from batchwell_workers.spec import StreamSpec
 from support.service import Served
 
@@ -78,6 +78,6 @@ def test_links_lead_somewhere_and_no_key_is_left_out(page):
     keys = {
         "config.md": [*Server.__struct_fields__, *StreamSpec.__struct_fields__],
         "graphs.md": [*GraphSpec.__struct_fields__, *NodeSpec.__struct_fields__],
-        "ops.md": [key for name, op in OPS.items() for key in (name, *op.__struct_fields__)],
+        "ops.md": [key for name, at in OPS.items() for key in (name, *op_class(at).__struct_fields__)],
     }
     assert [key for key in keys.get(page.name, []) if f"`{key}`" not in page.read_text()] == []

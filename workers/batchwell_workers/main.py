@@ -12,7 +12,7 @@ from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell.message import unpack_message
 from batchwell_workers import cache, messages
-from batchwell_workers.batches.collate import Batch
+from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.encode import Encoded, describe_fields, encode
 from batchwell_workers.clock import clock
 from batchwell_workers.failures import too_large

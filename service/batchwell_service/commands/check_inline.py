@@ -16,7 +16,7 @@ from batchwell_service.config import Config, within
 from batchwell_service.console import Bars
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span
-from batchwell_workers.batches.collate import Batch, Legend
+from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.messages import Pull, frame_limit
 from batchwell_workers.rng import Key, name_key

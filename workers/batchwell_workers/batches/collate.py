@@ -1,6 +1,6 @@
 """From samples to a batch's fields."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -18,28 +18,6 @@ _INT64 = range(-(2**63), 2**63)
 class Collated(NamedTuple):
     structure: Any
     fields: dict[str, Field]
-
-
-class Look(NamedTuple):
-    """What a field is, and what has to be undone before a person can look at it."""
-
-    kind: str = "image"
-    undo: tuple[Callable[[Array], Array], ...] = ()
-    is_bgr: bool = False
-
-
-class Legend(NamedTuple):
-    classes: list[str] | None = None
-    looks: Mapping[str, Look] = {}
-    annotated: str | None = None  # the field that keypoints and boxes lie on
-    locate: Callable[[int], str | None] = lambda row: None  # a row's file
-
-
-class Batch(NamedTuple):
-    header: dict[str, Any]
-    structure: Any
-    fields: dict[str, Field]
-    legend: Legend
 
 
 class Row(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from batchwell import compression, frame
 from batchwell.errors import RequestError
 from batchwell.frame import Array
-from batchwell_workers.batches.collate import Batch
+from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, Field, Ragged, Values, rows_of
 from batchwell_workers.clock import clock
 from batchwell_workers.params import show_size

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from batchwell.errors import RequestError
 from batchwell.frame import Array, widen_bfloat16
 from batchwell.pictures import Color, join
-from batchwell_workers.batches.collate import Batch, Look
+from batchwell_workers.batches.batch import Batch, Look
 from batchwell_workers.batches.columns import Column, Ragged, Values, rows_of
 
 MAX_ROWS, MAX_FIELDS, MAX_FRAMES = 256, 8, 16

@@ -10,7 +10,7 @@ from PIL import Image
 
 from batchwell.errors import printable
 from batchwell.frame import widen_bfloat16
-from batchwell_workers.batches.collate import Batch
+from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, rows_of
 from batchwell_workers.batches.sheet import MAX_ROWS, row_pictures
 

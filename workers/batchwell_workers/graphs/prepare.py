@@ -14,9 +14,6 @@ from batchwell_workers.context import Context
 from batchwell_workers.graphs.teacher import as_trainer_sees
 from batchwell_workers.images.decode import BadImage, decode_image, decode_mask
 from batchwell_workers.ops.base import ArrayOp
-from batchwell_workers.ops.call import Call
-from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
-from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.rng import Key
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.streams.chain import Trail
@@ -29,10 +26,10 @@ class Prepare:
     def __init__(self, name: str, where: str, spec: StreamSpec, context: Context) -> None:
         self._steps = Steps(name, spec, context, where=where)
         ops = [op for _, op in self._steps.named]
-        self._images = {"image"} | {op.field for op in ops if isinstance(op, GeometricOp | Gray | Bgr | ColorJitter)}
+        self._images = {"image"} | {getattr(op, "field", "image") for op in ops if op.takes_picture}
         self._masks = {name for name, kind in spec.followers.items() if kind == "mask"}
         self._arrays = {*self._images, *spec.followers, *(op.field for op in ops if isinstance(op, ArrayOp))}
-        self._has_user_code = any(isinstance(op, Call) for op in ops)
+        self._has_user_code = any(op.runs_user_code for op in ops)
         self.definition = [describe_steps(self._steps.named), spec.annotations, spec.scale_jpeg]
 
     def __call__(self, request: dict[str, Any], place: Key | None) -> Any:

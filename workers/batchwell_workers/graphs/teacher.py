@@ -5,7 +5,8 @@ from typing import Any
 from batchwell.errors import ConfigError, NodeError
 from batchwell.message import Packed, pack_message
 from batchwell_workers.batches import collate, tree
-from batchwell_workers.batches.collate import Batch, Collated
+from batchwell_workers.batches.batch import Batch
+from batchwell_workers.batches.collate import Collated
 from batchwell_workers.batches.columns import Column, Field, rows_of
 
 

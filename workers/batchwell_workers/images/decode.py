@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from batchwell.frame import Array
 from batchwell_workers.clock import clock
 from batchwell_workers.images import jpeg
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.storage.folders import Item
 
 MAX_PIXELS = 2**28
@@ -43,7 +44,7 @@ def _identify(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def decode_image(data: bytes, hint: jpeg.Hint | None = None, out: Array | None = None) -> Array:
+def decode_image(data: bytes, hint: Hint | None = None, out: Array | None = None) -> Array:
     """The result may be `out`."""
     stage = clock.switch("decode")
     pixels = _decode_image(data, hint, out)
@@ -51,7 +52,7 @@ def decode_image(data: bytes, hint: jpeg.Hint | None = None, out: Array | None =
     return pixels
 
 
-def _decode_image(data: bytes, hint: jpeg.Hint | None, out: Array | None) -> Array:
+def _decode_image(data: bytes, hint: Hint | None, out: Array | None) -> Array:
     if size := jpeg.size(data):
         _check_size(*reversed(size))
         try:

@@ -9,18 +9,7 @@ import simplejpeg
 from PIL import Image
 
 from batchwell.frame import Array
-
-Lines = Callable[[int, int], int]  # of an image's height and width: how many lines from the top will be looked at
-
-
-class Shrink(NamedTuple):
-    """A resize that follows the decoding, which the decoder may do itself."""
-
-    size: Callable[[int, int], tuple[int, int]]  # of an upright image's height and width: what they become
-    resample: Callable[[Array, tuple[float, float], tuple[int, int]], Array]  # of pixels, the part to take, and a size
-
-
-Hint = Lines | Shrink
+from batchwell_workers.images.hints import Hint, Shrink
 
 SCALED_FROM = 2_000_000  # pixels. Below that, scaling gains little, since reading the coefficients costs the same
 _MARGIN = 2  # the resize still shrinks by this much, so it is that, and not the DCT, which decides the pixels

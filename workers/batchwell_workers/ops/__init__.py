@@ -1,40 +1,30 @@
-"""The ops by name. A new one is a file and a line here."""
+"""The ops by name. A new one is a file and a line here; each is imported only when it is used."""
 
+import importlib
 from typing import Any
 
-from batchwell_workers.ops.affine import Affine
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.call import Call
-from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
-from batchwell_workers.ops.crop import CenterCrop, RandomCrop
-from batchwell_workers.ops.fields import Rename, Select
-from batchwell_workers.ops.flip import Flip
-from batchwell_workers.ops.hull import HullMask
-from batchwell_workers.ops.numbers import Cast, ChannelsFirst, Normalize
-from batchwell_workers.ops.pad import Pad
-from batchwell_workers.ops.resize import RandomResizedCrop, Resize
-from batchwell_workers.ops.warp import Warp
 from batchwell_workers.params import choose, parse
 
-OPS: dict[str, type[Op]] = {
-    "resize": Resize,
-    "center_crop": CenterCrop,
-    "random_crop": RandomCrop,
-    "random_resized_crop": RandomResizedCrop,
-    "flip": Flip,
-    "affine": Affine,
-    "warp": Warp,
-    "color_jitter": ColorJitter,
-    "gray": Gray,
-    "bgr": Bgr,
-    "hull_mask": HullMask,
-    "normalize": Normalize,
-    "cast": Cast,
-    "channels_first": ChannelsFirst,
-    "pad": Pad,
-    "select": Select,
-    "rename": Rename,
-    "call": Call,
+OPS = {
+    "resize": "resize.Resize",
+    "center_crop": "crop.CenterCrop",
+    "random_crop": "crop.RandomCrop",
+    "random_resized_crop": "resize.RandomResizedCrop",
+    "flip": "flip.Flip",
+    "affine": "affine.Affine",
+    "warp": "warp.Warp",
+    "color_jitter": "color.ColorJitter",
+    "gray": "color.Gray",
+    "bgr": "color.Bgr",
+    "hull_mask": "hull.HullMask",
+    "normalize": "numbers.Normalize",
+    "cast": "numbers.Cast",
+    "channels_first": "numbers.ChannelsFirst",
+    "pad": "pad.Pad",
+    "select": "fields.Select",
+    "rename": "fields.Rename",
+    "call": "call.Call",
 }
 
 
@@ -45,5 +35,11 @@ def usual_ops(purpose: str, field: str) -> list[dict[str, Any]]:
     return [{**table, "field": field} for table in (train if purpose == "train" else val)]
 
 
+def op_class(place: str) -> type[Op]:
+    module, name = place.split(".")
+    kind: type[Op] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return kind
+
+
 def make_op(table: Any, where: str) -> Op:
-    return parse(table, choose(table, "op", OPS, where), where, also=["op"])
+    return parse(table, op_class(choose(table, "op", OPS, where)), where, also=["op"])

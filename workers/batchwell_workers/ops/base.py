@@ -1,7 +1,7 @@
 """What an op is. Its Struct fields are its config keys, and it runs without a stream."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -10,9 +10,10 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.batches.columns import Ragged, Values
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Lines, Shrink
+from batchwell_workers.images.hints import Lines, Shrink
 from batchwell_workers.rng import Draws
 
 MAX_SIDE = 16_384
@@ -25,13 +26,30 @@ Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.M
 class Op(msgspec.Struct, kw_only=True, dict=True):
     batched: ClassVar[bool] = False  # whether `apply_batch` exists
     costly: ClassVar[bool] = True  # whether its result is worth the cache's room
+    takes_picture: ClassVar[bool] = False  # whether its `field` must be an image, which a request may send encoded
+    runs_user_code: ClassVar[bool] = False
+    _window = -1  # the frames of a sample, where its source gives windows
 
     @property
     def random(self) -> bool:
         return False
 
+    @property
+    def new_fields(self) -> Collection[str]:
+        """Those that it names itself, which may be annotations."""
+        return ()
+
+    @property
+    def waits_for_batch(self) -> bool:
+        """Whether stacking finishes its work."""
+        return False
+
     def open(self, context: Context) -> None:
         """Load what the op needs, once per worker."""
+        self._window = context.window or -1
+
+    def track(self, looks: dict[str, Look]) -> None:
+        """Change the looks of the fields that it changes, or refuse one that it cannot take."""
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
@@ -39,7 +57,7 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
 
     def lacks_channels(self, shape: tuple[int, ...]) -> bool:
         """Whether this is T×H×W, which only the stream's `window` tells from H×W×C."""
-        return len(shape) == 3 and shape[0] == vars(self).get("window") and shape[-1] > 4
+        return len(shape) == 3 and shape[0] == self._window and shape[-1] > 4
 
     def renamed(self, name: str) -> str | None:
         """What a field that its source made ragged is called afterwards. None if it may no longer be ragged."""

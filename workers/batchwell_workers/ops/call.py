@@ -1,6 +1,6 @@
 """The user's own function of a sample."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
@@ -12,6 +12,7 @@ from batchwell_workers.rng import Draws
 class Call(Op, kw_only=True):
     """With `field`, the function is given that field alone and its result replaces it."""
 
+    runs_user_code: ClassVar[bool] = True
     call: str
     args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
     field: str | None = None

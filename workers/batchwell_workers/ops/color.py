@@ -1,12 +1,13 @@
 """Ops on an image's colours."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
 from batchwell_workers.rng import Draws
 
@@ -24,8 +25,17 @@ def _with_channels(rows: Array, op: "ArrayOp | ColorJitter", counts: tuple[int, 
     return rows
 
 
+def _refuse_bgr(look: Look | None) -> None:
+    if look and look.is_bgr:
+        raise ConfigError("it expects RGB. Put bgr after it.")
+
+
 class Gray(ArrayOp, kw_only=True):
+    takes_picture: ClassVar[bool] = True
     channels: Literal[1, 3] = 1
+
+    def track(self, looks: dict[str, Look]) -> None:
+        _refuse_bgr(looks.get(self.field))
 
     def change(self, rows: Array) -> Array:
         rows = _with_channels(rows, self, (1, 3))
@@ -42,12 +52,19 @@ class Gray(ArrayOp, kw_only=True):
 
 
 class Bgr(ArrayOp, kw_only=True):
+    takes_picture: ClassVar[bool] = True
+
+    def track(self, looks: dict[str, Look]) -> None:
+        look = looks.get(self.field, Look()).undone_by(lambda pixels: pixels[..., ::-1])
+        looks[self.field] = look._replace(is_bgr=not look.is_bgr)
+
     def change(self, rows: Array) -> Array:
         rows = _with_channels(rows, self, (3,))
         return np.stack([rows[..., at] for at in (2, 1, 0)], -1)
 
 
 class ColorJitter(Op, kw_only=True):
+    takes_picture: ClassVar[bool] = True
     field: str = "image"
     hue: Spread | None = None
     saturation: Spread | None = None
@@ -66,6 +83,9 @@ class ColorJitter(Op, kw_only=True):
     @property
     def random(self) -> bool:
         return any(low < high for low, high in self._ranges)
+
+    def track(self, looks: dict[str, Look]) -> None:
+        _refuse_bgr(looks.get(self.field))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)

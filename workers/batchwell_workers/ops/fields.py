@@ -7,6 +7,7 @@ import msgspec
 
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.ops.base import Op
 from batchwell_workers.rng import Draws
 
@@ -40,6 +41,13 @@ class Rename(_FieldsOp, kw_only=True):
     """Maps old names to new top-level ones. A tuple or a lone array becomes a dict."""
 
     fields: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
+
+    @property
+    def new_fields(self) -> list[str]:
+        return list(self.fields.values())
+
+    def track(self, looks: dict[str, Look]) -> None:
+        looks |= {new: looks.pop(old) for old, new in self.fields.items() if old in looks}
 
     def renamed(self, name: str) -> str | None:
         old = next((old for old in self.fields if f"{name}/".startswith(f"{old}/")), None)

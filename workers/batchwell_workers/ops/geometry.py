@@ -1,7 +1,7 @@
 """Ops that move pixels: one draw moves an image, every frame of a window, and its annotations."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Lines
+from batchwell_workers.images.hints import Lines
 from batchwell_workers.ops.base import Op, array_at, each_image, image_size, size_of
 from batchwell_workers.rng import Draws
 from batchwell_workers.spec import USUAL_ANNOTATIONS
@@ -39,6 +39,7 @@ class Move(Protocol):
 class GeometricOp(Op, kw_only=True):
     """Draws a Move from the image's size alone, and then applies it."""
 
+    takes_picture: ClassVar[bool] = True
     field: str = "image"
 
     def __post_init__(self) -> None:
@@ -46,6 +47,7 @@ class GeometricOp(Op, kw_only=True):
         self._is_mask = False
 
     def open(self, context: Context) -> None:
+        super().open(context)
         self._followers = context.annotations if self.field == context.annotated else {}
         self._is_mask = context.annotations.get(self.field) == "mask"
         if self.field in context.annotations and self.field != context.annotated and self.random:

@@ -8,6 +8,7 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.ops.base import Op, array_at, image_size
 from batchwell_workers.rng import Draws
 
@@ -20,6 +21,13 @@ class HullMask(Op, kw_only=True):
     field: str = "image"
     keypoints: str = "keypoints"
     mask: str = "mask"
+
+    @property
+    def new_fields(self) -> list[str]:
+        return [self.mask]
+
+    def track(self, looks: dict[str, Look]) -> None:
+        looks[self.mask] = Look("mask")
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         pixels, points = array_at(sample, self.field)[1], array_at(sample, self.keypoints)[1]

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.ops.base import ArrayOp, check_channels_last
 
 
@@ -57,7 +58,10 @@ class Normalize(ArrayOp, kw_only=True):
         flat += shift
         return out
 
-    def undo(self, pixels: Array) -> Array:
+    def track(self, looks: dict[str, Look]) -> None:
+        looks[self.field] = looks.get(self.field, Look()).undone_by(self._undo)
+
+    def _undo(self, pixels: Array) -> Array:
         """Channels-last values back on the scale they came from, which for bytes is [0, 1]."""
         fits = self._scale.size in (1, pixels.shape[-1])
         restored: Array = (pixels - self._shift) / self._scale if fits else pixels

@@ -34,6 +34,10 @@ class Pad(Op, kw_only=True):
         if self.length and self.length % self.multiple:
             raise ConfigError(f"length is {self.length}, which is no multiple of {self.multiple}.")
 
+    @property
+    def waits_for_batch(self) -> bool:
+        return not self.length
+
     def renamed(self, name: str) -> str | None:
         return None if name == self.field else name
 

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.images.decode import MAX_PIXELS
-from batchwell_workers.images.jpeg import Shrink
+from batchwell_workers.images.hints import Shrink
 from batchwell_workers.ops.base import Size, both_sides
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell_workers.batches import tree
 from batchwell_workers.images.decode import MAX_FILE, decode_image, decode_mask
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.storage import layout
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")

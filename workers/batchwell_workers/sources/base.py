@@ -13,7 +13,7 @@ from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import rows_of
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws

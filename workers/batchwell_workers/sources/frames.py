@@ -16,7 +16,7 @@ from batchwell.frame import Array
 from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
 from batchwell_workers.images import decode, sidecars
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws

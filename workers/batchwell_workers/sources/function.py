@@ -6,7 +6,7 @@ import msgspec
 
 from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.params import Count
 from batchwell_workers.rng import Draws

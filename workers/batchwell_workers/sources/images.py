@@ -14,7 +14,7 @@ from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.images import sidecars
 from batchwell_workers.images.decode import decode_image, read_image
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws

@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Ragged, Values, Whole, rows_of
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws

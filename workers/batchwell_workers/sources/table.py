@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
 from batchwell_workers.images import decode
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws

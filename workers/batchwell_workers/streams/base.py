@@ -12,11 +12,11 @@ from batchwell.address import Address
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import failures
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.collate import Batch
+from batchwell_workers.batches.batch import Batch
 from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Hint
+from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.messages import Plan
 from batchwell_workers.ops import usual_ops

@@ -1,27 +1,17 @@
-"""A list of ops that run one after another: a stream's own, or those of one of its outputs."""
+"""A list of ops that run one after another."""
 
 import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import msgspec
-
 from batchwell import parcel
-from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers import failures
-from batchwell_workers.batches import tree
-from batchwell_workers.batches.collate import Look
+from batchwell_workers.batches.batch import Look
 from batchwell_workers.clock import clock
 from batchwell_workers.context import Context
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.call import Call
-from batchwell_workers.ops.color import Bgr, ColorJitter, Gray
-from batchwell_workers.ops.fields import Rename, Select
-from batchwell_workers.ops.hull import HullMask
-from batchwell_workers.ops.numbers import Cast, ChannelsFirst, Normalize
-from batchwell_workers.rng import Draws, Key, name_key
+from batchwell_workers.rng import Draws, Key
 
 
 class Trail:
@@ -37,10 +27,6 @@ def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
 
 def _title(table: Mapping[str, Any]) -> str:
     return str(table.get("call", table["op"])).rpartition("/")[2].removeprefix(f"{parcel.MODULE}:")
-
-
-def _reversed(pixels: Array) -> Array:
-    return pixels[..., ::-1]
 
 
 class Chain:
@@ -59,27 +45,13 @@ class Chain:
         self.looks = dict(looks)
         for op, place in zip(self.ops, self._places, strict=True):
             with failures.at(place):
-                vars(op)["window"] = context.window
                 op.open(context)
-                self._track(op)
-            if isinstance(op, Rename):  # what follows an image goes on following it under another name
-                context = copy.copy(context)
-                renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
-                context.annotations = {**context.annotations, **renamed}
-                context.annotated = op.renamed(context.annotated) or context.annotated
+                op.track(self.looks)
+            context = copy.copy(context)  # what follows an image goes on following it under another name
+            renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
+            context.annotations = {**context.annotations, **renamed}
+            context.annotated = op.renamed(context.annotated) or context.annotated
         self.context = context
-
-    def _track(self, op: Op) -> None:
-        look = self.looks.get(getattr(op, "field", ""), Look())
-        if isinstance(op, Gray | ColorJitter) and look.is_bgr:
-            raise ConfigError("it expects RGB. Put bgr after it.")
-        if isinstance(op, Normalize | Bgr):
-            undo = op.undo if isinstance(op, Normalize) else _reversed
-            self.looks[op.field] = Look(look.kind, (undo, *look.undo), look.is_bgr != isinstance(op, Bgr))
-        elif isinstance(op, Rename):
-            self.looks |= {new: self.looks.pop(old) for old, new in op.fields.items() if old in self.looks}
-        elif isinstance(op, HullMask):
-            self.looks[op.mask] = Look("mask")
 
     def renamed(self, ragged: Collection[str]) -> set[str]:
         names = set(ragged)
@@ -106,47 +78,3 @@ class Chain:
             with failures.at(place):
                 columns = op.apply_batch(columns)
         return columns
-
-
-class Output(Chain):
-    """Makes the field `name`. Its draws are keyed by that name, so other outputs may come and go."""
-
-    def __init__(self, name: str, tables: list[Any], stream: str) -> None:
-        super().__init__(tables, stream, f"outputs.{name}", name_key(name))
-        self.name = name
-        self.named.append((f"outputs.{name}", Op()))  # an output may have no ops
-        self._selected = self.ops[-1].fields if self.ops and isinstance(self.ops[-1], Select) else None
-
-    def open(self, context: Context, looks: Mapping[str, Look]) -> None:
-        super().open(context, looks)
-        self._is_annotation = self.looks.get(self.name, Look()).kind != "image" or self.name in context.annotations
-        self._calls = any(isinstance(op, Call) for op in self.ops)
-        is_plain = all(getattr(op, "field", None) == "image" and not isinstance(op, HullMask) for op in self.ops)
-        self._needs_all = self._is_annotation or not is_plain  # otherwise no annotation is moved for nothing
-
-    def made_of(self) -> dict[str, str]:
-        """For each field that this makes, the field of the branch's sample that it is."""
-        if self._selected and len(self._selected) > 1:
-            return {f"{self.name}/{field}": field for field in self._selected}
-        return {self.name: self._selected[0] if self._selected else self.name if self._is_annotation else "image"}
-
-    def make(self, sample: Mapping[str, Any], key: Key, id: int, trail: Trail) -> Any:
-        own = sample if self._needs_all else {"image": sample["image"]}
-        own = self.apply(tree.private_copy(own) if self._calls else own, key, id, trail)  # user code may write in place
-        if self._selected and len(self._selected) > 1:
-            return own
-        (field,) = self.made_of().values()
-        return tree.get(
-            own,
-            (self._is_annotation and tree.find(own, field)) or tree.path_to(own, field if self._selected else "image"),
-        )
-
-    def _acting(self, op: Op, sample: Any) -> Op:
-        """In the branch of an annotation, what changes numbers or layout is meant for it."""
-        (field, *others) = self.made_of().values()
-        is_aimed = not others and self.looks.get(field, Look()).kind != "image" and tree.find(sample, field)
-        if is_aimed and isinstance(op, Cast | ChannelsFirst | Normalize) and op.field == "image":
-            aimed = msgspec.structs.replace(op, field=field)
-            vars(aimed).update(vars(op))
-            return aimed
-        return op

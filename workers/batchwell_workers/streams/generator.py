@@ -10,7 +10,7 @@ import msgspec
 from batchwell.errors import ConfigError
 from batchwell_workers import failures
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.collate import Batch, Legend
+from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.clock import clock
 from batchwell_workers.context import Context
 from batchwell_workers.index import IndexBuilder

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 from batchwell.errors import ConfigError, Error, SampleError
 from batchwell_workers import failures
 from batchwell_workers.batches import collate, tree
-from batchwell_workers.batches.collate import Collated, Legend, Look
+from batchwell_workers.batches.batch import Legend, Look
+from batchwell_workers.batches.collate import Collated
 from batchwell_workers.clock import clock
 from batchwell_workers.context import Context
-from batchwell_workers.images.jpeg import Lines, Shrink
-from batchwell_workers.ops.fields import Rename
+from batchwell_workers.images.hints import Lines, Shrink
 from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.ops.hull import HullMask
-from batchwell_workers.ops.pad import Pad
 from batchwell_workers.rng import COLLATE_STAGE, Key
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.chain import Chain, Output, Trail
+from batchwell_workers.streams.chain import Chain, Trail
+from batchwell_workers.streams.outputs import Output
 from batchwell_workers.usercode.library import describe_failure
 
 
@@ -46,11 +45,10 @@ class Steps:
             self.looks |= {field: output.looks.get(own, Look()) for field, own in output.made_of().items()}
         with failures.at(f"{where}.collate"):
             self._collate = context.function(spec.collate, {}, 1) if spec.collate else None
-            if self._collate and any(isinstance(op, Pad) and not op.length for _, op in self.named):
+            if self._collate and any(op.waits_for_batch for _, op in self.named):
                 raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
         self.ragged = set(spec.ragged)
-        self._named_by_ops = {op.mask for _, op in self.named if isinstance(op, HullMask)}
-        self._named_by_ops |= {new for _, op in self.named if isinstance(op, Rename) for new in op.fields.values()}
+        self._named_by_ops = {field for _, op in self.named for field in op.new_fields}
 
     def inherit(self, ragged: Collection[str]) -> None:
         """Fields that arrive ragged stay so, under the names that the ops give them."""
