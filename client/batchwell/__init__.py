@@ -17,8 +17,9 @@ from batchwell.errors import (
     Unavailable,
 )
 from batchwell.graph import AsyncGraph, Graph
-from batchwell.launch import Service, local, serve
+from batchwell.launch import Service, serve
 from batchwell.loader import AsyncLoader, Loader
+from batchwell.local_loader import local
 from batchwell.report import Reporter
 
 __version__ = "0.1.0"

@@ -250,17 +250,17 @@ class _BaseLoader:
         self.info, self._pulse.step = batch.info, batch.info.step
         return presented
 
-    def _fetch(self, step: int) -> Prefetcher:
+    @contextlib.contextmanager
+    def _fetching(self, step: int) -> Iterator[Prefetcher]:
         self._check_open()
         series = self._series("give a step")
         position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
-        return Prefetcher(
-            self._remote,
-            Addressed(self._describe(), Address(series, position), once=True),
-            position,
-            1,
-            self._present.stage(),
-        )
+        course = Addressed(self._describe(), Address(series, position), once=True)
+        prefetcher = Prefetcher(self._remote, course, position, 1, self._present.stage())
+        try:
+            yield prefetcher
+        finally:
+            prefetcher.stop()
 
 
 class Loader(_BaseLoader):
@@ -287,13 +287,9 @@ class Loader(_BaseLoader):
 
     def fetch(self, step: int) -> tuple[Any, Info]:
         """`loader[step]`, with that batch's `info`."""
-        prefetcher = self._fetch(step)
-        try:
+        with self._fetching(step) as prefetcher:
             _block(prefetcher)
-            batch = prefetcher.take()
-            return self._present(batch), batch.info
-        finally:
-            prefetcher.stop()
+            return self._present(batch := prefetcher.take()), batch.info
 
 
 def _block(prefetcher: Prefetcher) -> None:
@@ -336,13 +332,14 @@ class AsyncLoader(_BaseLoader):
 
     async def __getitem__(self, step: int) -> Any:
         """`await loader[step]`: the batch of one step. The loader's position stays."""
+        return (await self.fetch(step))[0]
+
+    async def fetch(self, step: int) -> tuple[Any, Info]:
+        """`await loader[step]`, with that batch's `info`."""
         await self._connect()
-        prefetcher = self._fetch(step)
-        try:
+        with self._fetching(step) as prefetcher:
             await _suspend(prefetcher)
-            return self._present(prefetcher.take())
-        finally:
-            prefetcher.stop()
+            return self._present(batch := prefetcher.take()), batch.info
 
     async def _connect(self) -> None:
         if self._description is None:

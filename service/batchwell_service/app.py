@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import logging
 import signal
 from collections.abc import AsyncIterator, Callable
 
-from batchwell.address import Address
 from batchwell.errors import ConfigError
 from batchwell_service.config import Config, within
 from batchwell_service.console import Bars, set_log_format
@@ -18,14 +16,13 @@ from batchwell_service.metrics import readings
 from batchwell_service.metrics.forms import as_lines
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.metrics.printer import print_every
-from batchwell_service.probes import probe_fields, warn_if_irreproducible
+from batchwell_service.probes import probe_fields
+from batchwell_service.reproducibility import CodeTests
 from batchwell_service.runs import Runs
-from batchwell_service.streams import ServedStream
-from batchwell_service.tasks import cancel_all, first
+from batchwell_service.tasks import first
 
 log = logging.getLogger("batchwell")
 
-_DOUBT_TIME = 0.5  # that the start waits for the test of user code, which then goes on beside the trainers
 _EXIT_TIME = 1.0  # of `grace`, kept for cutting connections and leaving
 
 
@@ -71,33 +68,6 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
             log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
 
 
-class _Doubts:
-    """The test of each stream's user code: at the start, or beside a trainer's first batch.
-
-    A trainer that starts its own service may be resuming, and its code must not be run on samples it has had.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-
-    async def plan(self, at_start: bool) -> None:
-        for stream in self._engine.streams.values():
-            if stream.plan.has_user_code and stream.plan.members and at_start:
-                self._begin(stream, None)
-            elif stream.plan.has_user_code:
-                stream.on_served = functools.partial(self._begin, stream)
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=_DOUBT_TIME)
-
-    def _begin(self, stream: ServedStream, asked: Address | None) -> None:
-        if stream.name not in self._tasks:
-            self._tasks[stream.name] = asyncio.create_task(warn_if_irreproducible(self._engine, stream, asked))
-
-    async def end(self) -> None:
-        await cancel_all(self._tasks.values())
-
-
 async def serve(
     config: Config, token: str | None, stop: Stop, announce: Callable[[str], None], is_child: bool = False
 ) -> None:
@@ -113,7 +83,7 @@ async def serve(
             runs = Runs(config.root / config.server.runs)
             runs.read()
             monitor = Monitor(engine)
-            front, doubts = Front(routes(monitor, runs), config.server, listener), _Doubts(engine)
+            front, code_tests = Front(routes(monitor, runs), config.server, listener), CodeTests(engine)
 
             async def lines() -> str:
                 return as_lines(readings.read(monitor, runs))
@@ -122,7 +92,7 @@ async def serve(
             try:
                 await first(open_streams(engine, bars), stop.asked.wait())
                 if not stop.asked.is_set():
-                    await doubts.plan(at_start=not is_child)
+                    await code_tests.plan(at_start=not is_child)
                     for stream in engine.streams.values():
                         log.info("%s", stream.headline())
                     for graph in engine.graphs.values():
@@ -136,5 +106,5 @@ async def serve(
                 draining = first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
                 await asyncio.gather(draining, engine.stop_workers())
             finally:
-                await doubts.end()
+                await code_tests.end()
                 await front.stop()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchwell.errors import ConfigError
 from batchwell.frame import align
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 
 
 def nameless_file(label: str) -> int:

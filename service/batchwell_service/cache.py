@@ -10,7 +10,7 @@ from batchwell_service.arena import nameless_file
 from batchwell_service.cgroups import memory_limits
 from batchwell_service.config import Server
 from batchwell_workers.cache import CLOSED_AT, HEADER
-from batchwell_workers.params import parse_size, show_size
+from batchwell_workers.units import parse_size, show_size
 
 log = logging.getLogger("batchwell")
 

@@ -13,8 +13,9 @@ from batchwell.frame import ALIGNMENT, MAX_FRAME
 from batchwell_service.cgroups import usable_cpus
 from batchwell_service.definitions import read_definitions
 from batchwell_workers.graphs.spec import GraphSpec
-from batchwell_workers.params import parse, parse_duration, parse_size, show_size
+from batchwell_workers.params import parse
 from batchwell_workers.spec import StreamSpec
+from batchwell_workers.units import parse_duration, parse_size, show_size
 
 MAX_WORKERS = 1024
 _TABLES = ("server", "streams", "graphs")

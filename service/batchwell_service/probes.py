@@ -1,4 +1,4 @@
-"""What the service builds for itself: a stream's fields, and the test of whether its user code is reproducible."""
+"""What the service builds for itself: a stream's fields, and the samples that replicas compare."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from batchwell.address import Address, Position
-from batchwell.errors import ConfigError, Error, some
+from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span, Subscription
@@ -16,8 +16,6 @@ log = logging.getLogger("batchwell")
 
 _PROBED_SAMPLES = 8
 _MANY_FIELDS = 32
-_DOUBT_TIME = 20.0
-_DOUBTED_ROWS = 4
 
 
 async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
@@ -46,37 +44,6 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
             if error.code != "sample_failed":
                 break
     return stream.fields or {}
-
-
-async def irreproducible(engine: Engine, stream: ServedStream, address: Address) -> str | None:
-    """Why an address does not always give the same bytes, if it does not."""
-
-    async def digests(copy: int) -> dict[str, str]:
-        found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy))
-        return found
-
-    # One alone first, so that a sample that hangs holds one worker. Then that worker again, and another beside it.
-    first, *others = [await digests(1), *await asyncio.gather(digests(2), digests(3))]
-    names = [name for name in first if any(other.get(name) != first[name] for other in others)]
-    if all(other == first for other in others):
-        return None
-    return (
-        f"not reproducible: the same batch, built again, differed in field {some(names) or 'names'}. User code "
-        "reads a clock, a counter or a generator of its own, so a resumed run will see other data. Draw from its "
-        "`rng` argument, from random or from numpy.random, or give the object a reseed(seed) method."
-    )
-
-
-async def warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
-    """On a few samples of what a trainer has asked for, or with none yet on the stream's last few."""
-    choices: dict[str, Any] = {"batch_size": min(_DOUBTED_ROWS, stream.samples), "last": "keep"}
-    last = Address(stream.series(choices | {"shuffle": False}), Position(0, max(stream.samples - _DOUBTED_ROWS, 0)))
-    address = Address(asked.series._replace(**choices, rank=0, world_size=1), asked.position) if asked else last
-    try:
-        if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _DOUBT_TIME):
-            log.warning("stream %s is %s", stream.name, reason)
-    except (Error, TimeoutError):
-        return  # the trainer that asks for those samples will be told
 
 
 async def witness(engine: Engine, stream: ServedStream) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchwell.errors import ConfigError, Error, RequestError, SampleError
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 from batchwell_workers.usercode.library import describe_failure
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try of a failure that may pass

@@ -23,12 +23,6 @@ _WORDS = {
     "array": "a list",
     "object": "a table",
 }
-_SIZE_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
-}
-_TIME_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:
@@ -91,26 +85,3 @@ def chosen(params: msgspec.Struct) -> dict[str, Any]:
         if getattr(params, field.name) != default:
             values[field.name] = getattr(params, field.name)
     return values
-
-
-def _quantity(name: str, value: float | str, units: Mapping[str, float], example: str) -> float:
-    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*([a-zA-Z]*)\s*", str(value))
-    if not match or match[2].lower() not in units:
-        raise ConfigError(f"{name} is {value!r:.80}; write it like {example}.")
-    return float(match[1]) * units[match[2].lower()]
-
-
-def parse_size(name: str, value: int | str) -> int:
-    return int(_quantity(name, value, _SIZE_UNITS, '"512MiB", "2GiB" or "1.5GB"'))
-
-
-def parse_duration(name: str, value: float | str) -> float:
-    return _quantity(name, value, _TIME_UNITS, '"500ms", "60s" or "5m"')
-
-
-def show_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g}{unit}"
-        size /= 1024
-    return f"{size:.4g}TiB"

@@ -15,11 +15,12 @@ from batchwell_service.config import Config, configure, server_flags
 from batchwell_service.console import Bars, plain
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
-from batchwell_service.probes import irreproducible, probe_fields
+from batchwell_service.probes import probe_fields
+from batchwell_service.reproducibility import irreproducible
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Span, Subscription
 from batchwell_service.target import read_target
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 
 _SECONDS, _BATCHES = 1.5, 200  # of each stream, at most
 

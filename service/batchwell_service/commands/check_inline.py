@@ -21,9 +21,10 @@ from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.messages import Pull, frame_limit
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.sources.base import UNREAD
-from batchwell_workers.streams.base import Pick, SourceStream, Stream, Watch
+from batchwell_workers.streams.base import Pick, Stream, Watch
 from batchwell_workers.streams.catalog import Catalog
 from batchwell_workers.streams.generator import GeneratorStream
+from batchwell_workers.streams.source import SourceStream
 from batchwell_workers.usercode import snapshot
 from batchwell_workers.usercode.library import Library
 

@@ -9,7 +9,7 @@ from batchwell.caller import Caller
 from batchwell.endpoint import Endpoint, check_timeout, read_body
 from batchwell.errors import ProtocolError
 from batchwell_service.console import plain
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 
 
 def fetch_status(url: str, timeout: float) -> Any:

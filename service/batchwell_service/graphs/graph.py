@@ -18,8 +18,8 @@ from batchwell_service.tasks import gather_all
 from batchwell_workers.graphs.spec import GraphSpec
 from batchwell_workers.index import to_fingerprint
 from batchwell_workers.messages import Open, OpenNode, Payload
-from batchwell_workers.params import show_size
 from batchwell_workers.spec import StreamSpec
+from batchwell_workers.units import show_size
 
 
 class Answer(NamedTuple):

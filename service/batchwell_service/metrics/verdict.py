@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 
 CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service")
 

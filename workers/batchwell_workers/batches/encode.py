@@ -15,7 +15,7 @@ from batchwell.frame import Array
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, Field, Ragged, Values, rows_of
 from batchwell_workers.clock import clock
-from batchwell_workers.params import show_size
+from batchwell_workers.units import show_size
 
 
 class Encoded(NamedTuple):

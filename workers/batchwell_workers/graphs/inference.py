@@ -159,17 +159,14 @@ def write_request(inputs: Mapping[str, Any], outputs: list[str], binary: bool) -
         head["outputs"] = [
             {"name": name, **({"parameters": {"binary_data": True}} if binary else {})} for name in outputs
         ]
-    return _write(
-        head, "inputs", [(name, leaf, binary) for name, leaf in tree.leaves_of(inputs, in_lists=False).items()]
-    )
+    fields = tree.leaves_of(inputs, in_lists=False)
+    return _write(head, "inputs", [(name, leaf, binary) for name, leaf in fields.items()])
 
 
 def write_response(answer: Mapping[str, Any], detail: Any) -> tuple[Packed, int | None]:
     head, envelope = detail[0], msgspec.convert(detail[1], Envelope)
-    fields, all_binary = (
-        tree.leaves_of(answer, in_lists=False),
-        (envelope.parameters or {}).get("binary_data_output", False),
-    )
+    fields = tree.leaves_of(answer, in_lists=False)
+    all_binary = (envelope.parameters or {}).get("binary_data_output", False)
     tensors = []
     for wanted in envelope.outputs or map(_Wanted, fields):
         if wanted.name not in fields:

@@ -11,8 +11,8 @@ from batchwell_workers.graphs.forms import READERS, WRITERS, write_between
 from batchwell_workers.graphs.node import Node
 from batchwell_workers.line import Ties
 from batchwell_workers.messages import Done, Failed, NodeOpened, OpenNode, Payload, Ran, Run, Task
-from batchwell_workers.params import show_size
 from batchwell_workers.rng import Draws
+from batchwell_workers.units import show_size
 from batchwell_workers.usercode import seeding, snapshot
 from batchwell_workers.usercode.library import Library, describe_failure
 

@@ -8,7 +8,7 @@ import msgspec
 
 from batchwell.errors import ConfigError, suggest
 from batchwell.frame import ALIGNMENT
-from batchwell_workers.params import parse_duration, parse_size, show_size
+from batchwell_workers.units import parse_duration, parse_size, show_size
 
 MAX_NODES = 256
 _MEMORY = (64 << 10, 4 << 30)

@@ -12,8 +12,8 @@ from typing import IO, Any, TypeVar
 
 from batchwell.errors import ConfigError
 from batchwell_workers import status
-from batchwell_workers.params import show_size
 from batchwell_workers.storage.folders import Item, Span
+from batchwell_workers.units import show_size
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.params import parse_duration, parse_size
 from batchwell_workers.storage import files, layout
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, Span, folder_at, is_url
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
+from batchwell_workers.units import parse_duration, parse_size
 
 MAX_NAMES = 1_000_000  # that a brace pattern may stand for
 _PIECE = 4096

@@ -11,7 +11,8 @@ from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.storage import mapped
-from batchwell_workers.streams.base import Pick, SourceStream, Watch
+from batchwell_workers.streams.base import Pick, Watch
+from batchwell_workers.streams.source import SourceStream
 
 STRUCTURE = ""  # stands among the fields' names for which fields there are
 MAX_FORMS = 3  # of one field

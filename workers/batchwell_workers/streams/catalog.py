@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from batchwell_workers.index import IndexBuilder, Progress
 from batchwell_workers.messages import Plan
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.base import MixStream, SourceStream, Stream
+from batchwell_workers.streams.base import Stream
 from batchwell_workers.streams.generator import GeneratorStream
+from batchwell_workers.streams.mix import MixStream
+from batchwell_workers.streams.source import SourceStream
 from batchwell_workers.usercode.library import Library
 
 

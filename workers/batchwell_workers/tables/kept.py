@@ -12,7 +12,7 @@ from batchwell.frame import Array
 from batchwell_workers import extras
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.params import chosen, show_size
+from batchwell_workers.params import chosen
 from batchwell_workers.storage import compressed
 from batchwell_workers.storage.folders import Item, Span
 from batchwell_workers.storage.listing import Listed
@@ -20,6 +20,7 @@ from batchwell_workers.storage.mapped import File, Shards
 from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 from batchwell_workers.tables.params import DELIMITED_KEYS, TableParams
 from batchwell_workers.tables.slots import Layout, record_of
+from batchwell_workers.units import show_size
 
 IN_MEMORY = 256 << 20  # of a text table that the cache folder cannot take
 
