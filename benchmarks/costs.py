@@ -16,11 +16,11 @@ from batchwell_service.metrics.meter import Meter
 from batchwell_workers.batches.encode import encode
 from batchwell_workers.clock import clock
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.base import Watch
+from batchwell_workers.streams.base import BuildHooks
 from batchwell_workers.streams.catalog import Catalog
 from batchwell_workers.usercode.library import Library
 
-WATCH = Watch(1 << 30, lambda mark: None, print)
+WATCH = BuildHooks(1 << 30, lambda mark: None, print)
 
 
 def builder(batch_size, **keys):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 from batchwell.errors import Error, NodeError, ProtocolError, RequestError
 from batchwell.message import pack_message, unpack_message
-from batchwell_service.graphs.flow import Flow, Wish
+from batchwell_service.graphs.flow import Delivery, Flow
 from batchwell_workers.graphs import inference
 from batchwell_workers.graphs.forms import READERS
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
@@ -44,7 +44,7 @@ def test_any_graph_ends_every_request_once_within_its_bounds(seed):
     admitted = 0
     while admitted < 40 or flow.requests or running:
         if admitted < 40 and chance.random() < 0.5 and not (flow.full_entry() or flow.holdings.is_over):
-            flow.admit(payload(admitted := admitted + 1), Wish(), finish(admitted), now)
+            flow.admit(payload(admitted := admitted + 1), Delivery(), finish(admitted), now)
         if flow.requests and chance.random() < 0.02:
             flow.leave(request := chance.choice(list(flow.requests.values())))
             left.add(request.id)

@@ -147,8 +147,11 @@ def test_the_public_names():
 @pytest.mark.parametrize(
     ("module", "absent"),
     [
-        ("batchwell", "batchwell_service batchwell_workers aiohttp uvloop PIL msgspec psutil cloudpickle rich torch"),
-        ("batchwell_workers.main", "batchwell_service aiohttp uvloop"),
+        (
+            "batchwell.graph, batchwell.local_loader, batchwell.report",
+            "batchwell_service batchwell_workers aiohttp uvloop PIL msgspec psutil cloudpickle rich torch",
+        ),
+        ("batchwell_workers.main", "batchwell_service aiohttp uvloop asyncio ssl http.client"),
         ("batchwell_service.http.front, batchwell_service.app", "PIL simplejpeg batchwell_workers.usercode"),
     ],
 )
@@ -158,5 +161,6 @@ def test_imports_run_one_way(module, absent):
 
 
 def test_the_client_imports_without_the_modules_that_windows_lacks():
-    script = "import sys; sys.modules.update(fcntl=None, resource=None, uvloop=None, termios=None); import batchwell"
+    script = "import sys; sys.modules.update(fcntl=None, resource=None, uvloop=None, termios=None)"
+    script += "; from batchwell import *"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from batchwell.address import Address, Position, Series
 from batchwell.errors import SampleError
 from batchwell_service.arena import Allocator, Lease
-from batchwell_service.jobs import Account, Key, State
+from batchwell_service.jobs import Account, JobKey, State
 from batchwell_service.scheduler import Scheduler
 
 
@@ -46,7 +46,7 @@ class Trainer:
 
     def _claim(self):
         address = Address(Series(1, 1, 0, 1, self.seed, True, "keep"), Position(self.step, 0))
-        self.scheduler.claim(self.account, Key(self.stream, address))
+        self.scheduler.claim(self.account, JobKey(self.stream, address))
         self.step += 1
 
     @property

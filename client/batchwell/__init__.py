@@ -1,7 +1,7 @@
 """The trainer's side of batchwell, a data service in which every batch has a URL."""
 
-import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING
 
 from batchwell.batch import Info
 from batchwell.errors import (
@@ -16,11 +16,13 @@ from batchwell.errors import (
     StreamChanged,
     Unavailable,
 )
-from batchwell.graph import AsyncGraph, Graph
-from batchwell.launch import Service, serve
-from batchwell.loader import AsyncLoader, Loader
-from batchwell.local_loader import local
-from batchwell.report import Reporter
+
+if TYPE_CHECKING:
+    from batchwell.graph import AsyncGraph, Graph
+    from batchwell.launch import Service, serve
+    from batchwell.loader import AsyncLoader, Loader
+    from batchwell.local_loader import local
+    from batchwell.report import Reporter
 
 __version__ = "0.1.0"
 
@@ -46,9 +48,28 @@ __all__ = [
     "serve",
 ]
 
+# Loaded on first use: every worker imports this package for its frames and errors, and needs no asyncio, TLS or HTTP.
+_HOMES = {
+    "AsyncGraph": "graph",
+    "AsyncLoader": "loader",
+    "Graph": "graph",
+    "Loader": "loader",
+    "Reporter": "report",
+    "Service": "launch",
+    "local": "local_loader",
+    "serve": "launch",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """The adapters import their frameworks, so they load on first use."""
-    if name in ("keras", "lightning", "transformers"):
-        return importlib.import_module(f"batchwell.{name}")
-    raise AttributeError(f"module 'batchwell' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would take any name
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):  # such as the frameworks' adapters
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -16,7 +16,7 @@ _AT_ONCE = 256 << 10
 _TIMEOUT, _PAUSE = 2.0, 0.5
 
 
-class Report(NamedTuple):
+class Post(NamedTuple):
     path: str
     kind: str
     body: bytes
@@ -25,20 +25,20 @@ class Report(NamedTuple):
 class Courier:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._caller = endpoint.url, Caller(endpoint, 5 * _TIMEOUT)
-        self._reports: deque[Report] = deque()
+        self._posts: deque[Post] = deque()
         self._held = 0  # the report on its way included
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._warned: set[str] = set()
         threading.Thread(target=self._run, name="batchwell-courier", daemon=True).start()
 
-    def send(self, report: Report) -> None:
+    def send(self, post: Post) -> None:
         with self._changed:
-            if self._held + len(report.body) > MAX_HELD:
+            if self._held + len(post.body) > MAX_HELD:
                 self._warn("full", f"{self._url} has been away for {MAX_HELD >> 20} MiB of reports; more are dropped")
                 return
-            self._held += len(report.body)
-            self._reports.append(report)
+            self._held += len(post.body)
+            self._posts.append(post)
             self._changed.notify_all()
 
     def flush(self, timeout: float = _TIMEOUT) -> bool:
@@ -54,31 +54,29 @@ class Courier:
             self._changed.notify_all()
 
     def _run(self) -> None:
-        while report := self._next():
-            while not (self._deliver(report) or self._closed.wait(_PAUSE)):
+        while post := self._next():
+            while not (self._deliver(post) or self._closed.wait(_PAUSE)):
                 pass
             with self._changed:
-                self._held -= len(report.body)
+                self._held -= len(post.body)
                 self._changed.notify_all()
         self._caller.close()
 
-    def _next(self) -> Report | None:
+    def _next(self) -> Post | None:
         """Lines that have piled up go together."""
         with self._changed:
-            self._changed.wait_for(lambda: self._reports or self._closed.is_set())
+            self._changed.wait_for(lambda: self._posts or self._closed.is_set())
             if self._closed.is_set():
                 return None
-            first = self._reports.popleft()
+            first = self._posts.popleft()
             body = bytearray(first.body)
-            while (
-                self._reports and self._reports[0].kind == first.kind == "application/x-ndjson" and len(body) < _AT_ONCE
-            ):
-                body += self._reports.popleft().body
+            while self._posts and self._posts[0].kind == first.kind == "application/x-ndjson" and len(body) < _AT_ONCE:
+                body += self._posts.popleft().body
             return first._replace(body=bytes(body))
 
-    def _deliver(self, report: Report) -> bool:
+    def _deliver(self, post: Post) -> bool:
         try:
-            self._caller.ask("POST", report.path, read_body, {"Content-Type": report.kind}, [report.body])
+            self._caller.ask("POST", post.path, read_body, {"Content-Type": post.kind}, [post.body])
         except Unavailable:
             self._warn("away", f"{self._url} is away; training goes on, and its reports are kept until it is back")
             return False

@@ -15,7 +15,7 @@ from batchwell.endpoint import Connection, Endpoint, stream_path
 from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
 from batchwell.frame import MAX_FRAME, Frame
 from batchwell.handover import is_offered
-from batchwell.transport import TRANSPORTS, Subscription
+from batchwell.transport import TRANSPORTS, StreamRequest
 
 log = logging.getLogger("batchwell")
 
@@ -80,7 +80,7 @@ class Remote:
         limit = description.frame_limit if self.replicas is None else MAX_FRAME  # each replica has its own
         is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
         return TRANSPORTS[self.transport](
-            connection, Subscription(description.name, query, headers, credit, limit, is_near)
+            connection, StreamRequest(description.name, query, headers, credit, limit, is_near)
         )
 
     def describe(self, stop: threading.Event) -> Description:

@@ -15,7 +15,7 @@ from urllib.parse import quote, urlencode
 
 from batchwell import points
 from batchwell.address import whole_number
-from batchwell.courier import Courier, Report
+from batchwell.courier import Courier, Post
 from batchwell.endpoint import Endpoint
 from batchwell.errors import ConfigError
 from batchwell.events import Events
@@ -97,7 +97,7 @@ class Reporter:
                 outlets.events.scalars(numbers, next(iter(place.values())))
         if outlets.courier:
             self._tell_series(outlets.courier, place.get("step"), numbers)
-            outlets.courier.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
+            outlets.courier.send(Post(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
 
     def _wants_preview(self, epoch: int) -> bool:
         return (
@@ -126,7 +126,7 @@ class Reporter:
             while len(png := pictures.to_png(sheet)) > points.MAX_PICTURE:
                 sheet = sheet.reduce(2)
             if outlets.courier:
-                outlets.courier.send(Report(f"{self._path}/pictures?{urlencode(place)}", "image/png", png))
+                outlets.courier.send(Post(f"{self._path}/pictures?{urlencode(place)}", "image/png", png))
             for at, pair in enumerate(pairs):
                 if outlets.events:
                     outlets.events.image(f"input_and_output/{at}", pictures.to_png(pair), pair.size, place["epoch"])
@@ -180,7 +180,7 @@ class Reporter:
             told = told if len(self._counted_otherwise) <= _MOST_EXCEPTED else {}
         if told != self._series:
             self._series = told
-            courier.send(Report(f"{self._path}/series", "application/json", json.dumps(told).encode()))
+            courier.send(Post(f"{self._path}/series", "application/json", json.dumps(told).encode()))
 
     @contextlib.contextmanager
     def _borne(self, what: str) -> Iterator[None]:

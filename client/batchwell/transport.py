@@ -14,7 +14,7 @@ from batchwell.websocket import WebSocket
 _CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
 
 
-class Subscription(NamedTuple):
+class StreamRequest(NamedTuple):
     stream: str
     query: Mapping[str, Any]
     headers: Mapping[str, str]
@@ -23,7 +23,7 @@ class Subscription(NamedTuple):
     is_near: bool = False  # whether the service offered its arena when the stream was described
 
 
-def http_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+def http_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
     """Frames of the HTTP stream, where TCP's backpressure stands in for credit."""
     response = connection.get(stream_path(asked.stream, "/batches"), asked.query, asked.headers)
     chunks = _Chunks(response.fp) if response.chunked else None
@@ -33,11 +33,11 @@ def http_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
     chunks.finish() if chunks else connection.interrupt()
 
 
-def _open_websocket(connection: Connection, asked: Subscription, **more: Any) -> WebSocket:
+def _open_websocket(connection: Connection, asked: StreamRequest, **more: Any) -> WebSocket:
     return WebSocket(connection, stream_path(asked.stream, "/ws"), {**asked.query, **more}, asked.headers)
 
 
-def websocket_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+def websocket_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
     websocket = _open_websocket(connection, asked, credit=asked.credit)
     while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
         yield frame
@@ -45,7 +45,7 @@ def websocket_frames(connection: Connection, asked: Subscription) -> Iterator[Fr
             websocket.send_text('{"credit": 1}')
 
 
-def nearest_frames(connection: Connection, asked: Subscription) -> Iterator[Frame]:
+def nearest_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
     """Out of the service's own memory where that can be opened, and otherwise over HTTP."""
     if asked.is_near and not {"steps", "compress"} & asked.query.keys():
         # Asked afresh, since a restarted service has another arena.
@@ -56,7 +56,7 @@ def nearest_frames(connection: Connection, asked: Subscription) -> Iterator[Fram
     yield from http_frames(connection, asked)
 
 
-def _shared_frames(websocket: WebSocket, arena: Array, asked: Subscription) -> Iterator[Frame]:
+def _shared_frames(websocket: WebSocket, arena: Array, asked: StreamRequest) -> Iterator[Frame]:
     while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
         if frame.header["type"] == "shared":
             copied = handover.copy_out(arena, frame.header, asked.limit)

@@ -9,7 +9,7 @@ from batchwell.errors import Error, SampleError, ServiceError, from_wire
 from batchwell_service.arena import Arena
 from batchwell_service.blame import blame
 from batchwell_service.config import Server
-from batchwell_service.graphs.flow import Request, Wish
+from batchwell_service.graphs.flow import Delivery, Request
 from batchwell_service.graphs.graph import Answer, Graph
 from batchwell_service.jobs import Job, State
 from batchwell_service.pool import Pool
@@ -140,7 +140,7 @@ class Dispatcher:
         worker.rest()  # the nodes have timeouts of their own
         place = Key(series.seed, name_key(stream.name), position.epoch, series.rows(position.offset).start)
         request = graph.submit(
-            graph.hold("own", self._engine.arena.view(job.lease.offset, size)), Wish(place=place), answer
+            graph.hold("own", self._engine.arena.view(job.lease.offset, size)), Delivery(place=place), answer
         )
         if not request.has_ended:
             self._asking[worker] = graph, request

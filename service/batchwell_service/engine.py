@@ -10,7 +10,7 @@ from batchwell_service.arena import Arena, Lease, nameless_file
 from batchwell_service.cache import Cache
 from batchwell_service.config import Config
 from batchwell_service.dispatcher import Dispatcher
-from batchwell_service.feed import Feed, Setting
+from batchwell_service.feed import Feed, FeedSetup
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.process import Inheritance
 from batchwell_service.scheduler import Scheduler
@@ -66,10 +66,10 @@ class Engine:
         for at, plan in enumerate(plan for plan in scanned.plans if not plan.samples):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
             limits = (self.pool.size, server.queue, self.pool.time_to_open)
-            setting = Setting(
+            setup = FeedSetup(
                 Open([plan], scanned.code), self.arena, part, *limits, self._spawn_for, self.check_serving
             )
-            self.feeds[plan.name] = Feed(self.streams[plan.name], setting)
+            self.feeds[plan.name] = Feed(self.streams[plan.name], setup)
         self.refusal = None
 
     async def stop_workers(self) -> None:

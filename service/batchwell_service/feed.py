@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from batchwell.errors import Error, RequestError, SampleError, ServiceError, from_wire
 from batchwell_service.arena import Allocator, Arena, Lease
 from batchwell_service.jobs import IDLE_AFTER
-from batchwell_service.metrics.trainers import Caller
+from batchwell_service.metrics.trainers import Identity
 from batchwell_service.streams import ServedStream
 from batchwell_service.tasks import cancel_all
 from batchwell_service.waiter import Waiter
@@ -25,7 +25,7 @@ from batchwell_workers.messages import Built, Failed, Finished, NeedSpace, Open,
 log = logging.getLogger("batchwell")
 
 
-class Setting(NamedTuple):
+class FeedSetup(NamedTuple):
     """What a feed is given by its service."""
 
     opening: Open
@@ -47,16 +47,16 @@ class _Frame:
 class Feed:
     """Its workers start with its first subscriber, who also settles the batch size."""
 
-    def __init__(self, stream: ServedStream, setting: Setting) -> None:
-        self.stream, self.setting = stream, setting
-        self.allocator = Allocator(setting.part.size)
-        self.frame_limit = messages.frame_limit(setting.part.size)
+    def __init__(self, stream: ServedStream, setup: FeedSetup) -> None:
+        self.stream, self.setup = stream, setup
+        self.allocator = Allocator(setup.part.size)
+        self.frame_limit = messages.frame_limit(setup.part.size)
         self.frames: deque[_Frame] = deque()  # unsent, by step
         self.subscriptions: dict[FeedSubscription, None] = {}
         self.error: Error | None = None
         self._shape: tuple[int, str] | None = None  # batch_size and last
         self._run = secrets.token_hex(8)
-        self.size = stream.plan.spec.source.get("workers", setting.workers)
+        self.size = stream.plan.spec.source.get("workers", setup.workers)
         self._running = self.size
         self._step = self._rows = self._pulling = 0
         self._workers: dict[Worker, int] = {}
@@ -96,13 +96,13 @@ class Feed:
 
     async def _keep(self, number: int) -> None:
         try:
-            worker = self.setting.spawn(self)
+            worker = self.setup.spawn(self)
         except OSError as error:
             self._fail(ServiceError(f"cannot start a worker: {error}."))
             return
         self._workers[worker] = number
         await worker.process.connect()
-        if isinstance(answer := await worker.ask(self.setting.opening, self.setting.time_to_open), Failed):
+        if isinstance(answer := await worker.ask(self.setup.opening, self.setup.time_to_open), Failed):
             self._fail(from_wire(answer.error))
         elif answer:
             self._idle.append(worker)
@@ -154,15 +154,12 @@ class Feed:
             self._writing[worker] = frame
             worker.send(
                 Space(
-                    self.setting.part.offset + lease.offset, messages.generator_place(self._step, self._rows, need.rows)
+                    self.setup.part.offset + lease.offset, messages.generator_place(self._step, self._rows, need.rows)
                 )
             )
             self._step, self._rows, self._pulling = self._step + 1, self._rows + need.rows, self._pulling - 1
         while (
-            self._idle
-            and self.subscriptions
-            and not self.error
-            and len(self.frames) + self._pulling < self.setting.queue
+            self._idle and self.subscriptions and not self.error and len(self.frames) + self._pulling < self.setup.queue
         ):
             assert self._shape
             worker, self._pulling = self._idle.popleft(), self._pulling + 1
@@ -191,8 +188,8 @@ class Feed:
 class FeedSubscription(Waiter):
     """Used as a Subscription is. A batch is this trainer's from `pin` on, whether it arrives or not."""
 
-    def __init__(self, feed: Feed, steps: int | None, caller: Caller | None = None) -> None:
-        super().__init__(feed.stream, caller and feed.stream.trainers.attach(caller))
+    def __init__(self, feed: Feed, steps: int | None, identity: Identity | None = None) -> None:
+        super().__init__(feed.stream, identity and feed.stream.trainers.attach(identity))
         self._feed, self._steps = feed, steps
         self.pinned: _Frame | None = None
         self.active_at = 0.0
@@ -211,7 +208,7 @@ class FeedSubscription(Waiter):
 
     async def ready(self, timeout: float | None = None) -> bool:
         feed, deadline = self._feed, time.monotonic() + (timeout or 3600)
-        feed.setting.check_serving()
+        feed.setup.check_serving()
         while not (feed.frames and feed.frames[0].size):
             if feed.error:
                 raise feed.error.with_traceback(None)
@@ -219,21 +216,21 @@ class FeedSubscription(Waiter):
                 return False
             feed.move()
             await self.starve(left)
-            feed.setting.check_serving()
+            feed.setup.check_serving()
         return True
 
     async def nap(self, timeout: float | None = None) -> None:
-        self._feed.setting.check_serving()
+        self._feed.setup.check_serving()
         self._feed.move()
         await self.sleep(timeout)
-        self._feed.setting.check_serving()
+        self._feed.setup.check_serving()
 
     def pin(self) -> memoryview:
         frame = self.pinned = self._feed.frames.popleft()
         self.made_progress()
         self._feed.wake_all()
-        self.pinned_at = self._feed.setting.part.offset + frame.lease.offset
-        return self._feed.setting.arena.view(self.pinned_at, frame.size)
+        self.pinned_at = self._feed.setup.part.offset + frame.lease.offset
+        return self._feed.setup.arena.view(self.pinned_at, frame.size)
 
     def made_progress(self) -> None:
         self.active_at = time.monotonic()

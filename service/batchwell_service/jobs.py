@@ -23,7 +23,7 @@ PROVEN_AFTER = 8 << 20  # bytes sent: more than a socket takes from a trainer th
 IDLE_AFTER = 2.0  # seconds without progress, after which a trainer's frames yield to those of others
 
 
-class Key(NamedTuple):
+class JobKey(NamedTuple):
     stream: str
     address: Address
     format: str = "frame"
@@ -40,7 +40,7 @@ class State(Enum):
 class Job:
     """One key's frame, however many trainers want it."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: JobKey) -> None:
         self.key = key
         self.state = State.WAITING
         self.claims: dict[Account, int] = {}  # each claimant's number for it

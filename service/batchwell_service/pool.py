@@ -9,7 +9,7 @@ from typing import Protocol
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
 from batchwell_service.process import Inheritance
 from batchwell_service.tasks import cancel_all, gather_all
-from batchwell_service.worker import Death, Listener, Worker, stop_all
+from batchwell_service.worker import Death, Worker, WorkerOwner, stop_all
 from batchwell_workers import messages
 from batchwell_workers.index import Progress
 from batchwell_workers.messages import Failed
@@ -22,7 +22,7 @@ _BROKEN_AFTER = 4  # starts in a row that fail
 _OPEN_MARGIN = 10  # times what the first workers took
 
 
-class PoolListener(Listener, Protocol):
+class PoolOwner(WorkerOwner, Protocol):
     def pool_changed(self) -> None: ...
     def worker_died(self, worker: Worker, death: Death) -> None: ...
 
@@ -33,7 +33,7 @@ class Pool:
         size: int,
         timeout: float,
         inheritance: Inheritance,
-        listener: PoolListener,
+        owner: PoolOwner,
         progress: Progress = lambda *progress: None,
         node: str = "",
     ) -> None:
@@ -43,8 +43,8 @@ class Pool:
         self.idle: list[Worker] = []
         self.ready: set[Worker] = set()
         self.restarts = 0
-        self._spawn: Callable[[], Worker] = lambda: Worker(inheritance, timeout, listener, progress)
-        self._listener = listener
+        self._spawn: Callable[[], Worker] = lambda: Worker(inheritance, timeout, owner, progress)
+        self._owner = owner
         self._workers: dict[Worker, None] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self.time_to_open = timeout  # for a new worker; the first ones may take any time
@@ -130,7 +130,7 @@ class Pool:
             self.idle = [other for other in self.idle if other is not worker]
             del self._workers[worker]
             worker.close()
-            self._listener.worker_died(worker, death)
+            self._owner.worker_died(worker, death)
             pause = 0.0 if worker.has_built else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
             worker = await self._respawn(pause)
             await worker.process.connect()
@@ -143,7 +143,7 @@ class Pool:
                     continue
             if answer:
                 self._enlist(worker)
-                self._listener.pool_changed()
+                self._owner.pool_changed()
 
     async def _respawn(self, pause: float) -> Worker:
         while True:
@@ -153,7 +153,7 @@ class Pool:
             except OSError as error:
                 log.error("cannot start a worker: %s", error)
                 self._note_failed_start(f"cannot start a worker: {error}.")
-                self._listener.pool_changed()
+                self._owner.pool_changed()
                 pause = 1.0
             else:
                 self.restarts += 1

@@ -10,7 +10,7 @@ from batchwell.address import Address, Position
 from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Span, Subscription
+from batchwell_service.subscription import Itinerary, Subscription
 
 log = logging.getLogger("batchwell")
 
@@ -20,7 +20,7 @@ _MANY_FIELDS = 32
 
 async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
     """A copy of one batch's bytes, for the service's own use."""
-    with Subscription(engine, stream, Span(*address, steps=1), format, copy) as subscription:
+    with Subscription(engine, stream, Itinerary(*address, steps=1), format, copy) as subscription:
         subscription.finished()
         while not await subscription.ready():
             pass

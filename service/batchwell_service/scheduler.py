@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from batchwell.errors import Error
-from batchwell_service.jobs import AWAITED, Account, Job, Key, State
+from batchwell_service.jobs import AWAITED, Account, Job, JobKey, State
 from batchwell_service.store import Store
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
@@ -23,7 +23,7 @@ _BRIEF = 0.02  # a build shorter than this keeps nobody waiting
 class Scheduler:
     def __init__(self, memory: int) -> None:
         self.store = Store(memory, self._evicted, self._cut)
-        self.jobs: dict[Key, Job] = {}
+        self.jobs: dict[JobKey, Job] = {}
         self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
         self.short_of_space = False  # an awaited job does not fit; time alone may change that
         self.squeezed = Counter[str]()  # by stream: times that a worker was idle for want of space
@@ -40,7 +40,7 @@ class Scheduler:
         account.active_at = now
         self.accounts[account.stream][account] = None
 
-    def claim(self, account: Account, key: Key) -> Job:
+    def claim(self, account: Account, key: JobKey) -> Job:
         """Promise `account` this batch after those it has already."""
         if not (account.tail or self.store.is_sharing):
             series = key.address.series
@@ -49,7 +49,7 @@ class Scheduler:
         account.tail += 1
         return self._claim(account, key, account.tail - 1)
 
-    def _claim(self, account: Account, key: Key, number: int) -> Job:
+    def _claim(self, account: Account, key: JobKey, number: int) -> Job:
         job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
         job.claims[account], account.jobs[number] = number, job
         if job.state is State.READY:
@@ -258,7 +258,7 @@ class Scheduler:
         is_quick = job.need(now) == AWAITED and self._cost.get(job.key.stream, 0.0) < _STUCK / 2
         return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
 
-    def _likely_size(self, key: Key) -> int:
+    def _likely_size(self, key: JobKey) -> int:
         """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
         row_size = self._row_size.get((key.stream, key.format))
         if not row_size:
@@ -316,5 +316,5 @@ class Scheduler:
         )
 
 
-def _rows(key: Key) -> int:
+def _rows(key: JobKey) -> int:
     return len(key.address.series.rows(key.address.position.offset))

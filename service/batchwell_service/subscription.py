@@ -7,14 +7,14 @@ from typing import NamedTuple, Self
 
 from batchwell.address import MAX_POSITION, Address, Position, Series
 from batchwell_service.engine import Engine
-from batchwell_service.jobs import Account, Job, Key, State
-from batchwell_service.metrics.trainers import Caller
+from batchwell_service.jobs import Account, Job, JobKey, State
+from batchwell_service.metrics.trainers import Identity
 from batchwell_service.streams import ServedStream
 from batchwell_service.waiter import Waiter
 from batchwell_workers.messages import PROBES
 
 
-class Span(NamedTuple):
+class Itinerary(NamedTuple):
     """Where a subscription starts and when it stops."""
 
     series: Series
@@ -44,14 +44,16 @@ class Subscription(Waiter):
         self,
         engine: Engine,
         stream: ServedStream,
-        span: Span,
+        itinerary: Itinerary,
         format: str = "frame",
         copy: int = 0,
-        caller: Caller | None = None,
+        identity: Identity | None = None,
     ) -> None:
-        super().__init__(stream, caller and stream.trainers.attach(caller, span.series.rank, span.series.world_size))
+        super().__init__(
+            stream, identity and stream.trainers.attach(identity, itinerary.series.rank, itinerary.series.world_size)
+        )
         self._engine, self._scheduler = engine, engine.scheduler
-        self._keys = (Key(stream.name, address, format, copy) for address in span.addresses())
+        self._keys = (JobKey(stream.name, address, format, copy) for address in itinerary.addresses())
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
         self._closed = False

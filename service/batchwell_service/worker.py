@@ -27,16 +27,16 @@ class Death(NamedTuple):
         return f"\n\nIn the worker:\n{self.stack}" if self.stack else ""
 
 
-class Listener(Protocol):
+class WorkerOwner(Protocol):
     def worker_said(self, worker: "Worker", message: Outcome) -> None: ...
 
 
 class Worker:
     """One process's life, and the watch kept on it."""
 
-    def __init__(self, inheritance: Inheritance, timeout: float, listener: Listener, progress: Progress) -> None:
+    def __init__(self, inheritance: Inheritance, timeout: float, owner: WorkerOwner, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
-        self._timeout, self._listener, self._progress = timeout, listener, progress
+        self._timeout, self._owner, self._progress = timeout, owner, progress
         self._timeout_key = "timeout" if inheritance.indexes is None else "sample_timeout"
         self._reply: asyncio.Future[messages.FromWorker] | None = None
         self._busy_since: float | None = None
@@ -102,7 +102,7 @@ class Worker:
             self._reply.set_result(message)
         elif isinstance(message, Outcome):
             self.has_built = True
-            self._listener.worker_said(self, message)
+            self._owner.worker_said(self, message)
 
     def _look(self, dumped: float | None = None) -> None:
         """Runs once per `timeout` rather than once per batch. `dumped` marks the second look at a hang."""

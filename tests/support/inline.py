@@ -13,7 +13,7 @@ from batchwell_workers.batches.encode import encode
 from batchwell_workers.messages import Plan
 from batchwell_workers.params import parse
 from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.base import Watch
+from batchwell_workers.streams.base import BuildHooks
 from batchwell_workers.streams.catalog import Catalog
 from batchwell_workers.usercode.library import Library
 from support.service import Frame
@@ -43,8 +43,8 @@ class Inline:
 
     def encoded(self, format="frame", batch_size=None, shuffle=False, epoch=0, offset=0, seed=0):
         series = Series(self.samples, batch_size or self.samples, 0, 1, seed, shuffle, "keep")
-        watch = Watch(1 << 30, lambda id: None, self.bad.append)
-        batch = self.stream.build(Address(series, Position(epoch, offset)), watch)
+        hooks = BuildHooks(1 << 30, lambda id: None, self.bad.append)
+        batch = self.stream.build(Address(series, Position(epoch, offset)), hooks)
         encoded = encode(batch, format)
         out = np.full(encoded.size, 0xAB, np.uint8)  # as dirty as reused space
         encoded.write(out)

@@ -37,7 +37,7 @@ from batchwell_workers.messages import (
 from batchwell_workers.status import NO_SAMPLE
 from batchwell_workers.storage import mapped
 from batchwell_workers.streams.audit import audit
-from batchwell_workers.streams.base import Stream, Watch
+from batchwell_workers.streams.base import BuildHooks, Stream
 from batchwell_workers.streams.catalog import Catalog
 from batchwell_workers.streams.generator import GeneratorStream
 from batchwell_workers.usercode import snapshot
@@ -102,13 +102,13 @@ class Worker:
 
         clock.start(build.stream, started := time.monotonic())
         cache.use(build.format not in messages.PROBES)  # or code that is wrongly marked deterministic would pass for it
-        watch = Watch(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
+        hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
         if build.format == "audit":
-            encoded = Encoded.of(audit(self._catalog.child(build.stream), build.address, watch))
+            encoded = Encoded.of(audit(self._catalog.child(build.stream), build.address, hooks))
         else:
-            batch: Batch | None = stream.build(build.address, watch)
+            batch: Batch | None = stream.build(build.address, hooks)
             if batch and stream.spec.graph:
                 batch = self._through_graph(batch, build)
             if batch is None:
@@ -151,7 +151,7 @@ class Worker:
         stream = self._catalog[pull.stream]
         assert isinstance(stream, GeneratorStream)
         clock.start(pull.stream, started := time.monotonic())
-        batch = stream.pull(pull, Watch(pull.frame_limit, self._status.begin, lambda error: None))
+        batch = stream.pull(pull, BuildHooks(pull.frame_limit, self._status.begin, lambda error: None))
         if batch is None:
             return Finished()
         batch.header.update(messages.generator_place(MAX_POSITION, MAX_POSITION, 0))  # the longest that it can be

@@ -10,7 +10,7 @@ from batchwell.address import Address, Position
 from batchwell.errors import ConfigError, Error, suggest
 from batchwell_service import app
 from batchwell_service.commands.check_all import read_all
-from batchwell_service.commands.report import Report
+from batchwell_service.commands.findings import Findings
 from batchwell_service.config import Config, configure, server_flags
 from batchwell_service.console import Bars, plain
 from batchwell_service.engine import Engine
@@ -18,7 +18,7 @@ from batchwell_service.feed import FeedSubscription
 from batchwell_service.probes import probe_fields
 from batchwell_service.reproducibility import irreproducible
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Span, Subscription
+from batchwell_service.subscription import Itinerary, Subscription
 from batchwell_service.target import read_target
 from batchwell_workers.units import show_size
 
@@ -35,14 +35,14 @@ def run(arguments: Namespace) -> int:
     if arguments.inline:
         from batchwell_service.commands.check_inline import check_inline
 
-        reports = check_inline(config, arguments.id)
+        each_stream = check_inline(config, arguments.id)
     elif arguments.id is not None:
         raise ConfigError("--id goes with --inline.")
     else:
-        reports = uvloop.run(_check(config, arguments.all))
-    for report in reports:
-        print(plain(str(report)))
-    problems = sum(len(report.problems) for report in reports)
+        each_stream = uvloop.run(_check(config, arguments.all))
+    for findings in each_stream:
+        print(plain(str(findings)))
+    problems = sum(len(findings.problems) for findings in each_stream)
     print(f"{problems} problem{'s' * (problems != 1)}." if problems else "No problems.")
     return 2 if problems else 0
 
@@ -56,7 +56,7 @@ def _narrowed(config: Config, name: str) -> Config:
     return config._replace(streams={name: spec} | streams | {name: spec}, graphs=graphs)
 
 
-async def _check(config: Config, all: bool) -> list[Report]:
+async def _check(config: Config, all: bool) -> list[Findings]:
     bars = Bars()
     async with app.spawned(config, bars) as engine:
         await app.open_streams(engine, bars)
@@ -65,26 +65,26 @@ async def _check(config: Config, all: bool) -> list[Report]:
         return [await _check_stream(engine, stream, all) for stream in engine.streams.values()]
 
 
-async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Report:
-    report = Report(stream)
+async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Findings:
+    findings = Findings(stream)
     try:
         if all and stream.plan.members:
-            await read_all(engine, report)
+            await read_all(engine, findings)
         await probe_fields(engine, stream)
         if feed := engine.feeds.get(stream.name):
             feed.check_shape(None, None)
-            report.speed = await _measure(engine, FeedSubscription(feed, _BATCHES))
+            findings.speed = await _measure(engine, FeedSubscription(feed, _BATCHES))
         else:
             first = Address(stream.series({}), Position(0, 0))
-            report.speed = await _measure(engine, Subscription(engine, stream, Span(*first, _BATCHES)))
+            findings.speed = await _measure(engine, Subscription(engine, stream, Itinerary(*first, _BATCHES)))
             if reason := await irreproducible(engine, stream, first):
-                report.problems.append(reason)
+                findings.problems.append(reason)
     except Error as error:
-        if not report.problems:  # or it is one of those again
-            report.problems.append(str(error))
+        if not findings.problems:  # or it is one of those again
+            findings.problems.append(str(error))
     if stream.plan.spec.on_error == "skip" and not all:
-        report.warnings += ["skipped: " + bad["message"].partition("\n")[0] for bad in stream.bad_listed]
-    return report
+        findings.warnings += ["skipped: " + bad["message"].partition("\n")[0] for bad in stream.bad_listed]
+    return findings
 
 
 async def _measure(engine: Engine, subscription: Subscription | FeedSubscription) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from batchwell.address import Address, Position, Series
 from batchwell.errors import Error, SampleError
-from batchwell_service.commands.report import Report
+from batchwell_service.commands.findings import Findings
 from batchwell_service.console import Bars
 from batchwell_service.engine import Engine
 from batchwell_service.probes import build_one
@@ -16,8 +16,8 @@ _MOST_ROWS = 4096
 
 
 class _Audit:
-    def __init__(self, engine: Engine, report: Report, bars: Bars) -> None:
-        self._engine, self._report, self._bars, self._plan = engine, report, bars, report.stream.plan
+    def __init__(self, engine: Engine, findings: Findings, bars: Bars) -> None:
+        self._engine, self._findings, self._bars, self._plan = engine, findings, bars, findings.stream.plan
         self.bad: dict[int, list[dict[str, str]]] = {}  # by offset, so that the list is in order
         self.forms: dict[str, dict[str, int]] = {}
         self.done = self.count = 0
@@ -34,7 +34,7 @@ class _Audit:
         series = Series(self._plan.members, size, 0, 1, self._plan.spec.seed, False, "keep")
         try:
             found = json.loads(
-                await build_one(self._engine, self._report.stream, Address(series, Position(0, start)), "audit")
+                await build_one(self._engine, self._findings.stream, Address(series, Position(0, start)), "audit")
             )
         except SampleError as error:  # a sample has killed its workers, and its neighbours are still unread
             if size > 1:
@@ -51,9 +51,9 @@ class _Audit:
         self._bars.update(f"reading all of {self._plan.name}", self.done, self._plan.members)
 
 
-async def read_all(engine: Engine, report: Report) -> None:
+async def read_all(engine: Engine, findings: Findings) -> None:
     with Bars() as bars:
-        audit = _Audit(engine, report, bars)
+        audit = _Audit(engine, findings, bars)
         stretches = audit.stretches()
         try:
             async with asyncio.TaskGroup() as group:
@@ -61,13 +61,13 @@ async def read_all(engine: Engine, report: Report) -> None:
                     group.create_task(audit.work(stretches))
         except* Error as errors:
             raise errors.exceptions[0] from None
-    spec = report.stream.plan.spec
-    report.read = f"all {audit.done:,} samples, {audit.count:,} bad"
-    skips = spec.on_error == "skip" and audit.count <= spec.bad_ceiling(report.stream.samples)
+    spec = findings.stream.plan.spec
+    findings.read = f"all {audit.done:,} samples, {audit.count:,} bad"
+    skips = spec.on_error == "skip" and audit.count <= spec.bad_ceiling(findings.stream.samples)
     for bad in (bad for start in sorted(audit.bad) for bad in audit.bad[start]):
-        (report.warnings if skips and bad["code"] == "sample_failed" else report.problems).append(bad["message"])
+        (findings.warnings if skips and bad["code"] == "sample_failed" else findings.problems).append(bad["message"])
     for name, forms in audit.forms.items():
         if len(forms) > 1:
             listed = "; ".join(f"{form} in sample {id}" for form, id in forms.items())
             what = f"field {name!r} differs" if name else "the fields differ"
-            report.problems.append(f"{what} between samples, which then cannot share a batch: {listed}.")
+            findings.problems.append(f"{what} between samples, which then cannot share a batch: {listed}.")

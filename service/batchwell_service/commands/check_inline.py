@@ -11,17 +11,17 @@ import numpy as np
 from batchwell.address import Position, whole_number
 from batchwell.errors import ConfigError, Error
 from batchwell_service.arena import nameless_file
-from batchwell_service.commands.report import Report
+from batchwell_service.commands.findings import Findings
 from batchwell_service.config import Config, within
 from batchwell_service.console import Bars
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Span
+from batchwell_service.subscription import Itinerary
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.messages import Pull, frame_limit
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.sources.base import UNREAD
-from batchwell_workers.streams.base import Pick, Stream, Watch
+from batchwell_workers.streams.base import BuildHooks, Pick, Stream
 from batchwell_workers.streams.catalog import Catalog
 from batchwell_workers.streams.generator import GeneratorStream
 from batchwell_workers.streams.source import SourceStream
@@ -31,7 +31,7 @@ from batchwell_workers.usercode.library import Library
 _BATCHES = 2
 
 
-def check_inline(config: Config, id: int | None) -> list[Report]:
+def check_inline(config: Config, id: int | None) -> list[Findings]:
     """An exception in user code is left to the debugger."""
     os.chdir(config.root)
     del sys.argv[1:]  # user code may parse them
@@ -39,7 +39,7 @@ def check_inline(config: Config, id: int | None) -> list[Report]:
     try:
         with Bars() as bars:
             plans = catalog.scan(config.streams, bars.update)
-        return [_report(catalog[plan.name], ServedStream(plan), config, id) for plan in plans]
+        return [_findings(catalog[plan.name], ServedStream(plan), config, id) for plan in plans]
     except Error as error:
         cause = error.__cause__
         frames = traceback.extract_tb(cause.__traceback__) if cause and not isinstance(cause, Error) else []
@@ -49,35 +49,37 @@ def check_inline(config: Config, id: int | None) -> list[Report]:
         raise within(config.origin, ConfigError(str(error))) from None
 
 
-def _report(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Report:
-    report, started, rows = Report(served), time.monotonic(), 0
-    report.warnings += served.plan.survey.notes
-    report.warnings += ["--inline leaves its graph out."] if served.plan.spec.graph else []
+def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Findings:
+    findings, started, rows = Findings(served), time.monotonic(), 0
+    findings.warnings += served.plan.survey.notes
+    findings.warnings += ["--inline leaves its graph out."] if served.plan.spec.graph else []
 
     def skipped(error: Error) -> None:
-        report.warnings.append("skipped: " + str(error).partition("\n")[0])
+        findings.warnings.append("skipped: " + str(error).partition("\n")[0])
 
     for batch in _batches(
-        stream, served, id, Watch(frame_limit(config.server.memory_bytes), lambda mark: None, skipped)
+        stream, served, id, BuildHooks(frame_limit(config.server.memory_bytes), lambda mark: None, skipped)
     ):
         encoded = encode(batch, "frame")
         encoded.write(np.empty(encoded.size, np.uint8))
         served.fields, rows = describe_fields(batch), rows + len(batch.header["ids"])
-    report.speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
-    return report
+    findings.speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
+    return findings
 
 
-def _batches(stream: Stream | GeneratorStream, served: ServedStream, id: int | None, watch: Watch) -> Iterator[Batch]:
+def _batches(
+    stream: Stream | GeneratorStream, served: ServedStream, id: int | None, hooks: BuildHooks
+) -> Iterator[Batch]:
     spec = served.plan.spec
     if id is not None:
         if not isinstance(stream, SourceStream):
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
         key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.survey.samples - 1))
-        row = stream.row(Pick(0, id, key), UNREAD, watch)
+        row = stream.row(Pick(0, id, key), UNREAD, hooks)
         yield Batch({"ids": [id]}, *stream.steps.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):
-        pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", watch.frame_limit)
-        yield from filter(None, (stream.pull(pull, watch) for _ in range(_BATCHES)))
+        pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", hooks.frame_limit)
+        yield from filter(None, (stream.pull(pull, hooks) for _ in range(_BATCHES)))
     else:
-        for address in Span(served.series({}), Position(0, 0), _BATCHES).addresses():
-            yield stream.build(address, watch)
+        for address in Itinerary(served.series({}), Position(0, 0), _BATCHES).addresses():
+            yield stream.build(address, hooks)

@@ -16,7 +16,7 @@ from batchwell_workers.messages import Payload
 from batchwell_workers.rng import Key
 
 
-class Wish(NamedTuple):
+class Delivery(NamedTuple):
     """How a request wants its answer."""
 
     form: str = "own"
@@ -27,10 +27,10 @@ class Wish(NamedTuple):
 class Request:
     """`finish` is called once, unless the caller has left. It is only lent the payload."""
 
-    __slots__ = ("finish", "has_ended", "id", "items", "wish")
+    __slots__ = ("delivery", "finish", "has_ended", "id", "items")
 
-    def __init__(self, id: int, wish: Wish, finish: Callable[[Payload | Error], None]) -> None:
-        self.id, self.wish, self.finish = id, wish, finish
+    def __init__(self, id: int, delivery: Delivery, finish: Callable[[Payload | Error], None]) -> None:
+        self.id, self.delivery, self.finish = id, delivery, finish
         self.items: dict[Channel, Item] = {}  # at the nodes that are yet to finish it
         self.has_ended = False
 
@@ -45,7 +45,7 @@ class Item:
         self.inputs: dict[str, Payload] = {}  # by the node that made each
         self.since = 0.0  # when the last of them came
         self.failures = 0
-        self.is_alone, self.is_running = bool(request.wish.place), False
+        self.is_alone, self.is_running = bool(request.delivery.place), False
 
 
 class Channel:
@@ -92,9 +92,11 @@ class Flow:
                 return channel
         return None
 
-    def admit(self, payload: Payload, wish: Wish, finish: Callable[[Payload | Error], None], now: float) -> Request:
+    def admit(
+        self, payload: Payload, delivery: Delivery, finish: Callable[[Payload | Error], None], now: float
+    ) -> Request:
         self._count = id = self._count + 1
-        request = self.requests[id] = Request(id, wish, finish)
+        request = self.requests[id] = Request(id, delivery, finish)
         for channel in self.channels.values():
             request.items[channel] = channel.items[id] = Item(request)
             if len(channel.placed) < channel.spec.queue:

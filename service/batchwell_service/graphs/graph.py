@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from batchwell.errors import Error, RequestError, Unavailable
 from batchwell_service.arena import Arena
-from batchwell_service.graphs.flow import Flow, Request, Wish
+from batchwell_service.graphs.flow import Delivery, Flow, Request
 from batchwell_service.graphs.load import RECENT
 from batchwell_service.graphs.node import Node
 from batchwell_service.process import Inheritance
@@ -103,7 +103,7 @@ class Graph:
     def read(self, payload: Payload) -> bytes | memoryview:
         return self.arena.view(payload.offset, payload.size) if payload.data is None else payload.data
 
-    def submit(self, payload: Payload, wish: Wish, finish: Callable[[Answer | Error], None]) -> Request:
+    def submit(self, payload: Payload, delivery: Delivery, finish: Callable[[Answer | Error], None]) -> Request:
         """The graph takes over `payload`, which it holds already."""
         started = time.monotonic()
 
@@ -117,17 +117,17 @@ class Graph:
             self.latencies.append(now - started)
             return finish(Answer(bytes(self.read(outcome)), outcome.detail))
 
-        request = self.flow.admit(payload, wish, finished, started)
+        request = self.flow.admit(payload, delivery, finished, started)
         for node in self._last_first:
             if not node.pool.ready:
                 node.pool_changed()  # it may be that none can be started
         self.move()
         return request
 
-    async def ask(self, payload: Payload, wish: Wish) -> Answer:
+    async def ask(self, payload: Payload, delivery: Delivery) -> Answer:
         """Cancelling it frees the request's places."""
         future: asyncio.Future[Answer | Error] = asyncio.get_running_loop().create_future()
-        request = self.submit(payload, wish, lambda outcome: None if future.done() else future.set_result(outcome))
+        request = self.submit(payload, delivery, lambda outcome: None if future.done() else future.set_result(outcome))
         try:
             outcome = await future
         finally:

@@ -87,7 +87,7 @@ class Node:
         self._move()
 
     def _task(self, item: Item) -> Task:
-        form, detail, place = item.request.wish
+        form, detail, place = item.request.delivery
         inputs = [item.inputs[source] for source in self.channel.sources]
         form, detail = ("", None) if self.channel.followers else (form, detail)
         return Task(inputs, form, detail, place, *self._flow.holdings.lease(self._output_size))

@@ -21,7 +21,7 @@ from batchwell_service.http.handover import Handover
 from batchwell_service.http.query import MAX_CREDIT, Query, as_bad_request
 from batchwell_service.http.readahead import ReadAhead
 from batchwell_service.http.sink import AnySubscription, Sink
-from batchwell_service.metrics.trainers import Caller
+from batchwell_service.metrics.trainers import Identity
 from batchwell_service.probes import witness
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Subscription
@@ -41,9 +41,9 @@ _FORMATS = {
 _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
 
 
-def _caller(request: web.Request) -> Caller:
+def _identity(request: web.Request) -> Identity:
     id = printable(request.headers.get(TRAINER_HEADER, "")[:64])
-    return Caller(id, request.remote or "", bool(id) and DECODERS_HEADER in request.headers)
+    return Identity(id, request.remote or "", bool(id) and DECODERS_HEADER in request.headers)
 
 
 class Credit:
@@ -107,9 +107,9 @@ class BatchRoutes:
         """Checks the request now, and subscribes once the response has begun."""
         format = given.frames()  # a generator's frames are made before it is known who takes them, and go plain
         if feed := self._engine.feeds.get(stream.name):
-            return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _caller(request))
+            return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _identity(request))
         return functools.partial(
-            Subscription, self._engine, stream, given.span(stream), format, caller=_caller(request)
+            Subscription, self._engine, stream, given.itinerary(stream), format, identity=_identity(request)
         )
 
     async def one(self, request: web.Request) -> web.StreamResponse:
@@ -127,7 +127,7 @@ class BatchRoutes:
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
         with contextlib.ExitStack() as on_failure:
             subscription = on_failure.enter_context(
-                self._read_ahead.subscribe(stream, address, format, _caller(request))
+                self._read_ahead.subscribe(stream, address, format, _identity(request))
             )
             subscription.finished()
             while not await subscription.ready():
@@ -143,7 +143,7 @@ class BatchRoutes:
     async def many(self, request: web.Request) -> web.StreamResponse:
         stream = await self._stream(request)
         with as_bad_request():
-            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "format"))
+            given = Query(request.query.items(), (*query.ADDRESS, *query.START_AND_STOP, "format"))
             given.one_of("format", ["frame"])
             subscribe = self._subscriber(request, stream, given)
         response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
@@ -158,7 +158,7 @@ class BatchRoutes:
     async def websocket(self, request: web.Request) -> web.StreamResponse:
         stream = await self._stream(request)
         with as_bad_request():
-            given = Query(request.query.items(), (*query.ADDRESS, *query.SPAN, "credit", "shared"))
+            given = Query(request.query.items(), (*query.ADDRESS, *query.START_AND_STOP, "credit", "shared"))
             credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)
         if (shared := request.query.get("shared")) not in (None, self._engine.arena.name):
             raise Unavailable("that arena is another service's. Ask for the stream's description again.", "starting")

@@ -5,13 +5,13 @@ from aiohttp import web
 from batchwell.errors import RequestError
 from batchwell.frame import MAGIC
 from batchwell_service.engine import Engine
-from batchwell_service.graphs.flow import Wish
+from batchwell_service.graphs.flow import Delivery
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.graphs.holdings import SMALL
 from batchwell_service.http.body import pieces
 from batchwell_workers.messages import Payload
 
-_FRAME, _JSON = Wish("own"), Wish("json")
+_FRAME, _JSON = Delivery("own"), Delivery("json")
 _KINDS = {_FRAME: {"Content-Type": "application/octet-stream"}, _JSON: {"Content-Type": "application/json"}}
 
 
@@ -62,10 +62,10 @@ class GraphRoutes:
         graph = self._engine.graph(request.match_info["name"])
         payload = await receive(request, graph)
         if graph.read(payload)[: len(MAGIC)] == MAGIC:
-            payload.form, wish = "frame", _FRAME
+            payload.form, delivery = "frame", _FRAME
         else:
-            payload.form, wish = (
+            payload.form, delivery = (
                 "image" if request.headers.get("Content-Type", "").startswith("image/") else "json",
                 _JSON,
             )
-        return web.Response(body=(await graph.ask(payload, wish)).body, headers=_KINDS[wish])
+        return web.Response(body=(await graph.ask(payload, delivery)).body, headers=_KINDS[delivery])

@@ -6,7 +6,7 @@ from aiohttp import web
 import batchwell
 from batchwell.errors import RequestError
 from batchwell_service.engine import Engine
-from batchwell_service.graphs.flow import Wish
+from batchwell_service.graphs.flow import Delivery
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.http.graphs import receive
 from batchwell_workers.graphs.inference import JSON_LENGTH, read_envelope
@@ -58,7 +58,7 @@ class InferenceRoutes:
             graph.discard(payload)
             raise
         answer = await graph.ask(
-            payload, Wish("inference", [{"model_name": graph.name, "model_version": VERSION}, envelope])
+            payload, Delivery("inference", [{"model_name": graph.name, "model_version": VERSION}, envelope])
         )
         binary = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(answer.detail)}
         return web.Response(body=answer.body, headers=binary if answer.detail else {"Content-Type": "application/json"})

@@ -16,13 +16,13 @@ from batchwell.errors import (
 )
 from batchwell_service.feed import Feed
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Span
+from batchwell_service.subscription import Itinerary
 
 MAX_CREDIT = 1_000_000
 
 ADDRESS = ("batch_size", "rank", "world_size", "seed", "shuffle", "last", "fingerprint", "compress")
 POSITION = ("epoch", "offset")
-SPAN = (*POSITION, "start_step", "steps", "epochs")
+START_AND_STOP = (*POSITION, "start_step", "steps", "epochs")
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -99,11 +99,11 @@ class Query:
         series.check_position(position)
         return position
 
-    def span(self, stream: ServedStream) -> Span:
+    def itinerary(self, stream: ServedStream) -> Itinerary:
         series, steps, epochs = self.series(stream), self.number("steps"), self.number("epochs")
         if steps is not None and epochs is not None:
             raise ConfigError("steps contradicts epochs. Give one or the other.")
-        return Span(series, self.position(series, self.number("start_step")), steps, epochs)
+        return Itinerary(series, self.position(series, self.number("start_step")), steps, epochs)
 
 
 @contextlib.contextmanager

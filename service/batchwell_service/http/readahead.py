@@ -6,10 +6,10 @@ from collections import OrderedDict
 from batchwell.address import Address
 from batchwell.compression import CODEC
 from batchwell_service.engine import Engine
-from batchwell_service.jobs import Key
-from batchwell_service.metrics.trainers import Caller
+from batchwell_service.jobs import JobKey
+from batchwell_service.metrics.trainers import Identity
 from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Span, Subscription
+from batchwell_service.subscription import Itinerary, Subscription
 
 MAX_READERS = 512
 FORGET_AFTER = 120.0
@@ -24,25 +24,25 @@ class ReadAhead:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._resting: OrderedDict[Key, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
+        self._resting: OrderedDict[JobKey, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
 
-    def subscribe(self, stream: ServedStream, address: Address, format: str, caller: Caller) -> Subscription:
-        key, trainer = Key(stream.name, address, format), caller if format in _TO_TRAIN_ON else None
+    def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
+        key, trainer = JobKey(stream.name, address, format), identity if format in _TO_TRAIN_ON else None
         if key not in self._resting or format == "json":
-            return Subscription(self._engine, stream, Span(*address, steps=1), format, caller=trainer)
+            return Subscription(self._engine, stream, Itinerary(*address, steps=1), format, identity=trainer)
         subscription, timer = self._resting.pop(key)
         timer.cancel()
         subscription, series = (
-            subscription or Subscription(self._engine, stream, Span(*address), format),
+            subscription or Subscription(self._engine, stream, Itinerary(*address), format),
             address.series,
         )
         if trainer:
-            trainer = Caller(trainer.id or f"{trainer.peer} {series}", trainer.peer, comes_and_goes=True)
+            trainer = Identity(trainer.id or f"{trainer.peer} {series}", trainer.peer, comes_and_goes=True)
             subscription.trainer = stream.trainers.attach(trainer, series.rank, series.world_size)
         return subscription
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
-        key = Key(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)
+        key = JobKey(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)
         reads_ahead = not subscription.finished()
         subscription.detach()  # it may rest long after its trainer has gone
         if not reads_ahead:
@@ -55,7 +55,7 @@ class ReadAhead:
         if len(self._resting) > MAX_READERS:
             self._forget(next(iter(self._resting)))
 
-    def _forget(self, key: Key) -> None:
+    def _forget(self, key: JobKey) -> None:
         if key in self._resting:
             subscription, timer = self._resting.pop(key)
             timer.cancel()

@@ -32,8 +32,8 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
     trainers = [
         {
             **{key: getattr(trainer, key) for key in ("rank", "world_size", "step")},
-            "id": trainer.caller.id,
-            "peer": trainer.caller.peer,
+            "id": trainer.identity.id,
+            "peer": trainer.identity.peer,
             "sent": trainer.sent and dict(zip(("step", "epoch", "offset"), trainer.sent, strict=True)),
             "wait_ratio": trainer.wait_share,
         }

@@ -12,7 +12,7 @@ _REPORTS = 6  # that a trainer's recent wait is taken over
 _LINGER, _MOST_LINGERING = 10.0, 4096
 
 
-class Caller(NamedTuple):
+class Identity(NamedTuple):
     id: str = ""  # by which its reports of waiting find it
     peer: str = ""
     comes_and_goes: bool = False  # it asks for a batch at a time, and is still there in between
@@ -21,8 +21,8 @@ class Caller(NamedTuple):
 class Trainer:
     """`number` is the lowest that was free, so labels stay few."""
 
-    def __init__(self, number: int, caller: Caller, rank: int, world_size: int) -> None:
-        self.number, self.caller, self.rank, self.world_size = number, caller, rank, world_size
+    def __init__(self, number: int, identity: Identity, rank: int, world_size: int) -> None:
+        self.number, self.identity, self.rank, self.world_size = number, identity, rank, world_size
         self.subscriptions, self.heard = 0, 0.0
         self.sent: tuple[int, int, int] | None = None  # the step, epoch and offset of the last batch
         self.step: int | None = None  # that it says it is on
@@ -57,11 +57,11 @@ class Trainers:
     def __len__(self) -> int:
         return len(self._all)
 
-    def attach(self, caller: Caller, rank: int = 0, world_size: int = 1) -> Trainer:
+    def attach(self, identity: Identity, rank: int = 0, world_size: int = 1) -> Trainer:
         self._meter.subscribed.change(1, time.monotonic())
-        if not (trainer := self._all.get(caller.id)):
+        if not (trainer := self._all.get(identity.id)):
             number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self._all)
-            trainer = self._all[caller.id or number] = Trainer(number, caller, rank, world_size)
+            trainer = self._all[identity.id or number] = Trainer(number, identity, rank, world_size)
             self._meter.attended.change(1, time.monotonic())
         trainer.subscriptions += 1
         return trainer
@@ -69,7 +69,7 @@ class Trainers:
     def detach(self, trainer: Trainer) -> None:
         trainer.subscriptions, trainer.heard = trainer.subscriptions - 1, time.monotonic()
         self._meter.subscribed.change(-1, trainer.heard)
-        if not (trainer.subscriptions or (trainer.caller.comes_and_goes and len(self._all) <= _MOST_LINGERING)):
+        if not (trainer.subscriptions or (trainer.identity.comes_and_goes and len(self._all) <= _MOST_LINGERING)):
             self._forget(trainer)
 
     def hear(self, id: str, step: int | None, waited: float, elapsed: float) -> None:
@@ -83,5 +83,5 @@ class Trainers:
 
     def _forget(self, trainer: Trainer) -> None:
         self._meter.attended.change(-1, time.monotonic())
-        del self._all[trainer.caller.id or trainer.number]
+        del self._all[trainer.identity.id or trainer.number]
         heapq.heappush(self._free_numbers, trainer.number)

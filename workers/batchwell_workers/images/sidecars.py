@@ -84,7 +84,7 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
             outcome = "have no boxes" if key == "boxes" else "are bad samples"
             index.note(f"{len(names) - len(present)} files lack their {key}, and {outcome}: {example}.")
         Listed.save(index, folder, list(map(os.fsencode, own)), np.array(stamps), f"{key}/")
-        looked_at = [Item(folder, own[present[at]], stamps[present[at]]) for at in files.spread(len(present), 128)]
+        looked_at = [Item(folder, own[present[at]], stamps[present[at]]) for at in files.evenly(len(present), 128)]
         listing.cover_bytes(index, looked_at, 4)
         if key == "boxes":
             index.survey.meta["yolo"] = layout.suffix(looked_at[0].name) == ".txt" and any(

@@ -42,7 +42,7 @@ def permute(samples: int, seed: int, epoch: int, offsets: Ids) -> Ids:
     """One epoch's permutation of range(samples), at `offsets`."""
     keys = np.array(words(b"order", seed, epoch, samples), np.uint64)
     if samples <= _SMALL:  # a Feistel network is biased on small domains; a sort by hash is not
-        hashes = mix(mix(np.arange(samples, dtype=np.uint64) + keys[0]) ^ keys[1])
+        hashes = scramble(scramble(np.arange(samples, dtype=np.uint64) + keys[0]) ^ keys[1])
         return np.argsort(hashes, kind="stable").astype(np.int64)[offsets]
     ids = _encipher(offsets.astype(np.uint64), samples, keys)
     while (outside := np.flatnonzero(ids >= np.uint64(samples))).size:  # cycle walking; under 1 in 32
@@ -63,7 +63,7 @@ def _encipher(values: Words, samples: int, keys: Words) -> Words:
 
 
 def _scramble(values: Words, side: np.uint64) -> Words:
-    return (mix(values) >> np.uint64(32)) * side >> np.uint64(32)
+    return (scramble(values) >> np.uint64(32)) * side >> np.uint64(32)
 
 
 @lru_cache(maxsize=8)
@@ -71,7 +71,7 @@ def _round_tables(side: int, keys: bytes) -> Words:
     return _scramble(np.arange(side, dtype=np.uint64) + np.frombuffer(keys, np.uint64)[:, None], np.uint64(side))
 
 
-def mix(values: Words) -> Words:
+def scramble(values: Words) -> Words:
     """SplitMix64's finalizer: a bijection in which every bit depends on every other."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -91,4 +91,4 @@ def shared_out(samples: int, places: Ids) -> Ids:
 def jitter(seed: int, epoch: int, slots: Ids) -> NDArray[np.float64]:
     """A number in [0, 1) for each slot of a weighted epoch."""
     first, second = np.array(words(b"weights", seed, epoch)[:2], np.uint64)
-    return (mix(mix(slots.astype(np.uint64) + first) ^ second) >> np.uint64(11)) / 2.0**53
+    return (scramble(scramble(slots.astype(np.uint64) + first) ^ second) >> np.uint64(11)) / 2.0**53

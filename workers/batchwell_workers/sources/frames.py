@@ -68,7 +68,7 @@ class FramesSource(Source[FramesParams]):
         clips.sort(key=lambda clip: files.natural(clip.name))
         items = [item for clip in clips for item in clip.items]
         Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
-        listing.cover_bytes(index, [items[at] for at in files.spread(len(items), 128)], 4 if images else 16)
+        listing.cover_bytes(index, [items[at] for at in files.evenly(len(items), 128)], 4 if images else 16)
         sidecars.scan(self.params, self.context, root, [item.name for item in items], index)
         index.add_texts("clips", [printable(clip.name).encode() for clip in clips], cover=False)
         index.add("first rows", starts(sum(clip.runs) for clip in clips))

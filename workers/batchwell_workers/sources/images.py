@@ -84,7 +84,7 @@ class ImagesSource(Source[ImagesParams]):
         Listed.save(index, root, names, stamps)
         index.survey.uneven_image = "image"
         listed = Listed(index.opened(), self.params)
-        listing.cover_bytes(index, [listed[id] for id in files.spread(len(names), _FILES_COVERED)], _PIECES_COVERED)
+        listing.cover_bytes(index, [listed[id] for id in files.evenly(len(names), _FILES_COVERED)], _PIECES_COVERED)
         if self.params.masks or self.params.keypoints or self.params.boxes:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)

@@ -13,7 +13,7 @@ from batchwell_workers.batches.columns import Column, Values
 from batchwell_workers.index import IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import layout
-from batchwell_workers.storage.mapped import Shards
+from batchwell_workers.storage.mapped import JoinedParts
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ def check_shard(first: Mapping[str, Outline], other: Mapping[str, Outline], name
             raise ConfigError(f"{pair} differ: only the first has {name!r}. Serve them apart, or set `fields`.")
         if first[name].kind != other[name].kind or not other[name].shape:
             a, b = (f"{one.dtype} {one.shape}" for one in (first[name], other[name]))
-            raise ConfigError(f"{pair} differ in {name!r}: {a} and {b}. Shards need one dtype and one row shape.")
+            raise ConfigError(f"{pair} differ in {name!r}: {a} and {b}. JoinedParts need one dtype and one row shape.")
     lengths = Counter(other[name].shape[0] for name in names)
     if len(lengths) > 1:
         listed = ", ".join(f"{name}: {other[name].shape[0]}" for name in names)
@@ -153,7 +153,7 @@ class Stored:
     ) -> None:
         dtypes = {text: dtype_from_text(text) for text in {text for _, text in parts}}
         self._parts, self.row_shape = [(part, dtypes[text]) for part, text in parts], tuple(row_shape)
-        self.shards = Shards(part.rows for part, _ in parts)
+        self.shards = JoinedParts(part.rows for part, _ in parts)
         widest = max(dtypes.values(), key=lambda dtype: (dtype.hasobject, dtype.itemsize))
         self.dtype = widest.newbyteorder("<") if dtype is None else dtype
 

@@ -47,7 +47,7 @@ class TableSource(RowSource[TableParams]):
         return found.lengths
 
     def _scan_images(self, table: Item, rows: int, index: IndexBuilder) -> None:
-        looked_at, named = np.array(files.spread(rows, _LOOKED_AT)), self.params.images
+        looked_at, named = np.array(files.evenly(rows, _LOOKED_AT)), self.params.images
         tops = list(dict.fromkeys(path[0] for path, _ in self._fields))
         if unknown := [name for name in named or [] if name not in tops]:
             raise ConfigError(f"images names {unknown[0]!r}, which is no field. {suggest(unknown[0], tops)}")
@@ -96,7 +96,7 @@ class TableSource(RowSource[TableParams]):
         Listed.save(index, folder, names, stamps, f"{name}/")
         listed = Listed(index.opened(), self.params, f"{name}/")
         present = np.flatnonzero(stamps[:, 0] >= 0)
-        listing.cover_bytes(index, [listed[present[at]] for at in files.spread(len(present), 128)], 4)
+        listing.cover_bytes(index, [listed[present[at]] for at in files.evenly(len(present), 128)], 4)
         return listed
 
     def open_rows(self, index: Index) -> None:

@@ -78,7 +78,7 @@ class TarSource(Source[TarParams]):
         ]
         if len(images) != 1:
             return None
-        places = [self._places[id, images[0]].tolist() for id in files.spread(count, 16)]
+        places = [self._places[id, images[0]].tolist() for id in files.evenly(count, 16)]
         sizes = {decode.image_size(self._read(at, start, size)) for at, _, start, size in places if at >= 0}
         return self._fields[images[0]] if len(sizes - {None}) > 1 else None
 

@@ -100,7 +100,7 @@ def read_listed(path: str, stamp: Stamp, start: int, size: int) -> bytes:
     return data
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly(count: int, most: int) -> list[int]:
     """At most `most` places spread evenly over range(count), both ends included."""
     return list(range(count)) if count <= most else [at * (count - 1) // (most - 1) for at in range(most)]
 

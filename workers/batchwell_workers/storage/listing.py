@@ -142,7 +142,7 @@ def cover_bytes(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None
     spans = [
         Span(item, piece * _PIECE, min(_PIECE, item.stamp.size - piece * _PIECE))
         for item in items
-        for piece in files.spread(-(-item.stamp.size // _PIECE), pieces)
+        for piece in files.evenly(-(-item.stamp.size // _PIECE), pieces)
     ]
     items[0].folder.expect(spans)
     for span in spans:
@@ -155,7 +155,7 @@ def cover_bytes(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None
 def cover(index: IndexBuilder, items: Sequence[Item]) -> None:
     """Put the names and sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
     index.cover(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
-    covered = [items[at] for at in files.spread(len(items), 32)]
+    covered = [items[at] for at in files.evenly(len(items), 32)]
     cover_bytes(index, covered, 512 // len(covered))
 
 

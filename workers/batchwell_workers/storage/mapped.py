@@ -100,7 +100,7 @@ class Extent(msgspec.Struct, array_like=True, tag=True):
             rows.take(ids, 0, out.reshape(len(out), -1).view(np.uint8), "clip")  # "raise" would buffer
 
 
-class Shards:
+class JoinedParts:
     """Finds the rows of several parts that are numbered end to end."""
 
     def __init__(self, lengths: Iterable[int]) -> None:

@@ -11,14 +11,14 @@ from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.rng import Key, name_key
 from batchwell_workers.storage import mapped
-from batchwell_workers.streams.base import Pick, Watch
+from batchwell_workers.streams.base import BuildHooks, Pick
 from batchwell_workers.streams.source import SourceStream
 
 STRUCTURE = ""  # stands among the fields' names for which fields there are
 MAX_FORMS = 3  # of one field
 
 
-def audit(stream: SourceStream, address: Address, watch: Watch) -> bytes:
+def audit(stream: SourceStream, address: Address, hooks: BuildHooks) -> bytes:
     """The address counts the stream's members in order, whatever their weights. Gives JSON."""
     mapped.begin()
     series, position = address
@@ -33,7 +33,7 @@ def audit(stream: SourceStream, address: Address, watch: Watch) -> bytes:
         return json.dumps({"bad": bad, "forms": forms}).encode()
     for offset, id, given in zip(offsets, ids.tolist(), stream.source.read_many(ids), strict=True):
         try:
-            row = stream.row(Pick(0, id, Key(series.seed, name_key(stream.name), 0, offset)), given, watch)
+            row = stream.row(Pick(0, id, Key(series.seed, name_key(stream.name), 0, offset)), given, hooks)
         except SampleError as error:
             bad.append({"code": error.code, "message": error.to_wire()["message"].partition("\n")[0][:500]})
             continue

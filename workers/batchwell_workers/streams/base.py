@@ -30,7 +30,7 @@ _REPLACEMENTS = 32  # tried for one bad sample
 _ROWS_TO_JUDGE = 256  # before a batch is refused for its likely size
 
 
-class Watch(NamedTuple):
+class BuildHooks(NamedTuple):
     """A build's ties to whoever runs it."""
 
     frame_limit: int
@@ -67,7 +67,7 @@ class Stream(ABC):
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
         """Each offset's child and id."""
 
-    def build(self, address: Address, watch: Watch) -> Batch:
+    def build(self, address: Address, hooks: BuildHooks) -> Batch:
         mapped.begin()
         series, position = address
         offsets = series.rows(position.offset)
@@ -88,7 +88,7 @@ class Stream(ABC):
         if self.plan.origins:
             header["origins"] = [self.plan.origins[origin] for origin in origins.tolist()]
         for child in self.children:
-            child.context.frame_limit = watch.frame_limit
+            child.context.frame_limit = hooks.frame_limit
         legend = self.steps.legend(
             self.plan.survey.classes, lambda at: self.children[origins[at]].source.locate(header["ids"][at])
         )
@@ -97,8 +97,8 @@ class Stream(ABC):
             return Batch(header, *self.steps.from_columns(columns, header["ids"]), legend)
         first = Key(series.seed, name_key(self.name), position.epoch, offsets.start % series.samples)
         keys = (Key(*first[:3], offset % series.samples) for offset in offsets)
-        rows = self._rows(header, map(Pick, origins.tolist(), ids.tolist(), keys), self._given(origins, ids), watch)
-        watch.begin(NO_SAMPLE)
+        rows = self._rows(header, map(Pick, origins.tolist(), ids.tolist(), keys), self._given(origins, ids), hooks)
+        hooks.begin(NO_SAMPLE)
         return Batch(header, *self.steps.from_rows(rows, header["ids"], first), legend)
 
     def columns(self, ids: Ids) -> Any:
@@ -109,47 +109,47 @@ class Stream(ABC):
         return [child.read_many(ids[origins == at]) for at, child in enumerate(self.children)]
 
     def _rows(
-        self, header: dict[str, Any], picks: Iterator[Pick], given: list[Iterator[Any]], watch: Watch
+        self, header: dict[str, Any], picks: Iterator[Pick], given: list[Iterator[Any]], hooks: BuildHooks
     ) -> list[Any]:
         rows, size = [], 0
         for at, pick in enumerate(picks):
-            watch.begin(NO_SAMPLE)  # reading many at once is no one sample's doing
+            hooks.begin(NO_SAMPLE)  # reading many at once is no one sample's doing
             clock.switch("read")
             try:
-                row = self.row(pick, next(given[pick.origin]), watch)
+                row = self.row(pick, next(given[pick.origin]), hooks)
             except SampleError as error:
                 skips = "skip" in (self.spec.on_error, self.children[pick.origin].spec.on_error)
                 if not skips or error.code != "sample_failed":
                     raise
-                watch.bad(error)
-                header["ids"][at], row = self._replace(error, pick, watch)
+                hooks.bad(error)
+                header["ids"][at], row = self._replace(error, pick, hooks)
                 header["valid"][at] = False
                 header["replaced"].append(at)
             rows.append(row)
             size += self.steps.weigh(row)  # refused before the worker has filled its own memory with it
             likely = size * len(header["ids"]) // len(rows)
-            if size > watch.frame_limit or (len(rows) >= _ROWS_TO_JUDGE and likely > 8 * watch.frame_limit):
-                raise failures.too_large(likely, watch.frame_limit)
+            if size > hooks.frame_limit or (len(rows) >= _ROWS_TO_JUDGE and likely > 8 * hooks.frame_limit):
+                raise failures.too_large(likely, hooks.frame_limit)
         return rows
 
-    def _replace(self, error: SampleError, bad: Pick, watch: Watch) -> tuple[int, Any]:
+    def _replace(self, error: SampleError, bad: Pick, hooks: BuildHooks) -> tuple[int, Any]:
         for attempt in range(_REPLACEMENTS):
             id = self.children[bad.origin].selection.replacement(bad.key.seed, bad.id, attempt)
             try:
-                return id, self.row(bad._replace(id=id), UNREAD, watch)
+                return id, self.row(bad._replace(id=id), UNREAD, hooks)
             except SampleError as other:
                 if other.code != "sample_failed":
                     raise
-                watch.bad(other)
+                hooks.bad(other)
         message = f"{_REPLACEMENTS} replacements for a bad sample were bad too. The first: {error}"
         raise SampleError(message, "too_many_bad_samples", id=error.id, file=error.file)
 
-    def row(self, pick: Pick, given: Any, watch: Watch) -> Any:
+    def row(self, pick: Pick, given: Any, hooks: BuildHooks) -> Any:
         (origin, id, key), pauses = pick, iter(failures.PAUSES)
         child = self.children[origin]
         own = key if child is self else key._replace(stream=name_key(f"{self.name}/{child.name}"))
         while True:
-            watch.begin(mark(origin, id))
+            hooks.begin(mark(origin, id))
             trail = Trail()
             try:
                 first_try, given = given, UNREAD

@@ -19,7 +19,7 @@ from batchwell_workers.params import parse
 from batchwell_workers.rng import SOURCE_STAGE, Key, name_key
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.status import NO_SAMPLE
-from batchwell_workers.streams.base import Watch
+from batchwell_workers.streams.base import BuildHooks
 from batchwell_workers.streams.chain import Trail
 from batchwell_workers.streams.fingerprint import fingerprint
 from batchwell_workers.streams.steps import Steps
@@ -52,7 +52,7 @@ class GeneratorStream:
     def open(self, plan: Plan, index_descriptor: int) -> None:
         self.plan = plan
 
-    def pull(self, pull: Pull, watch: Watch) -> Batch | None:
+    def pull(self, pull: Pull, hooks: BuildHooks) -> Batch | None:
         """The next batch, without its place among those of all workers. None when the generator has finished."""
         first = Key(self._spec.seed, name_key(self.name), pull.worker, self._count)
         self._samples = self._samples or self._run(pull, first)
@@ -60,7 +60,7 @@ class GeneratorStream:
         ids, size = [], 0
         while len(rows) < pull.batch_size:
             id, trail = self._count * pull.workers + pull.worker, Trail()
-            watch.begin(id)
+            hooks.begin(id)
             clock.switch("read")
             try:
                 if (sample := next(self._samples, _END)) is _END:
@@ -71,9 +71,9 @@ class GeneratorStream:
                 raise failures.explain(error, self.name, id, None, trail.stage, tries=1) from error
             ids.append(id)
             self._count += 1
-            if (size := size + self._steps.weigh(rows[-1])) > watch.frame_limit:
-                raise failures.too_large(size * pull.batch_size // len(rows), watch.frame_limit)
-        watch.begin(NO_SAMPLE)
+            if (size := size + self._steps.weigh(rows[-1])) > hooks.frame_limit:
+                raise failures.too_large(size * pull.batch_size // len(rows), hooks.frame_limit)
+        hooks.begin(NO_SAMPLE)
         real = len(rows)
         if not real or (real < pull.batch_size and pull.last == "drop"):
             return None

@@ -16,7 +16,7 @@ from batchwell_workers.params import chosen
 from batchwell_workers.storage import compressed
 from batchwell_workers.storage.folders import Item, Span
 from batchwell_workers.storage.listing import Listed
-from batchwell_workers.storage.mapped import File, Shards
+from batchwell_workers.storage.mapped import File, JoinedParts
 from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 from batchwell_workers.tables.params import DELIMITED_KEYS, TableParams
 from batchwell_workers.tables.slots import Layout, record_of
@@ -104,7 +104,7 @@ class RowGroups:
             layout.slots,
             index.meta,
         )
-        self._shards = Shards(self._groups[:, 2])
+        self._shards = JoinedParts(self._groups[:, 2])
 
     def pieces(self, rows: Ids) -> Pieces:
         for group, places, own in self._shards.split(rows):

@@ -4,7 +4,7 @@ from batchwell.errors import some
 from batchwell_service.streams import ServedStream
 
 
-class Report:
+class Findings:
     def __init__(self, stream: ServedStream) -> None:
         self.stream = stream
         self.speed = self.read = ""
