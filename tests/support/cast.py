@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import time
+import zlib
 from collections import namedtuple
 from pathlib import Path
 
@@ -297,3 +298,11 @@ class DiesWritingTheCache(Numbers):
             self.write(descriptor, data[:100], at)
             os.kill(os.getpid(), 9)
         return self.write(descriptor, data, at)
+
+
+def refuse_some(sample):
+    """About one sample in five, by its content."""
+    leaves = sample.values() if isinstance(sample, dict) else [sample]
+    if zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)) % 5 == 0:
+        complain()
+    return sample

@@ -1,5 +1,6 @@
 """Randomness as a function of a row's place. It rests on BLAKE2b and integers, so no upgrade changes it."""
 
+import functools
 import struct
 from hashlib import blake2b
 from typing import NamedTuple
@@ -18,6 +19,7 @@ def words(purpose: bytes, *numbers: int) -> tuple[int, ...]:
     return _EIGHT.unpack(blake2b(struct.pack(f"<{len(numbers)}Q", *numbers), person=purpose).digest())
 
 
+@functools.lru_cache(4096)
 def name_key(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
 

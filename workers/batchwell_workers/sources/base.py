@@ -29,6 +29,7 @@ class Source(ABC, Generic[P]):
 
     Params: ClassVar[type[msgspec.Struct]]
     random = False
+    is_made_up = False  # whether a sample comes from its draws alone, whatever its id
     costly = False  # whether a sample is worth the cache's room
     decoded: Collection[str] | None = None  # all of a sample's fields, where it decodes one `image` by the hint
     ragged: Collection[str] = ()  # fields whose rows differ in length, once it is open

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchwell.address import Address
+from batchwell.address import MAX_POSITION, Address
 from batchwell.errors import Error, SampleError
 from batchwell_workers import failures
 from batchwell_workers.batches.batch import Batch
@@ -133,10 +133,13 @@ class Stream(ABC):
         return rows
 
     def _replace(self, error: SampleError, bad: Pick, hooks: BuildHooks) -> tuple[int, Any]:
+        child, key = self.children[bad.origin], bad.key
         for attempt in range(_REPLACEMENTS):
-            id = self.children[bad.origin].selection.replacement(bad.key.seed, bad.id, attempt)
+            id = child.selection.replacement(key.seed, bad.id, attempt)
+            if child.source.is_made_up:  # the same draws would make the same bad sample
+                key = key._replace(offset=key.offset + MAX_POSITION)
             try:
-                return id, self.row(bad._replace(id=id), UNREAD, hooks)
+                return id, self.row(Pick(bad.origin, id, key), UNREAD, hooks)
             except SampleError as other:
                 if other.code != "sample_failed":
                     raise
