@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test integration lint
+.PHONY: demo test integration lint compiled
 
 demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
 
-test: .venv/installed
+test: .venv/installed compiled
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # Also needs nginx, chromium, prometheus and micromamba on PATH.
-integration: .venv/integration .venv/programs/bin/weed
+integration: .venv/integration .venv/programs/bin/weed compiled
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
+
+# The tests start hundreds of processes. Where Python may write no bytecode, each would compile the source again.
+compiled: .venv/installed
+	$(BIN)/python -m compileall -q client workers service
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,15 +1,18 @@
 """What users have stored must go on opening. If one of these fails, mend the code, never the numbers."""
 
 import hashlib
-import inspect
-import operator
+import io
+import json
+import shutil
 
 import numpy as np
 import pytest
 
-import batchwell
-from batchwell_service.runs import Runs
+from batchwell import Loader
+from batchwell.frame import read_frame
 from support.inline import Inline
+from support.release import RELEASES, broken, epoch_ids, face, serve_rows
+from support.service import Frame
 from support.shards import write_tar
 
 PIXELS = b"P6 4 4 255\n" + bytes(range(48))
@@ -37,49 +40,54 @@ def test_golden_fingerprints_and_frames(tmp_path, kind):
     assert (stream.fingerprint, hashlib.sha256(stream.encoded(shuffle=True)).hexdigest()[:16]) == (fingerprint, digest)
 
 
-def test_a_run_as_version_1_stored_it(tmp_path):
-    (folder := tmp_path / "my_run-0123456789abcdef" / "pictures").mkdir(parents=True)
-    (folder / "epoch-2.png").write_bytes(b"png")
-    first = b'{"metric": "loss", "value": 2.5, "step": 0}\n'
-    (folder.parent / "metrics.jsonl").write_bytes(first + b'{"metric": "val_loss", "value": 1, "epoch": 2}\n')
-    (folder.parent / "run.json").write_text(
-        '{"version": 1, "name": "my run", "series": [{"from_byte": 0, "loader": {"stream": "s"}}], "bytes": 44, '
-        '"points": 1, "latest": [{"metric": "loss", "value": 2.5, "step": 0}]}'
-    )
-    (runs := Runs(tmp_path)).read()
-    about = runs["my run"].describe()
-    assert about["latest"] == [
-        {"metric": "loss", "value": 2.5, "step": 0},
-        {"metric": "val_loss", "value": 1, "epoch": 2},
-    ]
-    assert (about["points"], about["pictures"][0]["epoch"], about["series"][0]["loader"]) == (2, 2, {"stream": "s"})
+@pytest.fixture(scope="module", params=sorted(RELEASES.glob("*/")), ids=lambda path: path.name)
+def release(request, tmp_path_factory):
+    """A release's files, and today's service over its data and its runs."""
+    folder = tmp_path_factory.mktemp("release")
+    served = serve_rows(folder / "rows", shutil.copytree(request.param / "runs", folder / "runs"))
+    yield request.param, served
+    served.close()
 
 
-LOADER = (
-    "url stream * batch_size rank world_size seed shuffle last output device pin_memory transform with_info transport "
-    "compress token prefetch timeout ca"
-)
-SIGNATURES = {
-    "Loader": LOADER,
-    "AsyncLoader": LOADER,
-    "Loader.load_state_dict": "self state strict",
-    "Loader.set_epoch": "self epoch",
-    "Loader.fetch": "self step",
-    "Info": "step epoch offset ids valid replaced origins",
-    "serve": "config * server",
-    "local": "dataset batch_size * ops collate collate_fn options",
-    "Graph": "url name * token timeout ca",
-    "AsyncGraph": "url name * token timeout ca",
-    "Reporter": "run service * logdir limit_images preview_every stdout token ca",
-    "Reporter.log": "self values * step epoch more",
-    "Reporter.show": "self inputs outputs * epoch classes",
-    "Reporter.preview": "self loader predict * epoch step",
-}
+def saved(folder, name):
+    return json.loads((folder / name).read_text())
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_call_that_worked_still_binds(name):
-    parameters = inspect.signature(operator.attrgetter(name)(batchwell)).parameters
-    by_place, _, by_name = (part.split() for part in SIGNATURES[name].partition("*"))
-    assert list(parameters)[: len(by_place)] == by_place and set(by_name) <= set(parameters)
-    assert all(each.default is not each.empty for key, each in parameters.items() if key not in by_place + by_name)
+def test_every_name_argument_flag_key_route_and_code_is_still_there(release):
+    assert broken(saved(release[0], "face.json"), face()) == []
+
+
+def test_what_counts_as_a_break():
+    promised = {"f": "", "f: a": "at 0, required", "f: b": "1"}
+    assert broken(promised, promised | {"f: c": "None", "g": "", "g: a": "required"}) == []
+    assert broken(promised, {"f": "", "f: b": "2", "f: c": "required"}) == ["f: a", "f: b", "f: c"]
+
+
+def test_the_order(release):
+    for each in saved(release[0], "order.json"):
+        ids = each.pop("ids")
+        assert epoch_ids(release[1].url, **each) == ids, each
+
+
+def test_a_saved_state_leads_to_the_saved_frame(release):
+    folder, served = release
+    data = (folder / "resumed.frame").read_bytes()
+    frame, independent = read_frame(io.BytesIO(data).readinto), Frame(io.BytesIO(data).read)
+    with Loader(served.url, "plain", batch_size=4) as loader:
+        loader.load_state_dict(saved(folder, "state.json"))
+        batch = next(iter(loader))
+        assert loader.info.ids == frame.header["ids"]
+    np.testing.assert_equal(frame.fields, independent.data)
+    np.testing.assert_equal(batch, independent.data)
+    assert served.get(f"/v1/streams/plain/batches/{loader.info.step}?batch_size=4&seed=5") == data
+
+
+def test_a_run_opens_whole_and_goes_on(release):
+    folder, served = release
+    (log,), (picture,) = (folder.glob(f"runs/*/{pattern}") for pattern in ("metrics.jsonl", "pictures/*"))
+    about = served.json("/v1/runs/a%20run")
+    assert [(point["metric"], point["value"]) for point in about["latest"]] == [("loss", 1), ("accuracy", 0.5)]
+    assert (about["points"], about["series"][0]["loader"]["seed"]) == (4, "5")
+    assert served.get(f"/v1/runs/a%20run/pictures/{about['pictures'][0]['file']}") == picture.read_bytes()
+    served.post("/v1/runs/a%20run/metrics", line := b'{"metric": "loss", "value": 0, "step": 23}\n')
+    assert served.get("/v1/runs/a%20run/metrics") == log.read_bytes() + line

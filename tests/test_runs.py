@@ -206,3 +206,12 @@ def test_steps_are_tied_to_a_loader_only_where_they_are_its_own(served):
     assert [series["loader"].get("except") for series in served.json("/v1/runs/tied")["series"]] == [[], ["lr"], None]
     assert served.json("/v1/runs/tied/metrics?format=json&after=3")[0]["metric"] == "lr"
     served.post("/v1/runs/tied/metrics", b"\xff\xfe{", 400)
+
+
+def test_two_services_that_share_a_run_keep_each_others_reports(tmp_path):
+    both = [runs.Runs(tmp_path).open("shared") for _ in range(2)]
+    for seed, run in enumerate(both * 2):
+        run.add_series({"seed": seed})
+        run.append([{"metric": "loss", "value": 1, "step": 0}])
+    (kept := runs.Runs(tmp_path)).read()
+    assert kept["shared"].series == [{"from_byte": at * len(GOOD), "loader": {"seed": at}} for at in range(4)]

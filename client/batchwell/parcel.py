@@ -38,7 +38,7 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
         ) from None
     torch = sys.modules.get("torch")
     surroundings = pickle.dumps(
-        ([os.path.abspath(entry) for entry in sys.path], torch and str(torch.get_default_dtype()))
+        ([os.path.abspath(entry) for entry in sys.path], list(sys.argv), torch and str(torch.get_default_dtype()))
     )
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     spans, at = [], align(8)
@@ -59,7 +59,7 @@ def unpack(descriptor: int) -> dict[str, Any]:
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
     surroundings, payload, *buffers = (data[start:end] for start, end in spans)
-    theirs, torch_dtype = pickle.loads(surroundings)
+    theirs, sys.argv, torch_dtype = pickle.loads(surroundings)  # a module may parse the arguments as it is imported
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
     if torch_dtype not in (None, "torch.float32"):
         torch = importlib.import_module("torch")

@@ -7,6 +7,7 @@ that its steps belong to, and the latest values as of some byte, so that a start
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import logging
 import os
@@ -90,11 +91,7 @@ class Run:
 
     def append(self, points: list[Point]) -> None:
         data = "".join(map(to_line, points)).encode()
-        with self._writing(), open(self.log, "ab", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # another service may share the folder
-            if file.seek(0, os.SEEK_END) != self.size:
-                self._catch_up()
-                file.truncate(self.size)
+        with self._writing() as file:
             latest = self.latest | {point["metric"]: point for point in points}
             if len(latest) > MAX_METRICS:
                 raise self._full(f"{MAX_METRICS} different metrics")
@@ -111,7 +108,7 @@ class Run:
             self.latest, self.size, self.points = latest, self.size + len(data), self.points + len(points)
             if self.size - self._summed > _UNSUMMED:
                 with contextlib.suppress(OSError):  # it only saves time
-                    self._save()
+                    self._save(self._saved_series())
 
     def add_picture(self, kind: str, number: int, png: bytes) -> str:
         start, *sides = _PNG.unpack(png[: _PNG.size].ljust(_PNG.size))
@@ -129,11 +126,11 @@ class Run:
     def add_series(self, series: dict[str, Any]) -> None:
         """The loader whose steps the points count from here on. Empty for none."""
         with self._writing():
-            if len(self.series) >= MAX_SERIES - 1:
+            self.series = known = self._saved_series()
+            if len(known) >= MAX_SERIES - 1:
                 series = {}  # better none than a wrong one
-            if not self.series or self.series[-1]["loader"] != series:
-                self.series = [*self.series, {"from_byte": self.size, "loader": series}]
-                self._save()
+            if not known or known[-1]["loader"] != series:
+                self._save([*known, {"from_byte": self.size, "loader": series}])
 
     def describe(self) -> dict[str, Any]:
         places = (match.groups() for match in map(_PICTURE.fullmatch, self.pictures) if match)
@@ -147,22 +144,33 @@ class Run:
         about = {"name": self.name, "points": self.points, "bytes": self.size, "updated": round(self.updated, 3)}
         return about | {"latest": list(self.latest.values())}
 
-    def _save(self) -> None:
+    def _saved_series(self) -> list[dict[str, Any]]:
+        """Another service may have added to them."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return list(json.loads((self.folder / "run.json").read_bytes())["series"])
+        return self.series
+
+    def _save(self, series: list[dict[str, Any]]) -> None:
         summary = {"bytes": self.size, "points": self.points, "latest": list(self.latest.values())}
-        saved = {"version": VERSION, "name": self.name, "series": self.series, **summary}
+        saved = {"version": VERSION, "name": self.name, "series": series, **summary}
         _write_whole(self.folder / "run.json", json.dumps(saved).encode())
-        self._summed = self.size
+        self.series, self._summed = series, self.size
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[io.FileIO]:
+        """Gives the log, read to its end, and locked against another service that shares the folder."""
         with self._lock:
             try:
-                if not (self.folder / "run.json").exists():
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    self.pictures, self.series = {}, []
-                    self._catch_up()
-                    self._save()
-                yield
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with open(self.log, "ab", buffering=0) as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    if file.seek(0, os.SEEK_END) != self.size:
+                        self._catch_up()
+                        file.truncate(self.size)
+                    if not (self.folder / "run.json").exists():
+                        self.pictures = {}
+                        self._save([])
+                    yield file
             except OSError as error:
                 raise ServiceError(f"cannot write to {self.folder}: {error.strerror}. Check server.runs.") from None
             self.updated = time.time()

@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import batchwell
+from support.release import RELEASES, broken
 from support.service import Served, cast, free_port
 
 SCRIPT = Path(__file__).with_name("trainers.py")
@@ -171,3 +172,12 @@ def test_each_example_learns(example, tmp_path):
     printed = subprocess.check_output([sys.executable, example], cwd=tmp_path, env=variables, text=True)
     losses = [json.loads(line)["value"] for line in printed.splitlines() if line.startswith('{"metric": "val_loss"')]
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_the_adapters_take_what_they_took():
+    script = "import json; from support.release import adapters; print(json.dumps(adapters()))"
+    environment = os.environ | ENVIRONMENT | {"KERAS_BACKEND": "torch"}
+    today = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=RELEASES.parent, env=environment))
+    assert {
+        key for file in RELEASES.glob("*/adapters.json") for key in broken(json.loads(file.read_text()), today)
+    } == set()

@@ -34,7 +34,12 @@ def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
     return {**table, "type": layout.infer_type(path, layout.first_names(path, options)[1])}
 
 
+def source_class(name: str) -> type[Source[Any]]:
+    kind: type[Source[Any]] = getattr(importlib.import_module(f"{__name__}.{name}"), SOURCES[name])
+    return kind
+
+
 def make_source(table: dict[str, Any], context: Context, where: str) -> Source[Any]:
-    name = choose(table, "type", SOURCES | _OTHER_TYPES, where)
-    kind: type[Source[Any]] = getattr(importlib.import_module(f"{__name__}.{table['type']}"), name)
+    choose(table, "type", SOURCES | _OTHER_TYPES, where)
+    kind = source_class(table["type"])
     return kind(parse(table, kind.Params, where, also=["type"]), context)
