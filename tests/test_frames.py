@@ -41,12 +41,22 @@ def shown(stream, **address):
         (["t_0.0", "t_0.25", "t_0.5"], [0, 1]),
         (["1403636605_900000000", "1403636605_950000000", "1403636606_000000000"], [0, 1]),
         (["20230130_115800_0000", "20230130_115800_0001", "20230130_115801_0002"], [0, 1]),
+        (["2024-01-01_12-00-58.86", "2024-01-01_12-00-58.93", "2024-01-01_12-00-59.00"], [0, 1]),
+        (["20240101T120059.933000512", "20240101T120059.966500100", "20240101T120100.000130609"], [0, 1]),
+        (["20240101_120000.0001", "20240101_120000.0002", "20240102_120000.0001", "20240102_120000.0002"], [0, 2]),
+        (["20240101_120000.9", "20240101_120000.10", "20240101_120000.11"], [0, 1]),
         (["a", "b", "c"], [0, 1]),
     ],
 )
 def test_frames_are_in_order_and_no_window_crosses_a_hole_or_a_clip(tmp_path, names, pairs):
     stream = Inline("frames", write_frames(tmp_path, names), window=2)
     assert shown(stream) == [[at, at + 1] for at in pairs]
+
+
+def test_an_order_that_goes_back_in_time_is_refused(tmp_path):
+    write_frames(tmp_path, [f"20240101_12000{at // 2}_{(at % 2) * 50 + 9 - at:02}" for at in range(8)])
+    with pytest.raises(ConfigError, match="by their times it does not"):
+        Inline("frames", tmp_path)
 
 
 def test_names_that_could_be_counted_in_two_ways(tmp_path):

@@ -76,8 +76,10 @@ def test_strings_compounds_lists_and_groups(tmp_path, unpack):
 def test_a_side_dataset_is_mentioned_and_a_tie_lists_the_lengths(tmp_path):
     stream = Inline("hdf5", write(tmp_path / "a.h5", x=X, classes=[b"cat", b"dog"]))
     assert list(stream.all()) == ["x"] and "left out classes" in stream.notes
+    with pytest.raises(ConfigError, match="names: 2000 rows; x, y: 50 rows.*`fields`"):
+        Inline("hdf5", write(tmp_path / "c.h5", x=X, y=Y, names=[b"a class"] * 2000))
     write(tmp_path / "b.h5", train__x=X, train__y=Y, test__x=X[:9], test__y=Y[:9])
-    with pytest.raises(ConfigError, match="test/x, test/y: 9 rows; train/x, train/y: 50 rows"):
+    with pytest.raises(ConfigError, match="test/x, test/y: 9 rows; train/x, train/y: 50 rows.*set group = .train."):
         Inline("hdf5", tmp_path / "b.h5")
     assert Inline("hdf5", tmp_path / "b.h5", group="test").lists()["y"] == list(range(9))
 

@@ -120,6 +120,13 @@ def test_after_a_break_the_next_for_starts_the_following_epoch(served):
         assert rows(loader[22]) and loader.state_dict() == state
 
 
+def test_a_peek_that_costs_the_rest_of_an_epoch_is_warned_of_once(served, caplog):
+    with Loader(served.url, "train", batch_size=10) as loader:
+        for count, warnings in ((2, 0), (1, 0), (1, 1), (1, 1)):
+            list(itertools.islice(loader, count))
+            assert caplog.text.count("the rest of epoch 1 is passed over") == len(caplog.records) == warnings
+
+
 def test_code_that_wants_a_dataloaders_dataset_is_told_what_to_use():
     with pytest.raises(AttributeError, match=r"loader\.samples"):
         len(Loader("http://127.0.0.1:1").dataset)

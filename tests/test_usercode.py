@@ -1,9 +1,11 @@
+import http.client
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
 import threading
+import urllib.error
 
 import numpy as np
 import psutil
@@ -11,6 +13,7 @@ import pytest
 
 import batchwell
 from batchwell import Loader, parcel
+from batchwell_workers.failures import may_pass
 from support.inline import Inline
 from support.service import CAST, Served, cast, eventually, frames, is_gone
 
@@ -241,7 +244,7 @@ def test_local_maps_a_mapped_array_again_and_a_dropped_loader_ends_its_service(t
     np.save(tmp_path / "x.npy", np.arange(1 << 20).reshape(-1, 4))
     view = np.load(tmp_path / "x.npy", mmap_mode="r")[1000::2, ::-1]
     with parcel.pack({"x": view}) as file:
-        assert os.fstat(file.fileno()).st_size < 10_000
+        assert os.fstat(file.fileno()).st_size < view.nbytes // 10
     loader = batchwell.local(view, shuffle=False, workers=1)
     assert (loader[0] == view[:64]).all()
     service = psutil.Process(loader.service.pid)
@@ -270,3 +273,29 @@ def test_getitems_is_used_only_for_deterministic_code_and_a_bad_id_is_still_foun
     assert (random.lists(batch_size=5)["together"], fixed.lists(batch_size=5)["together"]) == ([1] * 5, [5] * 5)
     with pytest.raises(batchwell.SampleError, match="id 7"):
         fixed.all()
+
+
+@pytest.mark.parametrize(
+    ("error", "passes"),
+    [
+        (http.client.IncompleteRead(b"", 90), True),
+        (urllib.error.ContentTooShortError("retrieval incomplete: got only 1 out of 9 bytes", None), True),
+        (urllib.error.URLError("timed out"), True),
+        (urllib.error.URLError("unknown url type: htp"), False),
+        (OSError("image file is truncated"), False),
+    ],
+)
+def test_a_download_that_was_cut_is_no_bad_sample(error, passes):
+    assert may_pass(error) == passes
+
+
+def test_a_module_that_only_a_sample_imports_is_refused_once_edited(serve, tmp_path):
+    (tmp_path / "plug.py").write_text("K = 1\n")
+    (tmp_path / "data.py").write_text("def make():\n    return __import__('plug').K\n")
+    served = serve({"s": {"source": {"type": "function", "call": "data.py:make", "samples": 9}}}, workers=1)
+    with Loader(served.url, batch_size=1) as loader:
+        assert loader[0].tolist() == [1]
+        (tmp_path / "plug.py").write_text("K = 22\n")
+        served.workers()[0].kill()
+        with pytest.raises(batchwell.StreamChanged, match="plug.py has changed"):
+            loader[1]

@@ -35,6 +35,7 @@ def test_a_fault_that_passes_loses_nothing(serve, tmp_path, fault):
     ("fault", "code", "words"),
     [
         ("leave", "sample_crashed", "exited with status 1"),
+        ("be_cancelled", "sample_crashed", "exited with status 1"),
         ("segfault", "sample_crashed", "SIGSEGV.*in segfault"),
         ("hang", "sample_timeout", "sample_timeout.*in hang.*in __getitem__"),
         ("hang_with_the_gil", "sample_timeout", "in hang_with_the_gil"),

@@ -59,6 +59,8 @@ class Lap(NamedTuple):
 
 
 class Cursor:
+    _yields = 0  # of the latest `for`
+
     def __init__(self) -> None:
         self.position = Position(0, 0)
         self._came = _Came.PLACED
@@ -72,10 +74,15 @@ class Cursor:
         if not (self._came is _Came.LOADED and self.position.epoch == epoch):
             self._move(Position(epoch, 0), _Came.PLACED)
 
+    @property
+    def has_only_peeked(self) -> bool:
+        """As `next(iter(loader))` does, which is a `break`."""
+        return self._came is _Came.YIELDED and self._yields == 1 and bool(self.position.offset)
+
     def begin(self) -> Lap:
         if self._came is _Came.YIELDED and self.position.offset:
             self._move(Position(self.position.epoch + 1, 0), _Came.PLACED)
-        self._turn += 1
+        self._turn, self._yields = self._turn + 1, 0
         return Lap(self._turn, self.position.epoch)
 
     def wanted(self, lap: Lap, series: Series) -> Position | None:
@@ -90,7 +97,7 @@ class Cursor:
         return self.position if self.position.epoch == lap.epoch else None
 
     def advance(self, position: Position) -> None:
-        self.position, self._came = position, _Came.YIELDED
+        self.position, self._came, self._yields = position, _Came.YIELDED, self._yields + 1
 
     def interrupt(self) -> None:
         """A batch failed to arrive. That is no `break`: the next `for` asks for it again."""

@@ -159,6 +159,10 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
+
+
 def some(names: list[str], most: int = 3) -> str:
     """A few of many names, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -91,6 +91,10 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_compressed: b
     values = header.get("values", {})
     if not isinstance(values, dict) or not all(isinstance(column, list) for column in values.values()):
         raise ProtocolError("a frame's `values` is not a map of lists, each with one value a row.")
+    if lone := header.get("lone"):
+        if not (isinstance(lone, list) and all(isinstance(name, str) and values.get(name) for name in lone)):
+            raise ProtocolError("a frame's `lone` is not a list of the names of its `values`.")
+        values = values | {name: values[name][0] for name in lone}
     return Frame(header, fields | values, head_size + body_size)
 
 

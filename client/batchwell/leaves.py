@@ -32,7 +32,7 @@ def to_array(leaf: Any, name: str) -> Array:
             what = f"an array of {array.dtype}" if array is leaf else f"a {type(leaf).__name__}"
             raise ValueError(
                 f"field {name!r} is {what}, which cannot be sent. A sample holds arrays of numbers, tensors, "
-                "PIL images, 64-bit numbers, text, bytes and None"
+                "PIL images, 64-bit numbers, text, bytes and None. Build other objects in the loader's transform"
             )
         array = array.astype(array.dtype.newbyteorder("<"))
     return array

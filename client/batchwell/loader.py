@@ -5,10 +5,11 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Never, Self
 
 from batchwell import frameworks
 from batchwell.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
@@ -17,6 +18,7 @@ from batchwell.course import Addressed, Course, Generated
 from batchwell.cursor import Cursor, State
 from batchwell.endpoint import Endpoint, check_timeout
 from batchwell.errors import ConfigError, StreamChanged, no_address
+from batchwell.habits import unknown_argument
 from batchwell.prefetch import Prefetcher
 from batchwell.present import Presenter
 from batchwell.pulse import Pulse
@@ -32,6 +34,10 @@ _NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_pulse", "service"
 
 def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
     urls = url if isinstance(url, list | tuple) else [url]
+    if urls and not isinstance(urls[0], str | os.PathLike):
+        raise ConfigError(f"url is {url!r:.80}; it must be a service's address. For a dataset, use batchwell.local().")
+    if urls and (isinstance(urls[0], os.PathLike) or re.match(r"[/~]|\.\.?/|[^:]*\.toml$", urls[0])):
+        raise ConfigError(f"url is the path {str(urls[0])!r}. Give it to `batchwell serve`, or to batchwell.serve().")
     if not 0 < len(urls) <= MAX_REPLICAS:
         raise ConfigError(f"url lists {len(urls)} replicas; it must list from 1 to {MAX_REPLICAS}.")
     return list({endpoint.url: endpoint for endpoint in (Endpoint(each, token, ca) for each in urls)}.values())
@@ -39,6 +45,7 @@ def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -
 
 class _BaseLoader:
     batch_sampler = None  # Lightning looks for it
+    _was_warned = False
 
     def __init__(
         self,
@@ -62,11 +69,15 @@ class _BaseLoader:
         prefetch: int = 2,
         timeout: float = 60.0,
         ca: str | os.PathLike[str] | None = None,
+        **unknown: Never,
     ) -> None:
+        for name in unknown:
+            raise unknown_argument("a Loader", name, _BaseLoader.__init__.__kwdefaults__ or ())
         if transport not in TRANSPORTS:
             raise ConfigError(f"transport is {transport!r}; it must be 'auto', 'http' or 'ws'.")
         if not isinstance(stream, str) or not stream:
-            raise ConfigError(f"stream is {stream!r}; it must be a stream's name.")
+            fix = f" For a batch size, write batch_size={stream}." * isinstance(stream, int)
+            raise ConfigError(f"stream is {stream!r}; it must be a stream's name.{fix}")
         given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
@@ -217,6 +228,13 @@ class _BaseLoader:
         frameworks.refuse_second_sharding(series.world_size, "rank" in self._choices)
         # A lone process stays open to ranks: it may have looked at a batch before its launcher started the others.
         self._found_rank = (series.rank, series.world_size) if series.world_size > 1 else None
+        if self._cursor.has_only_peeked and not self._was_warned:
+            self._was_warned = True
+            log.warning(
+                "batchwell: a loop was left after one batch, so the rest of epoch %d is passed over. To look at a "
+                "batch and move nothing, use loader[0].",
+                self.epoch,
+            )
         lap = self._cursor.begin()
         with frameworks.told_to_accelerate(series) as end:
             while (position := self._cursor.wanted(lap, series)) is not None:

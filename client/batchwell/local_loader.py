@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from batchwell import parcel
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError
+from batchwell.habits import in_our_words, unknown_argument
 from batchwell.launch import Service
 from batchwell.loader import Loader
 
@@ -40,6 +41,7 @@ _STREAM_KEYS = (
 def local(
     dataset: Any,
     batch_size: int | None = None,
+    shuffle: bool | None = None,
     *,
     ops: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
     collate: Callable[..., Any] | None = None,
@@ -51,11 +53,8 @@ def local(
     `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options` are
     Loader's and DataLoader's arguments, server keys such as workers and memory, and the other stream keys.
     """
-    if isinstance(dataset, str | os.PathLike):
-        raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
-    if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
-        raise ConfigError(f"local() needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
-    options = _in_our_words({**options, "batch_size": batch_size})
+    _check_dataset(dataset)
+    options = in_our_words({**options, "batch_size": batch_size, "shuffle": shuffle})
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
     stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
     objects: dict[str, Any] = {}
@@ -88,29 +87,16 @@ def local(
     return loader
 
 
-_NOT_NEEDED = {
-    "sampler": "Ranks and shuffling are built in; for others, see `weights` and `subset`.",
-    "batch_sampler": "Use batch_size, and a `collate_fn` or the `pad` op for rows of unequal length.",
-    "worker_init_fn": "The random generators are seeded for each sample; open files on first use in __getitem__.",
-    "generator": "Use seed.",
-}
-
-
-def _in_our_words(options: dict[str, Any]) -> dict[str, Any]:
-    """DataLoader's arguments, as ours."""
-    for name, fix in _NOT_NEEDED.items():
-        if options.pop(name, None) is not None:
-            raise ConfigError(f"local() has no argument {name!r}. {fix}")
-    options.pop("persistent_workers", None)  # they always are
-    workers, last = options.pop("num_workers", None), "drop" if options.pop("drop_last", False) else None
-    for theirs, ours, value in (
-        ("num_workers", "workers", 1 if workers == 0 else workers),
-        ("drop_last", "last", last),
-        ("prefetch_factor", "prefetch", options.pop("prefetch_factor", None)),
-    ):
-        if value is not None and options.setdefault(ours, value) != value:
-            raise ConfigError(f"{theirs} contradicts {ours}. Give one or the other.")
-    return options
+def _check_dataset(dataset: Any) -> None:
+    if isinstance(dataset, str | os.PathLike):
+        raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
+    if type(dataset) is dict and dataset and 0 not in dataset:
+        raise ConfigError("the dataset is a dict without the key 0. Save named arrays as a .npz, and serve that.")
+    if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
+        fix = "Serve what can only be iterated as a generator source."
+        fix = f"Make one, as {dataset.__name__}(...)." if isinstance(dataset, type) else fix
+        fix = "Pass its .dataset." if hasattr(dataset, "dataset") else fix
+        raise ConfigError(f"local() needs an object with __len__ and __getitem__, not {dataset!r:.80}. {fix}")
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -119,5 +105,5 @@ def _check_options(options: Mapping[str, Any]) -> None:
     known.remove("token")
     for name in options:
         if name not in known:
-            raise ConfigError(f"local() has no argument {name!r}. {suggest(name, known)}")
+            raise unknown_argument("local()", name, known)
     Loader("127.0.0.1", **options)

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from batchwell import settings
 from batchwell.errors import ConfigError
 from batchwell.frame import align
 
@@ -38,7 +39,12 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
         ) from None
     torch = sys.modules.get("torch")
     surroundings = pickle.dumps(
-        ([os.path.abspath(entry) for entry in sys.path], list(sys.argv), torch and str(torch.get_default_dtype()))
+        (
+            [os.path.abspath(entry) for entry in sys.path],
+            list(sys.argv),
+            settings.capture(),
+            torch and str(torch.get_default_dtype()),
+        )
     )
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     spans, at = [], align(8)
@@ -59,7 +65,8 @@ def unpack(descriptor: int) -> dict[str, Any]:
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
     surroundings, payload, *buffers = (data[start:end] for start, end in spans)
-    theirs, sys.argv, torch_dtype = pickle.loads(surroundings)  # a module may parse the arguments as it is imported
+    theirs, sys.argv, changed, torch_dtype = pickle.loads(surroundings)  # a module may parse argv as it is imported
+    settings.adopt(changed)
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
     if torch_dtype not in (None, "torch.float32"):
         torch = importlib.import_module("torch")

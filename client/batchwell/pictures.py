@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from batchwell.frame import Array, widen_bfloat16
 from batchwell.leaves import to_array
@@ -86,6 +86,8 @@ def _caption(values: Array, size: tuple[int, int], classes: Sequence[str] | None
         lines = [f"[{at}]  {values[at]:.3g}" for at in np.argsort(values)[::-1][:_SHOWN]]
     else:
         lines = [f"{value:.4g}" for value in values.tolist()]
-    image = Image.new("RGB", (max(size[0], _SIDES[0]), size[1]), "white")
-    ImageDraw.Draw(image).multiline_text((8, 8), "\n".join(lines), "black", font_size=14)
+    font = ImageFont.load_default(14)
+    width = max([size[0], _SIDES[0], *(int(font.getlength(line[:60])) + 16 for line in lines)])
+    image = Image.new("RGB", (width, size[1]), "white")
+    ImageDraw.Draw(image).multiline_text((8, 8), "\n".join(lines), "black", font)
     return image

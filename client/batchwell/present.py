@@ -48,7 +48,7 @@ class Presenter:
         for name, field in fields.items():
             if isinstance(field, np.ndarray):
                 fields[name] = convert(field)
-            elif field and isinstance(field[0], np.ndarray):
+            elif isinstance(field, list) and field and isinstance(field[0], np.ndarray):
                 fields[name] = [convert(row) for row in field]
         return batch
 

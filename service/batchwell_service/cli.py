@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="server_no_auth",
         action="store_const",
         const="true",
-        help="need no token beyond loopback",
+        help="need no token (BATCHWELL_TOKEN) beyond loopback",
     )
 
     serve.add_argument(
@@ -110,12 +110,18 @@ def _spelt_out(words: Sequence[str]) -> list[str]:
     ]
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    if any(word.partition("=")[0] == "--token" for word in words):
+        _parser().error("other users can read a command line, so the token is taken from BATCHWELL_TOKEN alone.")
+    return _parser().parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = None
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs for both
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        arguments = _parser().parse_args(_spelt_out(sys.argv[1:] if argv is None else argv))
+        arguments = _parse(_spelt_out(sys.argv[1:] if argv is None else argv))
         return _run(arguments)
     except KeyboardInterrupt:
         return 1 if arguments and arguments.command == "check" else 0

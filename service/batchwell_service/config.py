@@ -105,6 +105,8 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
             if key not in _TABLES:
                 raise ConfigError(f"the table {key!r} is unknown. {suggest(key, _TABLES)}")
         written = tables.get("server", {})
+        if isinstance(written, Mapping) and "token" in written:
+            raise ConfigError("server.token would be shared with the config. Set BATCHWELL_TOKEN instead.")
         parse(written, Server, "server")
         streams, graphs = read_definitions(tables.get("streams", {}), tables.get("graphs", {}))
     except ConfigError as error:

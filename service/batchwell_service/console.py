@@ -28,7 +28,7 @@ class _Lines(logging.Handler):
     is_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, level = self.format(record), record.levelname.lower()
+        message, level = self.format(record).removeprefix("batchwell: "), record.levelname.lower()
         if self.is_json:
             when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             line = json.dumps({"time": when, "level": level, "message": printable(message)})

@@ -4,6 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from batchwell.errors import Error, RequestError, Unavailable, suggest
 from batchwell.frame import ALIGNMENT
 from batchwell_service.arena import Arena, Lease, nameless_file
@@ -61,13 +63,13 @@ class Engine:
         for plan in scanned.plans:
             if plan.spec.graph:
                 plan.pass_through(self.graphs[plan.spec.graph].fingerprint)
-        await self.pool.open(Open([plan for plan in scanned.plans if plan.samples], scanned.code))  # not generators
+        await self.pool.open(replace(scanned, plans=[plan for plan in scanned.plans if plan.samples]))  # no generators
         self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
         for at, plan in enumerate(plan for plan in scanned.plans if not plan.samples):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
             limits = (self.pool.size, server.queue, self.pool.time_to_open)
             setup = FeedSetup(
-                Open([plan], scanned.code), self.arena, part, *limits, self._spawn_for, self.check_serving
+                replace(scanned, plans=[plan]), self.arena, part, *limits, self._spawn_for, self.check_serving
             )
             self.feeds[plan.name] = Feed(self.streams[plan.name], setup)
         self.refusal = None

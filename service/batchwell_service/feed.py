@@ -137,6 +137,7 @@ class Feed:
         elif isinstance(message, Built):
             self._writing.pop(worker).size, self.stream.fields = message.size, message.fields
             self.stream.batches_built += 1
+            self.stream.note(message.notes)
             self.stream.meter.built(message.seconds, message.timing)
             self._idle.append(worker)
         elif isinstance(message, Finished):

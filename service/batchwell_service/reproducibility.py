@@ -34,8 +34,9 @@ async def irreproducible(engine: Engine, stream: ServedStream, address: Address)
         return None
     return (
         f"not reproducible: the same batch, built again, differed in field {some(names) or 'names'}. User code "
-        "reads a clock, a counter or a generator of its own, so a resumed run will see other data. Draw from its "
-        "`rng` argument, from random or from numpy.random, or give the object a reseed(seed) method."
+        "reads a clock, a counter or a generator of its own, so workers may repeat each other's draws, and a resumed "
+        "run will see other data. Draw from its `rng` argument, from random or from numpy.random, or give the object "
+        "a reseed(seed) method."
     )
 
 

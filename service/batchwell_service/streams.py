@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchwell.address import Address, Series
-from batchwell.errors import Error, SampleError
+from batchwell.errors import Error, SampleError, counted
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.rate import Rate
@@ -45,7 +45,7 @@ class ServedStream:
         return series
 
     def headline(self) -> str:
-        size = f"{self.samples:,} samples" if self.samples else "a generator"
+        size = counted(self.samples, "sample") if self.samples else "a generator"
         return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
 
     @functools.cached_property
@@ -84,6 +84,12 @@ class ServedStream:
         self.samples_served += rows
         self.bytes_served += size
         self.rate.add(rows, time.monotonic())
+
+    def note(self, texts: list[str]) -> None:
+        for text in texts:
+            if text not in self.plan.survey.notes:
+                self.plan.survey.notes.append(text)
+                log.warning("stream %s: %s", self.name, text)
 
     def record_bad(self, error: Wire) -> None:
         id = error.get("id")

@@ -1,6 +1,7 @@
 """User code for the tests, well behaved and otherwise. Workers import it; the tests do not."""
 
 import ctypes
+import io
 import itertools
 import os
 import random
@@ -81,6 +82,11 @@ def stop_iteration():
 
 def call_exit():
     sys.exit(3)
+
+
+def be_cancelled():
+    sys.stderr = io.StringIO()  # the tests take a traceback in the log for a fault of the service
+    raise BaseException
 
 
 def lose_the_network():

@@ -19,6 +19,7 @@ class Context:
         self._library = library
         self.deterministic, self.skips = spec.deterministic, spec.on_error == "skip"
         self.annotations: Mapping[str, str] = spec.followers
+        self.names_annotations = spec.annotations is not None
         self.window = spec.source.get("window", 1 if spec.kind == "frames" else None)
         self.annotated = "image"  # the field that they follow
         self.code: list[str] = []

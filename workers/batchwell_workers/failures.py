@@ -1,12 +1,14 @@
 """What an exception in a sample means: a bad sample, or a failure that may pass."""
 
 import errno
+import re
 import socket
 import urllib.error
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchwell.errors import ConfigError, Error, RequestError, SampleError
+from batchwell.leaves import is_instance
 from batchwell_workers.units import show_size
 from batchwell_workers.usercode.library import describe_failure
 
@@ -30,7 +32,11 @@ def may_pass(error: BaseException | None) -> bool:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(status, int):
             return status_may_pass(status)
-        if isinstance(error, _PASSING) or (isinstance(error, OSError) and error.errno not in _LASTING):
+        if isinstance(error, _PASSING) or is_instance(error, "http.client", "IncompleteRead"):
+            return True
+        if isinstance(error, urllib.error.URLError) and re.match("timed out|retrieval incomplete", str(error.reason)):
+            return True
+        if isinstance(error, OSError) and error.errno not in _LASTING:
             return True
         error = error.__cause__ or error.__context__
     return False

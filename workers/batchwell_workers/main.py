@@ -11,7 +11,7 @@ import numpy as np
 from batchwell.address import MAX_POSITION
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell.message import unpack_message
-from batchwell_workers import cache, messages
+from batchwell_workers import cache, messages, notes
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.encode import Encoded, describe_fields, encode
 from batchwell_workers.clock import clock
@@ -69,13 +69,13 @@ class Worker:
     def _caught(self, work: Callable[[], Any]) -> Any:
         self._bad = []
         try:
-            return work()
+            outcome = work()
         except Error as error:
-            return Failed(error.to_wire(), self._bad)
+            outcome = Failed(error.to_wire(), self._bad)
         except Exception as error:
-            return Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
-        finally:
-            self._status.begin(NO_SAMPLE)
+            outcome = Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
+        self._status.begin(NO_SAMPLE)  # not after anything else, which ends the worker and is charged to its sample
+        return outcome
 
     def _answer(self, message: messages.ToWorker) -> messages.FromWorker | None:
         if isinstance(message, Build):
@@ -83,9 +83,10 @@ class Worker:
         if isinstance(message, Pull):
             return self._pull(message)
         if isinstance(message, Scan):
-            return Open(self._catalog.scan(message.specs, self._progress), snapshot.sources)
+            return Open(self._catalog.scan(message.specs, self._progress), snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
+        snapshot.taken_at = message.code_time
         self._catalog.open(message.plans)
         return Opened()
 
@@ -121,7 +122,9 @@ class Worker:
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.vouch()
         timing = clock.stop(build.stream, started)
-        return Built(encoded.size, self._bad, time.monotonic() - started, None, timing, cache.take_counts())
+        return Built(
+            encoded.size, self._bad, time.monotonic() - started, None, timing, cache.take_counts(), notes.take()
+        )
 
     def _make_room(self, build: Build, size: int) -> bool:
         if size > build.frame_limit:
@@ -163,7 +166,7 @@ class Worker:
         batch.header.update(space.place)
         encoded = encode(batch, "frame")
         encoded.write(self._arena[space.offset : space.offset + encoded.size])
-        return Built(encoded.size, [], seconds, describe_fields(batch), timing)
+        return Built(encoded.size, [], seconds, describe_fields(batch), timing, notes=notes.take())
 
     def _space(self, need: NeedSpace) -> Space:
         self._line.send(need)

@@ -1,5 +1,6 @@
 """What the service and a worker say to each other: a length, then msgpack. Batches never pass this way."""
 
+import math
 import struct
 from typing import Any
 
@@ -68,6 +69,7 @@ class Open(_Message):
 
     plans: list[Plan]
     code: dict[str, bytes]
+    code_time: float = math.inf  # when it was read
 
 
 class Opened(_Message):
@@ -129,6 +131,7 @@ class Built(_Message):
     fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
     timing: Timing | None = None
     cache: tuple[int, int] = (0, 0)  # hits and misses
+    notes: list[str] = []
 
 
 class Failed(_Message):

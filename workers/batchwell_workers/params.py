@@ -23,6 +23,7 @@ _WORDS = {
     "array": "a list",
     "object": "a table",
 }
+_EXAMPLES = {"source": '{ path = "photos" }', "subset": '"0%:80%"', "ops": '[{ op = "flip" }]', "ragged": '["boxes"]'}
 
 
 def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:
@@ -33,7 +34,7 @@ def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> 
     values = {}
     for key, value in table.items():
         if key in fields:
-            values[key] = _convert(value, fields[key].type, f"{where}.{key}")
+            values[key] = _convert(value, fields[key].type, f"{where}.{key}", _EXAMPLES.get(key, ""))
         elif key not in also:
             raise ConfigError(f"{where} has an unknown key {key!r}. {suggest(key, [*fields, *also])}")
     for name, field in fields.items():
@@ -56,13 +57,14 @@ def choose(table: Any, key: str, known: Mapping[str, T], where: str) -> T:
     return known[name]
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
+def _convert(value: Any, kind: Any, where: str, example: str) -> Any:
     try:
         converted = msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         reason = re.sub(r"( - at .*|, got .*)$", "", str(error))
         if reason.startswith("Expected "):
             reason = "it must be " + re.sub(r"`([^`]*)`", _in_words, reason.removeprefix("Expected "))
+            reason += example and f", as in {example}"
         elif reason.startswith("Invalid enum"):
             reason = f"that is not a known value. {suggest(value, getattr(kind, '__args__', ()))}".rstrip(".")
         subject = f"{where} holds" if " - at " in str(error) else f"{where} is"

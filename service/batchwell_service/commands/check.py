@@ -7,7 +7,7 @@ import uvloop
 from msgspec.structs import replace
 
 from batchwell.address import Address, Position
-from batchwell.errors import ConfigError, Error, suggest
+from batchwell.errors import ConfigError, Error, counted, suggest
 from batchwell_service import app
 from batchwell_service.commands.check_all import read_all
 from batchwell_service.commands.findings import Findings
@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
     for findings in each_stream:
         print(plain(str(findings)))
     problems = sum(len(findings.problems) for findings in each_stream)
-    print(f"{problems} problem{'s' * (problems != 1)}." if problems else "No problems.")
+    print(f"{counted(problems, 'problem')}." if problems else "No problems.")
     return 2 if problems else 0
 
 
@@ -98,4 +98,4 @@ async def _measure(engine: Engine, subscription: Subscription | FeedSubscription
     if not stream.batches_served:
         raise ConfigError("the generator finished without filling a batch.")
     rate, size = stream.samples_served / (time.monotonic() - started), stream.bytes_served / stream.batches_served
-    return f"{rate:,.0f} samples/s with {engine.pool.size} workers, {show_size(size)} a batch"
+    return f"{rate:,.0f} samples/s with {counted(engine.pool.size, 'worker')}, {show_size(size)} a batch"

@@ -16,6 +16,7 @@ from batchwell_service.config import Config, within
 from batchwell_service.console import Bars
 from batchwell_service.streams import ServedStream
 from batchwell_service.subscription import Itinerary
+from batchwell_workers import notes
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.messages import Pull, frame_limit
@@ -63,6 +64,7 @@ def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Co
         encoded = encode(batch, "frame")
         encoded.write(np.empty(encoded.size, np.uint8))
         served.fields, rows = describe_fields(batch), rows + len(batch.header["ids"])
+    findings.warnings += notes.take()
     findings.speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
     return findings
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchwell import Error, Loader
+from batchwell.errors import counted
 from batchwell_service.commands.status import fetch_status
 from batchwell_service.console import Bars, plain
 from batchwell_workers.batches.tree import weigh
@@ -45,7 +46,8 @@ def run(arguments: Namespace) -> int:
         took = time.monotonic() - started
         verdict = _verdict(loader, arguments)
     print(
-        f"{plain(arguments.stream)}: {batches} batches, {samples} samples in {took:.2f} s over {arguments.transport}: "
+        f"{plain(arguments.stream)}: {counted(batches, 'batch')}, {counted(samples, 'sample')} "
+        f"in {took:.2f} s over {arguments.transport}: "
         f"{samples / took:,.0f} samples/s, {size / took / 1e6:,.1f} MB/s, first batch after {first:.3f} s"
     )
     if verdict:

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwell.caller import Caller
 from batchwell.endpoint import Endpoint, check_timeout, read_body
-from batchwell.errors import ProtocolError
+from batchwell.errors import ProtocolError, counted
 from batchwell_service.console import plain
 from batchwell_workers.units import show_size
 
@@ -32,8 +32,8 @@ def run(arguments: Namespace) -> int:
 def _lines(status: dict[str, Any]) -> Iterator[str]:
     own = status["service"]
     yield (
-        f"batchwell {status['version']}: {own['workers/alive']} workers, {own['workers/busy_ratio']:.0%} busy, "
-        f"{own['workers/restarts']} restarts; "
+        f"batchwell {status['version']}: {counted(own['workers/alive'], 'worker')}, "
+        f"{own['workers/busy_ratio']:.0%} busy, {counted(own['workers/restarts'], 'restart')}; "
         f"{show_size(own['memory/bytes'])} of {show_size(own['memory/limit_bytes'])} for batches"
     )
     for replica in status.get("replicas", []):
@@ -53,7 +53,8 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
 
 def _stream(stream: dict[str, Any]) -> Iterator[str]:
     rate = f"{stream['samples_per_second']:,.0f} samples/s"
-    yield f"stream {stream['name']}: {rate}, {stream['queue_depth']} queued, {stream['bad_samples']} bad samples"
+    bad = counted(stream["bad_samples"], "bad sample")
+    yield f"stream {stream['name']}: {rate}, {stream['queue_depth']} queued, {bad}"
     yield f"  {stream['verdict']['text']}"
     if total := sum(stream["stages"].values()):
         stages = sorted(stream["stages"].items(), key=lambda stage: -stage[1])

@@ -53,7 +53,7 @@ function card(stream, status) {
       stream.samples && h("a.push", { href: link("batches", { stream: stream.name }) }, "Browse batches"),
     ),
     !isResting && [
-      h(`p.verdict.${tone}`, stream.verdict.text),
+      h(`p.verdict.${tone}`, stream.verdict.text.split("`").map((part, at) => (at % 2 ? h("code", part) : part))),
       h(
         "div.panels",
         panel("Throughput", `${number(stream.samples_per_second)} samples/s`, live(stream, 1, status, "samples/s")),

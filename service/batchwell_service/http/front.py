@@ -96,7 +96,8 @@ class Front:
                 # The same task has yet to send the response, and a stop must wait for that too.
                 asyncio.current_task().add_done_callback(self._count_out)  # type: ignore[union-attr]
         except web.HTTPNotFound:
-            failure: Error = RequestError(f"there is no route {path!r:.200}. See /v1/streams.", "not_found")
+            fix = "Give a Loader the stream's name apart from its url" if "/v1/" in path[1:] else "See /v1/streams"
+            failure: Error = RequestError(f"there is no route {path!r:.200}. {fix}.", "not_found")
         except web.HTTPMethodNotAllowed as error:
             allowed = sorted(error.allowed_methods - {"HEAD"})
             failure = RequestError(

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from batchwell.errors import counted
 from batchwell_workers.units import show_size
 
 CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service")
@@ -57,7 +58,7 @@ def judge(window: Window, setup: Setup) -> Verdict:
     wait, starved, busy = window.wait_share, window.starved / active, window.building / active
     if wait is not None and wait < _FED:
         enough = max(1, min(math.ceil(busy * _HEADROOM), setup.workers))
-        spare = f"{_workers(enough)} would keep up" if enough < setup.workers else "The workers keep up"
+        spare = f"{counted(enough, 'worker')} would keep up" if enough < setup.workers else "The workers keep up"
         text = f"Held back by the trainer, which waits for data {wait:.0%} of its time. {spare}; speed up its step."
         return Verdict("trainer", text, enough)
     if starved < (_FED if wait is None else wait) / 2:
@@ -103,11 +104,12 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
         needed = max(
             math.ceil((busy / (1 - wait) + window.pool_building / active - busy) * _HEADROOM), setup.workers + 1
         )
-        more = f"{_workers(needed)} would keep up"
+        more = f"{counted(needed, 'worker')} would keep up"
     else:
         more = f"Each worker gives about {window.samples / (window.building or 1):,.0f} samples/s"
     if not is_waiting and (needed or setup.workers + 1) > setup.cpus:
-        more += f", but there are {setup.cpus} CPUs here, so more would need a larger machine or replicas"
+        here = f"raise `workers` to {setup.cpus}, and " * (setup.workers < setup.cpus)
+        more += f", but there are {setup.cpus} CPUs here, so {here}more would need a larger machine or replicas"
     if stage == "read" and is_waiting:
         text = f"Held back by storage: {share} goes on waiting for reads. Try a faster or nearer disk, or more workers."
         return Verdict("storage", f"{text} {more}.", needed, stage)
@@ -119,7 +121,7 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
 
 
 _STAGES = {
-    "read": ("the source", "If it is your own code, profile it with `batchwell check --inline`"),
+    "read": ("the source", "Read fewer fields, or profile code of your own with `batchwell check --inline`"),
     "decode": ("decoding", "Let `cache` hold them all, or store the pictures smaller"),
     "collate": ("collating", "Send fewer or smaller fields, such as uint8 images"),
     "compress": ("compressing", "The link may be fast enough without compress=True"),
@@ -127,7 +129,3 @@ _STAGES = {
     "order": ("working out the order", "Use larger batches"),
     "graph": ("its graph", "Give its slowest node more workers or a GPU"),
 }
-
-
-def _workers(count: int) -> str:
-    return f"{count} worker{'s' * (count != 1)}"

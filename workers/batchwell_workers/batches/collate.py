@@ -1,6 +1,6 @@
 """From samples to a batch's fields."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Fi
             f"{ids[number]}. Give it one kind, with NaN or an empty ragged array for what is missing"
         )
     if not ragged and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
-        return Whole(np.array(leaves))
+        return Whole(_numbers(name, leaves))
     arrays: list[Array] = [np.asarray(leaf) for leaf in leaves]
     # `np.array([])` and a bare 0 have a dtype only by default, so they take that of the other rows.
     typed = [at for at, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and leaf.size] or [0]
@@ -100,9 +100,17 @@ def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Fi
         if array.shape != arrays[0].shape:
             raise _unequal(
                 f"field {name!r} has shape {arrays[0].shape} in sample {ids[0]} but {array.shape} in sample "
-                f'{ids[at]}. Add a resize, crop or pad op, or set ragged = ["{name}"] on the stream'
+                f"{ids[at]}. Give it one shape, with a crop, a pad or a resize to [height, width]; or set "
+                f'ragged = ["{name}"] to get a list of arrays, or a collate function'
             )
     return Stack([array.astype(dtype, copy=False) for array in arrays])
+
+
+def _numbers(name: str, leaves: list[Any]) -> Array:
+    array = np.array(leaves)
+    if array.dtype.kind == "f" and any(type(leaf) is int and float(leaf) != leaf for leaf in leaves):
+        raise _unequal(f"field {name!r} has floats, and whole numbers too long for a float. Give it one kind")
+    return array
 
 
 def _padded(name: str, leaves: list[Unpadded], ids: Sequence[int]) -> Field:
@@ -118,22 +126,34 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
     if type(batch) is dict and not ragged and all(type(k) is str and isinstance(v, Field) for k, v in batch.items()):
         return Collated({name: name for name in batch}, batch)  # the usual case, where a batch costs microseconds
 
+    kept_apart: list[str] = []  # the branches that have a part for each sample
+
     def is_leaf(name: str, node: Any) -> bool:
+        if len(node) == len(ids) and _are_alike(node):
+            kept_apart.append("" if node is batch else f"{name}/")
         return name in ragged or _is_words(node) or _is_numbers(node)
 
     structure, leaves = tree.flatten(batch, is_leaf)
     fields: dict[str, Field] = {}
     for name, leaf in leaves.items():
+        is_lone = tree.is_value(leaf) and name.startswith(tuple(kept_apart))
         if tree.is_value(leaf):
             leaf = [leaf] * len(ids)
         elif name in ragged and isinstance(leaf, Column | np.ndarray):
             leaf = list(rows_of(leaf))
         if isinstance(leaf, list | tuple) and (name in ragged or not _is_numbers(leaf)):
             rows = [to_row({name: item}, [name]).leaves[name] for item in leaf]
-            fields[name] = _field(name, rows, ids if len(ids) == len(rows) else range(len(rows)), name in ragged)
+            named = ids if len(ids) == len(rows) else range(len(rows))
+            fields[name] = Values(rows, True) if is_lone else _field(name, rows, named, name in ragged)
         else:
             fields[name] = leaf if isinstance(leaf, Field) else Whole(tree.to_array(leaf, name))
     return Collated(structure, fields)
+
+
+def _are_alike(parts: Sequence[Any]) -> bool:
+    """As the targets of `tuple(zip(*samples))` are."""
+    is_branch = all(isinstance(part, Mapping | tuple | list) and not tree.is_value(part) for part in parts)
+    return is_branch and len({type(part) for part in parts}) == 1
 
 
 def _is_numbers(node: Any) -> bool:

@@ -68,8 +68,8 @@ class Ragged:
 class Values:
     """Text, bytes and None, which travel in the header."""
 
-    def __init__(self, rows: list[Any]) -> None:
-        self.rows = rows
+    def __init__(self, rows: list[Any], is_lone: bool = False) -> None:
+        self.rows, self.is_lone = rows, is_lone  # a lone one is repeated for each row, and handed over once
 
 
 class Padding(NamedTuple):

@@ -47,7 +47,10 @@ def _frame(batch: Batch) -> Encoded:
         if size:
             placed.append((offset, size, field))
             end = offset + size
-    head = frame.pack_head({**batch.header, "arrays": arrays, "values": values, "structure": batch.structure}, end)
+    header = {**batch.header, "arrays": arrays, "values": values, "structure": batch.structure}
+    if values and (lone := [name for name, field in batch.fields.items() if getattr(field, "is_lone", False)]):
+        header["lone"] = lone
+    head = frame.pack_head(header, end)
     if len(head) > frame.MAX_HEADER:
         raise RequestError(
             f"this batch's text and bytes make a header of {show_size(len(head))}; the limit is "

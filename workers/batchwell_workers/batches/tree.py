@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.batch import MAX_DEPTH as MAX_DEPTH
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError, some, suggest
 from batchwell.leaves import is_instance, to_key
 from batchwell.leaves import to_array as to_array
 
@@ -146,7 +146,9 @@ def nest(leaves: Iterable[tuple[Sequence[str], Any]]) -> dict[str, Any]:
 
 
 def missing_field(name: str, known: Collection[str]) -> ConfigError:
-    return ConfigError(f"the sample has no field {name!r}. {suggest(name, known)}")
+    is_tuple = "0" in known and not name[:1].isdigit()
+    fix = f"A tuple's fields are named by place: {some(list(known), 8)}." if is_tuple else suggest(name, known)
+    return ConfigError(f"the sample has no field {name!r}. {fix}")
 
 
 def get(sample: Any, path: list[Any]) -> Any:

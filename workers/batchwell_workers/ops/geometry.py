@@ -1,12 +1,15 @@
 """Ops that move pixels: one draw moves an image, every frame of a window, and its annotations."""
 
+import contextlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, some
 from batchwell.frame import Array
+from batchwell_workers import notes
 from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
 from batchwell_workers.images.hints import Lines
@@ -15,6 +18,8 @@ from batchwell_workers.rng import Draws
 from batchwell_workers.spec import USUAL_ANNOTATIONS
 
 _OPT_OUT = "If it is not meant to move with the image, set `annotations` on the stream."
+_LIKE_ANNOTATION = re.compile(r"(?:.*?/)?(?:(?P<boxes>b?boxes)|(?P<mask>masks?)|(?P<keypoints>keypoints))(?=/|$)")
+_SEARCHED = 8  # samples in each worker, for such fields
 # Places on a box's outline, as shares of its sides: its corners would not do, since a warp bends the edges.
 _OUTLINE = np.array([xy for t in np.linspace(0, 1, 9) for xy in ((t, 0), (t, 1), (0, t), (1, t))])
 
@@ -44,12 +49,13 @@ class GeometricOp(Op, kw_only=True):
 
     def __post_init__(self) -> None:
         self._followers: Mapping[str, str] = USUAL_ANNOTATIONS if self.field == "image" else {}
-        self._is_mask = False
+        self._is_mask, self._samples_to_search = False, 0
 
     def open(self, context: Context) -> None:
         super().open(context)
         self._followers = context.annotations if self.field == context.annotated else {}
         self._is_mask = context.annotations.get(self.field) == "mask"
+        self._samples_to_search = _SEARCHED if self._followers and not context.names_annotations else 0
         if self.field in context.annotations and self.field != context.annotated and self.random:
             raise ConfigError(
                 f"{self.field!r} follows {context.annotated!r} by itself, and a draw of its own would part them. "
@@ -65,6 +71,9 @@ class GeometricOp(Op, kw_only=True):
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)
         shape = pixels.shape
+        if self._samples_to_search:
+            self._samples_to_search -= 1
+            self._warn_of_those_left(sample)
         if self.lacks_channels(shape) or (self._is_mask and len(shape) == 3 and shape[-1] > 4):
             pixels = pixels[..., None]
         move = self.draw(draws, *image_size(pixels, self.field))
@@ -73,6 +82,18 @@ class GeometricOp(Op, kw_only=True):
             if name != self.field and (place := tree.find(sample, name)) and tree.get(sample, place) is not None:
                 sample = tree.put(sample, place, self._follow(kind, name, tree.get(sample, place), move, pixels, moved))
         return tree.put(sample, path, moved if pixels.shape == shape else moved[..., 0])
+
+    def _warn_of_those_left(self, sample: Any) -> None:
+        """They are not moved on a guess: one may be meant to stay, such as the boxes to evaluate against."""
+        with contextlib.suppress(ValueError):  # a sample that only the user's `collate` understands
+            found = filter(None, map(_LIKE_ANNOTATION.match, tree.leaves_of(sample)))
+            if left := {each[0]: each.lastgroup for each in found if each[0] not in (self.field, *self._followers)}:
+                every = {name: kind for name, kind in self._followers.items() if tree.find(sample, name)}
+                named = ", ".join(f'"{name}" = "{kind}"' for name, kind in [*every.items(), *left.items()][:8])
+                notes.add(
+                    f"its ops move {self.field!r}, and not {some(list(left))}. If that should follow, set annotations "
+                    f"= {{ {named} }}. Any other `annotations` ends this warning too."
+                )
 
     def _follow(self, kind: str, name: str, leaf: Any, move: Move, before: Array, after: Array) -> Array:
         if isinstance(leaf, str | bytes | dict):

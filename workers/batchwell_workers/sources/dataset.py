@@ -106,7 +106,7 @@ class DatasetSource(ColumnSource[DatasetParams]):
         self._seed(draws)
         sample = self._dataset[id]
         if sample is None:
-            raise ValueError("__getitem__ returned None instead of a sample")
+            raise ValueError('__getitem__ returned None instead of a sample. To pass over such, set on_error = "skip"')
         return tree.private_copy(sample)
 
     def read_many(self, ids: Ids) -> Iterator[Any]:

@@ -98,9 +98,9 @@ class Hdf5Source(RowSource[Hdf5Params]):
         listing.cover(index, items)
         groups = [group for item in files.counted(index, "reading", items) for group in self._groups(item, index)]
         shards = stored.as_shards([found for _, found in groups])
+        names = [name for name, _ in groups] if len(shards) == len(groups) else [str(items[0].folder)]
         named = [
-            (name, {key: found.outline for key, found in s.items()})
-            for (name, _), s in zip(groups, shards, strict=False)
+            (name, {key: found.outline for key, found in s.items()}) for name, s in zip(names, shards, strict=True)
         ]
         chosen, lengths = stored.join_shards(named, _expanded(self.params.fields, list(shards[0])), index)
         unpacker, fields = Unpacker(index, self.params.unpack), []

@@ -1,6 +1,7 @@
 """What the sources of named arrays share: choosing fields, joining shards, and gathering rows."""
 
 import ast
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -58,15 +59,24 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
         by_length[found[name].shape[0] if found[name].shape else None].append(name)
     rows = max((length for length in by_length if length is not None), default=0)
 
+    def outweigh(names: list[str]) -> bool:
+        """As a few images and labels do a long list of class names."""
+        short, long = (sum(math.prod(found[name].shape) for name in each) for each in (names, by_length[rows]))
+        are_names = all(found[name].is_text for name in by_length[rows])
+        return len(names) > len(by_length[rows]) and (short > long or are_names)
+
     def is_aside(length: int | None, names: list[str]) -> bool:
         outnumbered = len(names) < len(by_length[rows]) or all(found[name].is_text for name in names)
-        is_tiny = (length or 0) * 20 <= rows and not any(map(layout.split_of, names))
+        is_tiny = (length or 0) * 20 <= rows and not any(map(layout.split_of, names)) and not outweigh(names)
         return fields is None and (length is None or is_tiny or (length * 2 <= rows and outnumbered))
 
     others = {length: names for length, names in by_length.items() if length != rows}
     if rows not in by_length or not all(is_aside(*other) for other in others.items()):
         lengths = "; ".join(f"{some(names)}: {length or 'no'} rows" for length, names in by_length.items())
-        raise ConfigError(f"the arrays of {where} differ in length ({lengths}). Name those of one length in `fields`.")
+        groups = [name.partition("/")[0] for name in chosen.values() if layout.split_of(name.rpartition("/")[0])]
+        groups.sort(key=lambda name: layout.split_of(name) not in layout.TRAIN_NAMES)
+        fix = f'group = "{groups[0]}"' if groups else "`fields` to those of one length"
+        raise ConfigError(f"the arrays of {where} differ in length ({lengths}). In a .toml config's source, set {fix}.")
     if aside := [f"{name} (shape {found[name].shape})" for names in others.values() for name in names]:
         index.note(f"left out {some(aside, 5)}: the other arrays of {where} have {rows} rows.")
     if len(by_length[rows]) > MAX_ARRAYS:
@@ -84,7 +94,7 @@ def check_shard(first: Mapping[str, Outline], other: Mapping[str, Outline], name
             raise ConfigError(f"{pair} differ: only the first has {name!r}. Serve them apart, or set `fields`.")
         if first[name].kind != other[name].kind or not other[name].shape:
             a, b = (f"{one.dtype} {one.shape}" for one in (first[name], other[name]))
-            raise ConfigError(f"{pair} differ in {name!r}: {a} and {b}. JoinedParts need one dtype and one row shape.")
+            raise ConfigError(f"{pair} differ in {name!r}: {a} and {b}. Shards need one dtype and one row shape.")
     lengths = Counter(other[name].shape[0] for name in names)
     if len(lengths) > 1:
         listed = ", ".join(f"{name}: {other[name].shape[0]}" for name in names)

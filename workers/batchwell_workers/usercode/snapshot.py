@@ -4,21 +4,23 @@ Every worker imports from the snapshot, so one that is respawned after an edit r
 """
 
 import ast
-import site
+import math
 import sys
-import sysconfig
+import time
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from batchwell import settings
+from batchwell.errors import some
+from batchwell.settings import is_installed
+from batchwell_workers import notes
+from batchwell_workers.storage import files
 from batchwell_workers.usercode import seeding
 
 sources: dict[str, bytes] = {}
-
-_INSTALLED = tuple(
-    f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-)
+taken_at = math.inf  # when the scan had ended
 
 
 def read(path: Path | str) -> bytes:
@@ -27,13 +29,25 @@ def read(path: Path | str) -> bytes:
     return sources[str(path)]
 
 
-def is_installed(path: Path | str) -> bool:
-    return str(path).startswith(_INSTALLED) or "/site-packages/" in str(path)
+def _is_edited(file: Path) -> bool:
+    """For one that only a sample imports, by a name that it works out. Libraries write modules into hidden folders."""
+    is_users = file.is_relative_to(root := Path.cwd()) and "/." not in f"/{file.relative_to(root)}"
+    return is_users and taken_at < file.stat().st_mtime <= time.time()
 
 
 class SnapshotLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
+        if self.path not in sources and _is_edited(Path(self.path)):
+            raise files.changed(self.path)
         return compile(read(self.path), self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if left := settings.restore(module):
+            notes.add(
+                f"the script has changed {some(left)}, but a worker has what the import gave. If samples depend on "
+                "that, make it an attribute of the dataset."
+            )
 
 
 class _SeedingLoader(SourceFileLoader):

@@ -18,6 +18,8 @@ _DATE = (
     r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)[-_T ]?"
     r"(\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)(?:[-_.,]?(\d{3}|\d{6}))?(?!\d)"
 )
+_OTHER_FRACTION = re.compile(r"(\d{10})\.0[.,](\d+)")  # of neither 3 nor 6 digits, once the time is in seconds
+_TIME = re.compile(r"\d{10}\.\d+")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
 _SECONDS_AND_NANOSECONDS = re.compile(r"(?<!\d)(\d{10})_(\d{9})(?!\d)")
 
@@ -33,7 +35,7 @@ def clips(
 ) -> list[Clip]:
     """`number` says which of a name's numbers counts the frames, from 1."""
     stems = [_SECONDS_AND_NANOSECONDS.sub(r"\1.\2", os.path.splitext(name)[0]) for name in names]
-    timed = list(itertools.takewhile(bool, map(_with_seconds, stems)))
+    timed = _with_fractions(list(itertools.takewhile(bool, map(_with_seconds, stems))))
     # Where all have one date, it names the clip, and what looks like its milliseconds counts the frames.
     if len(timed) == len(stems) and len({re.sub(r"(\d{10})\.\d+", r"\1", stem) for stem in timed}) > 1:
         stems = timed
@@ -44,9 +46,29 @@ def clips(
         note(f"the frames of {where} are not numbered alike, so they are taken in the order of their names.")
         return [Clip("*", sorted(names, key=files.natural), [len(names)])]
     found = [clip for texts, frames in series.items() for clip in _split(texts, frames, where, number, max_step)]
+    if stems is timed and not number:
+        _check_times(found, {name: _TIME.findall(stem)[0] for name, stem in zip(names, stems, strict=True)}, where)
     if len(found) > 1:
         note(f"{where} holds {len(found)} series of frames, each a clip: {some([clip.pattern for clip in found])}.")
     return sorted(found, key=lambda clip: files.natural(clip.pattern))
+
+
+def _with_fractions(timed: list[str]) -> list[str]:
+    """Digits after a dot are a part of the second, unless their width varies or they could count the frames."""
+    parts = [found[2] if (found := _OTHER_FRACTION.search(stem)) else "" for stem in timed]
+    if len(set(map(len, parts))) != 1 or not parts[0] or (len(parts[0]) > 2 and int(max(parts)) <= len(parts)):
+        return timed
+    return [_OTHER_FRACTION.sub(r"\1.\2", stem, 1) for stem in timed]
+
+
+def _check_times(found: list[Clip], times: dict[str, str], where: str) -> None:
+    """Once, time may go back, as it does when summer time ends."""
+    pairs = (pair for clip in found for pair in itertools.pairwise(clip.names))
+    if len(back := [(one, other) for one, other in pairs if float(times[other]) < float(times[one])]) > 1:
+        raise ConfigError(
+            f"by their numbers {back[0][1]} follows {back[0][0]} in {where}, and by their times it does not. If the "
+            "last number is a part of a second, give it a dot and a fixed width. If it counts the frames, set `number`."
+        )
 
 
 def _with_seconds(stem: str) -> str:

@@ -1,0 +1,134 @@
+"""`local()` in a DataLoader's place: in the user's script, beside the user's modules, with the user's habits."""
+
+import subprocess
+import sys
+import textwrap
+from collections import UserList
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import batchwell
+from batchwell import Loader
+from batchwell_workers.batches.collate import stack, to_row
+
+URL = "http://127.0.0.1:1"
+DATA = """
+    import argparse
+    from config import CFG, cfg
+    import config
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--scale", type=int, default=1)
+    args = parser.parse_args()
+
+    class Data:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, id):
+            return [args.scale, config.SIZE, CFG.depth, cfg.train["width"], config.lookup(), config.is_unset()]
+"""
+CONFIG = """
+    import dataclasses, threading
+
+    SIZE, LOCK, _was_patched = 1, threading.Lock(), False
+
+    class Unset:
+        pass
+
+    UNSET = Unset()
+
+    def is_unset(value=UNSET):
+        return int(value is UNSET and not _was_patched)
+
+    class CFG:
+        depth = 1
+
+    @dataclasses.dataclass
+    class Config:
+        train: dict
+
+    cfg, loaded, table = Config({"width": 1}), False, None
+
+    def lookup():
+        global loaded, table
+        if not loaded:
+            loaded, table = True, lambda: 6
+        return table()
+"""
+
+
+def run(folder, changes):
+    script = f"""
+        import batchwell, config, data
+        {changes}
+        with batchwell.local(data.Data(), workers=1) as loader:
+            print(*(int(field[0]) for field in loader[0]))
+    """
+    for name, text in {"data": DATA, "config": CONFIG, "train": script}.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(text))
+    done = subprocess.run([sys.executable, folder / "train.py", "--scale", "2"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip(), done.stderr
+
+
+def test_workers_have_the_scripts_arguments_and_the_settings_that_it_changed(tmp_path):
+    changes = "config.SIZE, config.CFG.depth, config.cfg.train['width'], config._was_patched = 3, 4, 5, True"
+    assert run(tmp_path, changes) == ("2 3 4 5 6 1", "")
+
+
+def test_settings_that_cannot_follow_are_named(tmp_path):
+    values, log = run(tmp_path, "config.SIZE = config.lookup()")
+    assert values == "2 1 1 1 6 1" and "has changed config.SIZE, config.loaded, config.table, but a worker" in log
+
+
+def detections(count):
+    target = {"boxes": np.array([[1, 2, 5, 6]], np.float32), "crowd": None}
+    return [(np.zeros((8, 9 + id, 3), np.uint8), target | {"file": f"{id}.jpg"}) for id in range(count)]
+
+
+def test_targets_that_a_collate_keeps_apart_keep_their_own_text():
+    def collate(samples):
+        return *zip(*samples, strict=True), "detect"
+
+    with batchwell.local(detections(4), 3, shuffle=False, collate_fn=collate, workers=1) as loader:
+        (_, targets, task), (_, last, _) = loader
+    assert [(each["file"], each["crowd"]) for each in targets + last] == [(f"{id}.jpg", None) for id in range(4)]
+    assert task == ["detect"] * 3
+
+
+@pytest.mark.parametrize(("annotations", "left", "warnings"), [(None, 1, 1), ({"1/boxes": "boxes"}, 4, 0), ({}, 1, 0)])
+def test_boxes_that_stay_behind_their_image_are_named(capfd, annotations, left, warnings):
+    options = {"ops": [{"op": "flip", "p": 1, "field": "0"}], "annotations": annotations, "workers": 1}
+    with batchwell.local(detections(3), 1, shuffle=False, **options) as loader:
+        assert [target["boxes"][0, 0, 0] - id * (left > 1) for id, (_, target) in enumerate(loader)] == [left] * 3
+    assert capfd.readouterr().err.count('set annotations = { "1/boxes" = "boxes" }') == warnings
+
+
+def test_a_whole_number_is_not_rounded_for_the_floats_beside_it():
+    with pytest.raises(batchwell.SampleError, match="too long for a float"):
+        stack([to_row(value, ()) for value in (2**53 + 1, 0.5)], [0, 1], ())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "fix"),
+    [
+        (lambda: Loader(URL, num_workers=4), "The service has the workers"),
+        (lambda: Loader(URL, drop_last=True), 'last="drop"'),
+        (lambda: Loader(URL, collate_fn=list), "`collate` in its config"),
+        (lambda: Loader(URL, sampler=[0]), "Ranks and shuffling are built in"),
+        (lambda: Loader(URL, batchsize=4), "Did you mean 'batch_size'"),
+        (lambda: Loader(URL, 4), "batch_size=4"),
+        (lambda: Loader([0, 1]), r"batchwell.local\(\)"),
+        (lambda: Loader(np.zeros(3)), r"batchwell.local\(\)"),
+        (lambda: Loader("examples/frameworks/shapes.toml"), r"batchwell.serve\(\)"),
+        (lambda: batchwell.local(UserList), r"UserList\(...\)"),
+        (lambda: batchwell.local(SimpleNamespace(dataset=[1])), r"its \.dataset"),
+        (lambda: batchwell.local({"x": np.zeros(3), "y": np.zeros(3)}), "is a dict"),
+    ],
+)
+def test_a_habit_from_dataloader_gets_its_fix(mistake, fix):
+    with pytest.raises(batchwell.ConfigError, match=fix):
+        mistake()
