@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Twice the cores of a small machine, since the tests often wait for other processes.
+PYTEST = $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test integration lint compiled
 
@@ -8,11 +10,12 @@ demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
 
 test: .venv/installed compiled
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
 
 # Also needs nginx, chromium, prometheus and micromamba on PATH.
 integration: .venv/integration .venv/programs/bin/weed compiled
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/integration
+	$(PYTEST) -m slow
+	$(PYTEST) -n 2 tests/integration
 
 # The tests start hundreds of processes. Where Python may write no bytecode, each would compile the source again.
 compiled: .venv/installed

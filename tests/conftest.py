@@ -13,6 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+_LONGEST = ("cli", "connections", "generators", "graphs", "usercode", "verdicts", "workers")
 _skipped = []
 
 
@@ -24,6 +25,7 @@ def clean_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+        patch.setenv("SSL_CERT_FILE", os.devnull)  # no test needs the system's authorities, which take 50 ms a start
         yield
 
 
@@ -46,6 +48,11 @@ def serve(tmp_path):
     yield start
     for served in started:
         served.close()
+
+
+def pytest_collection_modifyitems(items):
+    """The files that wait longest go first, or the run would end with one of them alone."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONGEST)
 
 
 def pytest_runtest_logreport(report):

@@ -11,6 +11,7 @@ import pytest
 
 import batchwell
 from batchwell import ConfigError, Loader
+from batchwell_service.commands.check_inline import check_inline
 from batchwell_service.config import Document, configure
 from batchwell_service.target import read_target
 from support.inline import photo_folder
@@ -22,20 +23,13 @@ IMAGES = 'source = { type = "images", path = "photos" }'
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (
-            '[streams.a]\nsource = { type = "images", path = "fotos" }',
-            "streams.a.source.*'fotos'.*relative path starts at",
-        ),
         ('[streams.a]\nsource = { type = "images", path = "empty" }', "streams.a.source.*empty holds no images"),
         ('[streams.a]\nsource = { type = "image", path = "photos" }', "streams.a.source.*Did you mean 'images'"),
         ('[streams.a]\nsource = { type = "images", pth = "photos" }', "streams.a.source.*'pth'. Did you mean 'path'"),
         (f'[streams.a]\n{IMAGES}\nops = [{{ op = "resize" }}]', r"streams.a.ops\[0\] needs the key 'size'"),
         (f'[streams.a]\n{IMAGES}\nops = [{{ op = "resize", size = "8" }}]', r"ops\[0\].size is '8'.*whole number"),
-        (f'[streams.a]\n{IMAGES}\nops = [{{ op = "flip", field = "img" }}]', r"ops\[0\].*no field 'img'.*'image'"),
         (f'[streams.a]\n{IMAGES}\nops = ["flip"]', r"ops\[0\] is 'flip'.*key 'op'"),
         (f'[streams.a]\n{IMAGES}\nragged = ["imgae"]', "ragged.*Did you mean 'image'"),
-        ('[streams.a]\nsource = { type = "dataset", call = "bad.py:x" }', "streams.a.source.*No module named 'absent'"),
-        ('[streams.a]\nsource = { type = "dataset", call = "crash.py:x" }', "exited with status 9 while it opened"),
         ('[streams.a]\nsource = { type = "dataset", call = "none.py:x" }', "streams.a.source.*cannot read .*none.py"),
         (f'[streams.a]\nsource = {{ type = "dataset", call = "{CAST}:Numbrs" }}', "Did you mean 'Numbers'"),
         (
@@ -44,9 +38,30 @@ IMAGES = 'source = { type = "images", path = "photos" }'
         ),
     ],
 )
-def test_a_bad_stream_exits_2_with_the_file_the_key_and_the_fix(tmp_path, text, words):
+def test_a_bad_stream_names_the_file_the_key_and_the_fix(tmp_path, monkeypatch, text, words):
     photo_folder(tmp_path / "photos", 2)
     (tmp_path / "empty").mkdir()
+    (tmp_path / "mine.toml").write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["batchwell"])
+    with pytest.raises(ConfigError, match=f"(?s)mine.toml: .*{words}"):
+        check_inline(configure(read_target("mine.toml"), {}), None)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            '[streams.a]\nsource = { type = "images", path = "fotos" }',
+            "streams.a.source.*'fotos'.*relative path starts at",
+        ),
+        (f'[streams.a]\n{IMAGES}\nops = [{{ op = "flip", field = "img" }}]', r"ops\[0\].*no field 'img'.*'image'"),
+        ('[streams.a]\nsource = { type = "dataset", call = "bad.py:x" }', "streams.a.source.*No module named 'absent'"),
+        ('[streams.a]\nsource = { type = "dataset", call = "crash.py:x" }', "exited with status 9 while it opened"),
+    ],
+)
+def test_a_bad_stream_exits_2_with_the_file_the_key_and_the_fix(tmp_path, text, words):
+    photo_folder(tmp_path / "photos", 2)
     (tmp_path / "bad.py").write_text("import absent\n")
     (tmp_path / "crash.py").write_text("import os\nos._exit(9)\n")
     (tmp_path / "mine.toml").write_text(text)
@@ -171,6 +186,7 @@ def test_long_work_draws_a_bar_on_a_terminal(tmp_path, serve):
     os.close(ours)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_can_keep_serving(tmp_path):
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(

@@ -23,6 +23,7 @@ def is_right(batch):
     return (batch["fill"] == batch["id"][:, None] % 251).all()
 
 
+@pytest.mark.slow
 def test_chaos():
     landed, steps, disturbed, calm = chaos.run(faults=14, seed=1)
     assert disturbed == calm and min(steps) > 10 and all(landed[fault] for fault in chaos.FAULTS)
@@ -150,6 +151,7 @@ def test_a_slow_reader_gets_the_right_bytes_while_the_arena_turns_over(serve):
         assert all(is_right(next_frame(read_slowly).data) for _ in range(3))
 
 
+@pytest.mark.slow
 def test_256_trainers_at_once_and_nothing_left_when_they_have_gone(serve):
     served = serve({"s": cast("Numbers", n=1500, size=100)})
     service, together = psutil.Process(served.process.pid), threading.Barrier(256)

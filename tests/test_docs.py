@@ -36,12 +36,14 @@ def served(tmp_path_factory):
     served.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(served, code):
     command = [sys.executable, "-c", code.replace("8470", str(served.port))]
     assert subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 
 
+@pytest.mark.slow
 def test_curl(served, tmp_path):
     for line in re.findall(r"^curl .*", (ROOT / "docs" / "protocol.md").read_text(), re.M):
         subprocess.run([*shlex.split(line.replace("8470", str(served.port))), "-sf"], cwd=tmp_path, check=True)
@@ -56,6 +58,7 @@ def assert_serves(config):
                 assert list(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_toml(tmp_path, text):
     for name in ("data", "sources.py"):
@@ -64,6 +67,7 @@ def test_toml(tmp_path, text):
     assert_serves(tmp_path / "a.toml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted((ROOT / "config").glob("*.toml")), ids=lambda path: path.name)
 def test_configs(config):
     assert_serves(config)

@@ -64,9 +64,10 @@ def send(served, name, request):
     return client
 
 
-async def test_every_caller_of_a_diamond_gets_its_own_answer_or_its_own_error(served):
-    chance, ids, batches = random.Random(0), iter(range(10_000)), []
-    faults = {id: chance.choice(["top", "left", "right"]) for id in chance.sample(range(10_000), 500)}
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
+async def test_every_caller_of_a_diamond_gets_its_own_answer_or_its_own_error(served, count):
+    chance, ids, batches = random.Random(0), iter(range(count)), []
+    faults = {id: chance.choice(["top", "left", "right"]) for id in chance.sample(range(count), count // 20)}
 
     async def caller(diamond):
         for id in ids:
@@ -81,7 +82,7 @@ async def test_every_caller_of_a_diamond_gets_its_own_answer_or_its_own_error(se
 
     async with AsyncGraph(served.url, "diamond") as diamond:
         await asyncio.gather(*(caller(diamond) for _ in range(200)))
-    assert not faults and len(batches) == 9500 and 1 < max(batches) <= 8
+    assert not faults and len(batches) == count - count // 20 and 1 < max(batches) <= 8
     eventually(lambda: not leftovers(served, "diamond"))
     at = "graphs/diamond/nodes/right/"
     assert served.metric(at + "batch_size") > 1

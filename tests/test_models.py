@@ -183,6 +183,7 @@ def test_code_and_models_enter_the_fingerprint_and_may_not_change(serve, tmp_pat
     assert "m.onnx has changed" in served.json("/v1/streams/s/batches/7", 500)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_ensemble_example_tells_the_shapes_apart():
     script = Path(__file__).parents[1] / "examples" / "ensemble.py"
     lines = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()

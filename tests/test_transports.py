@@ -64,6 +64,7 @@ class Rows:
         return np.full(530_000, id % 251, np.uint8)
 
 
+@pytest.mark.slow
 def test_five_thousand_kept_batches_are_the_callers_own(copies):
     with batchwell.local(Rows(), 1, shuffle=False, workers=1, memory="8MiB") as loader:
         batches = iter(loader)

@@ -227,6 +227,7 @@ def test_auto_workers_respect_a_quota_among_64_cpus(tmp_path, monkeypatch, files
     assert usable_cpus(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_a_low_ulimit_with_many_shards_and_many_batches_kept(serve, tmp_path):
     (tmp_path / "shards").mkdir()
     for at in range(1000):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import logging
 import signal
@@ -80,6 +81,7 @@ async def serve(
             from batchwell_service.http.front import Front
             from batchwell_service.http.routes import routes
 
+            gc.freeze()  # the modules last for ever, and searching them takes a tenth of a second at the exit alone
             runs = Runs(config.root / config.server.runs)
             runs.read()
             monitor = Monitor(engine)

@@ -1,6 +1,7 @@
 """The command line: its arguments and its exit statuses."""
 
 import argparse
+import gc
 import importlib
 import io
 import itertools
@@ -141,7 +142,9 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         if sys.platform == "win32" and arguments.command not in ("pull", "scale", "status"):
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")
-        status: int = importlib.import_module(f"batchwell_service.commands.{arguments.command}").run(arguments)
+        command = importlib.import_module(f"batchwell_service.commands.{arguments.command}")
+        gc.freeze()
+        status: int = command.run(arguments)
     except Error as error:
         logging.getLogger("batchwell").error("%s", error, extra={"is_last": True})
         return 2 if isinstance(error, ConfigError | RequestError) else 1

@@ -1,6 +1,7 @@
 """A worker's ties to its service: the files that it inherits, and the line on which they talk."""
 
 import contextlib
+import gc
 import mmap
 import os
 import socket
@@ -38,9 +39,9 @@ class Line:
 
 class Ties:
     def __init__(self) -> None:
-        self.descriptors = msgspec.json.decode(
-            sys.argv.pop(), type=messages.Descriptors
-        )  # user code may parse the rest
+        gc.freeze()  # our own modules last for ever; the user's objects come later, and are collected as usual
+        given = sys.argv.pop()  # user code may parse the rest
+        self.descriptors = msgspec.json.decode(given, type=messages.Descriptors)
         for descriptor in msgspec.structs.astuple(self.descriptors):
             if descriptor is not None:
                 os.set_inheritable(descriptor, False)
