@@ -4,6 +4,7 @@ import pty
 import re
 import signal
 import subprocess
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -198,6 +199,8 @@ def test_the_demo_learns_and_can_keep_serving(tmp_path):
                 lines.append(json.loads(line))
             with Loader(line.split()[-1], "val") as loader:
                 assert loader.classes == ["circle", "cross", "square", "triangle"]
+            with urllib.request.urlopen(f"{line.split()[-1]}/v1/runs/demo/metrics?format=json") as kept:
+                assert json.load(kept) == lines
         finally:
             demo.terminate()
     assert demo.returncode == 0 and not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,6 +89,19 @@ def test_wait_frames_keep_a_batch_alive_for_longer_than_the_timeout(serve, tmp_p
             (tmp_path / "gate").touch()
             assert next_frame(response.read).header["ids"] == batch.result()["id"].tolist()
     assert served.metric("streams/s/subscriptions") <= 1
+
+
+@pytest.mark.slow
+@both_transports
+def test_a_step_longer_than_every_timeout_costs_no_connection(serve, transport):
+    served = serve({"s": cast("Numbers", size=1 << 20)}, workers=1, sample_timeout="1s")
+    with Loader(served.url, batch_size=8, transport=transport, timeout=1) as loader:
+        batches, peers = iter(loader), psutil.Process(served.process.pid).net_connections
+        first, before = next(batches), {each.raddr for each in peers()}
+        until = served.metric("streams/s/blocked_on_trainers_seconds") + 2.5
+        eventually(lambda: time.sleep(0.1) or served.metric("streams/s/blocked_on_trainers_seconds") > until)
+        second, after = next(batches), {each.raddr for each in peers()}
+        assert before & after - {()} and is_right(first) and is_right(second) and len(list(batches)) == 11
 
 
 def test_closing_a_loader_ends_a_wait_in_another_thread(serve, tmp_path):

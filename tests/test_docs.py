@@ -1,7 +1,9 @@
 """Every example in the README, the docs and config/ runs."""
 
+import contextlib
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +31,7 @@ def blocks(language):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """The README's own server."""
-    target = re.search(r"```sh\nbatchwell serve (\S+)\n```", PAGES[0].read_text())[1]
+    target = re.search(r"\nbatchwell serve (\S+)", PAGES[0].read_text())[1]
     folder = tmp_path_factory.mktemp("service")
     served = Served(folder, ROOT / target, env={"BATCHWELL_SERVER_RUNS": str(folder)})
     yield served
@@ -85,3 +87,16 @@ def test_links_lead_somewhere_and_no_key_is_left_out(page):
         "ops.md": [key for name, at in OPS.items() for key in (name, *op_class(at).__struct_fields__)],
     }
     assert [key for key in keys.get(page.name, []) if f"`{key}`" not in page.read_text()] == []
+
+
+def test_the_contributors_op_and_source_each_take_a_file_and_a_line(tmp_path):
+    package = shutil.copytree(ROOT / "workers", tmp_path / "workers") / "batchwell_workers"
+    for code in re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.S):
+        path, line = re.match(r"# (\S+), and the line (.*)", code).groups()
+        (package / path).write_text(code)
+        table = (package / path).with_name("__init__.py")
+        table.write_text(table.read_text().replace(" = {\n", f" = {{\n    {line}\n", 1))
+    stream = {"source": {"type": "ramp", "samples": 3}, "ops": [{"op": "invert", "field": "x"}], "shuffle": False}
+    served = Served(tmp_path, {"s": stream}, workers=1, env={"PYTHONPATH": str(package.parent)})
+    with contextlib.closing(served), Loader(served.url) as loader:
+        assert loader[0]["x"].tolist() == [255, 254, 253]

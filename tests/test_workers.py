@@ -1,5 +1,6 @@
 """Workers that die, hang or stop, and a service that is killed or stopped."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -264,3 +265,22 @@ def test_bursts_of_brief_builds_survive_deaths_and_frames_that_outgrow_their_spa
             if step in (300, 900):
                 served.workers()[0].kill()
     assert sorted(ids) == list(range(3000))
+
+
+@pytest.mark.slow
+def test_a_million_paths_cost_workers_no_memory_of_their_own_and_none_in_dev_shm(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("path\n" + "".join(f"photos/{id % 1000}/{id}.dat\n" for id in range(10**6)))
+    served = serve({"s": {"source": {"path": "a.csv"}, "batch_size": 1000}}, workers=4, memory="8MiB")
+    processes = [psutil.Process(served.process.pid), *served.workers()]
+
+    def own_memory():
+        return np.array([sum(each.anonymous for each in process.memory_maps()) for process in processes[1:]])
+
+    with Loader(served.url) as loader:
+        batches = iter(loader)
+        paths = {path for batch in itertools.islice(batches, 100) for path in batch["path"]}
+        before = own_memory()
+        paths.update(path for batch in batches for path in batch["path"])
+        assert len(paths) == 10**6 and (own_memory() - before < 8 << 20).all()  # as Python's strings they take 80 MB
+        files = [file.path for process in processes for file in (*process.memory_maps(), *process.open_files())]
+    assert any("memfd:batchwell" in file for file in files) and not any("/dev/shm" in file for file in files)

@@ -1,8 +1,8 @@
 """`batchwell demo`: draw shapes, serve them, and learn to tell them apart through the real client."""
 
-import json
 import logging
 import math
+import os
 import random
 import tempfile
 import threading
@@ -64,7 +64,7 @@ def demo_config(root: Path) -> dict[str, Any]:
         }
         for part in ops
     }
-    return {"streams": streams}
+    return {"server": {"runs": root / "runs"}, "streams": streams}
 
 
 class _Network:
@@ -97,22 +97,20 @@ class _Network:
 def _train(url: str) -> None:
     network = _Network()
     with (
-        batchwell.Loader(url, "train", rank=0, world_size=1) as train,
-        batchwell.Loader(url, "val", rank=0, world_size=1, transport="ws") as val,
+        batchwell.Loader(url, "train") as train,
+        batchwell.Loader(url, "val", transport="ws") as val,
+        batchwell.Reporter("demo", url) as reporter,
     ):
         for epoch in range(_EPOCHS):
             for prefix, loader, rate in (("", train, 0.01 * (1 - epoch / _EPOCHS)), ("val_", val, 0.0)):
                 totals = np.sum([network.run(batch["image"], batch["label"], rate) for batch in loader], axis=0)
-                for name, total in zip(("loss", "accuracy"), totals, strict=True):
-                    line = {
-                        "metric": prefix + name,
-                        "value": round(total / loader.samples, 4),
-                        "epoch": epoch,
-                    }
-                    print(json.dumps(line), flush=True)
+                loss, accuracy = np.round(totals / loader.samples, 4)
+                reporter.log({f"{prefix}loss": loss, f"{prefix}accuracy": accuracy}, epoch=epoch)
 
 
 def run(arguments: Namespace) -> int:
+    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):  # it is alone, also in the shell of a larger job
+        os.environ.pop(name, None)
     with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
         draw_data(Path(folder))
         with batchwell.serve(demo_config(Path(folder)), **server_flags(arguments)) as service:
@@ -120,6 +118,6 @@ def run(arguments: Namespace) -> int:
             _train(service.url)
             if arguments.keep_serving:
                 announce(service.url)
-                log.info("try %s/v1/streams/train/batches/0?format=png; Ctrl-C stops", service.url)
+                log.info("open %s for the batches and the run; Ctrl-C stops", service.url)
                 threading.Event().wait()
     return 0
