@@ -45,12 +45,20 @@ def shown(stream, **address):
         (["20240101T120059.933000512", "20240101T120059.966500100", "20240101T120100.000130609"], [0, 1]),
         (["20240101_120000.0001", "20240101_120000.0002", "20240102_120000.0001", "20240102_120000.0002"], [0, 2]),
         (["20240101_120000.9", "20240101_120000.10", "20240101_120000.11"], [0, 1]),
+        ([f"2024010{day}_120000.{count:02}" for day in (1, 2) for count in (0, 1)], [0, 2]),
         (["a", "b", "c"], [0, 1]),
     ],
 )
 def test_frames_are_in_order_and_no_window_crosses_a_hole_or_a_clip(tmp_path, names, pairs):
     stream = Inline("frames", write_frames(tmp_path, names), window=2)
     assert shown(stream) == [[at, at + 1] for at in pairs]
+
+
+def test_a_camera_after_a_dot_is_no_part_of_a_second(tmp_path):
+    write_frames(tmp_path, [f"20240101_12000{second}.{camera}" for camera in (1, 2) for second in (0, 1, 2)])
+    with pytest.raises(ConfigError, match="number = 1 or number = 2"):
+        Inline("frames", tmp_path)
+    assert shown(Inline("frames", tmp_path, window=3, number=1)) == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_an_order_that_goes_back_in_time_is_refused(tmp_path):

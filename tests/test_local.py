@@ -22,6 +22,7 @@ DATA = """
     parser = argparse.ArgumentParser()
     parser.add_argument("--scale", type=int, default=1)
     args = parser.parse_args()
+    config.SIZE *= 2
 
     class Data:
         def __len__(self):
@@ -33,7 +34,7 @@ DATA = """
 CONFIG = """
     import dataclasses, threading
 
-    SIZE, LOCK, _was_patched = 1, threading.Lock(), False
+    SIZE, LOCK, MODELS, _was_patched = 1, threading.Lock(), {}, False
 
     class Unset:
         pass
@@ -74,14 +75,21 @@ def run(folder, changes):
     return done.stdout.strip(), done.stderr
 
 
-def test_workers_have_the_scripts_arguments_and_the_settings_that_it_changed(tmp_path):
-    changes = "config.SIZE, config.CFG.depth, config.cfg.train['width'], config._was_patched = 3, 4, 5, True"
-    assert run(tmp_path, changes) == ("2 3 4 5 6 1", "")
+def test_workers_have_the_scripts_arguments_and_imports_that_change_each_other_are_no_warning(tmp_path):
+    changes = "config._was_patched, config.MODELS['net'] = True, print"
+    assert run(tmp_path, changes) == ("2 2 1 1 6 1", "")
 
 
-def test_settings_that_cannot_follow_are_named(tmp_path):
-    values, log = run(tmp_path, "config.SIZE = config.lookup()")
-    assert values == "2 1 1 1 6 1" and "has changed config.SIZE, config.loaded, config.table, but a worker" in log
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ("config.SIZE, config.CFG.depth = 3, 4", "config.SIZE, config.CFG.depth"),
+        ("config.cfg.train['width'], config.lookup = 5, lambda: 7", "config.cfg, config.lookup, data.cfg"),
+    ],
+)
+def test_settings_that_the_script_has_changed_are_named(tmp_path, changes, named):
+    values, log = run(tmp_path, changes)
+    assert values == "2 2 1 1 6 1" and log.count(f"differ from the script in {named}. ") == 1
 
 
 def detections(count):
@@ -97,6 +105,14 @@ def test_targets_that_a_collate_keeps_apart_keep_their_own_text():
         (_, targets, task), (_, last, _) = loader
     assert [(each["file"], each["crowd"]) for each in targets + last] == [(f"{id}.jpg", None) for id in range(4)]
     assert task == ["detect"] * 3
+
+
+def test_inputs_and_labels_are_not_taken_for_the_samples_of_a_batch_of_two():
+    def collate(samples):
+        return {"x": np.array(samples), "split": "train"}, {"y": np.array(samples), "task": "count"}
+
+    with batchwell.local(range(5), 3, collate_fn=collate, workers=1) as loader:
+        assert [inputs["split"] for inputs, _ in loader] == [["train"] * 3, ["train"] * 2]
 
 
 @pytest.mark.parametrize(("annotations", "left", "warnings"), [(None, 1, 1), ({"1/boxes": "boxes"}, 4, 0), ({}, 1, 0)])

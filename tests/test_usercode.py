@@ -289,7 +289,7 @@ def test_a_download_that_was_cut_is_no_bad_sample(error, passes):
     assert may_pass(error) == passes
 
 
-def test_a_module_that_only_a_sample_imports_is_refused_once_edited(serve, tmp_path):
+def test_a_module_that_only_a_sample_imports_is_warned_of_once_edited(serve, tmp_path):
     (tmp_path / "plug.py").write_text("K = 1\n")
     (tmp_path / "data.py").write_text("def make():\n    return __import__('plug').K\n")
     served = serve({"s": {"source": {"type": "function", "call": "data.py:make", "samples": 9}}}, workers=1)
@@ -297,5 +297,5 @@ def test_a_module_that_only_a_sample_imports_is_refused_once_edited(serve, tmp_p
         assert loader[0].tolist() == [1]
         (tmp_path / "plug.py").write_text("K = 22\n")
         served.workers()[0].kill()
-        with pytest.raises(batchwell.StreamChanged, match="plug.py has changed"):
-            loader[1]
+        assert "plug.py" not in served.log and loader[1].tolist() == [22]
+    assert "plug.py was written after the service started" in served.log

@@ -61,18 +61,18 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
     return file
 
 
-def unpack(descriptor: int) -> dict[str, Any]:
+def unpack(descriptor: int) -> tuple[dict[str, Any], list[str]]:
+    """The objects, and the names of the script's settings that are otherwise here."""
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
     surroundings, payload, *buffers = (data[start:end] for start, end in spans)
-    theirs, sys.argv, changed, torch_dtype = pickle.loads(surroundings)  # a module may parse argv as it is imported
-    settings.adopt(changed)
+    theirs, sys.argv, scripts, torch_dtype = pickle.loads(surroundings)  # a module may parse argv as it is imported
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
     if torch_dtype not in (None, "torch.float32"):
         torch = importlib.import_module("torch")
         torch.set_default_dtype(getattr(torch, torch_dtype.removeprefix("torch.")))
     objects: dict[str, Any] = pickle.loads(payload, buffers=buffers)
-    return objects
+    return objects, settings.differing(scripts)
 
 
 def _dumps(value: Any, buffers: list[pickle.PickleBuffer]) -> bytes:

@@ -1,117 +1,101 @@
-"""Settings that a script has changed in its own modules, on their way to the workers of `local()`.
+"""Settings that a script has changed in its own modules, which the workers of `local()` would miss in silence.
 
-A worker imports those modules afresh, so it would miss `config.SIZE = 512`, which a DataLoader's forked worker sees.
+A worker imports those modules afresh, so it lacks `config.SIZE = 512`, which a DataLoader's forked worker sees.
+They are only compared. Copying them would apply an import's own changes twice, and bring along unseeded draws.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import enum
-import pickle
 import site
 import sys
 import sysconfig
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-_MOST_PARTS = 10_000  # more is data, not a setting
-_SCALARS = (str, bytes, int, float, complex, type(None), PurePath, enum.Enum, range, np.generic)
+Settings = dict[str, dict[str, int]]  # checksums by module, then by `NAME` or `Class.NAME`
+
+_MOST_PARTS = 10_000  # more is data, and only its size is compared
+_SCALARS = (int, float, complex, type(None), PurePath, enum.Enum, range, np.generic)
 _INSTALLED = tuple(
     f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 )
-
-
-class Settings(NamedTuple):
-    """Those of one module, by `NAME` or `Class.NAME`."""
-
-    forms: dict[str, str | None]  # None for what is no plain data
-    values: bytes
-
-
-_trainers: dict[str, Settings] = {}  # in a worker, by module
 
 
 def is_installed(path: Path | str) -> bool:
     return str(path).startswith(_INSTALLED) or "/site-packages/" in str(path)
 
 
-def capture() -> dict[str, Settings]:
-    found = {}
+def capture() -> Settings:
+    found: Settings = {}
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if isinstance(file, str) and not (is_installed(file) or name.startswith(("batchwell", "__"))):
-            values = dict(_variables(module))
-            forms = {key: _form(value) for key, value in values.items()}
-            try:
-                found[name] = Settings(forms, pickle.dumps({key: values[key] for key in forms if forms[key]}))
-            except Exception:  # a class of its own may pickle in any way
-                found[name] = Settings(forms, b"")
+        if _is_users(module) and not name.startswith(("batchwell", "__")):
+            found[name] = {}
+            for key, value in _variables(module):
+                with contextlib.suppress(Exception):  # a class of the user's may fail in any way
+                    if form := _form(value):
+                        found[name][key] = zlib.crc32(form.encode())
     return found
 
 
-def adopt(trainers: dict[str, Settings]) -> None:
-    _trainers.update(trainers)
+def differing(theirs: Settings) -> list[str]:
+    """Of the modules that this process has imported too."""
+    return [
+        f"{module}.{key}"
+        for module, own in capture().items()
+        for key, checksum in theirs.get(module, {}).items()
+        if own.get(key) != checksum
+    ]
 
 
-def restore(module: ModuleType) -> list[str]:
-    """As soon as it is imported, so that those who import from it get the same. Gives the names that stay behind."""
-    if not (theirs := _trainers.get(module.__name__)):
-        return []
-    own = {key: _form(value) for key, value in _variables(module)}
-    changed = [key for key, form in theirs.forms.items() if own.get(key) != form]
-    # A private flag says that this process has done something, which the worker has yet to do.
-    plain = [key for key in changed if theirs.forms[key] and not (_is_private(key) and theirs.forms[key] == "True")]
-    others = [key for key in changed if not theirs.forms[key]]
-    if not others:  # or `loaded = True` would arrive without what was loaded
-        with contextlib.suppress(Exception):
-            values = pickle.loads(theirs.values) if plain else {}
-            for key in plain:
-                owner, _, name = key.rpartition(".")
-                setattr(getattr(module, owner) if owner else module, name, values[key])
-            return []
-    return [f"{module.__name__}.{key}" for key in (*plain, *others) if not _is_private(key)]
-
-
-def _is_private(key: str) -> bool:
-    return key.rpartition(".")[2].startswith("_")
+def _is_users(module: Any) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return isinstance(file, str) and not is_installed(file)
 
 
 def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    """The public ones: a private one is a cache or a flag."""
     for name, value in list(vars(module).items()):
-        is_own_class = issubclass(type(value), type) and vars(value).get("__module__") == module.__name__
-        named = [(f"{name}.{key}", each) for key, each in vars(value).items()] if is_own_class else [(name, value)]
-        yield from ((key, each) for key, each in named if not key.endswith("__"))
+        if issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
+            yield from ((f"{name}.{key}", each) for key, each in vars(value).items() if not key.startswith("_"))
+        elif not name.startswith("_"):
+            yield name, value
 
 
 def _form(value: Any) -> str | None:
-    """Equal for equal plain data: scalars, small arrays, and containers and config objects of them."""
+    """Equal for equal plain data: scalars, arrays, and containers and config objects of them. None for other things."""
+    if type(value) is FunctionType:  # not within a container, which is a registry that other imports fill
+        return value.__code__.co_name
     parts, pending = [], [value]
     for part in pending:
         kind = type(part)  # not isinstance, which would wake a lazy proxy
-        if issubclass(kind, _SCALARS):
+        room = _MOST_PARTS - len(pending)
+        if issubclass(kind, str | bytes):
+            parts.append(repr(part[:_MOST_PARTS]))
+        elif issubclass(kind, _SCALARS):
             parts.append(repr(part))
-        elif kind is np.ndarray and part.size <= _MOST_PARTS:
-            parts.append(f"{part.dtype}{part.tolist()}")
-        elif issubclass(kind, dict | list | tuple | set | frozenset) and len(part) <= _MOST_PARTS:
+        elif kind is np.ndarray and not part.dtype.hasobject:
+            parts.append(f"{part.dtype}{part.shape}{zlib.crc32(part.tobytes()) if part.size <= room else ''}")
+        elif issubclass(kind, dict | list | tuple | set | frozenset):
             parts.append(f"{kind.__name__} of {len(part)}")
-            is_set = issubclass(kind, set | frozenset)
-            pending += part.items() if issubclass(kind, dict) else sorted(part, key=repr) if is_set else part
+            if len(part) <= room:
+                is_set = issubclass(kind, set | frozenset)
+                pending += part.items() if issubclass(kind, dict) else sorted(part, key=repr) if is_set else part
         elif _is_config(kind) and (attributes := getattr(part, "__dict__", None)) is not None:
             parts.append(kind.__name__)
             pending.append(attributes)
         else:
-            return None
-        if len(pending) > _MOST_PARTS:
             return None
     return ", ".join(parts)
 
 
 def _is_config(kind: type) -> bool:
     """Objects of installed libraries are left alone: they may stand for something in the process."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_users = isinstance(file, str) and not is_installed(file)
+    is_users = _is_users(sys.modules.get(kind.__module__))
     return is_users or kind in (argparse.Namespace, SimpleNamespace) or dataclasses.is_dataclass(kind)

@@ -151,9 +151,12 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
 
 
 def _are_alike(parts: Sequence[Any]) -> bool:
-    """As the targets of `tuple(zip(*samples))` are."""
-    is_branch = all(isinstance(part, Mapping | tuple | list) and not tree.is_value(part) for part in parts)
-    return is_branch and len({type(part) for part in parts}) == 1
+    """As the targets of `tuple(zip(*samples))` are, and a batch's inputs and labels are not."""
+    if len({type(part) for part in parts}) != 1 or any(map(tree.is_value, parts)):
+        return False
+    if isinstance(parts[0], Mapping):
+        return any(all(key in part for part in parts) for key in parts[0])
+    return isinstance(parts[0], list) or (isinstance(parts[0], tuple) and len(set(map(len, parts))) == 1)
 
 
 def _is_numbers(node: Any) -> bool:

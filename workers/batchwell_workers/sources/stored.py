@@ -63,7 +63,7 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
         """As a few images and labels do a long list of class names."""
         short, long = (sum(math.prod(found[name].shape) for name in each) for each in (names, by_length[rows]))
         are_names = all(found[name].is_text for name in by_length[rows])
-        return len(names) > len(by_length[rows]) and (short > long or are_names)
+        return len(names) > len(by_length[rows]) and are_names and short > long
 
     def is_aside(length: int | None, names: list[str]) -> bool:
         outnumbered = len(names) < len(by_length[rows]) or all(found[name].is_text for name in names)

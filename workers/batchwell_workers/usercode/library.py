@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from batchwell import parcel
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError, some, suggest
+from batchwell_workers import notes
 from batchwell_workers.rng import Draws
 from batchwell_workers.usercode import seeding, snapshot
 
@@ -59,7 +60,12 @@ class Library:
         descriptor = self._parcel_descriptor
         if self._parcel is None and descriptor is not None:
             snapshot.install()
-            self._parcel = construct("unpickling what local() was given", lambda: parcel.unpack(descriptor))
+            self._parcel, missed = construct("unpickling what local() was given", lambda: parcel.unpack(descriptor))
+            if missed:
+                notes.add(
+                    f"workers import your modules afresh, and so differ from the script in {some(missed)}. If samples "
+                    "depend on such a value, make it an attribute of the dataset."
+                )
         return self._parcel or {}
 
     def resolve(self, call: str) -> tuple[Any, str]:

@@ -12,11 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from batchwell import settings
-from batchwell.errors import some
 from batchwell.settings import is_installed
 from batchwell_workers import notes
-from batchwell_workers.storage import files
 from batchwell_workers.usercode import seeding
 
 sources: dict[str, bytes] = {}
@@ -38,16 +35,8 @@ def _is_edited(file: Path) -> bool:
 class SnapshotLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         if self.path not in sources and _is_edited(Path(self.path)):
-            raise files.changed(self.path)
+            notes.add(f"{self.path} was written after the service started, so workers may differ in its text.")
         return compile(read(self.path), self.path, "exec", dont_inherit=True)
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        if left := settings.restore(module):
-            notes.add(
-                f"the script has changed {some(left)}, but a worker has what the import gave. If samples depend on "
-                "that, make it an attribute of the dataset."
-            )
 
 
 class _SeedingLoader(SourceFileLoader):

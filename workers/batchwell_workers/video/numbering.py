@@ -23,6 +23,8 @@ _TIME = re.compile(r"\d{10}\.\d+")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
 _SECONDS_AND_NANOSECONDS = re.compile(r"(?<!\d)(\d{10})_(\d{9})(?!\d)")
 
+_Series = dict[tuple[str, ...], list[tuple[str, list[str]]]]  # names and their numbers, by the text around those
+
 
 class Clip(NamedTuple):
     pattern: str  # its names, with * for the number
@@ -35,40 +37,50 @@ def clips(
 ) -> list[Clip]:
     """`number` says which of a name's numbers counts the frames, from 1."""
     stems = [_SECONDS_AND_NANOSECONDS.sub(r"\1.\2", os.path.splitext(name)[0]) for name in names]
-    timed = _with_fractions(list(itertools.takewhile(bool, map(_with_seconds, stems))))
+    timed = list(itertools.takewhile(bool, map(_with_seconds, stems)))
     # Where all have one date, it names the clip, and what looks like its milliseconds counts the frames.
     if len(timed) == len(stems) and len({re.sub(r"(\d{10})\.\d+", r"\1", stem) for stem in timed}) > 1:
         stems = timed
-    series: dict[tuple[str, ...], list[tuple[str, list[str]]]] = defaultdict(list)
-    for name, stem in zip(names, stems, strict=True):
-        series[tuple(_NUMBER.split(stem))].append((name, _NUMBER.findall(stem)))
+    series = _series(names, stems)
     if len(names) > 1 and len(series) * 3 > len(names) * 2:
         note(f"the frames of {where} are not numbered alike, so they are taken in the order of their names.")
         return [Clip("*", sorted(names, key=files.natural), [len(names)])]
-    found = [clip for texts, frames in series.items() for clip in _split(texts, frames, where, number, max_step)]
-    if stems is timed and not number:
-        _check_times(found, {name: _TIME.findall(stem)[0] for name, stem in zip(names, stems, strict=True)}, where)
+
+    def split(series: _Series) -> list[Clip]:
+        return [clip for texts, frames in series.items() for clip in _split(texts, frames, where, number, max_step)]
+
+    found = split(series)
+    if stems is timed and not number and (back := _back_in_time(found, dict(zip(names, timed, strict=True)))):
+        if _has_fractions(timed):
+            found = split(_series(names, [_OTHER_FRACTION.sub(r"\1.\2", stem, 1) for stem in timed]))
+        elif len(back) > 1:  # once, time may go back, as it does when summer time ends
+            raise ConfigError(
+                f"by their numbers {back[0][1]} follows {back[0][0]} in {where}, and by their times it does not. If "
+                "the last number is a part of a second, give it a dot and a fixed width. If it counts the frames, "
+                "set `number`."
+            )
     if len(found) > 1:
         note(f"{where} holds {len(found)} series of frames, each a clip: {some([clip.pattern for clip in found])}.")
     return sorted(found, key=lambda clip: files.natural(clip.pattern))
 
 
-def _with_fractions(timed: list[str]) -> list[str]:
+def _series(names: list[str], stems: list[str]) -> _Series:
+    series: _Series = defaultdict(list)
+    for name, stem in zip(names, stems, strict=True):
+        series[tuple(_NUMBER.split(stem))].append((name, _NUMBER.findall(stem)))
+    return series
+
+
+def _back_in_time(found: list[Clip], timed: dict[str, str]) -> list[tuple[str, str]]:
+    times = {name: float(_TIME.findall(stem)[0]) for name, stem in timed.items()}
+    pairs = (pair for clip in found for pair in itertools.pairwise(clip.names))
+    return [(one, other) for one, other in pairs if times[other] < times[one]]
+
+
+def _has_fractions(timed: list[str]) -> bool:
     """Digits after a dot are a part of the second, unless their width varies or they could count the frames."""
     parts = [found[2] if (found := _OTHER_FRACTION.search(stem)) else "" for stem in timed]
-    if len(set(map(len, parts))) != 1 or not parts[0] or (len(parts[0]) > 2 and int(max(parts)) <= len(parts)):
-        return timed
-    return [_OTHER_FRACTION.sub(r"\1.\2", stem, 1) for stem in timed]
-
-
-def _check_times(found: list[Clip], times: dict[str, str], where: str) -> None:
-    """Once, time may go back, as it does when summer time ends."""
-    pairs = (pair for clip in found for pair in itertools.pairwise(clip.names))
-    if len(back := [(one, other) for one, other in pairs if float(times[other]) < float(times[one])]) > 1:
-        raise ConfigError(
-            f"by their numbers {back[0][1]} follows {back[0][0]} in {where}, and by their times it does not. If the "
-            "last number is a part of a second, give it a dot and a fixed width. If it counts the frames, set `number`."
-        )
+    return len(set(map(len, parts))) == 1 and bool(parts[0]) and int(max(parts)) > len(parts)
 
 
 def _with_seconds(stem: str) -> str:
