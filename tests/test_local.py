@@ -1,5 +1,6 @@
 """`local()` in a DataLoader's place: in the user's script, beside the user's modules, with the user's habits."""
 
+import importlib.util
 import subprocess
 import sys
 import textwrap
@@ -90,6 +91,25 @@ def test_workers_have_the_scripts_arguments_and_imports_that_change_each_other_a
 def test_settings_that_the_script_has_changed_are_named(tmp_path, changes, named):
     values, log = run(tmp_path, changes)
     assert values == "2 2 1 1 6 1" and log.count(f"differ from the script in {named}. ") == 1
+
+
+@pytest.mark.parametrize("name", ["under_another_name", "package.rows", "bare_folder.rows"])
+def test_a_dataset_from_a_module_that_its_name_does_not_find(tmp_path, monkeypatch, name):
+    for file in ("rows.py", "package/rows.py", "bare_folder/rows.py"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text("class Rows(list):\n    def __getitem__(self, id):\n        return id + 7\n")
+    (tmp_path / "package" / "__init__.py").touch()
+    if "." in name:
+        with monkeypatch.context() as briefly:
+            briefly.syspath_prepend(tmp_path)
+            module = importlib.import_module(name)
+    else:
+        spec = importlib.util.spec_from_file_location(name, tmp_path / "rows.py")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    rows = module.Rows([None])
+    with batchwell.local(rows, workers=1) as loader:
+        assert loader[0].tolist() == [7]
 
 
 def detections(count):

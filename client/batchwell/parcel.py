@@ -14,11 +14,12 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
 from typing import IO, Any
 
 import numpy as np
 
-from batchwell import settings
+from batchwell import origins, settings
 from batchwell.errors import ConfigError
 from batchwell.frame import align
 
@@ -41,6 +42,7 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
     surroundings = pickle.dumps(
         (
             [os.path.abspath(entry) for entry in sys.path],
+            origins.capture(),
             list(sys.argv),
             settings.capture(),
             torch and str(torch.get_default_dtype()),
@@ -61,13 +63,15 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
     return file
 
 
-def unpack(descriptor: int) -> tuple[dict[str, Any], list[str]]:
+def unpack(descriptor: int, loader: type[SourceFileLoader]) -> tuple[dict[str, Any], list[str]]:
     """The objects, and the names of the script's settings that are otherwise here."""
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
     surroundings, payload, *buffers = (data[start:end] for start, end in spans)
-    theirs, sys.argv, scripts, torch_dtype = pickle.loads(surroundings)  # a module may parse argv as it is imported
+    # A module may parse argv as it is imported.
+    theirs, modules, sys.argv, scripts, torch_dtype = pickle.loads(surroundings)
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
+    sys.meta_path.append(origins.Finder(modules, loader))
     if torch_dtype not in (None, "torch.float32"):
         torch = importlib.import_module("torch")
         torch.set_default_dtype(getattr(torch, torch_dtype.removeprefix("torch.")))

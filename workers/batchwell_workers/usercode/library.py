@@ -60,7 +60,9 @@ class Library:
         descriptor = self._parcel_descriptor
         if self._parcel is None and descriptor is not None:
             snapshot.install()
-            self._parcel, missed = construct("unpickling what local() was given", lambda: parcel.unpack(descriptor))
+            self._parcel, missed = construct(
+                "unpickling what local() was given", lambda: parcel.unpack(descriptor, snapshot.SnapshotLoader)
+            )
             if missed:
                 notes.add(
                     f"workers import your modules afresh, and so differ from the script in {some(missed)}. If samples "
