@@ -1,4 +1,5 @@
 import os
+import signal
 
 import psutil
 import pytest
@@ -12,6 +13,9 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _LONGEST = ("cli", "connections", "generators", "graphs", "usercode", "verdicts", "workers")
 _skipped = []

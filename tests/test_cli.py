@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -183,7 +184,11 @@ def test_long_work_draws_a_bar_on_a_terminal(tmp_path, serve):
         while not re.search(rb"pulling.*\d%", shown):
             shown += os.read(ours, 4096)
         pull.send_signal(signal.SIGINT)
-        assert b"samples/s" in pull.stdout.read()
+        with contextlib.suppress(OSError):  # how Linux ends a terminal's output
+            while os.read(ours, 4096):  # a terminal that nobody reads blocks its writer
+                pass
+        took = re.search(rb"in ([\d.]+) s .*samples/s", pull.stdout.read())
+        assert took and float(took[1]) < 60  # ended by the interrupt
     os.close(ours)
 
 
