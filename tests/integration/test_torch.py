@@ -46,8 +46,8 @@ def test_a_tensor_dataset_gives_what_a_dataloader_gives(transport):
 
 
 def test_local_sends_a_view_without_its_storage_and_keeps_the_default_dtype():
-    with parcel.pack({"view": torch.zeros(1 << 20)[:4]}) as file:
-        assert os.fstat(file.fileno()).st_size < 10_000
+    with parcel.pack({"rows": torch.zeros(4)}) as small, parcel.pack({"rows": torch.zeros(1 << 20)[:4]}) as view:
+        assert os.fstat(view.fileno()).st_size - os.fstat(small.fileno()).st_size < 1000
     torch.set_default_dtype(torch.float64)
     try:
         with batchwell.local([0], ops=[lambda sample: torch.ones(1)], workers=1) as loader:
