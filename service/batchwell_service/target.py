@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config import Document
-from batchwell_workers.storage import layout
+from batchwell_workers.storage import layout, placeholders
 from batchwell_workers.storage.folders import is_url
 
 MAX_CONFIG = 16 << 20
@@ -35,6 +35,8 @@ def read_target(target: str) -> Document:
     if not target or not (os.path.exists(path) or layout.split_pattern(str(path))[1]):
         if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", target):
             return _inferred({"default": {"source": {"type": "dataset", "call": target}}})
+        if description := placeholders.describe_absent(path):
+            raise ConfigError(f"{target} {description}.")
         raise ConfigError(f"{target!r} does not exist. {_nearby(path)}")
     if path.is_file() and layout.suffix(path.name) == ".toml":
         return Document(_read_toml(path, target), path.parent, target)

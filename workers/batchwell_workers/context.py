@@ -9,6 +9,7 @@ from batchwell.errors import ConfigError
 from batchwell.frame import MAX_FRAME
 from batchwell_workers import failures
 from batchwell_workers.spec import StreamSpec
+from batchwell_workers.storage import placeholders
 from batchwell_workers.usercode.library import Library, UserFunction
 
 
@@ -38,6 +39,8 @@ class Context:
         try:
             path.stat()
         except OSError as error:
+            if description := placeholders.describe_absent(path):
+                raise ConfigError(f"{path} {description}.") from None
             hint = "" if Path(text).is_absolute() else f" A relative path starts at {self._library.root}."
             hint += " Write / between folders." if "\\" in text else ""
             raise ConfigError(f"cannot open path {text!r}: {error.strerror}.{hint}") from None

@@ -23,7 +23,7 @@ from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.images import class_list
 from batchwell_workers.sources.windows import Windowed, Windows
-from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.unpack import Unpacker
@@ -111,11 +111,11 @@ class FramesSource(Source[FramesParams]):
             try:
                 listed = indexer.kept(item, "frames", lambda: video.list_frames(item, report).tobytes())  # noqa: B023
             except video.BadVideo as error:
+                placeholder = placeholders.describe(item.head(placeholders.HEAD_SIZE))
                 if not self.context.skips:
-                    raise ConfigError(
-                        f'{item}: {error}. Copy it again, or set on_error = "skip" to leave it out.'
-                    ) from None
-                bad.append(f"{item.name} ({error})")
+                    problem = f"{item} {placeholder}" if placeholder else f"{item}: {error}. Copy it again"
+                    raise ConfigError(f'{problem}, or set on_error = "skip" to leave it out.') from None
+                bad.append(f"{item.name} ({placeholder or error})")
                 continue
             frames = np.frombuffer(listed, video.FRAME)
             if len(frames) > 1 and frames["time"][0] == frames["time"][1]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from batchwell.errors import ConfigError, StreamChanged
 from batchwell_workers.index import IndexBuilder
+from batchwell_workers.storage import placeholders
 
 T = TypeVar("T")
 
@@ -59,7 +60,9 @@ def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
 def stamp_of(file: os.DirEntry[str] | Path) -> Stamp:
     try:
         if not file.is_file():
-            raise ConfigError(f"{os.fspath(file)} is a broken link or not a plain file. Mend it or remove it.")
+            reason = placeholders.describe_absent(os.fspath(file))
+            reason = reason or "is a broken link or not a plain file. Mend it or remove it"
+            raise ConfigError(f"{os.fspath(file)} {reason}.")
         return Stamp.of(file.stat())
     except OSError as error:
         raise ConfigError(f"cannot read {os.fspath(file)}: {error.strerror}.") from None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchwell.errors import ConfigError, some
+from batchwell_workers.storage import placeholders
 from batchwell_workers.storage.folders import Folder, folder_at, is_url
 
 
@@ -108,6 +109,10 @@ def infer_type(path: str, names: list[str]) -> str:
         return max(_TYPES, key=kinds.count)
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"
+    for name in (name for name in names if name.endswith(".dvc")):
+        absent = (path if os.path.isfile(path) else os.path.join(path, name)).removesuffix(".dvc")
+        if not os.path.exists(absent) and (description := placeholders.describe_absent(absent)):
+            raise ConfigError(f"{absent} {description}.")
     known = ", ".join(sorted(set().union(*_TYPES.values())))
     what = f"holds only {some(names)}" if names else "holds no files"
     raise ConfigError(

@@ -1,5 +1,6 @@
 """From a source's `path` to its files: one file, a folder, a glob or a brace pattern, here or behind a URL."""
 
+import heapq
 import itertools
 import math
 import os
@@ -14,14 +15,15 @@ from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.storage import files, layout
+from batchwell_workers.storage import files, layout, placeholders
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, Span, folder_at, is_url
+from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, folder_at, is_url
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
 from batchwell_workers.units import parse_duration, parse_size
 
 MAX_NAMES = 1_000_000  # that a brace pattern may stand for
 _PIECE = 4096
+_REMOTE_HEADS = 8  # remote files of one source that are checked for being placeholders
 
 
 class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -55,6 +57,38 @@ def find(
     where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool = False
 ) -> list[Item]:
     """The files, in the natural order of their names. `suffixes` choose among those of a folder."""
+    items = _of_split(where, context, index, suffixes, remote)
+    _refuse_placeholders(items, index)
+    return items
+
+
+def _refuse_placeholders(items: Sequence[Item], index: IndexBuilder) -> None:
+    """Images and videos are left to their decoders, since `on_error` may skip one that is bad.
+
+    The readers of the other kinds open every file anyway, so one more short read costs little on a disk. Behind a URL
+    it costs a request, so only the smallest files are read: a placeholder is nearly always smaller than real data.
+    """
+    decoded = layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES
+    suspects = [
+        item
+        for item in items
+        if 0 < item.stamp.size <= placeholders.MAX_SIZE and layout.suffix(item.name) not in decoded
+    ]
+    if suspects and not isinstance(items[0].folder, LocalFolder):
+        suspects = heapq.nsmallest(_REMOTE_HEADS, suspects, key=lambda item: item.stamp.size)
+        items[0].folder.expect(Span(item, 0, min(placeholders.HEAD_SIZE, item.stamp.size)) for item in suspects)
+    for item in files.counted(index, "checking", suspects):
+        try:
+            description = placeholders.describe(item.head(placeholders.HEAD_SIZE))
+        except OSError as error:
+            raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
+        if description:
+            raise ConfigError(f"{item} {description}.")
+
+
+def _of_split(
+    where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool
+) -> list[Item]:
     text = where.path
     if is_url(text) and not remote:
         raise ConfigError(
@@ -100,12 +134,25 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
         items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
         others += [prefix + name for name, stamp in entries if not stamp]
         index.progress(f"listing {printable(folder.name)}", len(items), None)
+    if unpulled := _unpulled(folder, others, suffixes):
+        if not items:
+            raise ConfigError(f"{unpulled}.")
+        index.note(f"{unpulled}.")
     if not items:
         holds = f"holds only {some(others)}" if others else "is empty or does not exist"
         raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
     if others:
         index.note(f"left out files of other kinds: {some(others)}.")
     return sorted(items, key=lambda item: files.natural(item.name))
+
+
+def _unpulled(folder: Folder, others: list[str], suffixes: Collection[str]) -> str | None:
+    """Names the first data file of which a local folder holds only the DVC pointer."""
+    tracked = [name.removesuffix(".dvc") for name in others if name.endswith(".dvc")]
+    for path in (folder.show(name) for name in tracked if layout.suffix(name) in suffixes):
+        if not os.path.exists(path) and (description := placeholders.describe_absent(path)):
+            return f"{path} {description}"
+    return None
 
 
 def _matching(folder: Folder, pattern: str) -> list[Item]:
@@ -119,6 +166,8 @@ def _matching(folder: Folder, pattern: str) -> list[Item]:
     names = list(dict.fromkeys(names))
     stamps = folder.stamps(names)
     if missing := [name for name, stamp in zip(names, stamps, strict=True) if stamp is None]:
+        if description := placeholders.describe_absent(folder.show(missing[0])):
+            raise ConfigError(f"{folder.show(missing[0])} {description}.")
         raise ConfigError(f"{folder} lacks {some(missing)}, which the path names. Fetch it, or mend the pattern.")
     return [Item(folder, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
 
