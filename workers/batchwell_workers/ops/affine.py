@@ -6,13 +6,13 @@ import numpy as np
 
 from batchwell.frame import Array
 from batchwell_workers.ops.base import Spread, ends
-from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.ops.remap import Border, Remap
+from batchwell_workers.ops.fill import Fill
+from batchwell_workers.ops.remap import Remap, RemapOp
 from batchwell_workers.rng import Draws
 
 
 class Turn(Remap):
-    def __init__(self, size: tuple[int, int], border: Border, factor: complex, shift: complex) -> None:
+    def __init__(self, size: tuple[int, int], border: Fill | None, factor: complex, shift: complex) -> None:
         """Places are complex numbers, x + iy, so that one product turns and scales them."""
         super().__init__(*size, border)
         self._factor, self._shift, self._centre = factor, shift, complex(self.width, self.height) / 2
@@ -28,11 +28,10 @@ class Turn(Remap):
         return np.stack([moved.real, moved.imag], -1)
 
 
-class Affine(GeometricOp, kw_only=True):
+class Affine(RemapOp, kw_only=True):
     rotation: Spread = 10.0
     scale: Spread = 0.05
     shift: Spread = 0.05
-    border: Border = "edge"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,4 +46,4 @@ class Affine(GeometricOp, kw_only=True):
         degrees, scale, across, down = (draws.uniform(*limits) for limits in self._ranges)
         angle = -math.radians(degrees)  # y runs down
         factor = scale * complex(math.cos(angle), math.sin(angle))
-        return Turn((height, width), self.border, factor, complex(across * width, down * height))
+        return Turn((height, width), self._border, factor, complex(across * width, down * height))

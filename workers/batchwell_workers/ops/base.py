@@ -44,6 +44,11 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """Whether stacking finishes its work."""
         return False
 
+    @property
+    def keys_without_effect(self) -> Collection[str]:
+        """Keys that are set but change no batch, and so stay out of the fingerprint."""
+        return ()
+
     def open(self, context: Context) -> None:
         """Load what the op needs, once per worker."""
         self._window = context.window or -1

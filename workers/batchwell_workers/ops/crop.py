@@ -1,5 +1,6 @@
 """Cutting out a rectangle."""
 
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -7,17 +8,18 @@ import numpy as np
 
 from batchwell.frame import Array
 from batchwell_workers.ops.base import MAX_SIDE, Size, both_sides
-from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.ops.fill import Fill, PaddingOp
 from batchwell_workers.rng import Draws
 
 
 class Box(NamedTuple):
-    """What lies outside the image is zero."""
+    """A rectangle to cut out. What lies outside the image gets `fill`."""
 
     top: int
     left: int
     height: int
     width: int
+    fill: Fill = Fill()
 
     @property
     def bottom(self) -> int:
@@ -28,34 +30,37 @@ class Box(NamedTuple):
         return pixels[rows, max(self.left, 0) : max(self.left + self.width, 0)]
 
     def image(self, pixels: Array) -> Array:
+        return self._cut(pixels, self.fill.for_image)
+
+    def mask(self, pixels: Array) -> Array:
+        return self._cut(pixels, self.fill.for_mask)
+
+    def _cut(self, pixels: Array, padding: Callable[[Array], Array]) -> Array:
         part = self.inside(pixels)
         if part.shape[:2] == (self.height, self.width):
             return part.copy()  # a view would keep the whole photo alive until the batch is done
-        out = np.zeros((self.height, self.width, pixels.shape[2]), pixels.dtype)
+        out = np.full((self.height, self.width, pixels.shape[2]), padding(pixels))
         top, left = max(-self.top, 0), max(-self.left, 0)
         out[top : top + part.shape[0], left : left + part.shape[1]] = part
         return out
-
-    def mask(self, pixels: Array) -> Array:
-        return self.image(pixels)
 
     def points(self, xy: Array) -> Array:
         return np.subtract(xy, (self.left, self.top))
 
 
-class CenterCrop(GeometricOp, kw_only=True):
+class CenterCrop(PaddingOp, kw_only=True):
     size: Size
 
     def draw(self, draws: Draws, height: int, width: int) -> Box:
         rows, columns = both_sides(self.size)
-        return Box(_centre(height, rows), _centre(width, columns), rows, columns)
+        return Box(_centre(height, rows), _centre(width, columns), rows, columns, self._fill)
 
 
 def _centre(have: int, want: int) -> int:
     return round((have - want) / 2) if have >= want else -((want - have) // 2)  # as torchvision rounds
 
 
-class RandomCrop(GeometricOp, kw_only=True):
+class RandomCrop(PaddingOp, kw_only=True):
     size: Size
     padding: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)] = 0
 
@@ -75,4 +80,5 @@ class RandomCrop(GeometricOp, kw_only=True):
             draws.integer(-pad, width + pad - columns),
             rows,
             columns,
+            self._fill,
         )

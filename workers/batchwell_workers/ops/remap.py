@@ -9,16 +9,29 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-
-Border = Literal["edge", "zero"]
+from batchwell_workers.ops.fill import Fill, PaddingOp
 
 _EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)
 
 
+class RemapOp(PaddingOp, kw_only=True):
+    """An op that draws a Remap. Outside the image it sees the nearest edge, or with `border = "zero"` its fills."""
+
+    border: Literal["edge", "zero"] = "edge"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.border == "edge" and self._fill != Fill():
+            raise ConfigError('fill and mask_fill need border = "zero". Without it, the edge of the image is repeated.')
+        self._border = None if self.border == "edge" else self._fill
+
+
 class Remap(ABC):
+    """`border` is what lies outside the image. With None, its edge is repeated."""
+
     bottom = sys.maxsize
 
-    def __init__(self, height: int, width: int, border: Border) -> None:
+    def __init__(self, height: int, width: int, border: Fill | None) -> None:
         self.height, self.width, self._border = height, width, border
 
     @abstractmethod
@@ -41,30 +54,35 @@ class Remap(ABC):
         first = ((y >> 8) * (self.width + 3) + (x >> 8)).astype(np.intp)
         return first, (x & 255).view(np.uint32), (y & 255).view(np.uint32)
 
-    def _bordered(self, pixels: Array) -> Array:
+    def _bordered(self, pixels: Array, padding: Array | None) -> Array:
         """As a list of pixels. A second line below and to the right keeps every look-up inside."""
         out = np.zeros((self.height + 3, self.width + 3, pixels.shape[2]), pixels.dtype)
         out[1:-2, 1:-2] = pixels
-        if self._border == "edge":
+        if padding is None:
             out[0], out[-2] = out[1], out[-3]
             out[:, 0], out[:, -2] = out[:, 1], out[:, -3]
+        else:
+            out[0] = out[-2] = out[:, 0] = out[:, -2] = padding
         return out.reshape(-1, pixels.shape[2])
 
     def mask(self, pixels: Array) -> Array:
-        x, y = self._places
-        nearest = ((y + 128) >> 8) * (self.width + 3) + ((x + 128) >> 8)
-        moved: Array = self._bordered(pixels).take(nearest, 0)
+        x, y = ((places + 128) >> 8 for places in self._places)
+        padding = None
+        if self._border and (min(x.min(), y.min()) < 1 or x.max() > self.width or y.max() > self.height):
+            padding = self._border.for_mask(pixels)
+        moved: Array = self._bordered(pixels, padding).take(y * (self.width + 3) + x, 0)
         return moved.reshape(pixels.shape)
 
     def image(self, pixels: Array) -> Array:
+        source = self._bordered(pixels, self._border.for_image(pixels) if self._border else None)
         if pixels.dtype == np.uint8 and pixels.shape[2] <= 4:
-            return self._bytes(pixels)
+            return self._bytes(pixels, source)
         if pixels.dtype.kind not in "fu" or pixels.dtype in (np.uint32, np.uint64):
             raise ConfigError(
                 f"an image of {pixels.dtype} cannot be blended. If it should be, cast it to float32 first; if it is a "
                 "mask, name it in the stream's `annotations`."
             )
-        (first, right, below), source, line = self._corners, self._bordered(pixels), self.width + 3
+        (first, right, below), line = self._corners, self.width + 3
         right, below = (weight[:, None].astype(np.float32) / 256 for weight in (right, below))
         top, low = (
             source[at:].take(first, 0) * (1 - right) + source[at + 1 :].take(first, 0) * right for at in (0, line)
@@ -72,10 +90,9 @@ class Remap(ABC):
         out: Array = top * (1 - below) + low * below
         return (out if pixels.dtype.kind == "f" else np.rint(out)).astype(pixels.dtype).reshape(pixels.shape)
 
-    def _bytes(self, pixels: Array) -> Array:
+    def _bytes(self, pixels: Array, source: Array) -> Array:
         """A pixel as one 32-bit word, of which two channels are blended at once: NumPy is slow on an axis of 3."""
         (first, right, below), channels, line = self._corners, pixels.shape[2], self.width + 3
-        source = self._bordered(pixels)
         words = np.ndarray(len(source) - 3, "<u4", source, strides=(channels,)).copy()
         corners = [words[at:].take(first, mode="clip") for at in (0, 1, line, line + 1)]
         left, above, out = 256 - right, 256 - below, np.zeros(len(first), np.uint32)

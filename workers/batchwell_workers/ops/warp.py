@@ -7,8 +7,8 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell.frame import Array
-from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.ops.remap import Border, Remap
+from batchwell_workers.ops.fill import Fill
+from batchwell_workers.ops.remap import Remap, RemapOp
 from batchwell_workers.rng import Draws
 
 _STEEPEST = 0.4  # of grid × amount: each displacement then changes by less than 0.8 pixels a pixel
@@ -18,7 +18,7 @@ _ROUNDS = 200
 class Bend(Remap):
     """Each pixel is looked up at its own place plus a displacement, which is a cubic B-spline over the grid."""
 
-    def __init__(self, size: tuple[int, int], border: Border, knots: Array) -> None:
+    def __init__(self, size: tuple[int, int], border: Fill | None, knots: Array) -> None:
         super().__init__(*size, border)
         self._knots = knots  # x and y, by row and column
 
@@ -48,10 +48,9 @@ class Bend(Remap):
         return moved
 
 
-class Warp(GeometricOp, kw_only=True):
+class Warp(RemapOp, kw_only=True):
     grid: Annotated[int, msgspec.Meta(ge=1, le=64)] = 4
     amount: Annotated[float, msgspec.Meta(ge=0)] = 0.05
-    border: Border = "edge"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,5 +68,5 @@ class Warp(GeometricOp, kw_only=True):
         count = self.grid + 3
         knots = np.array([draws.uniform(-self.amount, self.amount) for _ in range(2 * count * count)])
         return Bend(
-            (height, width), self.border, knots.reshape(2, count, count) * np.array([width, height])[:, None, None]
+            (height, width), self._border, knots.reshape(2, count, count) * np.array([width, height])[:, None, None]
         )

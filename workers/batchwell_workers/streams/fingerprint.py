@@ -53,7 +53,7 @@ def describe_steps(steps: Sequence[tuple[str, msgspec.Struct]]) -> list[Any]:
 
 
 def _left_out(step: msgspec.Struct) -> tuple[str, ...]:
-    return ("call",) if isinstance(step, Op) else _SOURCE_KEYS_LEFT_OUT
+    return ("call", *step.keys_without_effect) if isinstance(step, Op) else _SOURCE_KEYS_LEFT_OUT
 
 
 def portable(value: Any) -> Any:

@@ -1,0 +1,65 @@
+"""What the ops that pad put outside the image: their keys `fill` and `mask_fill`."""
+
+from collections.abc import Collection
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError
+from batchwell.frame import Array
+from batchwell_workers import notes
+from batchwell_workers.ops.geometry import GeometricOp
+
+Color = float | Annotated[list[float], msgspec.Meta(min_length=1)]
+
+
+class Fill(NamedTuple):
+    """The values of an image's padding and of a mask's. Ask for them only when something is padded."""
+
+    image: Color = 0
+    mask: int | float | None = None
+
+    def for_image(self, pixels: Array) -> Array:
+        """The padding of an H×W×C image, as one number or one pixel of its dtype."""
+        if isinstance(self.image, list) and len(self.image) != pixels.shape[2]:
+            raise ConfigError(
+                f"fill is {self.image}, but an image that it pads has {pixels.shape[2]} channels. "
+                "Give one number, or one for each channel."
+            )
+        return _in_dtype("fill", self.image, pixels)
+
+    def for_mask(self, pixels: Array) -> Array:
+        """The padding of a mask, in its dtype. Warns if the user has not chosen it, since 0 is usually a class."""
+        if self.mask is None:
+            notes.add(
+                "an op pads a mask with 0, which a loss takes for class 0. Set mask_fill on each op that pads: to the "
+                "index that the loss ignores, such as mask_fill = 255, or mask_fill = 0 if that is meant."
+            )
+        return _in_dtype("mask_fill", self.mask or 0, pixels)
+
+
+def _in_dtype(key: str, value: Color, pixels: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        converted = np.array(value).astype(pixels.dtype)
+    if pixels.dtype.kind in "biu" and (converted != value).any():
+        raise ConfigError(
+            f"{key} is {value}, which a field of {pixels.dtype} cannot hold. Choose a value that it can hold, "
+            "or put a `cast` of that field first."
+        )
+    return converted
+
+
+class PaddingOp(GeometricOp, kw_only=True):
+    """A geometric op whose result may reach outside the image."""
+
+    fill: Color = 0
+    mask_fill: int | float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._fill = Fill(self.fill, self.mask_fill)
+
+    @property
+    def keys_without_effect(self) -> Collection[str]:
+        return ("mask_fill",) if self.mask_fill == 0 else ()  # it only ends the warning
