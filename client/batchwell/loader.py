@@ -24,6 +24,7 @@ from batchwell.present import Presenter
 from batchwell.pulse import Pulse
 from batchwell.rank import find_rank
 from batchwell.remote import MAX_REPLICAS, Description, Remote
+from batchwell.sampler import Sampler
 from batchwell.transport import TRANSPORTS
 
 log = logging.getLogger("batchwell")
@@ -113,9 +114,9 @@ class _BaseLoader:
         return int(self._chosen("batch_size"))
 
     @property
-    def sampler(self) -> Self:
-        """For loops written for a DataLoader, which call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> Sampler:
+        """For loops written for a DataLoader, which use `loader.sampler.set_epoch` and `len(loader.sampler)`."""
+        return Sampler(self)
 
     @functools.cached_property  # which, unlike a property, `local()` can set
     def dataset(self) -> Any:

@@ -1,0 +1,32 @@
+"""`loader.sampler`, for training loops that were written for a DataLoader."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchwell.loader import _BaseLoader
+
+
+class Sampler:
+    """Stands in for a DistributedSampler. It lists no ids, since the service decides the order."""
+
+    def __init__(self, loader: "_BaseLoader") -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        """The rows that this rank gets in a whole epoch. Filler counts, as a DistributedSampler counts its padding."""
+        series = self._loader._series()
+        last_step = series.rows((series.steps - 1) * series.span)
+        return (series.steps - 1) * series.batch_size + len(last_step)
+
+    def __bool__(self) -> bool:
+        return True  # `if loader.sampler:` must not need the service
+
+    def __getattr__(self, name: str) -> Any:
+        """The loader's other public members, such as `epoch` and `state_dict`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The same as the loader's `set_epoch`."""
+        self._loader.set_epoch(epoch)
