@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, Self
 
 from batchwell.errors import ConfigError, ServiceError, from_wire
@@ -13,10 +14,22 @@ from batchwell.errors import ConfigError, ServiceError, from_wire
 _LAST_RESORT = 60.0  # seconds; the service stops itself within its own `grace`
 
 
+def show_log_line(line: str) -> None:
+    """Write to `sys.stderr`. A notebook shows that, and may not show the descriptor that a child inherits."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or there is none
+        sys.stderr.write(line)
+        sys.stderr.flush()
+
+
 class Service:
     """A running child service. It stops on `close`, and when this process ends in any way."""
 
-    def __init__(self, request: Mapping[str, Any], objects: IO[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        request: Mapping[str, Any],
+        objects: IO[bytes] | None = None,
+        show: Callable[[str], None] = show_log_line,
+    ) -> None:
         if sys.platform == "win32":
             raise ConfigError("the service runs on Linux and macOS. From Windows, use a Loader, or WSL.")
         descriptors = [objects.fileno()] if objects else []
@@ -25,6 +38,7 @@ class Service:
         except (TypeError, RecursionError) as error:
             raise ConfigError(f"the config holds something that a config file could not: {error}") from None
         self._owner = os.getpid()
+        self._log_reader: threading.Thread | None = None
         # Its own session: a Ctrl-C in a notebook or a terminal is for the trainer alone.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "batchwell_service.child"],
@@ -34,7 +48,7 @@ class Service:
             start_new_session=True,
         )
         try:
-            self.url = self._start(line)
+            self.url = self._start(line, show)
         except BaseException:
             self.close()
             raise
@@ -62,19 +76,35 @@ class Service:
                 process.wait(_LAST_RESORT)
             except subprocess.TimeoutExpired:
                 process.kill()
+            if self._log_reader and self._log_reader is not threading.current_thread():  # a finalizer runs anywhere
+                self._log_reader.join()
 
-    def _start(self, line: str) -> str:
+    def _start(self, line: str, show: Callable[[str], None]) -> str:
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(line.encode() + b"\n")
             self._process.stdin.flush()
-        answer = self._process.stdout.readline()
-        if not answer:
+        # Unbuffered, because a fork would copy the lock that a waiting thread holds on a buffer.
+        lines = self._process.stdout.raw  # type: ignore[attr-defined]
+        if (reply := _next_reply(lines, show)) is None:
             raise ServiceError(f"the service ended with status {self._process.wait()} before it was ready.")
-        reply = json.loads(answer)
         if "error" in reply:
             raise from_wire(reply["error"])
+        self._log_reader = threading.Thread(target=_next_reply, args=(lines, show), name="batchwell-log", daemon=True)
+        self._log_reader.start()
         return str(reply["url"])
+
+
+def _next_reply(lines: Iterable[bytes], show: Callable[[str], None]) -> dict[str, Any] | None:
+    """Show the child's log lines up to its next other message, and return that. None once the child has ended."""
+    for line in lines:
+        if not line.endswith(b"\n"):  # it was killed as it wrote
+            break
+        message: dict[str, Any] = json.loads(line)
+        if "log" not in message:
+            return message
+        show(message["log"])
+    return None
 
 
 def _plain(value: Any) -> Any:

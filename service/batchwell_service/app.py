@@ -55,14 +55,13 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
         with bars:
             await engine.open()
         for stream in engine.streams.values():
+            stream.note(stream.plan.survey.notes)
+        for stream in engine.streams.values():
             # A wrong op should stop the start. User code may be slow, or hang, and the start does not wait for that.
             if not stream.plan.has_user_code:
                 await probe_fields(engine, stream)
     except ConfigError as error:
         raise within(engine.config.origin, error) from None
-    for stream in engine.streams.values():
-        for note in stream.plan.survey.notes:
-            log.warning("stream %s: %s", stream.name, note)
     labelled = [(stream.name, stream.plan.survey.classes) for stream in engine.streams.values()]
     for (one, ours), (other, theirs) in itertools.pairwise(entry for entry in labelled if entry[1]):
         if any(name in (theirs or []) and (theirs or []).index(name) != at for at, name in enumerate(ours or [])):

@@ -1,10 +1,15 @@
-"""The service as `batchwell.serve()` and `local()` start it: a JSON line in, a JSON line out."""
+"""The service as `batchwell.serve()` and `local()` start it.
+
+It reads one JSON line, the request. It writes JSON lines: one with `url` or `error`, and a `log` for each log line.
+"""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +19,26 @@ from batchwell.endpoint import clean_token
 from batchwell.errors import Error
 from batchwell_service import app
 from batchwell_service.config import Document, configure
-from batchwell_service.console import log_to_stderr
+from batchwell_service.console import log_to
 from batchwell_service.target import read_target
 
 
-def _reply(**answer: Any) -> None:
-    print(json.dumps(answer), flush=True)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads on, so `log_metrics` goes with the logs
+class _Parent:
+    """Takes over stdout for messages. What is printed afterwards, such as `log_metrics`, goes to stderr."""
+
+    def __init__(self) -> None:
+        self._pipe = os.dup(sys.stdout.fileno())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        self._lock = threading.Lock()
+
+    def send(self, **message: Any) -> None:
+        rest = json.dumps(message).encode() + b"\n"
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            while rest:
+                rest = rest[os.write(self._pipe, rest) :]
 
 
-async def _serve(request: dict[str, Any]) -> None:
+async def _serve(request: dict[str, Any], parent: _Parent) -> None:
     loop, stop = asyncio.get_running_loop(), app.Stop()
 
     def parent_ended() -> None:
@@ -37,16 +52,17 @@ async def _serve(request: dict[str, Any]) -> None:
         else Document(request["config"], Path(request.get("root") or Path.cwd()), "")
     )
     config = configure(document, request["server"], {"port": 0})._replace(parcel=request["parcel"])
-    await app.serve(config, clean_token(request.get("token")), stop, lambda url: _reply(url=url), is_child=True)
+    await app.serve(config, clean_token(request.get("token")), stop, lambda url: parent.send(url=url), is_child=True)
 
 
 def main() -> None:
-    log_to_stderr(logging.WARNING)
+    parent = _Parent()
+    log_to(lambda line: parent.send(log=line), logging.WARNING)
     if line := sys.stdin.readline():
         try:
-            uvloop.run(_serve(json.loads(line)))
+            uvloop.run(_serve(json.loads(line), parent))
         except Error as error:
-            _reply(error=error.to_wire())
+            parent.send(error=error.to_wire())
 
 
 if __name__ == "__main__":

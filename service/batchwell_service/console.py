@@ -5,10 +5,12 @@ import logging
 import re
 import sys
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Self
 
 from batchwell.errors import printable
+from batchwell.launch import show_log_line
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -27,6 +29,10 @@ class _Lines(logging.Handler):
 
     is_json = False
 
+    def __init__(self, write: Callable[[str], None]) -> None:
+        super().__init__()
+        self._write = write
+
     def emit(self, record: logging.LogRecord) -> None:
         message, level = self.format(record).removeprefix("batchwell: "), record.levelname.lower()
         if self.is_json:
@@ -35,17 +41,17 @@ class _Lines(logging.Handler):
         else:
             message = plain(message).replace("\n", "\n  " if getattr(record, "is_last", False) else "\\n")
             line = f"batchwell: {level}: {message}" if record.levelno > logging.INFO else f"batchwell: {message}"
-        try:
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
-        except (OSError, AttributeError):
-            return  # a closed log must not stop the service
+        self._write(line + "\n")
 
 
 def log_to_stderr(level: int) -> None:
+    log_to(show_log_line, level)
+
+
+def log_to(write: Callable[[str], None], level: int) -> None:
     for name in ("batchwell", "asyncio"):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Lines()], False
+        logger.handlers, logger.propagate = [_Lines(write)], False
         logger.setLevel(level)
 
 

@@ -150,7 +150,7 @@ class Dispatcher:
         if job.key.format not in PROBES:
             for bad in message.bad:
                 stream.record_bad(bad)
-        stream.note(message.notes if isinstance(message, Built) else [])
+        stream.note(message.notes)
         if isinstance(message, Failed):
             self._fail(job, from_wire(message.error))
         elif message.bad and (error := stream.over_ceiling(message.bad[-1])):

@@ -34,6 +34,7 @@ class ServedStream:
         self.bad_ids: set[tuple[str | None, int]] = set()
         self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = []
+        self._logged_notes: set[str] = set()
         self._ceiling = plan.spec.bad_ceiling(self.samples)
         self._refused: dict[int, tuple[float, Wire]] = {}
 
@@ -86,9 +87,12 @@ class ServedStream:
         self.rate.add(rows, time.monotonic())
 
     def note(self, texts: list[str]) -> None:
+        """Log each note the first time that it comes, and keep it for the stream's description."""
         for text in texts:
             if text not in self.plan.survey.notes:
                 self.plan.survey.notes.append(text)
+            if text not in self._logged_notes:
+                self._logged_notes.add(text)
                 log.warning("stream %s: %s", self.name, text)
 
     def record_bad(self, error: Wire) -> None:

@@ -71,7 +71,7 @@ class Worker:
         try:
             outcome = work()
         except Error as error:
-            outcome = Failed(error.to_wire(), self._bad)
+            outcome = Failed(error.to_wire(), self._bad, notes.take())
         except Exception as error:
             outcome = Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
         self._status.begin(NO_SAMPLE)  # not after anything else, which ends the worker and is charged to its sample
@@ -83,11 +83,13 @@ class Worker:
         if isinstance(message, Pull):
             return self._pull(message)
         if isinstance(message, Scan):
-            return Open(self._catalog.scan(message.specs, self._progress), snapshot.sources, time.time())
+            return Open(self._catalog.scan(message.specs, self._progress, notes.take), snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
         snapshot.taken_at = message.code_time
         self._catalog.open(message.plans)
+        # The worker that scanned has reported these, and the next batch may be another stream's.
+        notes.discard(text for plan in message.plans for text in plan.survey.notes)
         return Opened()
 
     def _progress(self, what: str, done: int, total: int | None) -> None:

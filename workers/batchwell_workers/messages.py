@@ -137,6 +137,7 @@ class Built(_Message):
 class Failed(_Message):
     error: Wire
     bad: list[Wire] = []
+    notes: list[str] = []  # which may explain the error
 
 
 class Outcomes(_Message):

@@ -1,13 +1,25 @@
-"""Warnings that come up only once user code runs. They go with the next batch, and the service gives each once."""
+"""Warnings from code that has no index at hand, such as an op.
+
+They go with the worker's next batch or error, or with the stream's plan during a scan. The service logs each once.
+"""
+
+from collections.abc import Iterable
+
+from batchwell.errors import printable
 
 _pending: list[str] = []
 
 
 def add(text: str) -> None:
-    if text not in _pending:
+    if (text := printable(text)) not in _pending:
         _pending.append(text)
 
 
 def take() -> list[str]:
     taken, _pending[:] = _pending[:], []
     return taken
+
+
+def discard(texts: Iterable[str]) -> None:
+    known = set(texts)
+    _pending[:] = [text for text in _pending if text not in known]

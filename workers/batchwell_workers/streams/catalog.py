@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from batchwell_workers.index import IndexBuilder, Progress
 from batchwell_workers.messages import Plan
@@ -20,12 +20,17 @@ class Catalog:
         self.plans: dict[str, Plan] = {}
         self._open: dict[str, Stream | GeneratorStream] = {}
 
-    def scan(self, specs: Mapping[str, StreamSpec], progress: Progress) -> list[Plan]:
+    def scan(
+        self, specs: Mapping[str, StreamSpec], progress: Progress, take_notes: Callable[[], list[str]] = list
+    ) -> list[Plan]:
+        """`take_notes` gives the warnings that came up outside the index while the latest stream was set up."""
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
             stream = self._make(name, specs[name])
             self.plans[name] = stream.scan(IndexBuilder(self._index, progress))
             stream.open(self.plans[name], self._index)
             self._open[name] = stream
+            known = self.plans[name].survey.notes
+            known += [text for text in take_notes() if text not in known]
         gc.collect()
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc would keep what a large index took to build
         return [self.plans[name] for name in specs]
