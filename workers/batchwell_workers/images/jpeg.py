@@ -1,5 +1,6 @@
 """The fast way to decode a JPEG. It gives the same pixels as Pillow, and leaves the unusual files to it."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +16,9 @@ SCALED_FROM = 2_000_000  # pixels. Below that, scaling gains little, since readi
 _MARGIN = 2  # the resize still shrinks by this much, so it is that, and not the DCT, which decides the pixels
 _EXIF, _RESTARTS, _SCAN = 0xE1, 0xDD, 0xDA
 _SEQUENTIAL = (0xC0, 0xC1)
-_ORIENTATION = 0x0112
+ORIENTATION = 0x0112
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
+_XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 _TURNED = (5, 6, 7, 8)
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")  # libjpeg fills these in grey
 _UPRIGHT: dict[object, Callable[[Array], Array]] = {
@@ -36,11 +39,33 @@ class Damaged(ValueError):
 class _Segments(NamedTuple):
     orientation: object
     height_at: int | None  # where the height is written, in a file whose decoding can stop early
+    is_from_xmp: bool  # whether the orientation is
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8")
+
+
+def orientation_of(data: bytes) -> object:
+    """The value of the EXIF tag or, as in Pillow, of the XMP tag where EXIF has none."""
+    return _read_segments(data).orientation
+
+
+def is_turned_by_xmp(data: bytes) -> bool:
+    if size(data) is None:
+        return False
+    segments = _read_segments(data)
+    return segments.is_from_xmp and segments.orientation in _UPRIGHT
+
+
+def upright(pixels: Array, orientation: object) -> Array:
+    """A view of pixels, whose first axes are height and width, turned as this EXIF orientation asks."""
+    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
 
 
 def size(data: bytes) -> tuple[int, int] | None:
     """Height and width as stored, or None for what is not a JPEG that `decode` takes."""
-    if not data.startswith(b"\xff\xd8"):
+    if not is_jpeg(data):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
@@ -54,7 +79,7 @@ def decode(data: bytes, height: int, width: int, hint: Hint | None, out: Array |
 
     It is decoded into `out` if that has its size.
     """
-    orientation, height_at = _read_segments(data)
+    orientation, height_at, _ = _read_segments(data)
     if isinstance(hint, Shrink) and (small := _decode_scaled(data, height, width, orientation, hint)) is not None:
         return small
     lines = None if isinstance(hint, Shrink) else hint
@@ -70,7 +95,7 @@ def decode(data: bytes, height: int, width: int, hint: Hint | None, out: Array |
         if any(sign in str(error).lower() for sign in _DAMAGE):
             raise Damaged(str(error)) from None
         return None
-    return _UPRIGHT[orientation](out) if orientation in _UPRIGHT else out
+    return upright(out, orientation)
 
 
 def _decode_scaled(data: bytes, height: int, width: int, orientation: object, shrink: Shrink) -> Array | None:
@@ -88,7 +113,7 @@ def _decode_scaled(data: bytes, height: int, width: int, orientation: object, sh
     if pixels.shape[:2] != (rows, columns):
         return None
     pixels = shrink.resample(pixels, (height / factor, width / factor), (size[0], size[1]))
-    return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
+    return upright(pixels, orientation)
 
 
 def _decode_top(data: bytes, height_at: int, needed: int, pixels: Array) -> Array | None:
@@ -107,25 +132,31 @@ def _decode_top(data: bytes, height_at: int, needed: int, pixels: Array) -> Arra
 
 
 def _read_segments(data: bytes) -> _Segments:
-    at, orientation, height_at, restarts = 2, None, None, False
+    at, exif, xmp, height_at, restarts = 2, None, None, None, False
     while at + 4 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN:
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
         end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        if marker == _EXIF and orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
-            orientation = _orientation(data[at + 4 : end])
+        if marker == _EXIF and exif is None and data.startswith(b"Exif\0\0", at + 4):
+            exif = data[at + 4 : end]
+        elif marker == _EXIF and data.startswith(_XMP, at + 4):
+            xmp = _XMP_ORIENTATION.search(data, at, end)
         height_at = at + 5 if marker in _SEQUENTIAL else height_at
         restarts = restarts or marker == _RESTARTS
         at = end
-    return _Segments(orientation, None if restarts else height_at)
+    height_at = None if restarts else height_at
+    orientation = _exif_orientation(exif) if exif else None
+    if orientation is None and xmp:
+        return _Segments(int(xmp[1]), height_at, is_from_xmp=True)
+    return _Segments(orientation, height_at, is_from_xmp=False)
 
 
-def _orientation(segment: bytes) -> object:
+def _exif_orientation(segment: bytes) -> object:
     exif = Image.Exif()
     try:
         with warnings.catch_warnings(action="ignore"):
             exif.load(segment)
-            return exif.get(_ORIENTATION, 1)
+            return exif.get(ORIENTATION)
     except Exception:  # broken metadata does not make the pixels wrong
-        return 1
+        return None

@@ -1,5 +1,6 @@
 """Masks, keypoints and boxes in files beside the images, or in a folder that mirrors theirs."""
 
+import contextlib
 import io
 import json
 import os
@@ -14,30 +15,39 @@ from batchwell.errors import ConfigError, printable
 from batchwell.frame import Array
 from batchwell_workers.batches.columns import Padding
 from batchwell_workers.context import Context
-from batchwell_workers.images import decode
+from batchwell_workers.images import decode, reader, yolo
+from batchwell_workers.images.number_rows import parse_rows
+from batchwell_workers.images.reader import ImageReader
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Folder, Item, Span, is_url
 from batchwell_workers.storage.listing import Listed
 
 FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # by key
-_ROWS = {".npy", ".json", ".txt", ".csv"}
+_TEXT = {".txt", ".csv"}
+_ROWS = {".npy", ".json", *_TEXT}
 _SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
-_HEADERS = {"keypoints": r"x y\b", "boxes": r"(x[01] y[01] x[12] y[12]|xmin ymin xmax ymax|left top right bottom)\b"}
 _ABSENT = Stamp(-1, 0)
 
 
-class Annotated(Protocol):
+class Annotated(reader.ImageKeys, Protocol):
     """A source's keys, with those of FIELDS among them."""
 
     @property
     def masks(self) -> str | None: ...
+    @property
+    def yolo(self) -> yolo.Kind | None: ...
     def folder(self, text: str) -> Folder: ...
 
 
 def _given(params: Annotated) -> dict[str, str]:
     return {key: getattr(params, key) for key in FIELDS if getattr(params, key)}
+
+
+def image_reader(params: Annotated, context: Context, index: Index) -> ImageReader:
+    """The reader of the images and masks of a source with these keys."""
+    return ImageReader(params, context, ["image", *(FIELDS[key] for key in _given(params))], index, masks=["mask"])
 
 
 def _beside(pattern: str, name: str) -> str:
@@ -86,10 +96,13 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
         Listed.save(index, folder, list(map(os.fsencode, own)), np.array(stamps), f"{key}/")
         looked_at = [Item(folder, own[present[at]], stamps[present[at]]) for at in files.evenly(len(present), 128)]
         listing.cover_bytes(index, looked_at, 4)
+        if key == "masks":
+            pictures = [item for item in looked_at if layout.suffix(item.name) != ".npy"]
+            image_reader(params, context, index.opened()).inspect_files("mask", pictures, index)
         if key == "boxes":
-            index.survey.meta["yolo"] = layout.suffix(looked_at[0].name) == ".txt" and any(
-                map(_has_five_columns, looked_at)
-            )
+            filled = [at for at in present if stamps[at].size]  # an image with no objects has an empty file
+            sample = [Item(folder, own[filled[at]], stamps[filled[at]]) for at in reader.inspected(len(filled))]
+            _scan_boxes(params.yolo, sample, index)
 
 
 def _mirrored(folder: Folder, key: str, names: Sequence[str]) -> tuple[list[str], list[Stamp]]:
@@ -109,15 +122,31 @@ def _mirrored(folder: Folder, key: str, names: Sequence[str]) -> tuple[list[str]
     return [name for name, _ in pairs], [stamp for _, stamp in pairs]
 
 
-def _has_five_columns(item: Item) -> bool:
-    first = item.head(4096).strip().splitlines()[:1]
-    return len(b"".join(first).split()) == 5
+def _scan_boxes(kind: yolo.Kind | None, items: list[Item], index: IndexBuilder) -> None:
+    """Find whether these files are YOLO's labels, and of which kind."""
+    contents = []
+    texts = [item for item in items if layout.suffix(item.name) in _TEXT]
+    for item in texts:
+        with contextlib.suppress(ValueError, OSError):  # it is reported, with its id, when a batch needs it
+            contents.append(_rows(item, "boxes", even=False))
+    rows = [row for own in contents if yolo.are_labels(own) for row in own]
+    is_txt = any(layout.suffix(item.name) == ".txt" for item in texts)
+    is_plain = is_txt and any(len(own[0]) == 5 for own in contents if own)
+    if kind is None and (rows or is_plain):
+        kind = yolo.kind_of(rows, str(texts[0].folder))
+    index.survey.meta["yolo"] = kind
+    has_more = any(len(row) > 5 for row in rows)
+    if kind and (has_more or not is_plain):  # release 0.1.0 read only five columns in .txt files as YOLO's
+        index.cover(f"YOLO {kind}")
+    if kind == "boxes" and has_more:
+        index.note("the YOLO labels have further numbers after each box, such as keypoints, which are left out.")
 
 
 class Sidecars:
-    def __init__(self, index: Index, params: Annotated) -> None:
+    def __init__(self, index: Index, params: Annotated, images: ImageReader) -> None:
         self._files = {key: Listed(index, params, f"{key}/") for key in _given(params)}
-        self._is_yolo = index.meta.get("yolo", False)
+        self._images = images
+        self._yolo: yolo.Kind | None = index.meta.get("yolo")
         self.ragged = ["boxes", "box_labels"] if "boxes" in self._files else []
 
     def spans(self, places: Sequence[int]) -> Iterator[Span]:
@@ -130,13 +159,18 @@ class Sidecars:
             raise ValueError(f"{item} did not exist when the service started")
         return None if item.stamp == _ABSENT else item
 
-    def read(self, at: int, size: tuple[int, ...]) -> dict[str, Array]:
-        """The fields of one image, whose height and width are `size`."""
+    def read(self, at: int, size: tuple[int, ...], image: Item) -> dict[str, Array]:
+        """The fields of one image, which was read from `image` to the height and width `size`."""
         fields: dict[str, Array] = {}
         for key in self._files:
             item = self._item(key, at)
             try:
-                array = _load(item, key) if item else np.zeros(0)
+                if key == "boxes" and self._yolo:
+                    fields |= yolo.to_boxes(_rows(item, key, even=False) if item else [], self._yolo, size)
+                    continue
+                array = self._load(item, key) if item else np.zeros(0)
+                if key == "masks" and size not in (array.shape[:2], array.shape[-2:]):
+                    self._images.check_masks(decode.read_image(image), size, {"mask": array})
                 fields |= self._checked(key, array, size)
             except ValueError as error:
                 raise ValueError(f"{item}: {error}") from None
@@ -151,7 +185,10 @@ class Sidecars:
             if array.shape[:1] != (count,):
                 raise ValueError(f"{item} has shape {array.shape}, and its video has {count} frames")
             for row, own in zip(rows, np.array(array[frames]), strict=True):
-                row |= self._checked(key, own, size)
+                if key == "boxes" and self._yolo:
+                    row |= yolo.to_boxes(own.reshape(-1, own.shape[-1] or 5).tolist(), self._yolo, size)
+                else:
+                    row |= self._checked(key, own, size)
             if item:
                 item.check()
         return rows
@@ -161,57 +198,50 @@ class Sidecars:
             if size not in (array.shape[:2], array.shape[-2:]):
                 raise ValueError(f"the mask has shape {array.shape}, which does not match its image's {size}")
             return {"mask": array}
-        columns = 2 if key == "keypoints" else 5 if self._is_yolo else 4
+        columns = 2 if key == "keypoints" else 4
         rows = np.atleast_2d(array).astype(np.float32) if array.size else np.zeros((0, columns), np.float32)
-        if rows.shape[-1] < columns or (key == "boxes" and self._is_yolo and rows.shape[-1] > columns):
+        if rows.shape[-1] < columns:
             raise ValueError(f"it has {rows.shape[-1]} numbers a row, and {key} need {columns}")
         if key == "keypoints" and rows.shape[-1] > (4 if len(rows) > 1 else 3):
             raise ValueError(f"it has {rows.shape[-1]} numbers in a row; give each keypoint a row of its own")
-        if key == "keypoints" or not self._is_yolo:
-            return {FIELDS[key]: rows}
-        if (rows[:, 0] % 1).any() or (np.abs(rows[:, 1:] - 0.5) > 0.55).any():
-            raise ValueError("five columns are YOLO's: a class, then the centre and the size as shares of the image")
-        centres, halves = rows[:, 1:3], rows[:, 3:] / 2
-        corners = np.concatenate([centres - halves, centres + halves], 1) * np.array(size[::-1] * 2, np.float32)
-        return {"boxes": corners, "box_labels": rows[:, 0].astype(np.int64)}
+        if key == "boxes" and rows.ndim == 2 and rows.shape[-1] > 4 and yolo.are_labels(rows.tolist()):
+            raise ValueError('it holds YOLO\'s labels. Set yolo = "boxes" or yolo = "polygons" on the source')
+        return {FIELDS[key]: rows}
+
+    def _load(self, item: Item, key: str) -> Array:
+        if layout.suffix(item.name) == ".npy":
+            return _array(item)
+        if key == "masks":
+            return self._images.read("mask", decode.read_image(item))
+        return np.array(_rows(item, key), np.float32)
 
 
-def _load(item: Item, key: str) -> Array:
-    data, suffix = decode.read_image(item), layout.suffix(item.name)
+def _contents(item: Item) -> bytes:
+    data = decode.read_image(item)
+    if stand_in := placeholders.describe(data):
+        raise ValueError(f"it {stand_in}")
+    return data
+
+
+def _array(item: Item) -> Array:
+    array: Array = np.load(io.BytesIO(_contents(item)), allow_pickle=False)
+    return array
+
+
+def _rows(item: Item, key: str, even: bool = True) -> list[list[float]]:
+    suffix = layout.suffix(item.name)
     if suffix == ".npy":
-        array: Array = np.load(io.BytesIO(data), allow_pickle=False)
-        return array
-    if key == "masks":
-        return decode.decode_mask(data)
+        array = _array(item)
+        return np.atleast_2d(array).tolist() if array.size else []
+    data = _contents(item)
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\x1a")
     if suffix != ".json":
-        return _numbers(text, key)
+        return parse_rows(text, key, even)
     rows = json.loads(text)
     rows = rows.get(key, rows) if isinstance(rows, dict) else rows
     if not isinstance(rows, list) or any(isinstance(row, dict) for row in rows):
         raise ValueError(f"it must hold a list of rows of numbers, alone or under the key {key!r}")
-    return np.array(rows, np.float32)
-
-
-def _numbers(text: str, key: str) -> Array:
-    rows: list[list[float]] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        # Where a line has another separator, a comma between digits is a decimal mark.
-        has_other = re.search(r"[;\t]|[^,\s] +[^,\s]", line.strip())
-        cells = re.findall(r"[^\s;,\"]+", re.sub(r"(?<=\d),(?=\d)", ".", line) if has_other else line)
-        if not cells or cells[0].startswith("#"):
-            continue
-        try:
-            rows.append([float(cell) for cell in cells])
-        except ValueError:
-            if rows or any(cell[0] in "+-.0123456789" for cell in cells):
-                raise ValueError(f"line {number} is not a row of numbers: {line!r:.80}") from None
-            if not re.match(_HEADERS[key], re.sub(r"[\s;,]+", " ", re.sub(r'["_]', "", line)), re.IGNORECASE):
-                wanted = "x, y" if key == "keypoints" else "x1, y1, x2, y2"
-                raise ValueError(f"its header is {line!r:.80}, but its columns must start with {wanted}") from None
-        if rows and len(rows[-1]) != len(rows[0]):
-            raise ValueError(f"line {number} has {len(rows[-1])} numbers, and the first has {len(rows[0])}")
-    return np.array(rows, np.float32)
+    return rows
 
 
 def stacked(frames: list[dict[str, Array]]) -> dict[str, Array]:

@@ -38,7 +38,8 @@ class Grouping:
         index.survey.meta["key"] = next((name for name, kinds in chosen.items() if kinds == [KEY]), None)
         chosen.pop(index.survey.meta["key"], None)
         if not 0 < len(chosen) <= MAX_FIELDS:
-            raise ConfigError(f"a sample would have {len(chosen)} members; it must be from 1 to {MAX_FIELDS}.")
+            dots = _advice_on_dots(list(chosen))
+            raise ConfigError(f"a sample would have {len(chosen)} members; it must be from 1 to {MAX_FIELDS}.{dots}")
         places = np.zeros((len(self._keys), len(chosen), 4), np.int64)
         places[..., SHARD] = -1
         for at, kinds in enumerate(chosen.values()):
@@ -56,6 +57,7 @@ class Grouping:
                 raise ConfigError(
                     f'{lack}. Name what to serve in `fields`, as in {{ image = "jpg;png", label = "cls" }}; a sample '
                     'that then lacks one is a bad sample, which on_error = "skip" passes over.'
+                    + _advice_on_dots(list(chosen))
                 )
             index.note(f"{lack}. They are bad samples.")
         index.survey.meta |= {"fields": [printable(name) for name in chosen], "extensions": extensions}
@@ -94,3 +96,14 @@ class Grouping:
                 places[first, held[last]], places[last, :, SHARD] = places[last, held[last]], -1
                 held[first] |= held[last]
                 index.note("samples that a shard's end has cut in two are joined.")
+
+
+def _advice_on_dots(extensions: list[str]) -> str:
+    """For shards whose samples have dots in their names, which makes a field of each name."""
+    dotted = [extension for extension in extensions if "." in extension.removesuffix(".gz")]
+    if len(dotted) < 2:
+        return ""
+    return (
+        f" A sample's key ends at the first dot of a member's name, so these are taken as extensions: {some(dotted)}. "
+        "If those dots belong to the samples' names, pack the shards again with another character in their place."
+    )

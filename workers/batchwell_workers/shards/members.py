@@ -3,15 +3,15 @@
 import io
 import json
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from batchwell_workers.batches import tree
-from batchwell_workers.images.decode import MAX_FILE, decode_image, decode_mask
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.storage import layout
+from batchwell_workers.images.decode import MAX_FILE, decode_image
+from batchwell_workers.storage import layout, placeholders
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
 
@@ -21,15 +21,25 @@ def kind_of(extension: str) -> str:
     return "image" if f".{last}" in layout.IMAGE_SUFFIXES else last
 
 
-def decode(extension: str, data: bytes, hint: Hint | None = None, is_mask: bool = False) -> Any:
-    if extension.endswith(".gz"):
-        inflater = zlib.decompressobj(31)
-        data = inflater.decompress(data, MAX_FILE)
-        if not inflater.eof:
-            raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
+def unpacked(extension: str, data: bytes) -> bytes:
+    """A member's bytes, without its own gzip compression if it has any."""
+    if not extension.endswith(".gz"):
+        return data
+    inflater = zlib.decompressobj(31)
+    data = inflater.decompress(data, MAX_FILE)
+    if not inflater.eof:
+        raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
+    return data
+
+
+def decode(extension: str, data: bytes, read_image: Callable[[bytes], Any] = decode_image) -> Any:
+    # A member may well be a web page, so of all placeholders only a Git LFS pointer is refused.
+    if data.startswith(b"version https://") and (stand_in := placeholders.describe(data)):
+        raise ValueError(f"it {stand_in}, and pack the shard again")
+    data = unpacked(extension, data)
     match kind_of(extension):
         case "image":
-            return decode_mask(data) if is_mask else decode_image(data, hint)
+            return read_image(data)
         case "cls" | "cls2" | "class" | "count" | "index" | "inx" | "id":
             return int(data.decode("utf-8-sig"))
         case "txt" | "text" | "transcript":

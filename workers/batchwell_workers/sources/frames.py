@@ -17,6 +17,8 @@ from batchwell_workers.cache import Shelf
 from batchwell_workers.clock import clock
 from batchwell_workers.images import decode, sidecars
 from batchwell_workers.images.hints import Hint
+from batchwell_workers.images.reader import Decode, Orientation, inspected
+from batchwell_workers.images.yolo import Kind
 from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
@@ -36,6 +38,9 @@ class FramesParams(Windowed, frozen=True, kw_only=True):
     masks: str | None = None
     keypoints: str | None = None
     boxes: str | None = None
+    yolo: Kind | None = None
+    decode: Decode = None
+    orientation: Orientation = None
     classes: bool = False
     number: Annotated[int, msgspec.Meta(ge=1)] | None = None
     max_step: Annotated[float, msgspec.Meta(gt=0)] | None = None
@@ -69,6 +74,10 @@ class FramesSource(Source[FramesParams]):
         items = [item for clip in clips for item in clip.items]
         Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
         listing.cover_bytes(index, [items[at] for at in files.evenly(len(items), 128)], 4 if images else 16)
+        if videos and (self.params.decode, self.params.orientation) != (None, None):
+            raise ConfigError(f"decode and orientation are for frames in image files, and {videos[0]} is a video.")
+        sample = [images[at] for at in inspected(len(images))]
+        sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
         sidecars.scan(self.params, self.context, root, [item.name for item in items], index)
         index.add_texts("clips", [printable(clip.name).encode() for clip in clips], cover=False)
         index.add("first rows", starts(sum(clip.runs) for clip in clips))
@@ -130,7 +139,8 @@ class FramesSource(Source[FramesParams]):
             index[f"first {what}"] for what in ("rows", "files", "frames")
         )
         self._frames, self._videos = index["frames"].view(video.FRAME), Videos()
-        self._windows, self._sidecars = Windows(index), sidecars.Sidecars(index, self.params)
+        self._images = sidecars.image_reader(self.params, self.context, index)
+        self._windows, self._sidecars = Windows(index), sidecars.Sidecars(index, self.params, self._images)
         self.random, self.ragged = self.params.gaps[0] != self.params.gaps[1], self._sidecars.ragged
 
     def _place(self, id: int) -> tuple[int, int]:
@@ -177,7 +187,9 @@ class FramesSource(Source[FramesParams]):
             annotations = self._sidecars.read_video(file, places, len(frames), window.shape[1:3])
         else:
             window = self._decode(clip, kept, cache(hint) if callable(hint) else None)
-            annotations = [self._sidecars.read(file + place, window.shape[1:3]) for place in places.tolist()]
+            annotations = [
+                self._sidecars.read(at, window.shape[1:3], self._files[at]) for at in (file + places).tolist()
+            ]
         sample: dict[str, Any] = {"image": window, "frame": places, "clip": self._names[clip].decode()}
         if self._labels is not None:
             sample["label"] = int(self._labels[clip])
@@ -195,12 +207,21 @@ class FramesSource(Source[FramesParams]):
         for (place, image), out in zip(kept.items(), outs, strict=True):
             if image is None and self._shelf and self._shelf.has_room:
                 with contextlib.suppress(decode.BadImage):  # the damage may lie below the crop
-                    image = self._keep(clip, place, _decoded(self._files[file + place], None, out))
-            images.append(_decoded(self._files[file + place], hint, out) if image is None else image)
+                    image = self._keep(clip, place, self._decoded(self._files[file + place], None, out))
+            images.append(self._decoded(self._files[file + place], hint, out) if image is None else image)
         if any(image.shape != images[0].shape for image in images):
             _check_sizes(images, [self._files.name(file + place) for place in kept])
         self._shape = images[0].shape
         return window if all(map(operator.is_, images, outs)) else np.stack(images)
+
+    def _decoded(self, item: Item, hint: Hint | None, out: Array) -> Array:
+        try:
+            pixels = self._images.read("image", decode.read_image(item), hint, out)
+        except decode.BadImage as error:
+            raise decode.BadImage(f"{printable(item.name)}: {error}") from None
+        if pixels.ndim == 4:
+            raise decode.BadImage(f"{printable(item.name)} has {len(pixels)} pages, and a frame must be one picture")
+        return pixels
 
     def locate(self, id: int) -> str:
         clip, first = self._place(id)
@@ -233,13 +254,6 @@ def _label(clips: list[_Clip], index: IndexBuilder) -> None:
     index.survey.classes = list(map(printable, classes))
     numbers = {name: label for label, name in enumerate(classes)}
     index.add("labels", np.array([numbers[top] for top in tops], np.int64))
-
-
-def _decoded(item: Item, hint: Hint | None, out: Array) -> Array:
-    try:
-        return decode.decode_image(decode.read_image(item), hint, out)
-    except decode.BadImage as error:
-        raise decode.BadImage(f"{printable(item.name)}: {error}") from None
 
 
 def _check_sizes(images: list[Array], names: list[str]) -> None:

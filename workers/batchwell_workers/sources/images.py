@@ -13,8 +13,10 @@ import numpy as np
 from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.images import sidecars
-from batchwell_workers.images.decode import decode_image, read_image
+from batchwell_workers.images.decode import read_image
 from batchwell_workers.images.hints import Hint
+from batchwell_workers.images.reader import Decode, Orientation, picture_size
+from batchwell_workers.images.yolo import Kind
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
@@ -30,7 +32,10 @@ class ImagesParams(listing.Located, frozen=True, kw_only=True):
     masks: str | None = None
     keypoints: str | None = None
     boxes: str | None = None
+    yolo: Kind | None = None
     classes: list[str] | bool = True
+    decode: Decode = None
+    orientation: Orientation = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +89,9 @@ class ImagesSource(Source[ImagesParams]):
         Listed.save(index, root, names, stamps)
         index.survey.uneven_image = "image"
         listed = Listed(index.opened(), self.params)
-        listing.cover_bytes(index, [listed[id] for id in files.evenly(len(names), _FILES_COVERED)], _PIECES_COVERED)
+        sample = [listed[id] for id in files.evenly(len(names), _FILES_COVERED)]
+        listing.cover_bytes(index, sample, _PIECES_COVERED)
+        sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)
@@ -123,7 +130,8 @@ class ImagesSource(Source[ImagesParams]):
     def open(self, index: Index) -> None:
         self._files = Listed(index, self.params)
         self._labels = index.get("labels")
-        self._sidecars = sidecars.Sidecars(index, self.params)
+        self._images = sidecars.image_reader(self.params, self.context, index)
+        self._sidecars = sidecars.Sidecars(index, self.params, self._images)
         self.ragged = self._sidecars.ragged
         is_annotated = self.params.masks or self.params.keypoints or self.params.boxes
         self.decoded = None if is_annotated else ("image", "label", "path")
@@ -132,11 +140,12 @@ class ImagesSource(Source[ImagesParams]):
         self._files.folder.expect(itertools.chain((self._files[id].whole() for id in ids), self._sidecars.spans(ids)))
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
-        sample: dict[str, Any] = {"image": decode_image(read_image(self._files[id]), hint)}
+        item = self._files[id]
+        sample: dict[str, Any] = {"image": self._images.read("image", read_image(item), hint)}
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
         sample["path"] = self._files.name(id)
-        return sample | self._sidecars.read(id, sample["image"].shape[:2])
+        return sample | self._sidecars.read(id, picture_size(sample["image"]), item)
 
     def locate(self, id: int) -> str:
         return self._files.name(id)

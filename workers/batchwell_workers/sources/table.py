@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
-from batchwell_workers.images import decode
+from batchwell_workers.images import decode, reader
 from batchwell_workers.images.hints import Hint
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
@@ -71,10 +71,19 @@ class TableSource(RowSource[TableParams]):
                 cells = [
                     listed[row].whole().read() for row in looked_at if 0 <= listed[row].stamp.size <= decode.MAX_FILE
                 ]
+                self._reader.inspect_files(name, [listed[row] for row in reader.inspected(rows)], index)
+            else:
+                self._reader.inspect(name, self._cells_to_inspect(leaf, rows, cells), index)
             sizes = set(map(decode.image_size, cells)) - {None}
             index.survey.meta["images"][name] = None if has_paths else leaf
         if len(index.survey.meta["images"]) == 1 and len(sizes) > 1:
             (index.survey.uneven_image,) = index.survey.meta["images"]
+
+    def _cells_to_inspect(self, leaf: str, rows: int, examples: list[bytes]) -> list[bytes]:
+        """As many images of a column as a scan may read, if they are about as large as `examples`."""
+        places = reader.inspected(rows)
+        chosen = [places[at] for at in reader.within_limits([max(map(len, examples), default=0)] * len(places))]
+        return [cell for cell in self.field(np.array(chosen, np.int64), leaf) if cell]
 
     def _list_images(self, name: str, leaf: str, table: Item, rows: int, index: IndexBuilder) -> Listed:
         root = self.params.root
@@ -110,6 +119,7 @@ class TableSource(RowSource[TableParams]):
                 ([new, *path[1:]], at) for new, old in given.items() for path, at in self._fields if path[0] == old
             ]
         self.ragged = ["/".join(path) for path, at in self._fields if found.slots[at].kind == "ragged"]
+        self._reader = reader.ImageReader(self.params, self.context, {path[0] for path, _ in self._fields}, index)
         self._images: dict[str, str | Listed] = {
             name: leaf or Listed(index, self.params, f"{name}/") for name, leaf in index.meta["images"].items()
         }
@@ -153,16 +163,17 @@ class TableSource(RowSource[TableParams]):
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         rows = self.rows_at(np.array([id]), draws)
         columns = self.gather_rows(rows)
+        annotated, pictures = None, {}
         for name, place in self._images.items():
             if isinstance(place, Listed):
                 cells = [decode.read_image(_existing(place[row])) for row in rows.tolist()]
             else:
                 cells = tree.get(columns, tree.path_to(columns, place)).rows
-            if self.context.annotations.get(name) == "mask":
-                images = [decode.decode_mask(cell or b"") for cell in cells]
-            else:
-                images = [decode.decode_image(cell or b"", hint if name == "image" else None) for cell in cells]
+            images = [self._reader.read(name, cell or b"", hint if name == "image" else None) for cell in cells]
+            pictures[name], annotated = images[0], cells[0] if name == self.context.annotated else annotated
             columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
+        if annotated:
+            self._reader.check_masks(annotated, reader.picture_size(pictures[self.context.annotated]), pictures)
         return split_rows(self.folded(columns), 1)[0]
 
     def locate(self, id: int) -> str | None:

@@ -1,7 +1,9 @@
 """WebDataset shards, indexed once so that any sample can be read first."""
 
+import contextlib
 import gzip
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers.images import decode
+from batchwell_workers.images import decode, reader
 from batchwell_workers.images.hints import Hint
+from batchwell_workers.images.reader import Decode, ImageReader, Orientation
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
@@ -31,6 +34,8 @@ _PLAIN, _UNPACKED, _GZIP = range(3)
 
 class TarParams(listing.Located, frozen=True, kw_only=True):
     fields: Fields = None
+    decode: Decode = None
+    orientation: Orientation = None
 
 
 class TarSource(Source[TarParams]):
@@ -68,7 +73,22 @@ class TarSource(Source[TarParams]):
         count = found.save(self.params.fields, items, index)
         self.open(index.opened())
         index.survey.uneven_image = self._uneven_image(count)
+        for at, field in enumerate(self._fields):
+            if images := self._images_to_inspect(at, count):
+                self._images.inspect(field, self._members(images), index)
         return count
+
+    def _images_to_inspect(self, field: int, count: int) -> list[list[int]]:
+        places = self._places[reader.inspected(count), field].tolist()
+        images = [p for p in places if p[SHARD] >= 0 and members.kind_of(self._extensions[p[EXTENSION]]) == "image"]
+        return [images[at] for at in reader.within_limits([place[SIZE] for place in images])]
+
+    def _members(self, places: list[list[int]]) -> Iterator[bytes]:
+        plain = (place for place in places if self._ways[place[SHARD]] == _PLAIN)
+        self._shards.folder.expect(Span(self._shards[at], start, size) for at, _, start, size in plain)
+        for at, kind, start, size in places:
+            with contextlib.suppress(ValueError, zlib.error):  # it is reported when a batch needs it
+                yield members.unpacked(self._extensions[kind], self._read(at, start, size))
 
     def _uneven_image(self, count: int) -> str | None:
         images = [
@@ -89,6 +109,7 @@ class TarSource(Source[TarParams]):
         self.costly, self.decoded = True, self._fields
         self._extensions: list[str] = index.meta["extensions"]
         self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
+        self._images = ImageReader(self.params, self.context, self._fields, index)
         self._inflated: dict[int, compressed.Inflated] = {}
 
     def _stretches(self, id: int) -> list[list[int]]:
@@ -117,17 +138,25 @@ class TarSource(Source[TarParams]):
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         stretches = [(at, start, self._read(at, start, size)) for at, start, size in self._stretches(id)]
-        sample = {self._key_field: self._key(id)} if self._key_field else {}
+        sample: dict[str, Any] = {self._key_field: self._key(id)} if self._key_field else {}
+        image = None
         for field, (at, kind, start, size) in zip(self._fields, self._places[id].tolist(), strict=True):
             if at < 0:
                 raise ValueError(f"it has no member for the field {field!r}")
             _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
             extension = self._extensions[kind]
+            member = data[start - first :][:size]
+            read_image = partial(self._images.read, field, hint=hint if field == "image" else None)
             try:
-                own_hint, is_mask = hint if field == "image" else None, self.context.annotations.get(field) == "mask"
-                sample[field] = members.decode(extension, data[start - first :][:size], own_hint, is_mask)
+                sample[field] = members.decode(extension, member, read_image)
+            except ConfigError:
+                raise
             except Exception as error:
                 raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
+            if field == self.context.annotated and members.kind_of(extension) == "image":
+                image = member
+        if image:
+            self._images.check_masks(image, reader.picture_size(sample[self.context.annotated]), sample)
         return sample
 
     def _key(self, id: int) -> str:

@@ -28,7 +28,20 @@ _STREAM_KEYS_LEFT_OUT = (
     "outputs",
 )
 # The index and the code's digest stand for what these lead to.
-_SOURCE_KEYS_LEFT_OUT = ("path", "root", "masks", "keypoints", "boxes", "split", "call", "unpack", "options", "retry")
+_SOURCE_KEYS_LEFT_OUT = (
+    "path",
+    "root",
+    "masks",
+    "keypoints",
+    "boxes",
+    "split",
+    "call",
+    "unpack",
+    "options",
+    "retry",
+    "decode",
+    "orientation",
+)
 
 
 def fingerprint(

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from batchwell.errors import ConfigError
+from batchwell_workers.images.reader import Decode, Orientation
 from batchwell_workers.sources.rows import RowParams
 
 MAX_COLUMNS = 16_384
@@ -18,6 +19,8 @@ Rows = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
 class TableParams(RowParams, frozen=True, kw_only=True):
     images: list[str] | None = None
     root: str | None = None
+    decode: Decode = None
+    orientation: Orientation = None
     types: dict[str, Literal["text", "number"]] = {}  # noqa: RUF012 (msgspec copies it)
     encoding: str | None = None
     separator: Character | None = None

@@ -1,0 +1,86 @@
+"""YOLO label files: boxes, polygons, turned boxes and poses."""
+
+import numpy as np
+import pytest
+
+from batchwell import ConfigError, SampleError
+from support.inline import Inline, photo, save
+
+BOX = "1 0.5 0.5 0.5 0.2"
+TRIANGLE = "2 0.25 0.1 0.75 0.1 0.5 0.9"
+PENTAGON = "0 0.1 0.2 0.3 0.1 0.5 0.2 0.4 0.6 0.2 0.6"
+
+
+def labelled(root, *texts, suffix="txt", **keys):
+    """A stream of 200×100 images with these label files."""
+    for at, text in enumerate(texts):
+        if not (root / f"{at:03}.png").exists():
+            save(root / f"{at:03}.png", photo(100, 200) if at < 3 else np.zeros((100, 200), np.uint8))
+            (root / f"{at:03}.{suffix}").write_text(text)
+    return Inline("images", root, boxes=f"{{stem}}.{suffix}", **keys)
+
+
+def boxes_and_labels(stream):
+    batch = stream.all()
+    return [boxes.round(3).tolist() for boxes in batch["boxes"]], [row.tolist() for row in batch["box_labels"]]
+
+
+def test_a_polygon_gives_its_box_and_class(tmp_path):
+    stream = labelled(tmp_path, f"{TRIANGLE}\n{PENTAGON}\n{BOX}\n", TRIANGLE, "")
+    assert boxes_and_labels(stream) == (
+        [[[50, 10, 150, 90], [20, 10, 100, 60], [50, 40, 150, 60]], [[50, 10, 150, 90]], []],
+        [[2, 0, 1], [2], []],
+    )
+    empty = stream.all()
+    assert (empty["boxes"][2].shape, empty["box_labels"][2].dtype) == ((0, 4), np.int64)
+
+
+def test_a_turned_box_is_a_polygon(tmp_path):
+    assert boxes_and_labels(labelled(tmp_path, "3 0.5 0.4 0.6 0.5 0.5 0.6 0.4 0.5")) == ([[[80, 40, 120, 60]]], [[3]])
+
+
+@pytest.mark.parametrize("more", ["0.93", "0.4 0.5 2 0.6 0.5 1", "0.4 0.5 2 0.6 0.5 1 0 0 0"])
+def test_a_score_or_keypoints_after_the_box_are_no_polygon(tmp_path, more):
+    stream = labelled(tmp_path, f"{BOX} {more}")
+    assert boxes_and_labels(stream) == ([[[50, 40, 150, 60]]], [[1]]) and "left out" in stream.notes
+
+
+def test_a_pose_without_visibility_must_be_settled(tmp_path):
+    pose = f"{BOX} 0.3 0.45 0.7 0.55 0.5 0.5"
+    with pytest.raises(ConfigError, match='yolo = "polygons" or yolo = "boxes"'):
+        labelled(tmp_path, pose)
+    as_boxes, as_polygons = (labelled(tmp_path, pose, yolo=kind) for kind in ("boxes", "polygons"))
+    assert boxes_and_labels(as_boxes)[0] == [[[50, 40, 150, 60]]]
+    assert boxes_and_labels(as_polygons)[0] == [[[60, 20, 140, 55]]]
+    assert as_boxes.fingerprint != as_polygons.fingerprint
+
+
+def test_labels_are_found_among_many_empty_files_and_in_csv(tmp_path):
+    stream = labelled(tmp_path, "", BOX.replace(" ", ","), *[""] * 298, suffix="csv")
+    assert boxes_and_labels(stream)[0][:3] == [[], [[50, 40, 150, 60]], []]
+
+
+def test_labels_in_json_are_named_and_read_on_request(tmp_path):
+    text = f"[[{BOX.replace(' ', ',')}]]"
+    with pytest.raises(SampleError, match='Set yolo = "boxes"'):
+        labelled(tmp_path, text, suffix="json").all()
+    assert boxes_and_labels(labelled(tmp_path, text, suffix="json", yolo="boxes")) == ([[[50, 40, 150, 60]]], [[1]])
+
+
+def test_a_polygon_that_the_scan_did_not_see_is_never_taken_for_a_box(tmp_path):
+    stream = labelled(tmp_path, BOX, TRIANGLE, *[BOX] * 298)
+    assert boxes_and_labels(stream)[0][1] == [[50, 10, 150, 90]]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [("0 0.1 0.2 0.3", "4 numbers"), ("0 10 20 30 40", "not YOLO's"), ("0 nan 0.5 0.1 0.1", "not YOLO's")],
+)
+def test_a_line_that_is_no_label_is_named(tmp_path, line, reason):
+    with pytest.raises(SampleError, match=f"001.txt: its row 2 .*{reason}"):
+        labelled(tmp_path, TRIANGLE, f"{BOX}\n{line}").all()
+
+
+def test_a_label_file_that_was_never_downloaded_is_named(tmp_path):
+    with pytest.raises(SampleError, match="000.txt: it is a Git LFS pointer"):
+        labelled(tmp_path, "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n").all()

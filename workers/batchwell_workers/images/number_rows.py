@@ -1,0 +1,27 @@
+"""Rows of numbers in a text file, as annotation tools, scripts and spreadsheets write them."""
+
+import re
+
+_HEADERS = {"keypoints": r"x y\b", "boxes": r"(x[01] y[01] x[12] y[12]|xmin ymin xmax ymax|left top right bottom)\b"}
+
+
+def parse_rows(text: str, key: str, even: bool = True) -> list[list[float]]:
+    """The rows of a file of `key`, which is "keypoints" or "boxes". With `even`, all must have one length."""
+    rows: list[list[float]] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        # Where a line has another separator, a comma between digits is a decimal mark.
+        has_other = re.search(r"[;\t]|[^,\s] +[^,\s]", line.strip())
+        cells = re.findall(r"[^\s;,\"]+", re.sub(r"(?<=\d),(?=\d)", ".", line) if has_other else line)
+        if not cells or cells[0].startswith("#"):
+            continue
+        try:
+            rows.append([float(cell) for cell in cells])
+        except ValueError:
+            if rows or any(cell[0] in "+-.0123456789" for cell in cells):
+                raise ValueError(f"line {number} is not a row of numbers: {line!r:.80}") from None
+            if not re.match(_HEADERS[key], re.sub(r"[\s;,]+", " ", re.sub(r'["_]', "", line)), re.IGNORECASE):
+                wanted = "x, y" if key == "keypoints" else "x1, y1, x2, y2"
+                raise ValueError(f"its header is {line!r:.80}, but its columns must start with {wanted}") from None
+        if even and rows and len(rows[-1]) != len(rows[0]):
+            raise ValueError(f"line {number} has {len(rows[-1])} numbers, and the first has {len(rows[0])}")
+    return rows
