@@ -1,6 +1,6 @@
 """Where data files lie: a folder on this machine, or (in remote.py) one behind a URL."""
 
-import glob
+import fnmatch
 import os
 import re
 from abc import ABC, abstractmethod
@@ -119,8 +119,33 @@ class LocalFolder(Folder):
             yield prefix, [(entry.name, files.stamp_of(entry) if wanted(entry.name) else None) for entry in entries]
 
     def glob(self, pattern: str) -> list[str]:
-        found = glob.iglob(pattern, root_dir=self.path, recursive=True)
-        return [name for name in found if not os.path.isdir(self.show(name))]
+        """The standard library's glob takes a folder that cannot be read for an empty one, so it is not used."""
+        if pattern.endswith("/") or not os.path.isdir(self.path):
+            return []
+        return list(self._matches("", [part for part in pattern.split("/") if part]))
+
+    def _matches(self, prefix: str, parts: list[str]) -> Iterator[str]:
+        """The files under the folder `prefix` whose further path matches `parts`."""
+        if not parts:
+            return
+        part, *rest = parts
+        if part == "**":
+            for below, entries in files.walk(self.path / prefix):
+                if rest[1:]:
+                    yield from self._matches(prefix + below, rest)
+                else:
+                    names = fnmatch.filter([entry.name for entry in entries], rest[0] if rest else "*")
+                    yield from (prefix + below + name for name in names)
+        elif part in (".", ".."):
+            yield from self._matches(f"{prefix}{part}/", rest)
+        else:
+            for entry in files.entries(self.path / prefix):
+                if not fnmatch.fnmatchcase(entry.name, part):
+                    continue
+                if entry.is_dir():
+                    yield from self._matches(f"{prefix}{entry.name}/", rest)
+                elif not rest:
+                    yield prefix + entry.name
 
     def stamps(self, names: Sequence[str]) -> list[Stamp | None]:
         return [Stamp.of(os.stat(path)) if os.path.isfile(path) else None for path in map(self.show, names)]

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from hashlib import blake2b
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote
@@ -18,6 +19,7 @@ from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Entries, Folder, Item, Span
 
 T = TypeVar("T")
+Listing = dict[str, Mapping[str, Any]]  # what fsspec says of each file and folder, by relative name
 
 CONCURRENCY = 32
 _REQUEST_TIME = 30.0  # and a second more for each MiB
@@ -115,6 +117,11 @@ class RemoteFolder(Folder):
         if _DRIVERS.get(scheme) == "s3fs":  # its own retries would multiply ours
             defaults = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
             options = {"config_kwargs": defaults, **options}
+        if scheme in ("http", "https"):
+            from batchwell_workers.storage.web import WholePageResponse
+
+            client = {"response_class": WholePageResponse, **options.get("client_kwargs", {})}
+            options = {**options, "client_kwargs": client}
         try:
             fs = fsspec.filesystem(scheme, use_listings_cache=False, **options)
         except (ValueError, TypeError, ImportError) as error:
@@ -144,13 +151,15 @@ class RemoteFolder(Folder):
     def _ask(self, name: str, call: Callable[[], T]) -> Future[T]:
         return _THREADS.submit(self._store.ask, self.show(name), call)
 
-    def _listed(self, call: Callable[[], Iterable[Mapping[str, Any]]]) -> dict[str, Mapping[str, Any]]:
-        """By relative name. The library goes through the pages of a long listing."""
-        prefix = self._store.fs._strip_protocol(str(self)).rstrip("/") + "/"
+    def _listed(self, call: Callable[[], Iterable[Mapping[str, Any]]]) -> Listing:
+        """Empty for a folder that is not there. The library goes through the pages of a long listing."""
         try:
-            infos = _result(self._ask("", call))
+            return self._by_name(_result(self._ask("", call)))
         except FileNotFoundError:
             return {}
+
+    def _by_name(self, infos: Iterable[Mapping[str, Any]]) -> Listing:
+        prefix = self._store.fs._strip_protocol(str(self)).rstrip("/") + "/"
         found = {info["name"].removeprefix(prefix): info for info in infos if info["name"].startswith(prefix)}
         if self._store.is_web:
             found = {unquote(name): info for name, info in found.items() if "?" not in name}
@@ -160,9 +169,40 @@ class RemoteFolder(Folder):
         found = self._listed(lambda: self._store.fs.ls(f"{self}/", detail=True))
         return sorted(name.rstrip("/") for name, info in found.items() if info["type"] == "directory")
 
-    def _files(self) -> dict[str, Mapping[str, Any]]:
-        found = self._listed(lambda: self._store.fs.find(f"{self}/", detail=True).values())
+    def _files(self) -> Listing:
+        if self._store.scheme in _DRIVERS:  # these list all the keys under a prefix, with no request for each folder
+            found = self._listed(lambda: self._store.fs.find(f"{self}/", detail=True).values())
+        else:
+            found = self._tree()
         return {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+
+    def _tree(self) -> Listing:
+        """Folder by folder, each with its own retries. fsspec's `find` takes a folder that fails for an empty one."""
+        fs, found = self._store.fs, Listing()
+        level = self._listed(lambda: fs.ls(f"{self}/", detail=True))
+        for _ in range(files.MAX_FOLDER_DEPTH + 1):
+            folders = {name: info for name, info in level.items() if info["type"] == "directory" and name not in found}
+            found |= level
+            if not folders:
+                return dict(sorted(found.items()))
+            asked = {name: self._ask(name, partial(fs.ls, info["name"], detail=True)) for name, info in folders.items()}
+            level = {}
+            try:
+                for name, future in asked.items():
+                    try:
+                        level |= self._by_name(_result(future))
+                    except FileNotFoundError:
+                        raise self._not_served(name) from None
+            finally:
+                for future in asked.values():
+                    future.cancel()
+        raise ConfigError(f"{self} is more than {files.MAX_FOLDER_DEPTH} folders deep. Does a link lead in a circle?")
+
+    def _not_served(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"{self.show(name)} is listed, but the server does not give it, so samples would be missing. Mend it or "
+            "remove it there, or name the other files in the path, as in {a,b}.tar."
+        )
 
     def walk(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entries]]:
         found = self._files()
@@ -170,6 +210,8 @@ class RemoteFolder(Folder):
         # A web page that lists files gives neither sizes nor versions.
         stamps = self.stamps(chosen) if self._store.is_web else [_stamp(found[name]) for name in chosen]
         stamped, folders = dict(zip(chosen, stamps, strict=True)), defaultdict[str, Entries](list)
+        if missing := [name for name in chosen if stamped[name] is None]:
+            raise self._not_served(missing[0])
         for name in found:
             prefix, slash, base = name.rpartition("/")
             folders[prefix + slash].append((base, stamped.get(name)))
