@@ -268,7 +268,7 @@ def test_a_forgotten_argument_is_not_given_the_generator(tmp_path):
         batchwell.local([1], ops=[lambda sample, size: sample], workers=1)
 
 
-def test_getitems_is_used_only_for_deterministic_code_and_a_bad_id_is_still_found():
+def test_only_deterministic_code_is_asked_for_many_samples_and_a_bad_id_is_still_found():
     random, fixed = (Inline(None, None, stream=cast("Many") | {"deterministic": flag}) for flag in (False, True))
     assert (random.lists(batch_size=5)["together"], fixed.lists(batch_size=5)["together"]) == ([1] * 5, [5] * 5)
     with pytest.raises(batchwell.SampleError, match="id 7"):

@@ -44,6 +44,10 @@ class Draws:
         self._blocks = 0
         self._words: list[int] = []
 
+    def again(self) -> "Draws":
+        """The same numbers, from their start."""
+        return Draws(self._key)
+
     def bits(self) -> int:
         """64 random bits."""
         if not self._words:

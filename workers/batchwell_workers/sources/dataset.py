@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ import numpy as np
 from batchwell.address import MAX_POSITION
 from batchwell.errors import ConfigError, StreamChanged
 from batchwell.frame import DTYPE_NAMES, Array
+from batchwell_workers import notes
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.context import Context
@@ -19,6 +20,7 @@ from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import UNREAD, ColumnSource
+from batchwell_workers.usercode import getitems
 from batchwell_workers.usercode.library import construct
 from batchwell_workers.usercode.seeding import Seeder
 
@@ -78,10 +80,16 @@ class DatasetSource(ColumnSource[DatasetParams]):
         self._length = construct(f"len() of {params.call}", lambda: len(dataset))
         self._seed, self._arrays = Seeder(dataset), _plain_arrays(dataset)
         self.costly = self._arrays is None
+        self._may_differ = getitems.may_differ(dataset)
+        # A whole batch would share one seed, so only code that draws nothing is asked for many samples at once.
+        self._reads_many = not self.random and callable(getattr(dataset, "__getitems__", None))
 
     def scan(self, index: IndexBuilder) -> int:
         if not 0 < self._length < MAX_POSITION:
             raise ConfigError(f"{self.params.call} has {self._length} samples; it needs from 1 to 2^53 - 1.")
+        # Release 0.1.0 took single rows from __getitem__: all rows of random code, and the replacements of any.
+        if self._may_differ and (self.random or self.context.skips):
+            index.cover("__getitems__")
         classes = getattr(self._dataset, "classes", None)
         if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
             index.survey.classes = [str(name) for name in classes]
@@ -103,15 +111,29 @@ class DatasetSource(ColumnSource[DatasetParams]):
         return tree.map_leaves(self._arrays, lambda array: _Taken(array, ids))
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
-        self._seed(draws)
-        sample = self._dataset[id]
+        sample = self._from_getitems(id, draws.again()) if self._may_differ else UNREAD
+        method = "__getitem__" if sample is UNREAD else "__getitems__"
+        if sample is UNREAD:
+            self._seed(draws)
+            sample = self._dataset[id]
         if sample is None:
-            raise ValueError('__getitem__ returned None instead of a sample. To pass over such, set on_error = "skip"')
+            raise ValueError(f'{method} returned None instead of a sample. To pass over such, set on_error = "skip"')
         return tree.private_copy(sample)
 
+    def _from_getitems(self, id: int, draws: Draws) -> Any:
+        """UNREAD where the method collates its samples, as some do for a `collate_fn` that changes nothing."""
+        self._seed(draws)
+        samples = self._dataset.__getitems__([id])
+        if hasattr(samples, "__len__") and not isinstance(samples, Mapping | str | bytes) and len(samples) <= 1:
+            return samples[0] if len(samples) else None
+        notes.add(
+            f"__getitems__ gave a {type(samples).__name__} that is not a list of one sample for each id, so "
+            "__getitem__ is used, and each sample is read twice. Return such a list, or remove __getitems__."
+        )
+        return UNREAD
+
     def read_many(self, ids: Ids) -> Iterator[Any]:
-        """`__getitems__` would give a whole batch one seed, so only code that draws nothing is asked that way."""
-        if self.random or not hasattr(self._dataset, "__getitems__"):
+        if not self._reads_many:
             yield from [UNREAD] * len(ids)
             return
         for start in range(0, len(ids), _AT_ONCE):
