@@ -146,3 +146,13 @@ def test_folders_of_like_arrays_are_shards_and_a_tiny_array_is_no_tie(tmp_path):
     assert_rows(Inline("arrays", tmp_path), x=X, y=Y)
     np.savez(tmp_path / "c.npz", x=X, limits=[0, 1])
     assert "left out limits" in Inline("arrays", tmp_path / "c.npz").notes
+
+
+def test_arrays_appended_to_one_file_are_mentioned(tmp_path):
+    with open(tmp_path / "x.npy", "wb") as file:
+        np.save(file, X)
+        first = file.tell()
+        np.save(file, X + 1)
+    stream = Inline("arrays", tmp_path)
+    assert_rows(stream, x=np.load(tmp_path / "x.npy"))
+    assert f"left out the last {first} bytes of x.npy" in stream.notes

@@ -146,3 +146,75 @@ def test_files_named_for_splits_become_streams(serve, tmp_path):
     served = serve(tmp_path / "data")
     with Loader(served.url) as train, Loader(served.url, "test") as test:
         assert sorted(train[0]["y"]) == Y.tolist() and test[0]["y"].tolist() == list(range(100, 107))
+
+
+def packed(path, values, **attributes):
+    with h5py.File(write(path, t=np.array(values, "i2")), "a") as file:
+        file["t"].attrs.update(attributes)
+    return path
+
+
+def test_each_shard_is_decoded_with_its_own_attributes(tmp_path):
+    packed(tmp_path / "1.nc", [4, -1], scale_factor=0.5, add_offset=10.0, _FillValue=np.int16(-1))
+    packed(tmp_path / "2.nc", [4, -1], scale_factor=0.25, add_offset=0.0)
+    unset, kept, applied = (Inline(None, tmp_path, apply_attributes=key) for key in (None, False, True))
+    assert "scale_factor = 0.5; add_offset = 10.0; _FillValue = -1. They differ between its shards" in unset.notes
+    assert unset.lists() == kept.lists() == {"t": [4, -1, 4, -1]} and applied.lists() == {"t": [12, None, 1, -0.25]}
+    assert "scale_factor" not in kept.notes + applied.notes
+    assert unset.fingerprint == kept.fingerprint != applied.fingerprint
+
+
+def test_keys_that_change_no_value_change_no_fingerprint(tmp_path):
+    path = write(tmp_path / "a.h5", x=X)
+    keyed = Inline("hdf5", path, apply_attributes=True, matlab_samples="first")
+    assert keyed.fingerprint == Inline("hdf5", path).fingerprint
+
+
+def test_times_that_numpy_cannot_hold_are_named(tmp_path):
+    path = packed(tmp_path / "a.nc", [0, 30], units="days since 2000-01-01", calendar="360_day")
+    stream = Inline("hdf5", path, apply_attributes=True)
+    assert stream.lists() == {"t": [0, 30]} and "calendar = '360_day', which cannot be turned" in stream.notes
+    path = packed(tmp_path / "b.nc", [0, 30000], units="days since 2200-01-01")
+    with pytest.raises(ConfigError, match="outside the years 1678 to 2261"):
+        Inline("hdf5", path, apply_attributes=True).all()
+
+
+def test_an_enum_is_its_numbers_and_shards_must_agree_on_them(tmp_path):
+    def labels(name, **meanings):
+        write(tmp_path / name, y=np.array([1, 0], h5py.enum_dtype(meanings, "u1")))
+
+    labels("1.h5", cat=0, dog=1)
+    labels("2.h5", cat=0, dog=1, eel=2)
+    stream = Inline("hdf5", tmp_path)
+    assert stream.lists() == {"y": [1, 0, 1, 0]} and "its numbers: cat = 0, dog = 1, eel = 2" in stream.notes
+    labels("3.h5", dog=0, cat=1)
+    with pytest.raises(ConfigError, match="cat = 0 in .*1.h5, but cat = 1 in .*3.h5"):
+        Inline("hdf5", tmp_path)
+
+
+def test_rows_that_were_never_written_are_mentioned(tmp_path):
+    write(tmp_path / "real.h5", y=Y)
+    layout = h5py.VirtualLayout((100,), Y.dtype)
+    layout[:50] = h5py.VirtualSource("real.h5", "y", Y.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("stopped", (100,), "i8", chunks=(10,))[:30] = 1
+        file.create_dataset("whole", data=np.ones(100), chunks=(7,))
+        file.create_virtual_dataset("gap", layout)
+    notes = Inline("hdf5", tmp_path / "a.h5").notes
+    assert "70% of /stopped in a.h5 was never written" in notes and "50% of /gap" in notes and "whole" not in notes
+
+
+def test_a_compressed_sparse_matrix_is_not_served_as_its_parts(tmp_path):
+    path = write(tmp_path / "a.h5ad", X__data=[1.0, 2, 3], X__indices=[0, 1, 0], X__indptr=[0, 2, 3], y=[0, 1])
+    with pytest.raises(ConfigError, match="/X in .*a.h5ad is a sparse matrix"):
+        Inline(None, path)
+    assert Inline(None, path, fields=["y"]).lists() == {"y": [0, 1]}
+
+
+@pytest.mark.parametrize("suffix", ["nc", "nc4", "mat"])
+def test_formats_built_on_hdf5_count_only_where_nothing_else_does(tmp_path, suffix):
+    path = write(tmp_path / f"a.{suffix}", y=Y)
+    for target in (path, tmp_path, tmp_path / f"*.{suffix}"):
+        assert Inline(None, target).lists() == {"y": Y.tolist()}
+    write(tmp_path / "b.h5", y=Y[:3])
+    assert Inline(None, tmp_path).lists() == {"y": [0, 1, 2]}

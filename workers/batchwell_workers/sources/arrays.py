@@ -20,13 +20,17 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
-from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage import compressed, files, formats, layout, listing
 from batchwell_workers.storage.folders import Span, local_item
 from batchwell_workers.storage.mapped import Extent, File
 from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header ends with the sizes of the name and of the extra field
 _BLOCK = 4 << 20
+_NO_HEADER = (
+    "is not a whole .npy or .npz file: it has no header, like a file that numpy.memmap wrote. If it holds tokens, "
+    'as those of OLMo and Dolma do, use type = "tokens" with a dtype. Otherwise save its array with numpy.save'
+)
 _DAMAGED = (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error, struct.error, RuntimeError)
 
 
@@ -73,8 +77,9 @@ class ArraysSource(RowSource[RowParams]):
         listing.cover(index, items)
         folders: dict[Path, list[dict[str, Saved]]] = {}
         for item in files.counted(index, "reading", items):
-            folders.setdefault(item.path.parent, []).append(read_outlines(item.path))
+            folders.setdefault(item.path.parent, []).append(read_outlines(item.path, index))
         shards = stored.as_shards([shard for contents in folders.values() for shard in stored.as_shards(contents)])
+        _refuse_sparse(shards[0], self.params.fields)
         if len(shards) == 1:
             shards = self._numbered(shards[0])
         named = [(str(next(iter(s.values())).path), {name: saved.outline for name, saved in s.items()}) for s in shards]
@@ -125,11 +130,27 @@ class ArraysSource(RowSource[RowParams]):
         return {name: array.gather(rows) for name, array in self._fields.items()}
 
 
-def read_outlines(path: Path) -> dict[str, Saved]:
+def _refuse_sparse(arrays: dict[str, Saved], fields: stored.Fields) -> None:
+    """scipy.sparse.save_npz stores a matrix as several arrays, which are served only when `fields` asks for them."""
+    has_positions = any(name in arrays for name in ("indptr", "row", "coords", "offsets"))
+    if fields is None and has_positions and arrays.keys() >= {"format", "shape", "data"}:
+        path = str(arrays["data"].path)
+        raise ConfigError(
+            f"{path} is a SciPy sparse matrix, whose arrays are not its rows. Save it dense, with "
+            f"`numpy.save('dense.npy', scipy.sparse.load_npz({path!r}).toarray())`, "
+            'or read it with type = "dataset".'
+        )
+
+
+def read_outlines(path: Path, index: IndexBuilder) -> dict[str, Saved]:
+    """The arrays of a .npy or .npz file by name, from their headers alone."""
     try:
         with open(path, "rb") as file:
-            if os.pread(file.fileno(), 2, 0) != b"PK":
-                return {path.stem: _read_header(file, path, None, os.fstat(file.fileno()).st_size)}
+            head = os.pread(file.fileno(), formats.HEAD_SIZE, 0)
+            if head and not head.startswith((b"PK", b"\x93NUMPY"[: len(head)])):
+                raise ConfigError(f"{path} {formats.describe(head, path) or _NO_HEADER}.")
+            if not head.startswith(b"PK"):
+                return {path.stem: _read_npy(file, path, index)}
             found = {}
             with zipfile.ZipFile(file) as archive:
                 for member in archive.infolist():
@@ -140,7 +161,21 @@ def read_outlines(path: Path) -> dict[str, Saved]:
                 raise ValueError("it is a zip file with no array in it")
             return found
     except _DAMAGED as error:
+        if re.search("descriptor: '.(f1|g2)'", str(error)):  # what libraries that add dtypes to NumPy write
+            raise ConfigError(f"{path} holds float8 or bfloat16, which NumPy lacks. Save it as float32.") from None
         raise ConfigError(f"{path} is not a whole .npy or .npz file: {error}. Save or copy it again.") from None
+
+
+def _read_npy(file: IO[bytes], path: Path, index: IndexBuilder) -> Saved:
+    size = os.fstat(file.fileno()).st_size
+    saved = _read_header(file, path, None, size)
+    dtype, shape, _ = saved.outline
+    if not dtype.hasobject and (extra := size - saved.header_size - math.prod(shape) * dtype.itemsize):
+        index.note(
+            f"left out the last {extra} bytes of {path.name}, which follow its array of shape {shape}. If arrays were "
+            "appended to the file, only the first is served: save each in a file of its own."
+        )
+    return saved
 
 
 def _read_header(file: IO[bytes], path: Path, member: zipfile.ZipInfo | None, size: int) -> Saved:

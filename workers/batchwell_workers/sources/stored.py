@@ -108,6 +108,11 @@ def check_dtype(dtype: np.dtype[Any], name: str, index: IndexBuilder) -> None:
             check_dtype(dtype[part].base, f"{name}/{part}", index)
     elif dtype.kind in "mM":
         index.note(f"{name} is {dtype}, and is served as int64 in that unit.")
+    elif dtype.kind == "V" and dtype.itemsize <= 2:
+        raise ConfigError(
+            f"{name} is raw bytes ({dtype}), which is how bfloat16 and float8 are saved: the file does not say which. "
+            "Convert it to float32 before saving it, or leave it out with `fields`."
+        )
     elif dtype.kind not in "SU" and dtype.newbyteorder("<") not in DTYPE_NAMES:
         raise ConfigError(f"{name} is {dtype}, which a batch cannot hold. Leave it out with `fields`.")
 

@@ -1,16 +1,15 @@
 """Windows of flat token files, for language models."""
 
-import struct
 from fractions import Fraction
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, some
 from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.sources.arrays import read_outlines
+from batchwell_workers.sources import token_files
 from batchwell_workers.sources.base import ColumnSource
 from batchwell_workers.sources.stored import Stored, dtype_to_text
 from batchwell_workers.sources.windows import Step, Windows
@@ -18,7 +17,6 @@ from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.mapped import Extent, File
 
-_HEADED = {20240520: "uint16", 20240801: "uint32"}  # llm.c's files start with one of these, in a header of 1024 bytes
 _LOOKED_AT = 1 << 16
 
 
@@ -40,12 +38,13 @@ class TokensSource(ColumnSource[TokensParams]):
     Params = TokensParams
 
     def scan(self, index: IndexBuilder) -> int:
-        items = listing.find(self.params, self.context, index, layout.TOKEN_SUFFIXES | {".npy"})
+        matched = listing.find(self.params, self.context, index, layout.TOKEN_SUFFIXES | {".npy"})
+        items = _without_indexes(matched, index)
         listing.cover(index, items)
         length = self.params.length or 1
         stride, parts, counts = self.params.stride or length, [], []
         for item in files.counted(index, "reading", items):
-            dtype, offset, count = self._outline(item)
+            dtype, offset, count = token_files.examine(item, self.params.dtype, index)
             rows = max(count - length + stride, 0) // stride
             parts.append((Extent(File.at(item.path), offset, rows, stride=stride), dtype_to_text(dtype)))
             counts.append(count)
@@ -53,34 +52,6 @@ class TokensSource(ColumnSource[TokensParams]):
                 _doubt_width(item, dtype, index)
         index.survey.meta["parts"] = msgspec.msgpack.encode(parts)
         return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
-
-    def _outline(self, item: Item) -> tuple[np.dtype[Any], int, int]:
-        """A file's dtype, where its tokens start, and how many there are."""
-        given, size = self.params.dtype, item.stamp.size
-        head = item.head(12).ljust(12, b"\0")
-        magic, _, count = struct.unpack("<3I", head)
-        if head.startswith(b"\x93NUMPY"):
-            (saved,) = read_outlines(item.path).values()
-            dtype, offset = saved.outline.dtype, saved.header_size
-            if dtype.kind not in "iu" or len(saved.outline.shape) != 1:
-                raise ConfigError(f'{item} holds {dtype} {saved.outline.shape}, not flat tokens. Use type = "arrays".')
-            count = saved.outline.shape[0]
-        elif magic in _HEADED:
-            dtype, offset = np.dtype(_HEADED[magic]), 1024
-            if size != offset + count * dtype.itemsize:
-                raise ConfigError(f"{item} has {size} bytes, but its header promises {count} tokens. Copy it again.")
-        elif given is None:
-            raise ConfigError(f'{item} does not say how wide its tokens are. Set dtype, often "uint16" or "uint32".')
-        else:
-            dtype, offset = np.dtype(given).newbyteorder("<"), 0
-            count, odd = divmod(size, dtype.itemsize)
-            if odd:
-                raise ConfigError(
-                    f"{item} has {size} bytes, no whole number of {given}. It is truncated, or dtype is wrong."
-                )
-        if given not in (None, dtype.name):
-            raise ConfigError(f"dtype is {given}, but the header of {item} says {dtype.name}. Leave dtype out.")
-        return dtype, offset, count
 
     def open(self, index: Index) -> None:
         parts = msgspec.msgpack.decode(index.meta["parts"], type=list[tuple[Extent, str]])
@@ -91,6 +62,16 @@ class TokensSource(ColumnSource[TokensParams]):
 
     def share(self, low: Fraction, high: Fraction) -> range:
         return self._windows.between(low, high)
+
+
+def _without_indexes(items: list[Item], index: IndexBuilder) -> list[Item]:
+    """A pattern such as `corpus*` also matches the index that Megatron writes beside each token file."""
+    indexes = dict.fromkeys(item.name for item in items if token_files.is_index(item))
+    if len(indexes) == len(items):
+        raise ConfigError(f"{items[0]} is an index, and holds no tokens. Give the token file (.bin) beside it.")
+    if indexes:
+        index.note(f"left out indexes, which hold no tokens: {some(list(indexes))}.")
+    return [item for item in items if item.name not in indexes]
 
 
 def _doubt_width(item: Item, dtype: np.dtype[Any], index: IndexBuilder) -> None:

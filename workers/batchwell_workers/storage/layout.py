@@ -17,6 +17,8 @@ def _suffixes(words: str) -> frozenset[str]:
 IMAGE_SUFFIXES = _suffixes("jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2")
 ARRAY_SUFFIXES = _suffixes("npy npz")
 HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
+# Formats that are built on HDF5. Such files often lie beside a data set, so they count only where nothing else does.
+HDF5_BASED_SUFFIXES = _suffixes("nc nc4 mat h5ad")
 TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
 TAR_SUFFIXES = _suffixes("tar tgz")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
@@ -107,13 +109,15 @@ def infer_type(path: str, names: list[str]) -> str:
     kinds = list(filter(None, map(_kind, names)))
     if kinds:
         return max(_TYPES, key=kinds.count)
+    if any(suffix(name) in HDF5_BASED_SUFFIXES for name in names):
+        return "hdf5"
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"
     for name in (name for name in names if name.endswith(".dvc")):
         absent = (path if os.path.isfile(path) else os.path.join(path, name)).removesuffix(".dvc")
         if not os.path.exists(absent) and (description := placeholders.describe_absent(absent)):
             raise ConfigError(f"{absent} {description}.")
-    known = ", ".join(sorted(set().union(*_TYPES.values())))
+    known = ", ".join(sorted(HDF5_BASED_SUFFIXES.union(*_TYPES.values())))
     what = f"holds only {some(names)}" if names else "holds no files"
     raise ConfigError(
         f"{path} {'is not a kind of file that is known' if os.path.isfile(path) else what}. Name its `type` in a "
@@ -123,6 +127,7 @@ def infer_type(path: str, names: list[str]) -> str:
 
 def file_splits(kind: str, names: list[str]) -> list[str]:
     """The splits of a folder whose files are all named for one, as in train.csv and test.csv."""
-    found = {split_of(name) for name in names if _kind(name) == kind}
+    own = [name for name in names if _kind(name) == kind]
+    found = set(map(split_of, own or [name for name in names if suffix(name) in HDF5_BASED_SUFFIXES]))
     is_split = len(found) > 1 and None not in found and kind != "images"
     return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if is_split else []

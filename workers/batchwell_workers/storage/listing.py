@@ -134,6 +134,8 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
         items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
         others += [prefix + name for name, stamp in entries if not stamp]
         index.progress(f"listing {printable(folder.name)}", len(items), None)
+    if not items and suffixes == layout.HDF5_SUFFIXES:
+        return _inside(folder, layout.HDF5_SUFFIXES | layout.HDF5_BASED_SUFFIXES, index)
     if unpulled := _unpulled(folder, others, suffixes):
         if not items:
             raise ConfigError(f"{unpulled}.")

@@ -41,6 +41,8 @@ _SOURCE_KEYS_LEFT_OUT = (
     "retry",
     "decode",
     "orientation",
+    "apply_attributes",
+    "matlab_samples",
 )
 
 
