@@ -2,6 +2,8 @@
 
 A run's folder holds `metrics.jsonl`, `pictures/`, and `run.json`: the format's version, the run's name, the loaders
 that its steps belong to, and the latest values as of some byte, so that a start reads only what follows that byte.
+
+Several services may share the folder. Each locks a run's log to write to it, and `.lock` to add a run.
 """
 
 import contextlib
@@ -50,6 +52,16 @@ def parse_lines(body: bytes) -> list[Point]:
     return found
 
 
+def check_picture(png: bytes) -> None:
+    start, *sides = _PNG.unpack(png[: _PNG.size].ljust(_PNG.size))
+    if start != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" or not png.endswith(b"IEND\xaeB`\x82") or max(sides) > MAX_SIDE:
+        raise RequestError(f"a picture must be a whole PNG of at most {MAX_SIDE} pixels a side.")
+
+
+def _cannot_write(folder: Path, error: OSError) -> ServiceError:
+    return ServiceError(f"cannot write to {folder}: {error.strerror}. Check server.runs.")
+
+
 def _write_whole(path: Path, data: bytes) -> None:
     with open(draft := path.with_name(f".{path.name}.{os.getpid()}"), "wb") as file:
         file.write(data)
@@ -69,11 +81,31 @@ class Run:
         self.pictures: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def read(self) -> None:
-        files = [path for path in self.folder.glob("pictures/*.png") if _PICTURE.fullmatch(path.name)]
-        self.pictures = {path.name: path.stat().st_size for path in files}
-        self.updated = max(path.stat().st_mtime for path in (self.folder, *files, *self.folder.glob(self.log.name)))
-        self._catch_up()
+    def create(self) -> None:
+        """Claim its folder. It is not served before it holds something."""
+        with self._writing():
+            pass
+        self.updated = 0.0
+
+    def refresh_points(self) -> None:
+        """Take in the points that the log has gained, which another service may have written."""
+        with self._lock:
+            try:
+                with open(self.log, "rb") as file:
+                    if file.seek(0, os.SEEK_END) != self.size:
+                        with contextlib.suppress(OSError):  # where nothing can be locked, no service writes either
+                            fcntl.flock(file, fcntl.LOCK_SH)  # a write that fails is taken back under the lock
+                        self._catch_up()
+            except FileNotFoundError:
+                self._catch_up()
+            for name, is_used in ((self.log.name, self.size), ("run.json", self.series), ("pictures", True)):
+                with contextlib.suppress(FileNotFoundError):
+                    self.updated = max(self.updated, (self.folder / name).stat().st_mtime if is_used else 0)
+
+    def refresh_details(self) -> None:
+        """The same for its pictures and series."""
+        with self._lock, contextlib.suppress(OSError):
+            self.pictures, self.series = self._saved_pictures(), self._saved_series()
 
     def _catch_up(self) -> None:
         """Whole lines only: a kill may have cut the last one, which was then never acknowledged."""
@@ -111,11 +143,9 @@ class Run:
                     self._save(self._saved_series())
 
     def add_picture(self, kind: str, number: int, png: bytes) -> str:
-        start, *sides = _PNG.unpack(png[: _PNG.size].ljust(_PNG.size))
-        if start != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" or not png.endswith(b"IEND\xaeB`\x82") or max(sides) > MAX_SIDE:
-            raise RequestError(f"a picture must be a whole PNG of at most {MAX_SIDE} pixels a side.")
+        """`png` has passed `check_picture`."""
         with self._writing():
-            pictures = self.pictures | {(name := f"{kind}-{number}.png"): len(png)}
+            pictures = self._saved_pictures() | {(name := f"{kind}-{number}.png"): len(png)}
             if len(pictures) > MAX_PICTURES or sum(pictures.values()) > MAX_PICTURE_BYTES:
                 raise self._full(f"{MAX_PICTURES} pictures, of {MAX_PICTURE_BYTES >> 20} MiB in all")
             (self.folder / "pictures").mkdir(exist_ok=True)
@@ -143,6 +173,10 @@ class Run:
     def headline(self) -> dict[str, Any]:
         about = {"name": self.name, "points": self.points, "bytes": self.size, "updated": round(self.updated, 3)}
         return about | {"latest": list(self.latest.values())}
+
+    def _saved_pictures(self) -> dict[str, int]:
+        files = (path for path in self.folder.glob("pictures/*.png") if _PICTURE.fullmatch(path.name))
+        return {path.name: path.stat().st_size for path in files}
 
     def _saved_series(self) -> list[dict[str, Any]]:
         """Another service may have added to them."""
@@ -172,7 +206,7 @@ class Run:
                         self._save([])
                     yield file
             except OSError as error:
-                raise ServiceError(f"cannot write to {self.folder}: {error.strerror}. Check server.runs.") from None
+                raise _cannot_write(self.folder, error) from None
             self.updated = time.time()
 
     def _full(self, limit: str) -> RequestError:
@@ -183,49 +217,84 @@ class Runs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._runs: dict[str, Run] = {}
+        self._seen: set[str] = set()  # the folders of those, and of runs that could not be read
+        self._lock = threading.RLock()
 
     def read(self) -> None:
-        for path in sorted(self._folder.glob("*/run.json")) if os.access(self._folder, os.R_OK | os.X_OK) else ():
-            try:
-                saved = json.loads(path.read_bytes())
-                if saved["version"] != VERSION:
-                    raise ValueError(f"its version is {saved['version']!r}, so it needs a newer batchwell")
-                run = Run(check_run_name(saved["name"]), path.parent, saved)
-                run.read()
-                self._runs.setdefault(run.name, run)
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                log.warning("the run in %s is left as it is, and not served: %r", path.parent, error)
+        """Take in the runs and the points that the folder has gained."""
+        self._discover()
+        for run in list(self._runs.values()):
+            with contextlib.suppress(OSError):  # a run that cannot be read stays as it was last seen
+                run.refresh_points()
+
+    def _discover(self) -> None:
+        with self._lock:
+            for entry in sorted(self._entries() - self._seen):
+                if os.path.exists((folder := self._folder / entry) / "run.json"):
+                    self._seen.add(entry)
+                    try:
+                        self._load(folder)
+                    except (OSError, ValueError, KeyError, TypeError) as error:
+                        log.warning("the run in %s is left as it is, and not served: %r", folder, error)
+
+    def _load(self, folder: Path) -> None:
+        saved = json.loads((folder / "run.json").read_bytes())
+        if saved["version"] != VERSION:
+            raise ValueError(f"its version is {saved['version']!r}, so it needs a newer batchwell")
+        name = check_run_name(saved["name"])
+        if name in self._runs:  # a copy, or two services of release 0.1.0 began the run at the same moment
+            if folder.name in self._runs:
+                raise ValueError(f"another run is named {name!r}. Rename this folder")
+            log.warning("two folders hold the run %r, so the one in %s is served as %r.", name, folder, folder.name)
+            name = check_run_name(folder.name)
+        run = Run(name, folder, saved)
+        run.refresh_points()
+        self._runs[name] = run
+
+    def _entries(self) -> set[str]:
+        try:
+            return set(os.listdir(self._folder))
+        except OSError:  # it is made on first use
+            return set()
 
     def recent(self) -> list[Run]:
-        """The latest first."""
+        """The latest first, as of the last `read`. This does not block."""
         return sorted((run for run in list(self._runs.values()) if run.updated), key=lambda run: -run.updated)
 
     def __getitem__(self, name: str) -> Run:
-        if not (name in self._runs and self._runs[name].updated):
+        """The run, with all the points that its log holds now."""
+        if name not in self._runs:
+            self._discover()
+        if run := self._runs.get(name):
+            with contextlib.suppress(OSError):
+                run.refresh_points()
+        if not (run and run.updated):
             hint = suggest(name, [run.name for run in self.recent()[:100]])
             raise RequestError(f"there is no run {name!r:.140}. {hint}", "not_found")
-        return self._runs[name]
+        return run
 
     def open(self, name: str) -> Run:
-        """For the event loop's thread alone. Nothing is written before the run has something to keep."""
+        """The run, which is made if no service has made it yet."""
         if name not in self._runs:
-            if len(self._runs) >= MAX_RUNS:
-                raise RequestError(f"there are {MAX_RUNS} runs, the limit. Move some out of their folder.", "run_full")
-            self._runs[name] = Run(name, self._place(name), {})
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                with self._lock, open(self._folder / ".lock", "ab") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)  # or two services could give one run a folder each
+                    self._discover()
+                    if name not in self._runs:
+                        self._create(name)
+            except OSError as error:
+                raise _cannot_write(self._folder, error) from None
         return self._runs[name]
 
-    def _place(self, name: str) -> Path:
-        """A name that some file system could not keep apart from another, or at all, gets a hash."""
+    def _create(self, name: str) -> None:
+        if len(self._runs) >= MAX_RUNS:
+            raise RequestError(f"there are {MAX_RUNS} runs, the limit. Move some out of their folder.", "run_full")
+        # A name that some file system could not keep apart from another, or at all, gets a hash.
         plain = re.sub(r"[^\w.=+,@-]", "_", name)[:50]
-        taken = {run.folder.name.casefold() for run in self._runs.values()}
-        if plain != name or plain.casefold() in taken or not _is_free(self._folder / plain, name):
+        if plain != name or plain.casefold() in {entry.casefold() for entry in self._entries() | self._seen}:
             plain += "-" + hashlib.blake2b(name.encode(), digest_size=8).hexdigest()
-        return self._folder / plain
-
-
-def _is_free(folder: Path, name: str) -> bool:
-    """Or this run's own, made by another service."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        saved = json.loads((folder / "run.json").read_bytes())
-        return (saved["version"], saved["name"]) == (VERSION, name)
-    return not os.path.lexists(folder)
+        run = Run(name, self._folder / plain, {})
+        run.create()
+        self._runs[name] = run
+        self._seen.add(plain)

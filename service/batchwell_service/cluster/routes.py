@@ -1,5 +1,6 @@
 """The routes of the address in front of the replicas. No trainer's batch passes through it."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
@@ -86,6 +87,7 @@ class ClusterRoutes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         format = metric_format(request)
+        await asyncio.to_thread(self._runs.read)
         return metrics_response(format, await self.readings(format != "prometheus"))
 
     async def status(self, request: web.Request) -> web.Response:

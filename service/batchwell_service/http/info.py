@@ -83,6 +83,7 @@ class InfoRoutes:
         return web.json_response(self._engine.stream(request.match_info["name"]).bad_listed)
 
     async def metrics(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._runs.read)
         return metrics_response(metric_format(request), readings.read(self._monitor, self._runs))
 
     async def status(self, request: web.Request) -> web.Response:

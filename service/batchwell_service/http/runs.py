@@ -10,7 +10,7 @@ from batchwell.errors import ConfigError, RequestError
 from batchwell.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
 from batchwell_service.http.body import read_body, read_json
 from batchwell_service.http.query import Query, as_bad_request
-from batchwell_service.runs import Run, Runs, parse_lines
+from batchwell_service.runs import Run, Runs, check_picture, parse_lines
 
 _PIECE = 1 << 20
 _MAX_SERIES_BODY = 16 << 10
@@ -25,13 +25,16 @@ class RunRoutes:
     async def all(self, request: web.Request) -> web.Response:
         with as_bad_request():
             limit = Query(request.query.items(), ["limit"]).number("limit")
+        await asyncio.to_thread(self._runs.read)
         return web.json_response([run.headline() for run in self._runs.recent()[:limit]])
 
     async def one(self, request: web.Request) -> web.Response:
-        return web.json_response(self._runs[_name(request)].describe())
+        run = await self._find(request)
+        await asyncio.to_thread(run.refresh_details)
+        return web.json_response(run.describe())
 
     async def points(self, request: web.Request) -> web.StreamResponse:
-        run = self._runs[_name(request)]
+        run = await self._find(request)
         with as_bad_request():
             given = Query(request.query.items(), ["format", "after"])
             is_array, at, end = (
@@ -54,7 +57,9 @@ class RunRoutes:
         return response
 
     async def picture(self, request: web.Request) -> web.StreamResponse:
-        run, file = self._runs[_name(request)], request.match_info["file"]
+        run, file = await self._find(request), request.match_info["file"]
+        if file not in run.pictures:
+            await asyncio.to_thread(run.refresh_details)
         if file not in run.pictures:
             raise RequestError(f"run {run.name!r} has no picture {file!r:.80}.", "not_found")
         return web.FileResponse(run.folder / "pictures" / file, headers={"X-Content-Type-Options": "nosniff"})
@@ -62,7 +67,7 @@ class RunRoutes:
     async def add_points(self, request: web.Request) -> web.Response:
         name = _name(request)
         points = await asyncio.to_thread(parse_lines, await read_body(request, MAX_POINTS_BODY))
-        await asyncio.to_thread(self._runs.open(name).append, points)
+        await asyncio.to_thread(lambda: self._runs.open(name).append(points))
         return web.json_response({"stored": len(points)})
 
     async def add_picture(self, request: web.Request) -> web.Response:
@@ -72,13 +77,18 @@ class RunRoutes:
             places = [(kind, number) for kind in ("epoch", "step") if (number := given.number(kind)) is not None]
             if len(places) != 1:
                 raise ConfigError("a picture needs either the parameter epoch or step.")
-        return web.json_response({"file": await asyncio.to_thread(self._runs.open(name).add_picture, *places[0], png)})
+        check_picture(png)
+        file = await asyncio.to_thread(lambda: self._runs.open(name).add_picture(*places[0], png))
+        return web.json_response({"file": file})
 
     async def add_series(self, request: web.Request) -> web.Response:
         name, form = _name(request), "a JSON object of a batch route's parameters"
         series = await read_json(request, _MAX_SERIES_BODY, dict[str, _Scalar | list[str]], form)
-        await asyncio.to_thread(self._runs.open(name).add_series, series)
+        await asyncio.to_thread(lambda: self._runs.open(name).add_series(series))
         return web.json_response({})
+
+    async def _find(self, request: web.Request) -> Run:
+        return await asyncio.to_thread(self._runs.__getitem__, _name(request))
 
 
 def _name(request: web.Request) -> str:
