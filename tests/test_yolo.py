@@ -74,7 +74,7 @@ def test_a_polygon_that_the_scan_did_not_see_is_never_taken_for_a_box(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "reason"),
-    [("0 0.1 0.2 0.3", "4 numbers"), ("0 10 20 30 40", "not YOLO's"), ("0 nan 0.5 0.1 0.1", "not YOLO's")],
+    [("0 0.1 0.2 0.3", "4 numbers"), ("0 10 20 30 40", "not YOLO's"), ("0 0.5 0.5 0.1 nan", "not YOLO's")],
 )
 def test_a_line_that_is_no_label_is_named(tmp_path, line, reason):
     with pytest.raises(SampleError, match=f"001.txt: its row 2 .*{reason}"):
@@ -84,3 +84,28 @@ def test_a_line_that_is_no_label_is_named(tmp_path, line, reason):
 def test_a_label_file_that_was_never_downloaded_is_named(tmp_path):
     with pytest.raises(SampleError, match="000.txt: it is a Git LFS pointer"):
         labelled(tmp_path, "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n").all()
+
+
+@pytest.mark.parametrize(
+    ("line", "released", "resumes"),
+    [
+        ("0 0.5 0.5 0.5 0.5", "fd48f4597a308e93ed12bc55", True),
+        ("0 0.25 0.25 0.75 0.25 0.75 0.5", "b6620f6e68a955695d1374bf", False),
+    ],
+)
+def test_a_state_of_the_first_release_resumes_on_boxes_and_not_on_polygons(tmp_path, line, released, resumes):
+    (tmp_path / "a.ppm").write_bytes(b"P6 4 4 255\n" + bytes(range(48)))
+    (tmp_path / "a.txt").write_text(line + "\n")
+    assert (Inline("images", tmp_path, boxes="{stem}.txt").fingerprint == released) == resumes
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [("10,,30,40,2", "an empty cell"), ("10;20; ;40;2", "an empty cell"), ("10,nan,30,40", "a box that is not finite")],
+)
+def test_a_box_with_a_missing_number_is_a_bad_sample_with_no_traceback(tmp_path, line, reason):
+    stream = labelled(tmp_path, line, suffix="csv")
+    assert not stream.notes
+    with pytest.raises(SampleError, match=f"000.csv: line 1 has {reason}") as caught:
+        stream.all()
+    assert "Traceback" not in str(caught.value)

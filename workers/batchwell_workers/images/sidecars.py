@@ -50,6 +50,11 @@ def image_reader(params: Annotated, context: Context, index: Index) -> ImageRead
     return ImageReader(params, context, ["image", *(FIELDS[key] for key in _given(params))], index, masks=["mask"])
 
 
+def suffixes_beside(params: Annotated) -> set[str]:
+    """The suffixes of the annotation files that lie beside the images."""
+    return {layout.suffix(pattern) for pattern in _given(params).values() if "{stem}" in pattern}
+
+
 def _beside(pattern: str, name: str) -> str:
     folder, base = posixpath.split(name)
     return posixpath.normpath(posixpath.join(folder, pattern.replace("{stem}", posixpath.splitext(base)[0])))

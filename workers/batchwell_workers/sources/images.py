@@ -6,6 +6,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ class ImagesSource(Source[ImagesParams]):
         root = self.params.as_folder(self.context)
         if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
-        folders = _list(root, index)
+        folders = _list(root, index, sidecars.suffixes_beside(self.params))
         if self.params.masks:
             masks = sidecars.claimed(
                 self.params, self.context, root, [os.fsdecode(n) for f in folders for n in f.names]
@@ -156,14 +157,15 @@ class ImagesSource(Source[ImagesParams]):
         return self._labels[ids]
 
 
-def _list(root: Folder, index: IndexBuilder) -> list[_Folder]:
-    """The folders that hold images, in torchvision's order."""
+def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[_Folder]:
+    """The folders that hold images, in torchvision's order. Other files get a note, unless their suffix is expected."""
     folders, others, count = [], Counter[str](), 0
     for prefix, entries in root.walk(lambda name: layout.suffix(name) in layout.IMAGE_SUFFIXES):
         folder = _Folder(prefix)
         for name, stamp in entries:
             if stamp is None:
-                others[layout.suffix(name) or name] += 1
+                if layout.suffix(name) not in expected:
+                    others[layout.suffix(name) or name] += 1
             else:
                 folder.names.append(os.fsencode(prefix + name))
                 folder.stamps.extend(stamp)

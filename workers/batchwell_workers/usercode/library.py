@@ -29,6 +29,9 @@ def describe_failure(error: BaseException) -> str:
     """An exception and its traceback, from where it entered the user's code if it did."""
     summary = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in summary.stack if not frame.filename.startswith((_OWN_FOLDER, "<frozen"))]
+    if not theirs and summary.stack and isinstance(error, ValueError | OSError):
+        # This is how our readers refuse a bad file. The message says it all, and our frames would not help the user.
+        return f"{type(error).__name__}: {error!s:.1000}"
     summary.stack = traceback.StackSummary.from_list(theirs or summary.stack)
     text = "".join(summary.format())
     text = text if len(text) < 20_000 else f"{text[:8000]}\n...\n{text[-8000:]}"
