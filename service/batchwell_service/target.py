@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config import Document
-from batchwell_workers.storage import layout, placeholders
+from batchwell_workers.storage import layout, placeholders, vision_layouts
 from batchwell_workers.storage.folders import is_url
 
 MAX_CONFIG = 16 << 20
@@ -51,6 +51,8 @@ def _inferred(streams: dict[str, Any]) -> Document:
 
 def _streams(path: str) -> dict[str, Any]:
     folder, names = layout.first_names(path)
+    if folder and layout.commonest_type(names) in ("images", None):  # the first names may all be annotations
+        vision_layouts.refuse(folder)
     if folder and (parts := layout.splits(folder)):
         paths = {part.lower(): folder.show(part) for part in parts}
         return {name: _stream(name, layout.infer_type(at, layout.first_names(at)[1]), at) for name, at in paths.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from batchwell_workers.context import Context
 from batchwell_workers.params import choose, parse
 from batchwell_workers.sources.base import Source
-from batchwell_workers.storage import layout
+from batchwell_workers.storage import layout, vision_layouts
 from batchwell_workers.storage.folders import is_url
 
 SOURCES = {
@@ -31,7 +31,10 @@ def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
     if not is_url(path):
         located = str(context.locate(path))
         path = located if layout.split_pattern(located)[1] else str(context.path(path))
-    return {**table, "type": layout.infer_type(path, layout.first_names(path, options)[1])}
+    folder, names = layout.first_names(path, options)
+    if folder and not layout.commonest_type(names) and vision_layouts.recognise(folder):
+        return {**table, "type": "images"}  # the first names were all of annotations
+    return {**table, "type": layout.infer_type(path, names)}
 
 
 def source_class(name: str) -> type[Source[Any]]:

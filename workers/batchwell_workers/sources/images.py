@@ -22,7 +22,7 @@ from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.rng import Draws
 from batchwell_workers.sources.base import Source
-from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage import files, layout, listing, vision_layouts
 from batchwell_workers.storage.folders import Folder, LocalFolder
 from batchwell_workers.storage.listing import Listed
 
@@ -71,6 +71,7 @@ class ImagesSource(Source[ImagesParams]):
         root = self.params.as_folder(self.context)
         if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
+        self._check_layout(root, index)
         folders = _list(root, index, sidecars.suffixes_beside(self.params))
         if self.params.masks:
             masks = sidecars.claimed(
@@ -96,6 +97,17 @@ class ImagesSource(Source[ImagesParams]):
         if self.params.masks or self.params.keypoints or self.params.boxes:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)
+
+    def _check_layout(self, root: Folder, index: IndexBuilder) -> None:
+        """A config that names annotation files or sets `classes` has the layout in mind, so it is served."""
+        params = self.params
+        is_annotated = params.masks or params.keypoints or params.boxes
+        if params.classes is True and not is_annotated:
+            vision_layouts.refuse(root)
+        elif params.classes is True and (found := vision_layouts.recognise(root)):
+            index.note(f"{root} is laid out as {found.name}, so `label` means nothing. Set classes = false.")
+        elif params.classes is False and not is_annotated and (found := vision_layouts.recognise(root)):
+            index.note(f"{root} is laid out as {found.name}, but all its images are served alike, masks included.")
 
     def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
         given = self.params.classes

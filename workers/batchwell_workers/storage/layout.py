@@ -104,11 +104,16 @@ def _kind(name: str) -> str | None:
     return next((kind for kind, suffixes in _TYPES.items() if suffix(name) in suffixes), None)
 
 
+def commonest_type(names: list[str]) -> str | None:
+    """The source type that most of the names have, or None if none has one."""
+    kinds = list(filter(None, map(_kind, names)))
+    return max(_TYPES, key=kinds.count) if kinds else None
+
+
 def infer_type(path: str, names: list[str]) -> str:
     """The source type that most of the names suggest."""
-    kinds = list(filter(None, map(_kind, names)))
-    if kinds:
-        return max(_TYPES, key=kinds.count)
+    if kind := commonest_type(names):
+        return kind
     if any(suffix(name) in HDF5_BASED_SUFFIXES for name in names):
         return "hdf5"
     if len(names) == 1 and suffix(names[0]) == ".json":
