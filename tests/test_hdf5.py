@@ -192,6 +192,20 @@ def test_an_enum_is_its_numbers_and_shards_must_agree_on_them(tmp_path):
         Inline("hdf5", tmp_path)
 
 
+def test_anndata_categories_must_be_numbered_alike_in_all_shards(tmp_path):
+    def cells(name, categories):
+        path = write(tmp_path / name, obs__kind__codes=np.zeros(50, "i1"), obs__kind__categories=categories)
+        with h5py.File(path, "a") as file:
+            file["obs/kind"].attrs["encoding-type"] = "categorical"
+
+    cells("1.h5ad", ["B", "T"])
+    stream = Inline(None, tmp_path)
+    assert stream.lists() == {"obs/kind/codes": [0] * 50} and "B = 0, T = 1" in stream.notes
+    cells("2.h5ad", ["T"])
+    with pytest.raises(ConfigError, match="T = 1 in .*1.h5ad, but T = 0 in .*2.h5ad"):
+        Inline(None, tmp_path)
+
+
 def test_rows_that_were_never_written_are_mentioned(tmp_path):
     write(tmp_path / "real.h5", y=Y)
     layout = h5py.VirtualLayout((100,), Y.dtype)

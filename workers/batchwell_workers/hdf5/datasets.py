@@ -78,6 +78,8 @@ def _members(
     except (TypeError, ValueError) as error:
         index.note(f"left out {path}, whose type NumPy lacks: {error}")
         return
+    if path.endswith("/codes") and text_attribute(dataset.parent, "encoding-type") == "categorical":
+        dtype = _as_enum(dtype, dataset.parent["categories"][()].tolist())
     for member in dtype.names if dtype.names and dtype.hasobject else [None]:
         own = dtype[member] if member else dtype
         found = Found(item, path, member, Outline(own.base, (*shape, *own.shape), item_dtype(own.base)), within)
@@ -90,6 +92,12 @@ def _members(
                 is_matlab=text_attribute(dataset, "MATLAB_class") in structures.MATLAB_NUMBERS and len(shape) > 1,
             )
         yield found
+
+
+def _as_enum(codes: np.dtype[Any], categories: list[Any]) -> Any:
+    """AnnData numbers a column's categories anew in each file, so its codes need the same check as an enum."""
+    names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in categories]
+    return h5py().enum_dtype({name: code for code, name in enumerate(names)}, codes)
 
 
 def _dimensions(dataset: Any) -> tuple[str | None, ...]:

@@ -147,7 +147,7 @@ def _check_enum(name: str, shards: list[Found], index: IndexBuilder) -> None:
             if other != pair:
                 raise ConfigError(
                     f"the enum {name} has {other[0]} = {other[1]} in {meanings[other]}, but {pair[0]} = {pair[1]} in "
-                    f"{item}. Save the shards with one enum, or leave it out with `fields`."
+                    f"{item}. Number it alike in every shard, or leave it out with `fields`."
                 )
     if meanings:
         listed = some([f"{label} = {number}" for _, (label, number) in sorted(by_number.items())], 10)
