@@ -1,6 +1,7 @@
 """The sample cache changes no byte, and scaled decoding changes few."""
 
 import contextlib
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchwell import Graph, Loader
+from batchwell import Graph, Loader, StreamChanged
 from batchwell_service.cache import Cache, cache_size
 from batchwell_service.config import Server
 from batchwell_workers import cache
@@ -86,6 +87,28 @@ def test_off_cold_warm_and_half_full_give_the_same_bytes(data, case):
         size = whole.used
     with cache_of(max(size // 2, 64 << 10)) as half:
         assert epochs() == off and 0 < half.used <= min(size, half.size)
+
+
+@pytest.mark.parametrize("case", ["crop", "tar", "table", "arrays", "video"])
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_cached_sample_outlasts_its_file_and_any_other_is_an_error(data, tmp_path, case, is_removed):
+    kind, path, ops, keys = CASES[case]
+    root = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("damaged.jpg"))
+    with cache_of("8MiB"):
+        stream = Inline(kind, root / path, ops, **keys)
+        first = stream.encoded(batch_size=2)
+        for file in [file for file in root.rglob("*") if file.is_file()]:
+            file.unlink() if is_removed else file.write_bytes(file.read_bytes() + b"\0")
+        assert stream.encoded(batch_size=2) == first
+        with pytest.raises(StreamChanged, match="since the service started"):
+            stream.encoded(batch_size=2, offset=4)
+
+
+def test_an_unpacked_copy_outlasts_its_file(tmp_path):
+    (file := tmp_path / "a.csv").write_text("n,m\n1,2\n")
+    stream = Inline("table", file)
+    file.write_text("n,m\n30,40\n")
+    assert stream.lists() == {"n": [1], "m": [2]}
 
 
 def test_random_code_is_never_cached_and_records_come_back_read_only():

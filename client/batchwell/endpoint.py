@@ -72,6 +72,10 @@ class Endpoint:
     def __reduce__(self) -> tuple[Any, ...]:
         return Endpoint, self._given  # a token from the environment stays out of the pickle
 
+    def move_to(self, url: str) -> None:
+        """Send all later connections, also those of a Reporter that holds this endpoint, to another service."""
+        vars(self).update(vars(Endpoint(url, *self._given[1:])))
+
     def sibling(self, url: str) -> "Endpoint":
         """A replica that this service lists. It has the same token and the same certificate."""
         if url not in self._siblings:

@@ -36,7 +36,6 @@ def in_our_words(options: dict[str, Any]) -> dict[str, Any]:
     for name in _NOT_NEEDED:
         if options.pop(name, None) is not None:
             raise unknown_argument("local()", name, ())
-    options.pop("persistent_workers", None)  # they always are
     if options.get("timeout") == 0:  # DataLoader's own default
         del options["timeout"]
     workers, last = options.pop("num_workers", None), "drop" if options.pop("drop_last", False) else None

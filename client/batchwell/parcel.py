@@ -13,7 +13,8 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from typing import IO, Any
 
@@ -30,8 +31,9 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
     import cloudpickle
 
     buffers: list[pickle.PickleBuffer] = []
+    payload = io.BytesIO()
     try:
-        payload = _dumps(dict(objects), buffers)
+        _dump(dict(objects), payload, buffers.append)
     except Exception as error:
         culprit = _culprit(dict(objects), "", cloudpickle.dumps, set())
         raise ConfigError(
@@ -50,7 +52,7 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
     )
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     spans, at = [], align(8)
-    parts: list[bytes | memoryview] = [surroundings, payload, *(buffer.raw() for buffer in buffers)]
+    parts: list[bytes | memoryview] = [surroundings, payload.getbuffer(), *(buffer.raw() for buffer in buffers)]
     for part in parts:
         file.seek(at)
         spans.append((at, at + file.write(part)))
@@ -79,16 +81,33 @@ def unpack(descriptor: int, loader: type[SourceFileLoader]) -> tuple[dict[str, A
     return objects, settings.differing(scripts)
 
 
-def _dumps(value: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
+class _Checksum:
+    """A file that keeps only the checksum of what is written to it."""
+
+    value = 0
+
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        self.value = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.value)
+
+
+def checksum(value: Any) -> int | None:
+    """Of what `pack` would send, for comparing within this process. None if it cannot be sent."""
+    file = _Checksum()
+    try:
+        _dump(value, file, file.write)
+    except Exception:  # a class of the user's may fail in any way
+        return None
+    return file.value
+
+
+def _dump(value: Any, file: io.BytesIO | _Checksum, on_array: Callable[[pickle.PickleBuffer], None]) -> None:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             return _without_copy(value) or super().reducer_override(value)
 
-    file = io.BytesIO()
-    Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
-    return file.getvalue()
+    Pickler(file, protocol=5, buffer_callback=on_array).dump(value)
 
 
 def _without_copy(value: Any) -> tuple[Any, ...] | None:

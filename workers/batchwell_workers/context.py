@@ -54,5 +54,9 @@ class Context:
         self.code.append(identity)
         return target
 
+    def sent(self, name: str) -> Any:
+        """Data that `local()` has sent. Unlike code, it enters the fingerprint by what is made of it."""
+        return self._library.resolve(name)[0]
+
     def function(self, call: str, args: Mapping[str, Any], arity: int) -> UserFunction:
         return UserFunction(call, self.resolve(call), args, arity)

@@ -6,11 +6,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from batchwell import parcel
 from batchwell.address import check_choice
 from batchwell.errors import ConfigError
 from batchwell_workers.params import Count
 
 MAX_BAD = 1_000_000  # their ids are kept in memory
+# What `local()` writes for these keys when it sends an array.
+SENT_SUBSET, SENT_WEIGHTS = f"{parcel.MODULE}:subset", f"{parcel.MODULE}:weights"
 
 Annotation = Literal["mask", "keypoints", "boxes", "image"]
 USUAL_ANNOTATIONS: dict[str, Annotation] = {"mask": "mask", "keypoints": "keypoints", "boxes": "boxes"}
@@ -43,7 +46,8 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         check_choice("batch_size", self.batch_size)
         check_choice("seed", self.seed)
         self.bad_ceiling(1)
-        self.share()
+        if self.subset != SENT_SUBSET:
+            self.share()
         if self.kind in ("mix", "generator"):
             for key in ("subset", "weights", "samples"):
                 if getattr(self, key) is not None:

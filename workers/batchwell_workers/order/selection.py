@@ -11,7 +11,7 @@ from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.base import Source
-from batchwell_workers.spec import StreamSpec
+from batchwell_workers.spec import SENT_SUBSET, SENT_WEIGHTS, StreamSpec
 
 MAX_WEIGHTS = 2**31
 _LISTED = 2**25  # part of the order: up to here a subset is listed by rising id, above it computed
@@ -30,7 +30,9 @@ class Selection:
 
     @classmethod
     def scan(cls, spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> "Selection":
-        if spec.subset:
+        if spec.subset == SENT_SUBSET:
+            _scan_given_subset(context.sent(SENT_SUBSET), index)
+        elif spec.subset:
             _scan_subset(spec, source, index)
         if spec.weights:
             _scan_weights(spec, source, context, cls(index.opened()), index)
@@ -79,6 +81,26 @@ def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> 
     index.survey.meta["subset"] = [ids.start if isinstance(ids, range) else 0, len(ids), is_scattered]
 
 
+def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
+    """Ids keep their order and their repeats, as in torch's Subset."""
+    whole = index.survey.samples
+    is_mask = given.dtype.kind == "b" and given.shape == (whole,)
+    ids = np.flatnonzero(given) if is_mask else given
+    if not ids.size:
+        raise ConfigError(f"subset holds none of the source's {whole} samples.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ConfigError(
+            f"subset holds {given.dtype} {given.shape}; it needs a flat list of whole numbers, which are ids, or a "
+            f'bool for each of the source\'s {whole} samples. For a share, write "0%:90%".'
+        )
+    if (odd := np.flatnonzero((ids < 0) | (ids >= whole))).size:
+        raise ConfigError(f"row {odd[0]} of subset is {ids[odd[0]]}; the source's ids run from 0 to {whole - 1}.")
+    if given.shape == (whole,) and not is_mask and whole > 2 and ids.max() <= 1:
+        raise ConfigError("subset holds a 0 or 1 for each sample, which would be taken for ids. Give a mask as bools.")
+    index.add("subset", ids.astype(np.int64))
+    index.survey.meta["subset"] = [0, len(ids), False]
+
+
 def _scan_weights(
     spec: StreamSpec, source: Source[Any], context: Context, members: Selection, index: IndexBuilder
 ) -> None:
@@ -89,6 +111,8 @@ def _scan_weights(
     rule, _, field = spec.weights.partition(":")
     if rule == "balanced":
         weights = _balanced(source, ids, field, index)
+    elif spec.weights == SENT_WEIGHTS:
+        weights = _checked(context.sent(SENT_WEIGHTS), "weights", index.survey.samples)[ids]
     else:
         weights = _loaded(context, spec.weights, index.survey.samples)[ids]
     if not weights.any():
@@ -125,9 +149,13 @@ def _loaded(context: Context, text: str, samples: int) -> Array:
         weights = np.load(path, allow_pickle=False)
     except (ValueError, OSError, EOFError) as error:
         raise ConfigError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    return _checked(weights, str(path), samples)
+
+
+def _checked(weights: Any, name: str, samples: int) -> Array:
     if not isinstance(weights, np.ndarray) or weights.shape != (samples,) or weights.dtype.kind not in "biuf":
         found = f"{getattr(weights, 'dtype', 'arrays')} {getattr(weights, 'shape', '')}"
-        raise ConfigError(f"{path} holds {found}; it needs one number for each of the source's {samples} samples.")
+        raise ConfigError(f"{name} holds {found}; it needs one number for each of the source's {samples} samples.")
     if (odd := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-        raise ConfigError(f"row {odd[0]} of {path} is {weights[odd[0]]}; a weight is finite and not negative.")
+        raise ConfigError(f"row {odd[0]} of {name} is {weights[odd[0]]}; a weight is finite and not negative.")
     return weights.astype(np.float64)
