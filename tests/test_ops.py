@@ -31,18 +31,18 @@ def test_resize_matches_pillows_antialiased_bilinear(shape, size):
 def test_a_random_resized_crop_is_pillows_crop_then_resize():
     image, op = photo(375, 500), make_op({"op": "random_resized_crop", "size": 224}, "op")
     for at in range(20):
-        top, left, height, width = op.draw(Key(0, 0, 0, at).draws(1), 375, 500).box
+        top, left, height, width = op.draw(Key(0, 0, 0, at).draws(1), 375, 500).box[:4]
         theirs = Image.fromarray(image[top : top + height, left : left + width]).resize((224, 224), Image.BILINEAR)
         assert psnr(on_image("random_resized_crop", image, at, size=224), np.asarray(theirs)) > 45
 
 
 def test_random_resized_crops_keep_to_their_ranges():
     op = make_op({"op": "random_resized_crop", "size": 8, "scale": [0.2, 0.5]}, "op")
-    top, left, height, width = np.array([op.draw(Key(0, 0, 0, at).draws(1), 400, 400).box for at in range(2000)]).T
+    top, left, height, width = np.array([op.draw(Key(0, 0, 0, at).draws(1), 400, 400).box[:4] for at in range(2000)]).T
     area, aspect = height * width / 400**2, width / height
     assert 0.195 < area.min() < 0.21 and 0.49 < area.max() < 0.505 and 0.74 < aspect.min() < aspect.max() < 1.35
     assert (top.min(), left.min(), (top + height).max(), (left + width).max()) == (0, 0, 400, 400)
-    assert op.draw(Key(0, 0, 0, 0).draws(1), 3, 3000).box == (0, 1498, 3, 4)
+    assert op.draw(Key(0, 0, 0, 0).draws(1), 3, 3000).box[:4] == (0, 1498, 3, 4)
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,7 @@ _STREAM_KEYS = (
     "samples",
     "outputs",
     "annotations",
+    "box_format",
 )
 
 

@@ -16,6 +16,7 @@ MAX_BAD = 1_000_000  # their ids are kept in memory
 SENT_SUBSET, SENT_WEIGHTS = f"{parcel.MODULE}:subset", f"{parcel.MODULE}:weights"
 
 Annotation = Literal["mask", "keypoints", "boxes", "image"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 USUAL_ANNOTATIONS: dict[str, Annotation] = {"mask": "mask", "keypoints": "keypoints", "boxes": "boxes"}
 
 _PERCENT = r"\s*(\d{1,3}(?:\.\d{1,12})?) ?%\s*"
@@ -39,6 +40,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     samples: Count | None = None
     outputs: dict[str, list[Any]] = {}
     annotations: dict[str, Annotation] | None = None
+    box_format: BoxFormat = "xyxy"
     graph: str | None = None
     scale_jpeg: bool = True
 
@@ -57,6 +59,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
                         else "It has no index"
                     )
                     raise ConfigError(f"a {self.kind} takes no {key}. {fix}.")
+        if self.kind == "mix" and self.box_format != "xyxy":
+            raise ConfigError("a mix takes no box_format, since its children give x1, y1, x2, y2. Set it on them.")
+        if self.box_format != "xyxy" and "boxes" not in self.followers.values():
+            raise ConfigError('box_format is set, but annotations names no boxes. Add them, as in { bbox = "boxes" }.')
         if self.kind == "generator" and self.on_error == "skip":
             raise ConfigError("a generator cannot skip: it has no other sample to put in. Catch the error in it.")
         if self.kind == "generator" and self.graph:

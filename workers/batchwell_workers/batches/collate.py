@@ -25,6 +25,7 @@ class Row(NamedTuple):
 
     structure: Any
     leaves: dict[str, Any]
+    resized: frozenset[str] = frozenset()  # ragged fields that user code may have brought to a fixed length
 
 
 def to_row(sample: Any, ragged: Collection[str]) -> Row:

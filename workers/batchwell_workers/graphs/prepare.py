@@ -25,19 +25,24 @@ from batchwell_workers.usercode.library import describe_failure
 class Prepare:
     def __init__(self, name: str, where: str, spec: StreamSpec, context: Context) -> None:
         self._steps = Steps(name, spec, context, where=where)
+        self._steps.boxes.are_required = False  # a request may be an image alone
         ops = [op for _, op in self._steps.named]
         self._images = {"image"} | {getattr(op, "field", "image") for op in ops if op.takes_picture}
         self._masks = {name for name, kind in spec.followers.items() if kind == "mask"}
         self._arrays = {*self._images, *spec.followers, *(op.field for op in ops if isinstance(op, ArrayOp))}
         self._has_user_code = any(op.runs_user_code for op in ops)
-        self.definition = [describe_steps(self._steps.named), spec.annotations, spec.scale_jpeg]
+        self.definition: list[Any] = [describe_steps(self._steps.named), spec.annotations, spec.scale_jpeg]
+        if spec.box_format != "xyxy":
+            self.definition.append(spec.box_format)
+        if self._steps.converts_for_torchvision:
+            self.definition.append("torchvision")
 
     def __call__(self, request: dict[str, Any], place: Key | None) -> Any:
         """A stream's batch, which has a `place`, is prepared row by row, and so is a list of encoded images."""
         if place:
             leaves = tree.leaves_of(request, in_lists=False)
             rows = [self._row(request, at) for at in range(len(next(iter(leaves.values()))))]
-            return self._stacked(rows, place)
+            return self._stacked(rows, place, has_corners=True)
         key, images = Key(secrets.randbits(64), 0, 0, 0), request.get("image")
         if isinstance(images, list) and images and all(isinstance(image, str | bytes) for image in images):
             made = self._stacked([{"image": image} for image in images], key)
@@ -47,14 +52,16 @@ class Prepare:
     def _row(self, node: Any, at: int) -> Any:
         return {name: self._row(child, at) for name, child in node.items()} if isinstance(node, dict) else node[at]
 
-    def _stacked(self, samples: list[Any], first: Key) -> Any:
-        made = [self._apply(sample, first._replace(offset=first.offset + at)) for at, sample in enumerate(samples)]
+    def _stacked(self, samples: list[Any], first: Key, has_corners: bool = False) -> Any:
+        keys = [first._replace(offset=first.offset + at) for at in range(len(samples))]
+        made = [self._apply(sample, key, has_corners) for sample, key in zip(samples, keys, strict=True)]
         leaves = [tree.leaves_of(sample, in_lists=False) for sample in made]
         ragged = {name for name in leaves[0] if len({getattr(each.get(name), "shape", ()) for each in leaves}) > 1}
         return as_trainer_sees(collate.stack([collate.to_row(each, ragged) for each in made], range(len(made)), ragged))
 
-    def _apply(self, sample: Any, key: Key) -> Any:
+    def _apply(self, sample: Any, key: Key, has_corners: bool = False) -> Any:
         trail = Trail()
+        trail.has_corners = has_corners
         try:
             for field in self._arrays:
                 if path := tree.find(sample, field):

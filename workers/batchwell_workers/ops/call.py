@@ -1,12 +1,20 @@
 """The user's own function of a sample."""
 
-from typing import Any, ClassVar
+import sys
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from batchwell.errors import ConfigError
+from batchwell_workers import notes
 from batchwell_workers.batches import tree
 from batchwell_workers.context import Context
 from batchwell_workers.ops.base import Op
 from batchwell_workers.rng import Draws
+
+if TYPE_CHECKING:
+    from batchwell_workers.ops.torchvision_call import TorchvisionCall
 
 
 class Call(Op, kw_only=True):
@@ -21,17 +29,64 @@ class Call(Op, kw_only=True):
     def open(self, context: Context) -> None:
         self._function = context.function(self.call, self.args, 1)
         self._random = not (self.deterministic or context.deterministic)
+        self._annotations = {*context.annotations, "box_labels"}
+        self.torchvision: TorchvisionCall | None = None
+        self._image, self._watches_v2 = self.field or context.annotated, False
+        if "torchvision.transforms" in sys.modules:  # otherwise the function cannot be one of its transforms
+            from batchwell_workers.ops import torchvision_call
+
+            steps = torchvision_call.steps_of(self._function.target)
+            if any(map(torchvision_call.is_torchvision, steps)):
+                self.torchvision = torchvision_call.TorchvisionCall(steps, self.field, context)
+            elif torchvision_call.holds_v2(self._function.target):
+                self._watches_v2 = True
 
     @property
     def random(self) -> bool:
         return self._random
 
-    def renamed(self, name: str) -> str | None:
-        return None if self.field in (None, name) else name
+    def reaches(self, name: str) -> bool:
+        """Whether the function is given the field `name`."""
+        return self.field is None or f"{name}/".startswith(f"{self.field}/")
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
+        return self.run(sample, draws, ())[0]
+
+    def run(self, sample: Any, draws: Draws, ragged: Collection[str]) -> tuple[Any, set[str]]:
+        """The changed sample, and those of the `ragged` fields that the function may have brought to a fixed length."""
+        if self.torchvision:
+            self._function.seed(draws)
+            return tree.private_copy(self.torchvision(tree.writable(sample))), set()
         path = [] if self.field is None else tree.path_to(sample, self.field)
-        result = self._function(draws, tree.writable(tree.get(sample, path)))
+        given = tree.writable(tree.get(sample, path))
+        before = _fields(tree.put(sample, path, given), ragged) if ragged else {}
+        result = self._function(draws, given)
         if result is None:
             raise ConfigError(f"{self.call} returned None; it must return the changed sample.")
-        return tree.put(sample, path, tree.private_copy(result))
+        if self._watches_v2:
+            self._watches_v2 = False  # one sample in each worker tells
+            self._warn_if_untouched(tree.put(sample, path, given), tree.put(sample, path, result))
+        after = _fields(tree.put(sample, path, result), ragged) if ragged else {}
+        resized = {name for name, leaf in after.items() if not self._is_kept(name, before.get(name), leaf)}
+        return tree.put(sample, path, tree.private_copy(result)), resized
+
+    def _warn_if_untouched(self, given: Any, result: Any) -> None:
+        """A v2 transform inside the user's function is out of our reach, and returns an array as it came."""
+        before, after = (_fields(sample, [self._image]).get(self._image) for sample in (given, result))
+        if after is before and isinstance(before, np.ndarray):
+            notes.add(
+                f"{self.call} uses a torchvision v2 transform, and returned {self._image!r} untouched. Such transforms "
+                "pass over NumPy arrays. Make the transform a `call` op of its own, or give it a tensor or a PIL image."
+            )
+
+    def _is_kept(self, name: str, before: Any, after: Any) -> bool:
+        """Many rows of tokens have the very length that they are padded to, so there an equal length proves nothing."""
+        return after is before or (name in self._annotations and _length(after) == _length(before))
+
+
+def _fields(sample: Any, names: Collection[str]) -> dict[str, Any]:
+    return {name: tree.get(sample, path) for name in names if (path := tree.find(sample, name))}
+
+
+def _length(leaf: Any) -> int | None:
+    return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0 else None

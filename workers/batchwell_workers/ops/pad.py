@@ -10,6 +10,8 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Padding, Unpadded
+from batchwell_workers.batches.empty_boxes import no_boxes
+from batchwell_workers.context import Context
 from batchwell_workers.ops.base import Op, array_at
 from batchwell_workers.rng import Draws
 
@@ -29,10 +31,15 @@ class Pad(Op, kw_only=True):
     mask: str | None = None
 
     def __post_init__(self) -> None:
+        self._is_boxes = False
         if self.length is None and self.truncate:
             raise ConfigError("truncate needs a length.")
         if self.length and self.length % self.multiple:
             raise ConfigError(f"length is {self.length}, which is no multiple of {self.multiple}.")
+
+    def open(self, context: Context) -> None:
+        super().open(context)
+        self._is_boxes = context.annotations.get(self.field) == "boxes"
 
     @property
     def waits_for_batch(self) -> bool:
@@ -46,6 +53,8 @@ class Pad(Op, kw_only=True):
         if isinstance(leaf := tree.get(sample, path), str):
             raise ConfigError(f"field {self.field!r} is text. Turn it into numbers first, with a `call` op.")
         row = np.zeros(0, np.int64) if isinstance(leaf, list) and not leaf else self._row(sample, leaf)
+        if self._is_boxes and row.shape == (0,):
+            row = row.reshape(0, 4) if isinstance(leaf, np.ndarray) else no_boxes()
         if self.length and len(row) > self.length and not self.truncate:
             raise ValueError(
                 f"field {self.field!r} has {len(row)} items, over length = {self.length}; set truncate = true"

@@ -11,13 +11,16 @@ from batchwell_workers.clock import clock
 from batchwell_workers.context import Context
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.call import Call
 from batchwell_workers.rng import Draws, Key
 
 
 class Trail:
-    """The stage that a sample has reached, for the message if it fails there."""
+    """What has happened to one sample on its way through the ops."""
 
-    stage = "reading it"
+    stage = "reading it"  # for the message if it fails there
+    resized: frozenset[str] = frozenset()  # ragged fields that user code may have brought to a fixed length
+    has_corners = False  # whether `box_format` has been applied
 
 
 def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
@@ -27,6 +30,10 @@ def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
 
 def _title(table: Mapping[str, Any]) -> str:
     return str(table.get("call", table["op"])).rpartition("/")[2].removeprefix(f"{parcel.MODULE}:")
+
+
+def _renamed(op: Op, names: Collection[str]) -> set[str]:
+    return set(filter(None, map(op.renamed, names)))
 
 
 class Chain:
@@ -39,6 +46,7 @@ class Chain:
         self._stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
         self._timed = [f"{label}[{at}] {_title(table)}" for at, table in enumerate(tables)]
         self._first_stage = first_stage
+        self._ragged_given: list[list[str]] = [[] for _ in tables]  # for each op, the ragged fields that user code gets
 
     def open(self, context: Context, looks: Mapping[str, Look]) -> None:
         """`looks` are those of the fields that arrive."""
@@ -53,11 +61,15 @@ class Chain:
             context.annotated = op.renamed(context.annotated) or context.annotated
         self.context = context
 
-    def renamed(self, ragged: Collection[str]) -> set[str]:
-        names = set(ragged)
-        for op in self.ops:
-            names = set(filter(None, map(op.renamed, names)))
-        return names
+    def inherit(self, ragged: Collection[str], may_stack: Collection[str]) -> tuple[set[str], set[str]]:
+        """The names after the ops of the fields that arrive ragged, and of those that have been through user code."""
+        names, unsure = set(ragged), set(may_stack)
+        for at, op in enumerate(self.ops):
+            if isinstance(op, Call):
+                self._ragged_given[at] = [name for name in names if op.reaches(name)]
+                unsure.update(self._ragged_given[at])
+            names, unsure = _renamed(op, names), _renamed(op, unsure)
+        return names, unsure
 
     def draws(self, at: int, key: Key, id: int) -> Draws:
         return draws_for(self.ops[at].random, key, id, (self._first_stage + at) % 2**64)
@@ -66,7 +78,13 @@ class Chain:
         for at, op in enumerate(self.ops[start:stop], start):
             trail.stage = self._stages[at]
             clock.switch(self._timed[at])
-            sample = self._acting(op, sample)(sample, self.draws(at, key, id))
+            if isinstance(op, Call):
+                sample, resized = op.run(sample, self.draws(at, key, id), self._ragged_given[at])
+                trail.resized |= resized
+            else:
+                sample = self._acting(op, sample)(sample, self.draws(at, key, id))
+                if trail.resized:
+                    trail.resized |= _renamed(op, trail.resized)
         return sample
 
     def _acting(self, op: Op, sample: Any) -> Op:

@@ -56,6 +56,8 @@ def fingerprint(
         "steps": describe_steps([(spec.kind, source), *steps.named]),
         "code": code,
     }
+    if steps.converts_for_torchvision:
+        definition["torchvision"] = "converted"
     text = json.dumps(definition, sort_keys=True, default=str)
     return to_fingerprint(text.encode() + index.digest.digest())
 

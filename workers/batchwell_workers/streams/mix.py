@@ -8,6 +8,7 @@ from batchwell_workers.messages import Plan
 from batchwell_workers.order.mix import Mix, MixParams
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.params import parse
+from batchwell_workers.sources.base import UNREAD
 from batchwell_workers.spec import StreamSpec
 from batchwell_workers.streams.base import Stream
 from batchwell_workers.streams.fingerprint import fingerprint
@@ -30,7 +31,9 @@ class MixStream(Stream):
         self._mix = Mix([child.selection for child in self.children], list(params.streams.values()), params.samples)
         self.context.window = self.children[0].context.window
         self.steps = Steps(name, spec, self.context, self.children[0].steps.looks)
-        self.steps.inherit({name for child in self.children for name in child.steps.ragged})
+        ragged = {name for child in self.children for name in child.steps.ragged}
+        always = {name for child in self.children for name in child.steps.ragged - child.steps.may_stack}
+        self.steps.inherit(ragged, may_stack=ragged - always)
 
     def scan(self, index: IndexBuilder) -> Plan:
         plans = [child.plan for child in self.children]
@@ -43,6 +46,8 @@ class MixStream(Stream):
         for (name, weight), quota in zip(self._params.streams.items(), self._mix.quotas, strict=True):
             if weight and not quota:
                 index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
+        first = self.children[0]
+        self.steps.probe_torchvision(lambda id, key, trail: first.sample(id, key, UNREAD, trail), first.plan.samples)
         digest = fingerprint(self.name, self.spec, self._params, self.steps, self.context.code, index)
         has_user_code = bool(self.context.code) or any(plan.has_user_code for plan in plans)
         return Plan(self.name, self.spec, digest, index.survey, has_user_code, samples, 0, list(self._params.streams))

@@ -43,8 +43,15 @@ class SourceStream(Stream):
         index.cover(str(index.survey.samples))
         if isinstance(self.spec.ops, str):
             self._choose_ops(self.spec.ops, index)
+        if self.steps.boxes.fields and index.survey.meta.get("yolo"):
+            index.note("box_format is ignored, since the source has made x1, y1, x2, y2 of its YOLO labels already.")
+            self.spec = msgspec.structs.replace(self.spec, box_format="xyxy")
+            self.steps.boxes.fields = []
+        if self.steps.has_stopped_shrinking(self.source.decoded):
+            index.cover("whole photos")
         with failures.at(self.where):
             selection = Selection.scan(self.spec, self.source, self.context, index)
+        self.steps.probe_torchvision(lambda id, key, trail: self._read(id, key, None), index.survey.samples)
         digest = fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
         return Plan(
             self.name, self.spec, digest, index.survey, bool(self.context.code), selection.samples, selection.members

@@ -172,17 +172,17 @@ class UserFunction:
             target, args = construct(f"building {call}", lambda: kind(**given)), {}
         if not callable(target):
             raise ConfigError(f"{call} is a {type(target).__name__}, which cannot be called.")
-        self._target, self._args = target, args
-        self._seed = seeding.Seeder(target)
+        self.target, self._args = target, args
+        self.seed = seeding.Seeder(target)
         self._rng = _rng_parameter(call, target, args, arity)
 
     def __call__(self, draws: Draws, *values: Any) -> Any:
-        self._seed(draws)
+        self.seed(draws)
         if self._rng is None:
-            return self._target(*values, **self._args)
+            return self.target(*values, **self._args)
         if self._rng:
-            return self._target(*values, **self._args, **{self._rng: draws.generator()})
-        return self._target(*values, draws.generator(), **self._args)
+            return self.target(*values, **self._args, **{self._rng: draws.generator()})
+        return self.target(*values, draws.generator(), **self._args)
 
 
 def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) -> str | None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Seeder:
     """Seeds the global generators, and those that one piece of user code holds."""
 
     def __init__(self, target: Any) -> None:
-        self._own = list(_reseeds(target))
+        self._own = [each.reseed for each in search(target, _has_reseed)]
 
     def __call__(self, draws: Draws) -> None:
         seed_globals(draws)
@@ -52,8 +52,12 @@ class Seeder:
             reseed(draws.bits() >> 32)  # the widest that every library accepts
 
 
-def _reseeds(target: Any) -> Iterator[Any]:
-    """The `reseed` methods of `target`, or else of what it holds, as a Subset or a Compose does."""
+def _has_reseed(value: Any) -> bool:
+    return bool(not inspect.isclass(value) and inspect.getattr_static(value, "reseed", None) and callable(value.reseed))
+
+
+def search(target: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """`target` if it is wanted, or else the wanted objects that it holds, as a Subset or a Compose does."""
     seen: set[int] = set()
     level = [target]
     for _ in range(_SEARCH_DEPTH):
@@ -62,8 +66,8 @@ def _reseeds(target: Any) -> Iterator[Any]:
             if isinstance(value, str | bytes | int | float) or id(value) in seen or len(seen) > _SEARCH_TOTAL:
                 continue
             seen.add(id(value))
-            if not inspect.isclass(value) and inspect.getattr_static(value, "reseed", None) and callable(value.reseed):
-                yield value.reseed
+            if is_wanted(value):
+                yield value
             else:
                 below += _held_by(value)
         level = below
