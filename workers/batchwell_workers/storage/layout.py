@@ -20,7 +20,8 @@ HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
 # Formats that are built on HDF5. Such files often lie beside a data set, so they count only where nothing else does.
 HDF5_BASED_SUFFIXES = _suffixes("nc nc4 mat h5ad")
 TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
-TAR_SUFFIXES = _suffixes("tar tgz")
+TAR_SUFFIXES = _suffixes("tar tgz tzst")
+COMPRESSED_SUFFIXES = _suffixes("gz bz2 xz zst zstd")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
 TRAIN_NAMES = ("train", "training")
@@ -36,6 +37,19 @@ _TYPES = {
     "tar": TAR_SUFFIXES,
     "tokens": TOKEN_SUFFIXES,
 }
+_UNSUPPORTED_COMPRESSIONS = {
+    ".7z": "7-Zip",
+    ".br": "Brotli",
+    ".lz": "lzip",
+    ".lz4": "LZ4",
+    ".lzma": "LZMA",
+    ".lzo": "lzop",
+    ".rar": "RAR",
+    ".snappy": "Snappy",
+    ".sz": "Snappy",
+    ".z": "Unix compress",
+    ".zip": "ZIP",
+}
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILES_LOOKED_AT = 2000
 
@@ -43,9 +57,21 @@ _FILES_LOOKED_AT = 2000
 def suffix(name: str) -> str:
     """In lower case, and that of what is inside where a table or a tar file is compressed."""
     stem, last = os.path.splitext(name.lower())
-    if last in (".gz", ".bz2", ".xz") and (inner := os.path.splitext(stem)[1]) in TABLE_SUFFIXES | {".tar", ".json"}:
+    if last in COMPRESSED_SUFFIXES and (inner := os.path.splitext(stem)[1]) in TABLE_SUFFIXES | {".tar", ".json"}:
         return inner
     return last
+
+
+def unsupported_compression(name: str) -> str | None:
+    """The compression that a file's name stands for, if it is one that is not read."""
+    return _UNSUPPORTED_COMPRESSIONS.get(suffix(name))
+
+
+def compression_error(file: str, compression: str) -> ConfigError:
+    return ConfigError(
+        f"{file} is compressed with {compression}, which is not read. Decompress it first. Text tables and tar files "
+        "may be compressed with gzip, bzip2, xz or Zstandard."
+    )
 
 
 def split_of(name: str) -> str | None:
@@ -122,6 +148,9 @@ def infer_type(path: str, names: list[str]) -> str:
         absent = (path if os.path.isfile(path) else os.path.join(path, name)).removesuffix(".dvc")
         if not os.path.exists(absent) and (description := placeholders.describe_absent(absent)):
             raise ConfigError(f"{absent} {description}.")
+    for name in names:
+        if compression := unsupported_compression(name):
+            raise compression_error(path if path.endswith(name) else f"{name} in {path}", compression)
     known = ", ".join(sorted(HDF5_BASED_SUFFIXES.union(*_TYPES.values())))
     what = f"holds only {some(names)}" if names else "holds no files"
     raise ConfigError(

@@ -145,7 +145,17 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
         raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
     if others:
         index.note(f"left out files of other kinds: {some(others)}.")
-    return sorted(items, key=lambda item: files.natural(item.name))
+    return sorted(_without_copies(items, index), key=lambda item: files.natural(item.name))
+
+
+def _without_copies(items: list[Item], index: IndexBuilder) -> list[Item]:
+    """zstd keeps the file that it compresses or decompresses, and serving both would repeat every sample."""
+    names = {item.name for item in items}
+    parts = (os.path.splitext(item.name) for item in items)
+    copies = {stem + last for stem, last in parts if last.lower() in layout.COMPRESSED_SUFFIXES and stem in names}
+    if copies:
+        index.note(f"left out compressed copies of files that are also there uncompressed: {some(sorted(copies))}.")
+    return [item for item in items if item.name not in copies]
 
 
 def _unpulled(folder: Folder, others: list[str], suffixes: Collection[str]) -> str | None:

@@ -5,6 +5,7 @@ An entry is those bytes and then a trailer, which says what they were made from 
 
 import fcntl
 import os
+import re
 import shutil
 import struct
 import sys
@@ -28,6 +29,12 @@ _MAGIC = b"BWUNPACK"
 _TRAILER = struct.Struct("<8sI16sQI")  # magic, version, origin, size, CRC-32
 _BLOCK = 4 << 20
 _KEEP_FREE = 256 << 20
+# The parameters with which S3, CloudFront, Google Cloud Storage and Azure sign a link. They change with each signing.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eprtv]|spr|sk(oid|tid|[estv]))=",
+    re.IGNORECASE,
+)
 
 
 class NoRoom(Exception):
@@ -53,21 +60,33 @@ class Unpacker:
         self._budget = self._left = sys.maxsize if budget is None else parse_size("unpack", budget)
         self.folder = cache_folder() / f"unpacked-v{FORMAT_VERSION}"
 
-    def unpacked(self, sources: Sequence[Item], part: str, size: int | None, blocks: Blocks, label: str = "") -> File:
+    def unpacked(
+        self,
+        sources: Sequence[Item],
+        part: str,
+        size: int | None,
+        blocks: Blocks,
+        label: str = "",
+        is_still_right: Callable[[File], bool] = lambda entry: True,
+    ) -> File:
         """A file that starts with the bytes of `blocks()`, which depend on `sources` and `part` alone.
 
-        `size` is their number, where that is known.
+        `size` is their number, where that is known. `label` names them in progress reports. An entry that release
+        0.1.0 stored for the same sources is used if `is_still_right` accepts it.
         """
         self.check_budget(size or 0)
-        place = str(sources[0]) if is_url(str(sources[0])) else sources[0].path.resolve()
-        entry = self.folder / blake2b(os.fsencode(f"{place}\0{len(sources)}\0{part}"), digest_size=16).hexdigest()
+        entry = self._entry(repr([(_place(item), _unsigned(item.name)) for item in sources]), part)
         origin, name = _origin(sources), printable(label or sources[0].name)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(entry.with_suffix(".lock"), "wb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # a second service waits, and then finds it done
                 if not self._is_sound(entry, origin, name):
-                    self._write(entry, origin, name, size, blocks())
+                    old = self._old_entry(sources, part)
+                    if old and self._is_sound(old, origin, name) and is_still_right(File.at(old)):
+                        entry = _linked(old, entry)
+                    else:
+                        self._write(entry, origin, name, size, blocks())
                 if _origin(sources) != origin:
                     raise ConfigError(f"{sources[0]} changed while it was being read. Wait until it is written.")
                 file = File.at(entry)
@@ -91,6 +110,18 @@ class Unpacker:
     def check_budget(self, size: int) -> None:
         if size > self._left:
             raise NoRoom(f'it does not fit in the source\'s budget, unpack = "{show_size(self._budget)}"')
+
+    def _entry(self, *identity: str) -> Path:
+        return self.folder / blake2b(os.fsencode("\0".join(identity)), digest_size=16).hexdigest()
+
+    def _old_entry(self, sources: Sequence[Item], part: str) -> Path | None:
+        """Where release 0.1.0 keeps the entry. Several sources can share that name, so it is read but never written.
+
+        Its trailer tells those sources apart, except for links that differ only in their query.
+        """
+        if any(is_url(str(item)) and "?" in _unsigned(item.name) for item in sources):
+            return None
+        return self._entry(_place(sources[0]), str(len(sources)), part)
 
     def _is_sound(self, entry: Path, origin: bytes, name: str) -> bool:
         if not entry.exists() or (size := entry.stat().st_size - _TRAILER.size) < 0:
@@ -127,6 +158,27 @@ class Unpacker:
             os.replace(partial, entry)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _linked(old: Path, new: Path) -> Path:
+    """A second name spares later starts the check of an old entry. Some file systems cannot give one."""
+    try:
+        new.unlink(missing_ok=True)
+        os.link(old, new)
+    except OSError:
+        return old
+    return new
+
+
+def _place(item: Item) -> str:
+    return str(item) if is_url(str(item)) else str(item.path.resolve())
+
+
+def _unsigned(name: str) -> str:
+    """A file's name, with the part of a link's query that says which file is meant."""
+    path, _, query = name.partition("?")
+    kept = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
+    return f"{path}?{kept}" if kept else path
 
 
 def _origin(sources: Sequence[Item]) -> bytes:

@@ -1,0 +1,132 @@
+"""Compressed tables and shards, and the entries that they get in the cache folder."""
+
+import bz2
+import functools
+import gzip
+import http.server
+import lzma
+import threading
+
+import pyarrow as pa
+import pytest
+
+from batchwell import ConfigError
+from batchwell_workers.storage.compressed import zstd
+from support.inline import Inline
+from support.shards import write_tar
+
+SKIPPABLE = b"\x50\x2a\x4d\x18\x04\0\0\0note"
+
+
+def with_long_window(data):
+    """A stream of unknown size declares the whole window, as `zstd --long=31` does in a pipe."""
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    packed = compressor.compress(data) + compressor.flush()
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(packed)
+    return packed
+
+
+def in_frames(data):
+    return SKIPPABLE + zstd.compress(data[:5]) + SKIPPABLE + zstd.compress(data[5:]) + SKIPPABLE
+
+
+@pytest.fixture(params=["a.csv", "a.jsonl", "a.tar"])
+def plain(request, tmp_path):
+    """The name and the bytes of a file whose field `cls` is 1 and then 2."""
+    write_tar(tmp_path / "made", {"0.cls": b"1", "1.cls": b"2"})
+    contents = {"a.csv": b"cls\n1\n2\n", "a.jsonl": b'{"cls": 1}\n{"cls": 2}\n'}
+    return request.param, contents.get(request.param) or (tmp_path / "made").read_bytes()
+
+
+@pytest.mark.parametrize("compress", [zstd.compress, with_long_window, in_frames])
+def test_zstandard(tmp_path, plain, compress):
+    name, data = plain
+    (tmp_path / f"{name}.zst").write_bytes(compress(data))
+    assert Inline(None, tmp_path / f"{name}.zst").lists() == Inline(None, tmp_path).lists() == {"cls": [1, 2]}
+
+
+@pytest.mark.parametrize("codec", [zstd, bz2, gzip, lzma])
+@pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: data[:10] + bytes(len(data))])
+def test_a_damaged_file_is_named(tmp_path, plain, codec, damage):
+    name, data = plain
+    (tmp_path / name).write_bytes(damage(codec.compress(data)))
+    with pytest.raises(ConfigError, match=f"{name} is truncated or damaged"):
+        Inline(None, tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compression", "compress"),
+    [
+        ("", "LZ4", functools.partial(pa.compress, codec="lz4")),
+        ("", "LZMA", functools.partial(lzma.compress, format=lzma.FORMAT_ALONE)),
+        (".br", "Brotli", functools.partial(pa.compress, codec="brotli")),
+    ],
+)
+def test_another_compression_is_refused_by_name(tmp_path, plain, suffix, compression, compress):
+    name, data = plain
+    (tmp_path / (name + suffix)).write_bytes(compress(data))
+    for kind in (None, "tar" if name == "a.tar" else "table"):
+        with pytest.raises(ConfigError, match=f"compressed with {compression}, which is not read"):
+            Inline(kind, tmp_path / (name + suffix))
+
+
+def test_text_that_is_only_named_like_a_compression_is_read(tmp_path):
+    (tmp_path / "corpus.br").write_text("ger\ndemat\n")
+    assert Inline("table", tmp_path / "corpus.br").lists() == {"ger": ["demat"]}
+
+
+def test_a_compressed_copy_beside_its_original_is_left_out(tmp_path, plain):
+    name, data = plain
+    (tmp_path / name).write_bytes(data)
+    (tmp_path / f"{name}.zst").write_bytes(zstd.compress(data))
+    stream = Inline(None, tmp_path)
+    assert stream.lists() == {"cls": [1, 2]} and f"{name}.zst" in stream.notes
+
+
+def test_patterns_with_one_first_file_have_an_entry_each(tmp_path):
+    for number in range(4):
+        (tmp_path / f"part-{number}.csv").write_text(f"n\n{number}\n")
+    first, second = (Inline("table", tmp_path / f"part-{{0,1,{last}}}.csv") for last in (2, 3))
+    assert (first.lists(), second.lists()) == ({"n": [0, 1, 2]}, {"n": [0, 1, 3]})
+
+
+def test_two_names_for_one_file_have_an_entry_each(tmp_path):
+    (tmp_path / "a.csv").write_text("n\n1\n")
+    (tmp_path / "b.csv").symlink_to("a.csv")
+    streams = [Inline("table", tmp_path / name) for name in ("a.csv", "b.csv")]
+    assert [stream.lists() for stream in streams] == [{"n": [1]}] * 2
+
+
+class ByQuery(http.server.BaseHTTPRequestHandler):
+    """Serves a table of the digit after `id=`. All have one size and no version, so only the link tells them apart."""
+
+    def do_GET(self):
+        body = f"n\n{self.path.partition('id=')[2][0]}\n".encode()
+        start, _, end = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        part = body[int(start) : int(end or len(body)) + 1]
+        self.send_response(206 if "Range" in self.headers else 200)
+        self.send_header("Content-Length", str(len(part)))
+        self.send_header("Content-Range", f"bytes {start}-{int(start) + len(part) - 1}/{len(body)}")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(part)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+def test_links_that_differ_in_their_query_have_an_entry_each_whatever_their_signature(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ByQuery) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            link = f"http://127.0.0.1:{server.server_port}/a.csv"
+            queries = ["id=1&X-Amz-Signature=a", "id=2&X-Amz-Signature=b", "id=1&X-Amz-Signature=c"]
+            streams = [Inline("table", f"{link}?{query}") for query in queries]
+            assert [stream.lists()["n"] for stream in streams] == [[1], [2], [1]]
+        finally:
+            server.shutdown()
+    assert len([path for path in (tmp_path / "unpacked-v1").iterdir() if not path.suffix]) == 2
