@@ -78,9 +78,8 @@ class Source(ABC, Generic[P]):
 class ColumnSource(Source[P]):
     """A source that reads a whole batch at once."""
 
-    @property
-    def gathers_samples(self) -> bool:
-        """False where each row still needs work or draws of its own, in `read`."""
+    def can_gather(self, ids: Ids) -> bool:
+        """False if one of these samples needs work or draws of its own, in `read`."""
         return True
 
     @abstractmethod
@@ -91,7 +90,7 @@ class ColumnSource(Source[P]):
         return split_rows(self.gather(np.array([id], np.int64)), 1)[0]
 
     def read_many(self, ids: Ids) -> Iterator[Any]:
-        if not self.gathers_samples:
+        if not self.can_gather(ids):
             yield from super().read_many(ids)
             return
         for start in range(0, len(ids), AHEAD):

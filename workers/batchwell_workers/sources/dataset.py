@@ -103,8 +103,7 @@ class DatasetSource(ColumnSource[DatasetParams]):
                 "source_changed",
             )
 
-    @property
-    def gathers_samples(self) -> bool:
+    def can_gather(self, ids: Ids) -> bool:
         return self._arrays is not None
 
     def gather(self, ids: Ids) -> Any:

@@ -118,7 +118,7 @@ class FramesSource(Source[FramesParams]):
         for done, item in enumerate(videos):
             report = partial(_report, index, done, len(videos))
             try:
-                listed = indexer.kept(item, "frames", lambda: video.list_frames(item, report).tobytes())  # noqa: B023
+                listed = indexer.kept([item], "frames", lambda: video.list_frames(item, report).tobytes())  # noqa: B023
             except video.BadVideo as error:
                 placeholder = placeholders.describe(item.head(placeholders.HEAD_SIZE))
                 if not self.context.skips:

@@ -106,8 +106,7 @@ class RowSource(ColumnSource[P]):
                 f"the rows of {min(self.ragged)!r} differ in length, so they make no window. Set `fields`."
             )
 
-    @property
-    def gathers_samples(self) -> bool:
+    def can_gather(self, ids: Ids) -> bool:
         return not self.random
 
     def first_rows(self, ids: Ids) -> Ids:

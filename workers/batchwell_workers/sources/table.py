@@ -1,4 +1,4 @@
-"""Rows of CSV, TSV, JSON Lines and Parquet files, with images in a column or named by one."""
+"""Rows of CSV, TSV, JSON, Parquet and Arrow files, with images in a column or named by one."""
 
 import os
 from collections.abc import Sequence
@@ -34,7 +34,14 @@ class TableSource(RowSource[TableParams]):
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.TABLE_SUFFIXES, remote=True)
         listing.cover(index, items)
-        found = kept.keep(items, self.params, index)
+        found = kept.keep(items, self.params, index, self.context.skips)
+        if found.bad_rows:
+            first = found.bad_rows[min(found.bad_rows)]
+            if not self.context.skips:  # another stream has unpacked these files
+                raise slots.bad_row_error(first)
+            index.note(f"{len(found.bad_rows)} rows cannot be read, and are bad samples. The first: {first}")
+        if found.is_corrected:
+            index.cover("whole JSON values")
         for note in found.notes:
             index.note(note)
         index.cover(msgspec.msgpack.encode(found.slots))
@@ -111,7 +118,9 @@ class TableSource(RowSource[TableParams]):
     def open_rows(self, index: Index) -> None:
         found = msgspec.msgpack.decode(index.meta["layout"], type=Layout)
         self._slots, self._record = found.slots, slots.record_of(found.slots)
-        self._rows = kept.RowGroups(index, found, self.params) if "groups" in index else kept.Unpacked(index, found)
+        self._rows = kept.open_rows(index, found, self.params)
+        self._reasons, self._bad_rows = found.bad_rows, np.array(sorted(found.bad_rows), np.int64)
+        self._last_record = sum(found.lengths) - len(found.bad_rows) - 1
         given = self.params.fields
         self._fields = [([printable(slot.path[0]), *slot.path[1:]], at) for at, slot in enumerate(found.slots)]
         if isinstance(given, dict):
@@ -125,6 +134,8 @@ class TableSource(RowSource[TableParams]):
         }
 
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
+        if self._reasons:  # a bad row has no record. It gets its neighbour's here, which `read` never serves
+            rows = np.minimum(rows - np.searchsorted(self._bad_rows, rows), self._last_record)
         fields = [(path, at) for path, at in self._fields if only is None or f"{only}/".startswith(f"{path[0]}/")]
         varying = {at: np.empty(len(rows), object) for _, at in fields if self._slots[at].kind != "array"}
         size = len(rows) * self._record.itemsize
@@ -150,9 +161,10 @@ class TableSource(RowSource[TableParams]):
             None if self.params.window else ["/".join(path[:n]) for path, _ in self._fields for n in (1, None)]
         )
 
-    @property
-    def gathers_samples(self) -> bool:
-        return super().gathers_samples and not self._images
+    def can_gather(self, ids: Ids) -> bool:
+        if not super().can_gather(ids) or self._images:
+            return False
+        return not (self._reasons and np.isin(self.rows_at(ids, None), self._bad_rows).any())
 
     def expect(self, ids: list[int]) -> None:
         for listed in self._images.values():
@@ -162,6 +174,8 @@ class TableSource(RowSource[TableParams]):
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         rows = self.rows_at(np.array([id]), draws)
+        if bad := self._reasons.keys() & rows.tolist():
+            raise ValueError(self._reasons[min(bad)])
         columns = self.gather_rows(rows)
         annotated, pictures = None, {}
         for name, place in self._images.items():

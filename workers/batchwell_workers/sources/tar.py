@@ -186,5 +186,5 @@ def _report(index: IndexBuilder, items: list[Item], at: int, done: int) -> None:
 
 
 def _contents(item: Item, indexer: Unpacker, progress: Callable[[int], None]) -> Contents:
-    kept = indexer.kept(item, "index", lambda: msgspec.msgpack.encode(shard.list_contents(item, progress)))
+    kept = indexer.kept([item], "index", lambda: msgspec.msgpack.encode(shard.list_contents(item, progress)))
     return msgspec.msgpack.decode(kept, type=Contents)

@@ -39,6 +39,11 @@ class Item(NamedTuple):
         """Its first bytes, or all of a shorter file."""
         return Span(self, 0, min(size, self.stamp.size)).read()
 
+    def tail(self, size: int) -> bytes:
+        """Its last bytes, or all of a shorter file."""
+        size = min(size, self.stamp.size)
+        return Span(self, self.stamp.size - size, size).read()
+
     def check(self) -> None:
         """Raise if it has changed, which vouches for what a library has read from it."""
         self.head(1)

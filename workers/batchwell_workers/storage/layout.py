@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from batchwell.errors import ConfigError, some
@@ -20,6 +20,7 @@ HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
 # Formats that are built on HDF5. Such files often lie beside a data set, so they count only where nothing else does.
 HDF5_BASED_SUFFIXES = _suffixes("nc nc4 mat h5ad")
 TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
+ARROW_SUFFIXES = _suffixes("arrow arrows feather ipc")  # likewise, since they are often a cache of the other files
 TAR_SUFFIXES = _suffixes("tar tgz tzst")
 COMPRESSED_SUFFIXES = _suffixes("gz bz2 xz zst zstd")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
@@ -37,6 +38,7 @@ _TYPES = {
     "tar": TAR_SUFFIXES,
     "tokens": TOKEN_SUFFIXES,
 }
+_FALLBACK_TYPES = {"hdf5": HDF5_BASED_SUFFIXES, "table": ARROW_SUFFIXES}
 _UNSUPPORTED_COMPRESSIONS = {
     ".7z": "7-Zip",
     ".br": "Brotli",
@@ -60,6 +62,11 @@ def suffix(name: str) -> str:
     if last in COMPRESSED_SUFFIXES and (inner := os.path.splitext(stem)[1]) in TABLE_SUFFIXES | {".tar", ".json"}:
         return inner
     return last
+
+
+def fallback_suffixes(suffixes: Collection[str]) -> Collection[str]:
+    """The suffixes that a source takes from a folder that has no file with its usual `suffixes`."""
+    return next((others for kind, others in _FALLBACK_TYPES.items() if _TYPES[kind] == suffixes), ())
 
 
 def unsupported_compression(name: str) -> str | None:
@@ -140,8 +147,9 @@ def infer_type(path: str, names: list[str]) -> str:
     """The source type that most of the names suggest."""
     if kind := commonest_type(names):
         return kind
-    if any(suffix(name) in HDF5_BASED_SUFFIXES for name in names):
-        return "hdf5"
+    for kind, suffixes in _FALLBACK_TYPES.items():
+        if any(suffix(name) in suffixes for name in names):
+            return kind
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"
     for name in (name for name in names if name.endswith(".dvc")):
@@ -151,7 +159,7 @@ def infer_type(path: str, names: list[str]) -> str:
     for name in names:
         if compression := unsupported_compression(name):
             raise compression_error(path if path.endswith(name) else f"{name} in {path}", compression)
-    known = ", ".join(sorted(HDF5_BASED_SUFFIXES.union(*_TYPES.values())))
+    known = ", ".join(sorted(set().union(*_TYPES.values(), *_FALLBACK_TYPES.values())))
     what = f"holds only {some(names)}" if names else "holds no files"
     raise ConfigError(
         f"{path} {'is not a kind of file that is known' if os.path.isfile(path) else what}. Name its `type` in a "
@@ -162,6 +170,6 @@ def infer_type(path: str, names: list[str]) -> str:
 def file_splits(kind: str, names: list[str]) -> list[str]:
     """The splits of a folder whose files are all named for one, as in train.csv and test.csv."""
     own = [name for name in names if _kind(name) == kind]
-    found = set(map(split_of, own or [name for name in names if suffix(name) in HDF5_BASED_SUFFIXES]))
+    found = set(map(split_of, own or [name for name in names if suffix(name) in _FALLBACK_TYPES.get(kind, ())]))
     is_split = len(found) > 1 and None not in found and kind != "images"
     return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if is_split else []

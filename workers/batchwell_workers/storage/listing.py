@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell.frame import Array
 from batchwell_workers.context import Context
 from batchwell_workers.index import Index, IndexBuilder
-from batchwell_workers.storage import files, layout, placeholders
+from batchwell_workers.storage import files, layout, placeholders, saved_datasets
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, folder_at, is_url
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
@@ -134,8 +135,10 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
         items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
         others += [prefix + name for name, stamp in entries if not stamp]
         index.progress(f"listing {printable(folder.name)}", len(items), None)
-    if not items and suffixes == layout.HDF5_SUFFIXES:
-        return _inside(folder, layout.HDF5_SUFFIXES | layout.HDF5_BASED_SUFFIXES, index)
+    if not items and (fallback := layout.fallback_suffixes(suffixes)):
+        return _inside(folder, {*suffixes, *fallback}, index)
+    items, others = saved_datasets.own_files(folder, items, others)
+    _note_missing_shards(items, index)
     if unpulled := _unpulled(folder, others, suffixes):
         if not items:
             raise ConfigError(f"{unpulled}.")
@@ -146,6 +149,14 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
     if others:
         index.note(f"left out files of other kinds: {some(others)}.")
     return sorted(_without_copies(items, index), key=lambda item: files.natural(item.name))
+
+
+def _note_missing_shards(items: list[Item], index: IndexBuilder) -> None:
+    """Names such as train-00002-of-00008 say how many files there should be."""
+    named = (re.fullmatch(r"(.*?)[0-9]+-of-([0-9]{1,9})(\D.*)?", item.name) for item in items)
+    for (stem, total), count in Counter((found[1], int(found[2])) for found in named if found).items():
+        if count < total:
+            index.note(f"only {count} of the {total} files named {stem}* are there. Was the download cut short?")
 
 
 def _without_copies(items: list[Item], index: IndexBuilder) -> list[Item]:

@@ -99,10 +99,10 @@ class Unpacker:
         self._left -= content_size(file)
         return file
 
-    def kept(self, source: Item, part: str, make: Callable[[], bytes]) -> bytes:
+    def kept(self, sources: Sequence[Item], part: str, make: Callable[[], bytes]) -> bytes:
         """Something small that is slow to make. Where it cannot be kept, it is made at every start."""
         try:
-            entry = self.unpacked([source], part, None, lambda: [make()])
+            entry = self.unpacked(sources, part, None, lambda: [make()])
         except NoRoom:
             return make()
         return Span(entry.item, 0, content_size(entry)).read()

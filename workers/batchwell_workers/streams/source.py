@@ -81,7 +81,7 @@ class SourceStream(Stream):
         return np.zeros(len(offsets), np.int64), self.selection.ids_at(seed, shuffle, epoch, offsets)
 
     def columns(self, ids: Ids) -> Any:
-        if not (isinstance(self.source, ColumnSource) and self.source.gathers_samples and self.steps.takes_columns):
+        if not (isinstance(self.source, ColumnSource) and self.steps.takes_columns and self.source.can_gather(ids)):
             return None
         columns = self.source.gather(ids)
         self.context.check_size(tree.weigh(columns))

@@ -35,12 +35,19 @@ def _forms(whole: str) -> dict[str, str]:
 _FORMS = _forms(r"0|[1-9]\d*")  # a leading zero makes a code
 _FORCED_FORMS = _forms(r"\d+")
 _NUMBER_WITH_MORE = r"^[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*.{0,3}$"
+_FILE_NAME = r"\.[A-Za-z]\w+$"  # such as 1.png, which is no number with a unit
 
 
 def _spellings(missing: list[str]) -> list[str]:
     """A column of floats writes -999 as -999.0."""
     zeros = ["", *(mark + "0" * count for mark in ".," for count in range(1, 7))]
     return [cell + tail for cell in missing for tail in (zeros if cell.lstrip("-").isdecimal() else [""])]
+
+
+def _count_numeric(cells: Any) -> int:
+    """How many cells are numbers, perhaps with a currency or a unit."""
+    numeric = pc.match_substring_regex(cells, _NUMBER_WITH_MORE)
+    return pc.sum(pc.and_not(numeric, pc.match_substring_regex(cells, _FILE_NAME))).as_py() or 0
 
 
 class Cells:
@@ -54,7 +61,7 @@ class Cells:
         self._patterns = _FORCED_FORMS if self._forced == "number" else _FORMS
         self._misfits: dict[str, str] = {}  # for each form that some cell lacks, the first such cell
         self._filled = self._blank = self._numeric = self._largest = 0
-        self._mark = "."
+        self._mark, self._is_empty = ".", True
         self.type = pa.large_string()
 
     def _trimmed(self, cells: Any) -> Any:
@@ -66,6 +73,7 @@ class Cells:
             len(self._misfits) == len(_FORMS) and self._filled > max(1000, 4 * self._numeric)
         ):
             return
+        self._is_empty = self._is_empty and not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
         cells = self._trimmed(cells)
         filled = len(cells) - cells.null_count
         self._filled, self._blank = self._filled + filled, self._blank + cells.null_count
@@ -77,7 +85,7 @@ class Cells:
                 if at >= 0:
                     self._misfits[form] = f"{cells[at].as_py()!r:.60} in {where(at)}"
         fits = "plain" not in self._misfits
-        self._numeric += filled if fits else pc.sum(pc.match_substring_regex(cells, _NUMBER_WITH_MORE)).as_py() or 0
+        self._numeric += filled if fits else _count_numeric(cells)
         if filled and pc.max(pc.binary_length(cells)).as_py() > 15 and len(self._misfits) < len(_FORMS):
             long = cells.filter(pc.match_substring_regex(cells, r"^[-+]?\d{16,}$")).to_pylist()
             self._largest = max([self._largest, *(abs(int(cell[:40])) for cell in long)])
@@ -110,6 +118,9 @@ class Cells:
             raise ConfigError(f"column {self.name!r} is to be a number, but has {self._misfits[decimal or '.']}.")
         elif self._forced == "number":
             self.type = pa.float64()
+        elif self._is_empty and self._forced is None:
+            self.type = pa.float64()
+            note(f"column {self.name!r} is empty in every row, and is served as NaN. `fields` can leave it out.")
         elif self._numeric * 2 > self._filled:
             misfit = self._misfits[decimal or next(iter(marks - {"."}), ".")]
             note(f"column {self.name!r} is text, because of {misfit}. `missing` and `types` can change that.")

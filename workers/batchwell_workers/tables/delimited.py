@@ -64,8 +64,12 @@ class DelimitedReader(Reader):
         width, size = len(self._dialects[item].names), 0
         cells: list[str] = []
         lines: list[int] = []
-        for row, line, length in self._rows(item):
-            cells += row if len(row) == width else _fitted(row, width, f"line {line} of {item}")
+        for place, (row, line, length) in enumerate(self._rows(item)):
+            try:
+                cells += row if len(row) == width else _fitted(row, width, f"line {line} of {item}")
+            except ConfigError as error:
+                self.reject(item, place, str(error))
+                continue
             lines.append(line)
             if (size := size + length + width) > BLOCK * min(1 + width // 32, 16):
                 yield cells, lines

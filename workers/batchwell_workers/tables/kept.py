@@ -1,6 +1,8 @@
-"""Where a table's rows are gathered from: what was unpacked, or beyond the budget Parquet's own row groups."""
+"""Where a table's rows are gathered from: what was unpacked, Arrow files in place, or Parquet's own row groups."""
 
 import functools
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.params import chosen
 from batchwell_workers.storage import compressed
 from batchwell_workers.storage.folders import Item, Span
+from batchwell_workers.storage.layout import ARROW_SUFFIXES, suffix
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.mapped import File, JoinedParts
 from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
@@ -23,11 +26,12 @@ from batchwell_workers.tables.slots import Layout, record_of
 from batchwell_workers.units import show_size
 
 IN_MEMORY = 256 << 20  # of a text table that the cache folder cannot take
+_KEYS_OF_CONTENT = (*DELIMITED_KEYS, "encoding", "types", "fields", "records")
 
 Pieces = Iterator[tuple[Ids | slice, Array, Any]]  # places among the wanted rows, their records, and their heap
 
 
-def keep(items: Sequence[Item], params: TableParams, index: IndexBuilder) -> Layout:
+def keep(items: Sequence[Item], params: TableParams, index: IndexBuilder, skips: bool) -> Layout:
     """Make the rows available to all workers. With a sound entry in the cache, pyarrow is not even imported."""
     unpacker = Unpacker(index, params.unpack)
 
@@ -36,21 +40,45 @@ def keep(items: Sequence[Item], params: TableParams, index: IndexBuilder) -> Lay
         extras.need("pyarrow", "tables", 'type = "table"')
         from batchwell_workers.tables.unpacking import Unpacking
 
-        return Unpacking(items, params, index.progress)
+        return Unpacking(items, params, index.progress, skips)
 
-    keys = {
-        key: value for key, value in chosen(params).items() if key in (*DELIMITED_KEYS, "encoding", "types", "fields")
-    }
+    keys = {key: value for key, value in chosen(params).items() if key in _KEYS_OF_CONTENT}
+    if suffix(items[0].name) in ARROW_SUFFIXES:
+        # The index of the record batches is small, so it is kept whatever the budget.
+        found = Unpacker(index, None).kept(items, f"record batches {keys}", lambda: _index_batches(unpacking()))
+        if found:
+            return _use_in_place(items, msgspec.msgpack.decode(found, type=_BatchIndex), index)
     try:
         entry = unpacker.unpacked(
-            items, f"table {keys}", None, lambda: unpacking().blocks(unpacker.folder, unpacker.check_budget)
+            items,
+            f"table {keys}",
+            None,
+            lambda: unpacking().blocks(unpacker.folder, unpacker.check_budget),
+            is_still_right=lambda old: _is_still_right(old, items),
         )
     except NoRoom as reason:
         if hasattr(unpacking().reader, "groups"):
             return _leave_packed(items, unpacking(), reason, index)
         return _hold_in_memory(items, unpacking(), reason, index)
     index.survey.meta["entry"] = msgspec.msgpack.encode(entry)
+    return _layout_of(entry)
+
+
+def _layout_of(entry: File) -> Layout:
     return _layout_at(lambda start, size: Span(entry.item, start, size).read(), content_size(entry))
+
+
+def _is_still_right(entry: File, items: Sequence[Item]) -> bool:
+    """Whether a table that release 0.1.0 unpacked has no column of a kind that it could misread."""
+    layout, formats = _layout_of(entry), {suffix(item.name.partition("?")[0]) for item in items}
+    if formats <= {".parquet", ".pq"}:  # Ray's tensors were left flat
+        return not any(len(slot.shape) == 1 or slot.path[1:] == ["shape"] for slot in layout.slots)
+    is_nested = any(slot.kind == "value" or len(slot.path) > 1 for slot in layout.slots)
+    if is_nested or any("with JSON" in note for note in layout.notes) or (".json" in formats and 1 in layout.lengths):
+        return False
+    records = np.ndarray(sum(layout.lengths), record_of(layout.slots), entry.mapped(), layout.heap)
+    texts = (records[str(at)] for at, slot in enumerate(layout.slots) if slot.kind == "text")
+    return all((places[:, 1] > 0).any() for places in texts)  # an empty CSV column was text
 
 
 def _layout_at(read: Callable[[int, int], bytes], end: int) -> Layout:
@@ -80,6 +108,74 @@ def _leave_packed(items: Sequence[Item], unpacking: Any, reason: NoRoom, index: 
     return layout
 
 
+class _BatchIndex(msgspec.Struct):
+    """What is needed to read the rows of Arrow files in place."""
+
+    layout: Layout
+    schema: bytes  # of the columns that are served
+    file_schemas: list[bytes]
+    batches: bytes  # int64: the file number, byte offset and rows of each record batch
+
+
+def _index_batches(unpacking: Any) -> bytes:
+    """An encoded _BatchIndex, or nothing for files that have to be unpacked."""
+    reader = unpacking.reader
+    if not hasattr(reader, "locate_batches") or (located := reader.locate_batches()) is None:
+        return b""
+    batches = np.array(located, np.int64).reshape(-1, 3)
+    lengths = np.bincount(batches[:, 0], batches[:, 2], len(reader.items)).astype(np.int64).tolist()
+    schema, *file_schemas = (each.serialize().to_pybytes() for each in (unpacking.schema, *reader.schemas))
+    layout = msgspec.structs.replace(unpacking.layout(), lengths=lengths)
+    return msgspec.msgpack.encode(_BatchIndex(layout, schema, file_schemas, batches.tobytes()))
+
+
+def _use_in_place(items: Sequence[Item], found: _BatchIndex, index: IndexBuilder) -> Layout:
+    extras.need("pyarrow", "tables", 'type = "table"')
+    index.add("record batches", np.frombuffer(found.batches, np.int64).reshape(-1, 3), cover=False)
+    index.add_texts("file schemas", found.file_schemas, cover=False)
+    Listed.save_items(items, index)
+    index.survey.meta["schema"] = found.schema
+    return found.layout
+
+
+def open_rows(index: Index, layout: Layout, params: TableParams) -> "Unpacked | RecordBatches | RowGroups":
+    """The rows that `keep` has made available."""
+    if "record batches" in index:
+        return RecordBatches(index, layout, params)
+    return RowGroups(index, layout, params) if "groups" in index else Unpacked(index, layout)
+
+
+class RecordBatches:
+    """Rows of mapped Arrow files. Only those that are asked for are converted."""
+
+    def __init__(self, index: Index, layout: Layout, params: TableParams) -> None:
+        import pyarrow as pa
+
+        self._files, self._batches, self._slots = Listed(index, params), index["record batches"], layout.slots
+        self._parts = JoinedParts(self._batches[:, 2])
+        self._parse_schema = functools.lru_cache(16)(lambda data: pa.ipc.read_schema(pa.py_buffer(data)))
+        self._schema, self._file_schemas = self._parse_schema(index.meta["schema"]), index.texts("file schemas")
+
+    def pieces(self, rows: Ids) -> Pieces:
+        import pyarrow as pa
+
+        from batchwell_workers.tables import arrow, records
+
+        places, taken = [], defaultdict(list)
+        for number, at, own in self._parts.split(rows):
+            file, offset, _ = self._batches[number].tolist()
+            item = self._files[file]
+            memory = pa.py_buffer(File(os.fsencode(item.path), item.stamp).mapped())
+            batch = pa.ipc.read_record_batch(memory[offset:], self._parse_schema(self._file_schemas[file]))
+            taken[item].append(batch.select(self._schema.names).take(own))
+            places.append(at)
+        tables = [
+            arrow.conform(pa.Table.from_batches(batches), item, self._schema, self._schema.names)
+            for item, batches in taken.items()
+        ]
+        yield np.concatenate(places), *records.encode(pa.concat_tables(tables), self._slots, 0)
+
+
 class Unpacked:
     def __init__(self, index: Index, layout: Layout) -> None:
         self._record, self._layout = record_of(layout.slots), layout
@@ -88,7 +184,7 @@ class Unpacked:
             self._mapped = lambda: index["table"].data
         else:
             self._mapped = msgspec.msgpack.decode(index.meta["entry"], type=File).mapped
-        self._shape = (sum(layout.lengths), self._record.itemsize)
+        self._shape = (sum(layout.lengths) - len(layout.bad_rows), self._record.itemsize)
 
     def pieces(self, rows: Ids) -> Pieces:
         memory = self._mapped()

@@ -21,8 +21,9 @@ class TableParams(RowParams, frozen=True, kw_only=True):
     root: str | None = None
     decode: Decode = None
     orientation: Orientation = None
-    types: dict[str, Literal["text", "number"]] = {}  # noqa: RUF012 (msgspec copies it)
+    types: dict[str, Literal["text", "number", "json", "fields"]] = {}  # noqa: RUF012 (msgspec copies it)
     encoding: str | None = None
+    records: str | bool | None = None
     separator: Character | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | list[str] | None = None
@@ -35,6 +36,8 @@ class TableParams(RowParams, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.records is True:
+            raise ConfigError('records is true; name the array that holds the samples, as in records = "data".')
         if {self.separator, self.escape} & {'"', "\n", "\r"} or (self.escape and self.escape == self.separator):
             raise ConfigError("separator and escape must differ from each other, from a quote and from a line's end.")
         try:

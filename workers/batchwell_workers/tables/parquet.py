@@ -1,7 +1,6 @@
-"""Parquet, with the columns that a `name=value` folder stands for, and Hugging Face's class names."""
+"""Parquet, with the columns that a `name=value` folder stands for."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 
 from batchwell.errors import ConfigError
 from batchwell_workers.storage.folders import Item
-from batchwell_workers.tables.reader import Reader
+from batchwell_workers.tables.columnar import ColumnarReader, cast_columns
 
 _BLOCK = 8 << 20
 _MAX_ROWS = 65_536
@@ -39,21 +38,15 @@ def partition(item: Item) -> dict[str, str | None]:
 def conform(table: pa.Table, item: Item, schema: pa.Schema, columns: list[str]) -> pa.Table:
     given = {name: pa.repeat(pa.scalar(value, pa.string()), len(table)) for name, value in partition(item).items()}
     given |= zip(table.column_names, table.columns, strict=True)
-    try:
-        table = pa.table({name: given[name].cast(schema.field(name).type) for name in columns})
-        table.validate(full=True)
-    except pa.ArrowException as error:
-        raise ConfigError(f"{item} holds a value that does not fit its column: {error}") from None
-    return table
+    return cast_columns(given, item, schema, columns)
 
 
-class ParquetReader(Reader):
+class ParquetReader(ColumnarReader):
     unit = "ns"
 
     def schema(self) -> pa.Schema:
         self.groups: list[list[int]] = []  # each file's row groups, as their rows
         self.size = 0  # without compression
-        schemas: list[Any] = []
         names: list[list[str]] = []
         for item in self.items:
             self.reached(item, 0)
@@ -63,16 +56,8 @@ class ParquetReader(Reader):
                 wanted = self.wanted(names[0])
                 self.check_columns(names[0], item, names[-1], wanted)
                 self._survey(item, file, wanted)
-        for item in self.items:
-            with opened(item, self.unit) as file:
-                schemas.append(pa.schema([self._plain(field) for field in file.schema_arrow if field.name in wanted]))
-                try:
-                    schemas = [pa.unify_schemas(schemas, promote_options="permissive")]
-                except pa.ArrowException as error:
-                    raise ConfigError(f"{item} differs from the files before it: {error}. Serve them apart.") from None
-        fields = [
-            schemas[0].field(name) if name in schemas[0].names else self._partition_field(name) for name in wanted
-        ]
+        stored = self.unify(((item, self._stored_schema(item)) for item in self.items), wanted)
+        fields = [stored.field(name) if name in stored.names else self._partition_field(name) for name in wanted]
         self._schema = pa.schema(fields)
         return self._schema
 
@@ -88,26 +73,10 @@ class ParquetReader(Reader):
             for batch in file.iter_batches(columns=[name], use_threads=False):
                 if (pc.max(pc.abs(batch[0].cast(pa.int64()))).as_py() or 0) >= _NANOSECOND_RANGE:
                     self.unit = "us"
-        classes = {}
-        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-            for name, feature in json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"].items():
-                if name in wanted and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-                    classes[name] = [str(label) for label in feature["names"]]
-        for name, names in classes.items():
-            if self.classes.setdefault(name, names) != names:
-                raise ConfigError(
-                    f"{self.items[0]} and {item} number the classes of {name!r} differently. Serve them apart."
-                )
 
-    def _plain(self, field: Any) -> Any:
-        """Without a dictionary, which one file may have and the next not, or an extension type."""
-        if isinstance(field.type, pa.FixedShapeTensorType):
-            order = field.type.permutation
-            if order and order != sorted(order):
-                raise ConfigError(f"the tensors of {field.name!r} are stored transposed. Leave it out with `fields`.")
-            self.shapes[field.name] = field.type.shape
-        kind = getattr(field.type, "storage_type", field.type)
-        return field.with_type(kind.value_type if pa.types.is_dictionary(kind) else kind)
+    def _stored_schema(self, item: Item) -> pa.Schema:
+        with opened(item, self.unit) as file:
+            return file.schema_arrow
 
     def _partition_field(self, name: str) -> Any:
         values = {partition(item)[name] for item in self.items} - {None}

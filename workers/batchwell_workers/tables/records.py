@@ -1,5 +1,6 @@
 """From Arrow's columns to slots: choosing each one's form, and encoding rows in it."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.index import starts
 from batchwell_workers.tables.cells import EXACT
+from batchwell_workers.tables.json_types import WHOLE
 from batchwell_workers.tables.reader import Reader
 from batchwell_workers.tables.slots import Slot, record_of
 
@@ -121,7 +123,13 @@ def plan(reader: Reader, schema: pa.Schema) -> list[Slot]:
                         surveys[path].see(leaf)
     slots = [survey.slot(list(path), reader.note) for path, survey in surveys.items()]
     for slot in slots:
-        slot.shape = reader.shapes.get(slot.path[0], slot.shape) if slot.kind == "array" else slot.shape
+        if slot.kind == "bytes" and reader.binary_is_packed:
+            slot.kind = "value"
+        if shape := reader.shapes.get(slot.path[0]):
+            if slot.kind == "array" and math.prod(slot.shape) == math.prod(shape):
+                slot.shape = shape
+            else:
+                reader.note(f"the tensors of {slot.path[0]!r} are served flat, since not all fill the shape {shape}.")
     return slots
 
 
@@ -140,7 +148,7 @@ def _varying(slot: Slot, array: Any) -> tuple[Array, bytes]:
         width = int(np.prod(slot.shape)) * np.dtype(slot.dtype).itemsize
         counts = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
         return starts(counts * width), _numbers(_levels(array)[-1], slot.dtype).tobytes()
-    if slot.kind == "value":
+    if slot.kind == "value" and array.type != WHOLE:
         try:
             rows = [msgpack.packb(row, default=str) for row in array.to_pylist()]
         except ValueError as error:

@@ -6,6 +6,7 @@ import msgpack
 import msgspec
 import numpy as np
 
+from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.batches.columns import Ragged, Values
 
@@ -25,6 +26,14 @@ class Layout(msgspec.Struct):
     classes: dict[str, list[str]]
     lengths: list[int] = []  # the rows of each file
     heap: int = 0  # bytes, before the records
+    bad_rows: dict[
+        int, str
+    ] = {}  # why each could not be parsed, by its number. They count in `lengths`, with no record
+    is_corrected: bool = False  # whether release 0.1.0 gave other values in the same slots
+
+
+def bad_row_error(reason: str) -> ConfigError:
+    return ConfigError(f'{reason} To serve the other rows, set on_error = "skip" on the stream.')
 
 
 def record_of(slots: list[Slot]) -> np.dtype[Any]:
