@@ -86,7 +86,7 @@ def test_a_batchs_header_and_nested_data(served):
     inputs = {"pixels": "inputs/pixels", 7: ["inputs/7/0", ["inputs/7/1/0", "inputs/7/1/1"]]}
     assert frame.header["structure"]["inputs"] == inputs
     assert [str(frame.data[f"inputs/7/{name}"].dtype) for name in ("0", "1/0", "1/1")] == ["int64", "float64", "bool"]
-    assert [row.shape for row in frame.data["boxes"]] == [(2, 4), (0,), (1, 4), (2, 4)]
+    assert [row.shape for row in frame.data["boxes"]] == [(2, 4), (0, 4), (1, 4), (2, 4)]
 
 
 def test_curl_and_np_load(served, tmp_path):

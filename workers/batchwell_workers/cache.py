@@ -31,7 +31,7 @@ _RECORD = struct.Struct("<QQI?")  # shelf, number, arrays, ready
 _BYTES_A_SLOT = 512
 _TRIES = 64  # at the lock: a worker that is stopped may hold it
 _MISFITS = 8  # in a row, after which a shelf is taken to be full
-_PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath)
+_PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath, frozenset)
 
 
 class SampleCache:
