@@ -89,7 +89,7 @@ def test_off_cold_warm_and_half_full_give_the_same_bytes(data, case):
         assert epochs() == off and 0 < half.used <= min(size, half.size)
 
 
-@pytest.mark.parametrize("case", ["crop", "tar", "table", "arrays", "video"])
+@pytest.mark.parametrize("case", ["crop", "tar", "table", "arrays", "resized video"])
 @pytest.mark.parametrize("is_removed", [False, True])
 def test_a_cached_sample_outlasts_its_file_and_any_other_is_an_error(data, tmp_path, case, is_removed):
     kind, path, ops, keys = CASES[case]

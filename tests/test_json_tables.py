@@ -143,3 +143,11 @@ def test_chat_data_with_a_broken_line_reaches_a_trainer(tmp_path, serve):
     path.write_text(path.read_text() + '{"messages": [')
     with Loader(serve({"a": {"source": {"path": str(path)}, **SKIP}}).url, batch_size=4, shuffle=False) as loader:
         assert json.dumps(loader[0]["messages"][:3]) == json.dumps(chats)
+
+
+def test_numbers_that_other_loaders_round_or_retype(tmp_path):
+    rows = [{"whole": 1.0, "exact": 0.7, "id": 2**53 + 1}, {"whole": 2.0, "exact": 0.3, "id": None}]
+    (path := tmp_path / "a.json").write_text(json.dumps({"data": rows}))
+    stream = Inline(None, path, records="data")
+    assert stream.lists() == {"whole": [1, 2], "exact": [0.7, 0.3], "id": [str(2**53 + 1), None]}
+    assert stream.all()["whole"].dtype == "float64" and "too long for float64" in stream.notes
