@@ -135,9 +135,9 @@ def anonymous(process):
 
 
 @contextlib.contextmanager
-def command_line_service(*words):
+def command_line_service(*words, prefix=()):
     """`batchwell serve`, as a user starts it. Gives the process and its URL."""
-    command = [sys.executable, "-m", "batchwell_service", "serve", *map(str, words)]
+    command = [*prefix, sys.executable, "-m", "batchwell_service", "serve", *map(str, words)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             yield process, process.stdout.readline().split()[-1]

@@ -8,11 +8,13 @@ from collections import UserList
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 import batchwell
 from batchwell import Loader
 from batchwell_workers.batches.collate import stack, to_row
+from support.service import eventually, is_gone
 
 URL = "http://127.0.0.1:1"
 DATA = """
@@ -168,3 +170,25 @@ def test_a_whole_number_is_not_rounded_for_the_floats_beside_it():
 def test_a_habit_from_dataloader_gets_its_fix(mistake, fix):
     with pytest.raises(batchwell.ConfigError, match=fix):
         mistake()
+
+
+def test_the_service_ends_when_local_fails_after_starting_it(monkeypatch):
+    monkeypatch.setattr("batchwell.local_loader.ChangeWatch", None)
+    before = psutil.Process().children()
+    with pytest.raises(TypeError) as kept:  # its traceback keeps the service from being collected
+        batchwell.local([1, 2, 3], workers=1)
+    assert kept.traceback and psutil.Process().children() == before
+
+
+def test_the_service_ends_with_a_killed_trainer_whose_fork_lives_on():
+    script = """if True:
+        import batchwell, os, sys
+        loader = batchwell.local([1, 2, 3], workers=1)
+        if os.fork():
+            print(loader.service.pid, flush=True)
+        sys.stdin.read()
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        service = psutil.Process(int(trainer.stdout.readline()))
+        trainer.kill()
+        eventually(lambda: is_gone(service))

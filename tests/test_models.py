@@ -142,7 +142,8 @@ def test_a_stream_through_a_graph_has_the_same_bytes_whatever_happens(serve, tmp
     for workers, env in ((1, {}), (3, {"DIE_ONCE": str(tmp_path / "died")})):
         served = serve(streams, graphs={"g": graph(a=node("teach", workers=workers))}, workers=workers, env=env)
         found.append([served.get(f"/v1/streams/s/batches/{step}") for step in range(12)])
-    assert found[0] == found[1] and served.metric("graphs/g/nodes/a/restarts") == 1
+    assert found[0] == found[1]
+    eventually(lambda: served.metric("graphs/g/nodes/a/restarts") == 1)
     with Loader(served.url) as loader:
         batches = list(loader)
     assert all((b["twice"] == 2 * b["id"]).all() and b["words"] == [f"n{id}" for id in b["id"]] for b in batches)

@@ -30,6 +30,7 @@ from batchwell.transport import TRANSPORTS
 log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
+_WAIT_SLICE = 0.1  # seconds. On Windows, Ctrl-C does not interrupt a wait for a lock
 _NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_pulse", "service")
 
 
@@ -316,7 +317,8 @@ def _block(prefetcher: Prefetcher) -> None:
     arrival.acquire()
     try:
         if prefetcher.call_on_arrival(arrival.release):
-            arrival.acquire()
+            while not arrival.acquire(timeout=_WAIT_SLICE):
+                pass
     finally:
         prefetcher.forget()  # after Ctrl-C, nobody is waiting any more
 

@@ -211,9 +211,12 @@ def local(
     request = {"config": {"streams": {"default": stream}}, "server": server | private, "token": token}
     launcher = _Launcher(request | {"root": os.getcwd()}, objects)
     service = launcher.start()
-    loader = LocalLoader(service.url, token=token, **options)
-    loader.dataset, loader._sends_changes = dataset, sends_changes
-    loader._own(service, launcher)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(service)
+        loader = LocalLoader(service.url, token=token, **options)
+        loader.dataset, loader._sends_changes = dataset, sends_changes
+        loader._own(service, launcher)
+        on_failure.pop_all()
     return loader
 
 

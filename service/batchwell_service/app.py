@@ -20,6 +20,7 @@ from batchwell_service.metrics.printer import print_every
 from batchwell_service.probes import probe_fields
 from batchwell_service.reproducibility import CodeTests
 from batchwell_service.runs import Runs
+from batchwell_service.slow_start import report_slow_start
 from batchwell_service.tasks import first
 
 log = logging.getLogger("batchwell")
@@ -53,7 +54,7 @@ async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
 async def open_streams(engine: Engine, bars: Bars) -> None:
     try:
         with bars:
-            await engine.open()
+            await first(engine.open(), report_slow_start(lambda: [worker.process for worker, _ in engine.roles()]))
         for stream in engine.streams.values():
             stream.note(stream.plan.survey.notes)
         for stream in engine.streams.values():
@@ -64,7 +65,8 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
         raise within(engine.config.origin, error) from None
     labelled = [(stream.name, stream.plan.survey.classes) for stream in engine.streams.values()]
     for (one, ours), (other, theirs) in itertools.pairwise(entry for entry in labelled if entry[1]):
-        if any(name in (theirs or []) and (theirs or []).index(name) != at for at, name in enumerate(ours or [])):
+        their_labels = {name: label for label, name in enumerate(theirs or [])}
+        if any(their_labels.get(name, label) != label for label, name in enumerate(ours or [])):
             log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
 
 
@@ -73,7 +75,7 @@ async def serve(
 ) -> None:
     """Serve until `stop`. `announce` is given the URL once every stream is open."""
     set_log_format(config.server.log_format)
-    listener, bars = Listener(config.server, token), Bars()
+    listener, bars = Listener(config.server, token, config.most_workers), Bars()
     with listener.socket:
         async with spawned(config, bars) as engine:
             # A third of a second, now spent while workers start.

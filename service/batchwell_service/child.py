@@ -22,11 +22,14 @@ from batchwell_service.config import Document, configure
 from batchwell_service.console import log_to
 from batchwell_service.target import read_target
 
+_PARENT_INTERVAL = 0.5
+
 
 class _Parent:
     """Takes over stdout for messages. What is printed afterwards, such as `log_metrics`, goes to stderr."""
 
     def __init__(self) -> None:
+        self.pid = os.getppid()
         self._pipe = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self._lock = threading.Lock()
@@ -45,7 +48,14 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
         loop.remove_reader(sys.stdin)
         stop.asked.set()
 
+    def check_parent() -> None:
+        if os.getppid() == parent.pid:
+            loop.call_later(_PARENT_INTERVAL, check_parent)
+        else:
+            stop.asked.set()
+
     loop.add_reader(sys.stdin, parent_ended)  # nothing more is written, so readable means closed
+    check_parent()  # a child that the parent forked keeps the pipe open after the parent's death
     document = (
         read_target(request["target"])
         if "target" in request

@@ -18,6 +18,7 @@ from batchwell_workers.spec import StreamSpec
 from batchwell_workers.units import parse_duration, parse_size, show_size
 
 MAX_WORKERS = 1024
+MAX_DEPTH = 64
 _TABLES = ("server", "streams", "graphs")
 _MEMORY = (64 << 10, MAX_FRAME * 2)
 _VARIABLES = "BATCHWELL_SERVER_"  # not BATCHWELL_PORT, which Kubernetes sets for a Service of that name
@@ -96,11 +97,19 @@ class Config(NamedTuple):
     origin: str
     parcel: int | None = None
 
+    @property
+    def most_workers(self) -> int:
+        """How many workers may run at once: the pool's, the generators' and the graphs'."""
+        generators = sum(spec.kind == "generator" for spec in self.streams.values())
+        nodes = sum(node.workers for graph in self.graphs.values() for node in graph.nodes.values())
+        return self.server.worker_count * (1 + generators) + nodes
+
 
 def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Config:
     """Flags beat variables, which beat the document, which beats `defaults`."""
     tables, root, origin = document
     try:
+        _check_depth(tables)
         for key in tables:
             if key not in _TABLES:
                 raise ConfigError(f"the table {key!r} is unknown. {suggest(key, _TABLES)}")
@@ -114,6 +123,15 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
     written = _anchored(written, root)
     overrides = _anchored({**_from_variables(), **flags}, Path.cwd())
     return Config(parse({**defaults, **written, **overrides}, Server, "server"), streams, graphs, root, origin)
+
+
+def _check_depth(tables: Mapping[str, Any]) -> None:
+    level: list[Any] = [tables]
+    for _ in range(MAX_DEPTH):
+        children = (node.values() if isinstance(node, Mapping) else node for node in level)
+        if not (level := [child for each in children for child in each if isinstance(child, Mapping | list)]):
+            return
+    raise ConfigError(f"it is nested more than {MAX_DEPTH} deep. Does a key hold dots that need quotes round it?")
 
 
 def within(origin: str, error: ConfigError) -> ConfigError:

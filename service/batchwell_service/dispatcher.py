@@ -134,7 +134,7 @@ class Dispatcher:
             if isinstance(outcome, Error):
                 worker.send(Done(error=outcome.to_wire()))
             else:
-                worker.send(Done(Payload("own", len(outcome.body), outcome.body)))
+                worker.send(Done(Payload("own", len(outcome.body), bytes(outcome.body))))
 
         assert job.lease
         worker.rest()  # the nodes have timeouts of their own

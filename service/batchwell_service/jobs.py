@@ -79,7 +79,7 @@ class Account:
         self.unbuilt: list[int] = []  # a heap, which may hold numbers that have been built or taken since
         self.head = self.tail = self.sent = 0
         self.waiting = False
-        self.active_at = 0.0
+        self.opened_at = self.active_at = 0.0
         self.takes: deque[float] = deque(maxlen=max(queue, 2))
         self.build_time = math.inf  # of its latest batch
         self.spent = 0.0  # worker time, on the scheduler's virtual clock

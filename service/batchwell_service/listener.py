@@ -11,6 +11,7 @@ from batchwell.errors import ConfigError, ServiceError
 from batchwell_service.config import Server
 
 _DESCRIPTORS_PER_WORKER, _DESCRIPTORS_SPARE = 4, 48
+_EXTRA_SOCKETS = 256
 
 
 def is_loopback(host: str) -> bool:
@@ -21,7 +22,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Listener:
-    def __init__(self, server: Server, token: str | None) -> None:
+    def __init__(self, server: Server, token: str | None, workers: int = 0) -> None:
+        """`workers` is how many the service may start, for whom descriptors are reserved."""
         self.token = token
         host = server.host.strip().strip("[]")
         try:
@@ -36,8 +38,12 @@ class Listener:
                 "here and for the trainers, or pass --no-auth to let anyone who can connect read the data."
             )
         self.tls = _tls_context(server) if server.tls_cert or server.tls_key else None
-        spare = _DESCRIPTORS_SPARE + _DESCRIPTORS_PER_WORKER * server.worker_count
-        self.connections = max(1, min(server.connections, _allow_descriptors(server.connections + 4096) - spare))
+        reserved = _DESCRIPTORS_SPARE + _DESCRIPTORS_PER_WORKER * workers
+        wanted = 2 * server.connections + _EXTRA_SOCKETS
+        allowed = _allow_descriptors(wanted + reserved + 2048) - reserved
+        # Sockets beyond the open requests are for idle connections, health checks, and telling clients of the limit.
+        self.max_sockets = max(8, min(wanted, allowed))
+        self.connections = min(server.connections, self.max_sockets - min(self.max_sockets // 8, 32))
         try:
             self.socket = socket.create_server(address, family=family, backlog=1024)
         except OSError as error:

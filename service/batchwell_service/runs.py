@@ -63,10 +63,15 @@ def _cannot_write(folder: Path, error: OSError) -> ServiceError:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    with open(draft := path.with_name(f".{path.name}.{os.getpid()}"), "wb") as file:
-        file.write(data)
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Run:

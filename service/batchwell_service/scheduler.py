@@ -8,6 +8,7 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from batchwell.errors import Error
 from batchwell_service.jobs import AWAITED, Account, Job, JobKey, State
@@ -18,6 +19,17 @@ _BURST = 0.002  # seconds of work that a worker may be given at once
 _PROTECTED_FOR = 60.0
 _STUCK = 1.0  # seconds, and several times a stream's usual build
 _BRIEF = 0.02  # a build shorter than this keeps nobody waiting
+_NEWEST_FIRST_FOR = 10.0  # seconds after a stalled connection was cut
+_LARGE_FRAME = 256 << 10
+
+
+@dataclass
+class _Search:
+    """What one call of `next_job` has set aside."""
+
+    streams: set[str] = field(default_factory=set)
+    accounts: set[Account] = field(default_factory=set)
+    is_blocked: bool = False  # a batch that a trainer waits for has found no space
 
 
 class Scheduler:
@@ -31,13 +43,14 @@ class Scheduler:
         self._building: dict[Job, None] = {}
         self._clock = 0.0
         self._proven_at = -math.inf  # when a trainer that is known to read last did
+        self._cut_at = -math.inf  # when a stalled connection was last cut
         self._cost: dict[str, float] = {}  # seconds a build
         self._row_size: dict[tuple[str, str], float] = {}
 
     # What a subscription does.
 
     def open(self, account: Account, now: float) -> None:
-        account.active_at = now
+        account.opened_at = account.active_at = now
         self.accounts[account.stream][account] = None
 
     def claim(self, account: Account, key: JobKey) -> Job:
@@ -95,38 +108,63 @@ class Scheduler:
     # What the workers' driver does.
 
     def next_job(self, idle: int, now: float) -> Job | None:
-        """The job for one of `idle` workers, with space for its likely size."""
-        self.short_of_space = is_blocked = False
-        passed: set[str] = set()
-        blocked: set[Account] = set()
-        while candidates := [a for a in self._hungry if a.stream not in passed and a not in blocked]:
-            account = min(candidates, key=lambda account: (account.spent, not account.waiting))
+        """The job for one of `idle` workers, with space reserved for its likely size."""
+        self.short_of_space = False
+        search = _Search()
+        while account := self._next_account(search, now):
             job = self._first_unbuilt(account)
             if job is None:
                 del self._hungry[account]
-            elif idle == 1 and self._must_leave_a_worker(job, now):
-                passed.add(account.stream)
-            elif account.is_new and self._is_crowded(job, now):
-                if job.need(now) == AWAITED:
-                    self.short_of_space = True
-                    blocked.update(other for other in self._hungry if other.is_new)
-                else:
-                    del self._hungry[account]
-            elif not job.claims:
-                continue  # making room cut the only connection that wanted it
-            elif is_blocked and not self._may_overtake(job, now):
-                blocked.add(account)
-            elif self._reserve(job, job.size or self._likely_size(job.key), now):
+            elif self._may_start(job, account, idle, search, now) and self._find_space(job, account, search, now):
                 self._start(job, account, now)
                 return job
-            elif job.claims and job.need(now) == AWAITED:
-                self.squeezed[account.stream] += 1
-                self.short_of_space = is_blocked = True
-                blocked.add(account)
-            else:
-                self.squeezed[account.stream] += 1
-                self._hungry.pop(account, None)  # until its trainer moves
         return None
+
+    def _next_account(self, search: _Search, now: float) -> Account | None:
+        """The account that has had the least worker time, of those that the search has not set aside."""
+        candidates = [a for a in self._hungry if a.stream not in search.streams and a not in search.accounts]
+        fairest = min(candidates, key=lambda account: (account.spent, not account.waiting), default=None)
+        if fairest and now - self._cut_at < _NEWEST_FIRST_FOR and self._may_never_read(fairest):
+            # Each client that never reads holds its space for seconds before it is cut. Served in order, a crowd of
+            # them would keep a new trainer waiting until all had had their turn.
+            return max(filter(self._may_never_read, candidates), key=lambda account: account.opened_at)
+        return fairest
+
+    def _may_never_read(self, account: Account) -> bool:
+        """Whether it waits for a large batch, and has yet to show that it reads."""
+        is_waiting = account.is_new and account.waiting
+        return is_waiting and self._likely_size(account.jobs[account.head].key) >= _LARGE_FRAME
+
+    def _may_start(self, job: Job, account: Account, idle: int, search: _Search, now: float) -> bool:
+        """Whether the job may have a worker, and may compete for space. If not, its account is set aside."""
+        if idle == 1 and self._must_leave_a_worker(job, now):
+            search.streams.add(account.stream)
+            return False
+        if account.is_new and self._is_crowded(job, now):
+            if job.need(now) == AWAITED:
+                self.short_of_space = True
+                search.accounts.update(other for other in self._hungry if other.is_new)
+            else:
+                del self._hungry[account]
+            return False
+        if not job.claims:  # making room cut the only connection that wanted it
+            return False
+        if search.is_blocked and not self._may_overtake(job, now):
+            search.accounts.add(account)
+            return False
+        return True
+
+    def _find_space(self, job: Job, account: Account, search: _Search, now: float) -> bool:
+        """Reserve the job's space. If there is none, its account is set aside."""
+        if self._reserve(job, job.size or self._likely_size(job.key), now):
+            return True
+        self.squeezed[account.stream] += 1
+        if job.claims and job.need(now) == AWAITED:
+            self.short_of_space = search.is_blocked = True
+            search.accounts.add(account)
+        else:
+            self._hungry.pop(account, None)  # until its trainer moves
+        return False
 
     def burst(self, first: Job, most: int, now: float) -> list[Job]:
         """`first`, and if its trainer's batches take less time than handing one over, those that follow it."""
@@ -216,7 +254,8 @@ class Scheduler:
         if not job.claims:
             del self.jobs[job.key]
 
-    def _cut(self, account: Account) -> None:
+    def _cut(self, account: Account, now: float) -> None:
+        self._cut_at = now
         account.reset()
         self.close(account)
 

@@ -16,7 +16,7 @@ KEPT_ON_SPEC = 64 << 20  # until trainers are seen to share: a lone one should n
 class Store:
     """`evicted` is told of each job that loses its frame, and `cut` of each connection that must go."""
 
-    def __init__(self, size: int, evicted: Callable[[Job], None], cut: Callable[[Account], None]) -> None:
+    def __init__(self, size: int, evicted: Callable[[Job], None], cut: Callable[[Account, float], None]) -> None:
         self.allocator = Allocator(size)
         self._evicted, self._cut = evicted, cut
         self._shared: OrderedDict[Job, None] = OrderedDict()  # unclaimed, the longest unused first
@@ -42,7 +42,7 @@ class Store:
             oldest = min((account for account in self.pins if account.is_new), key=lambda account: account.active_at)
             if now - oldest.active_at <= IDLE_AFTER:
                 return False
-            self._cut(oldest)
+            self._cut(oldest, now)
         return True
 
     def release(self, job: Job) -> int:
@@ -95,7 +95,7 @@ class Store:
             if held <= tolerated:
                 return
             job = self.pins[account]
-            self._cut(account)
+            self._cut(account, now)
             held -= 0 if job in self.pins.values() else job.size
             if job.lease and job.claims and job not in self.pins.values() and job.need(now) > AWAITED:
                 yield job

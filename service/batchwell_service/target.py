@@ -14,6 +14,8 @@ from batchwell_workers.storage.folders import is_url
 
 MAX_CONFIG = 16 << 20
 
+_MAX_KEY_PARTS = 256
+_LONG_KEY = re.compile(rf"""(?:^|[\[{{,])(?:\s*+(?:[\w-]++|"[^"]*+"|'[^']*+')\s*+\.){{{_MAX_KEY_PARTS}}}""")
 _HINTS = {
     "[“”‘’]": 'Use straight quotes ("), not curly ones.',
     r'"[^"]*\\[^"]*"': "In double quotes a backslash is an escape: write paths with /, or in single quotes.",
@@ -95,6 +97,11 @@ def _read_toml(path: Path, name: str) -> dict[str, Any]:
     if "\0" in text:
         raise ConfigError(f"{name} is not UTF-8 text; perhaps it is UTF-16. Save the file as UTF-8.")
     lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))
+    for number, written in enumerate(lines, 1):
+        if _LONG_KEY.search(written):  # tomllib's time grows with the square of a key's parts
+            raise ConfigError(
+                f"{name}: line {number} has a key of over {_MAX_KEY_PARTS} dotted parts. Put it in quotes."
+            )
     try:
         return tomllib.loads("\n".join(lines))
     except RecursionError:

@@ -312,3 +312,15 @@ def refuse_some(sample):
     if zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)) % 5 == 0:
         complain()
     return sample
+
+
+class WaitsForLog(Numbers):
+    """Its constructor returns once the service's log, which is its stderr, shows its stack."""
+
+    def __init__(self):
+        self.wait_for_own_stack()
+        super().__init__()
+
+    def wait_for_own_stack(self):
+        while "in wait_for_own_stack" not in Path("/proc/self/fd/2").read_text():
+            time.sleep(0.02)

@@ -111,3 +111,7 @@ class AroundModel:
 
 async def waits(request):
     return request
+
+
+def inflate(request):
+    return {"text": "x" * int(request["size"])}

@@ -190,6 +190,7 @@ class Task(msgspec.Struct, array_like=True, gc=False):
     place: Key | None  # of a stream's batch, whose draws it keys
     offset: int = 0
     room: int = 0
+    envelope: bytes | None = None  # from the `Done` of the node that read the inference request
 
 
 class Run(_Message):
@@ -202,6 +203,7 @@ class Run(_Message):
 class Done(_Message, gc=False):
     output: Payload | None = None
     error: Wire | None = None
+    envelope: bytes | None = None  # of an inference request: what it asks of its answer. The service only passes it on
 
 
 class Ran(_Message):

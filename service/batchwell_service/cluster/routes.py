@@ -16,7 +16,8 @@ from batchwell.errors import Unavailable
 from batchwell.remote import MAX_REPLICAS
 from batchwell_service.cluster import merge
 from batchwell_service.cluster.fleet import WITH_WITNESS, Fleet, Member
-from batchwell_service.http.body import pieces, read_json
+from batchwell_service.http.body import SMALL, pieces, read_json
+from batchwell_service.http.connections import Connection
 from batchwell_service.http.info import metric_format, metrics_response
 from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.http.routes import shared_routes
@@ -132,7 +133,14 @@ class ClusterRoutes:
                 request.method, _at(member, request), headers=headers, data=body
             ) as answer:
                 passed = {key: answer.headers[key] for key in _PASSED_ON if key in answer.headers}
-                return web.Response(body=await answer.read(), status=answer.status, headers=passed)
+                if (answer.content_length or 0) <= SMALL:
+                    return web.Response(body=await answer.read(), status=answer.status, headers=passed)
+                response = web.StreamResponse(status=answer.status, headers=passed)
+                await response.prepare(request)
+                async for piece in answer.content.iter_any():  # so that the client's pace holds the replica back
+                    await response.write(piece)
+                    Connection.of(request).made_progress()
+                return response
 
 
 def _at(member: Member, request: web.Request) -> URL:

@@ -27,9 +27,10 @@ class Delivery(NamedTuple):
 class Request:
     """`finish` is called once, unless the caller has left. It is only lent the payload."""
 
-    __slots__ = ("delivery", "finish", "has_ended", "id", "items")
+    __slots__ = ("delivery", "envelope", "finish", "has_ended", "id", "items")
 
     def __init__(self, id: int, delivery: Delivery, finish: Callable[[Payload | Error], None]) -> None:
+        self.envelope: bytes | None = None  # what an inference request asks of its answer, once a worker has read it
         self.id, self.delivery, self.finish = id, delivery, finish
         self.items: dict[Channel, Item] = {}  # at the nodes that are yet to finish it
         self.has_ended = False
@@ -114,7 +115,8 @@ class Flow:
             item = channel.items[id]
             if any(id in follower.line for follower in channel.followers) or (item.is_alone and batch):
                 break
-            if is_short and id != next(iter(self.requests)):
+            # Over its memory, a graph runs only its oldest request, and only once its answers have been sent.
+            if is_short and (self.holdings.unsent or id != next(iter(self.requests))):
                 break
             batch.append(item)
             if item.is_alone or len(batch) == most or is_short:

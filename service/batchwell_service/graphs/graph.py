@@ -1,10 +1,12 @@
 """A running graph: it admits requests and keeps its nodes moving. It knows nothing of HTTP."""
 
 import asyncio
+import contextlib
+import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
 
 from batchwell.errors import Error, RequestError, Unavailable
@@ -23,8 +25,11 @@ from batchwell_workers.units import show_size
 
 
 class Answer(NamedTuple):
-    body: bytes
+    """A graph's answer. `body` may be a view of the graph's arena, which is valid only while `payload` is held."""
+
+    body: bytes | memoryview
     detail: Any
+    payload: Payload
 
 
 class Graph:
@@ -36,7 +41,7 @@ class Graph:
             key: Node(name, each, self.flow, inheritance, self.move) for key, each in self.flow.channels.items()
         }
         self._last_first = list(reversed(self.nodes.values()))  # so that a place that is freed is taken in one pass
-        self.fingerprint = ""
+        self.fingerprint, self._last_full = "", -math.inf
         self.answered = self.failed = self.refused = 0
         self.rate, self.latencies = Rate(), deque[float](maxlen=RECENT)
 
@@ -77,6 +82,7 @@ class Graph:
         if channel := self.flow.full_entry():
             reason = f"{channel.spec.queue} requests wait for node {channel.name!r}, which fills its `queue`"
         elif self.flow.holdings.held + size > self.flow.holdings.size:
+            self._last_full = time.monotonic()
             reason = f"its requests fill its `memory` of {show_size(self.flow.holdings.size)}"
         else:
             return
@@ -115,7 +121,7 @@ class Graph:
             self.answered += 1
             self.rate.add(1, now)
             self.latencies.append(now - started)
-            return finish(Answer(bytes(self.read(outcome)), outcome.detail))
+            return finish(Answer(self.read(outcome), outcome.detail, outcome))
 
         request = self.flow.admit(payload, delivery, finished, started)
         for node in self._last_first:
@@ -124,17 +130,37 @@ class Graph:
         self.move()
         return request
 
-    async def ask(self, payload: Payload, delivery: Delivery) -> Answer:
-        """Cancelling it frees the request's places."""
+    @contextlib.asynccontextmanager
+    async def ask(self, payload: Payload, delivery: Delivery) -> AsyncIterator[Answer]:
+        """The answer to a request. It counts towards the graph's memory, and is valid, until the block ends.
+
+        Cancelling frees the request's places.
+        """
         future: asyncio.Future[Answer | Error] = asyncio.get_running_loop().create_future()
-        request = self.submit(payload, delivery, lambda outcome: None if future.done() else future.set_result(outcome))
+        holdings, kept = self.flow.holdings, []
+
+        def finish(outcome: Answer | Error) -> None:
+            if not future.done():
+                future.set_result(outcome)
+                if isinstance(outcome, Answer):
+                    outcome.payload.holders += 1
+                    holdings.unsent += outcome.payload.size
+                    kept.append(outcome.payload)
+
+        request = self.submit(payload, delivery, finish)
         try:
-            outcome = await future
+            if isinstance(outcome := await future, Error):
+                raise outcome
+            yield outcome
         finally:
             self.leave(request)
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
+            for answer in kept:
+                holdings.unsent -= answer.size
+                self.discard(answer)
+
+    def is_short_of_memory(self) -> bool:
+        """Whether its memory holds up its requests, or has just made it refuse one."""
+        return self.flow.holdings.is_over or time.monotonic() - self._last_full < 1.0
 
     def leave(self, request: Request) -> None:
         if not request.has_ended:

@@ -13,6 +13,7 @@ class Holdings:
     def __init__(self, size: int) -> None:
         self._allocator = Allocator(size)
         self.size, self.held = size, 0
+        self.unsent = 0  # the part of `held` that is answers on their way to their callers
 
     @property
     def is_over(self) -> bool:

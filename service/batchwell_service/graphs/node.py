@@ -90,7 +90,8 @@ class Node:
         form, detail, place = item.request.delivery
         inputs = [item.inputs[source] for source in self.channel.sources]
         form, detail = ("", None) if self.channel.followers else (form, detail)
-        return Task(inputs, form, detail, place, *self._flow.holdings.lease(self._output_size))
+        envelope = item.request.envelope if form else None
+        return Task(inputs, form, detail, place, *self._flow.holdings.lease(self._output_size), envelope)
 
     def _begin(self, call: _Call, now: float) -> None:
         for item in call.items:
@@ -114,6 +115,7 @@ class Node:
             if not (done.output and done.output.room):
                 flow.holdings.free(task.offset, task.room)
             if done.output:
+                item.request.envelope = item.request.envelope or done.envelope
                 self._output_size = max(done.output.size + 256, self._output_size * 15 // 16)
                 self.load.latencies.append(now - item.since)
                 flow.succeed(self.channel, item, flow.holdings.hold(done.output), now)

@@ -17,6 +17,7 @@ from batchwell.remote import DECODERS_HEADER, OTHER_SAMPLES, WITNESS_HEADER
 from batchwell_service.engine import Engine
 from batchwell_service.feed import FeedSubscription
 from batchwell_service.http import query, sink
+from batchwell_service.http.connections import Connection
 from batchwell_service.http.handover import Handover
 from batchwell_service.http.query import MAX_CREDIT, Query, as_bad_request
 from batchwell_service.http.readahead import ReadAhead
@@ -92,6 +93,7 @@ class BatchRoutes:
         self._read_ahead = ReadAhead(engine)
 
     async def _stream(self, request: web.Request) -> ServedStream:
+        Connection.of(request).is_subscription = True
         self._engine.check_serving()
         stream, expected = self._engine.stream(request.match_info["name"]), request.headers.get(DECODERS_HEADER)
         if expected and expected != stream.decoders:

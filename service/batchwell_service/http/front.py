@@ -10,8 +10,9 @@ from aiohttp.typedefs import Handler
 
 from batchwell.errors import Error, RequestError, ServiceError, Unavailable
 from batchwell_service.config import Server
-from batchwell_service.http import sink
+from batchwell_service.http import body
 from batchwell_service.http.access import Access, is_open
+from batchwell_service.http.connections import STALLED_AFTER, Connection, Connections
 from batchwell_service.listener import Listener
 
 log = logging.getLogger("batchwell")
@@ -19,7 +20,6 @@ log = logging.getLogger("batchwell")
 MAX_BODY = 1 << 20  # where none is wanted; each POST route has its own limit
 MAX_LINE = 8190  # the request line, and each header
 MAX_HEADERS = 128
-KEEP_ALIVE = 75.0
 
 
 def _is_ours(record: logging.LogRecord) -> bool:
@@ -31,8 +31,8 @@ def _error_response(error: Error, path: str) -> web.Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
     wire = error.to_wire()
     is_inference = path == "/v2" or path.startswith("/v2/")  # that protocol's errors are plain text
-    body = {"error": wire["message"] if is_inference else wire}
-    response = web.json_response(body, status=error.status, headers=headers.get(error.status))
+    content = {"error": wire["message"] if is_inference else wire}
+    response = web.json_response(content, status=error.status, headers=headers.get(error.status))
     if error.code in ("too_many_connections", "body_too_large", "body_timeout"):
         response.force_close()
     return response
@@ -52,49 +52,53 @@ class Front:
 
         app = web.Application(middlewares=[guard])
         app.add_routes(routes)
-        logger = logging.getLogger("batchwell.http")
-        logger.addFilter(_is_ours)
-        self._runner = web.AppRunner(
-            app,
-            handler_cancellation=True,  # a trainer that leaves frees its queue at once
-            access_log=None,
-            logger=logger,
-            keepalive_timeout=KEEP_ALIVE,
-            max_line_size=MAX_LINE,
-            max_field_size=MAX_LINE,
-            max_headers=MAX_HEADERS,
-            shutdown_timeout=0.1,
-        )
+        app[body.BUDGET] = body.BufferBudget()
+        # With handler_cancellation, a trainer that leaves frees its queue at once.
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
 
     async def start(self) -> None:
         await self._runner.setup()
-        await web.SockSite(self._runner, self._listener.socket, ssl_context=self._listener.tls, backlog=1024).start()
+        assert self._runner.server
+        logger = logging.getLogger("batchwell.http")
+        logger.addFilter(_is_ours)
+        limits = {"max_line_size": MAX_LINE, "max_field_size": MAX_LINE, "max_headers": MAX_HEADERS}
+        self._connections = Connections(self._listener, self._runner.server, access_log=None, logger=logger, **limits)
 
     async def drained(self) -> None:
         await self._none_open.wait()
 
     async def stop(self) -> None:
-        if self._open and self._runner.server:
-            for connection in self._runner.server.connections:
-                if connection.transport:
-                    sink.cut(connection.transport)
+        self._connections.close()
         await self._runner.cleanup()
 
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        connection = Connection.of(request)
+        connection.begin(request)
+        self._access.check(request.path, request.headers)
+        if request.method != "POST" and (request.content_length or 0) > MAX_BODY:
+            message = f"the request body has {request.content_length} bytes; the limit is {MAX_BODY}."
+            raise RequestError(message, "body_too_large")
+        if is_open(request.path):
+            return await handler(request)
+        if request.path not in ("/metrics", "/v1/status"):
+            self._count_in(request)
+            connection.cleanup.callback(self._count_out)
+        connection.is_known = True
+        response = await handler(request)
+        # Only a GET can be refused at this point, since asking again repeats nothing.
+        if (
+            request.method == "GET"
+            and isinstance(response, web.Response)
+            and (response.content_length or 0) > body.SMALL
+        ):
+            request.app[body.BUDGET].hold(request, response.content_length or 0)
+        return response
+
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Handle a request, and turn every failure into an error response."""
         path = request.path
         try:
-            self._access.check(path, request.headers)
-            if request.method != "POST" and (request.content_length or 0) > MAX_BODY:
-                message = f"the request body has {request.content_length} bytes; the limit is {MAX_BODY}."
-                raise RequestError(message, "body_too_large")
-            if is_open(path) or path in ("/metrics", "/v1/status"):
-                return await handler(request)
-            self._count_in()
-            try:
-                return await handler(request)
-            finally:
-                # The same task has yet to send the response, and a stop must wait for that too.
-                asyncio.current_task().add_done_callback(self._count_out)  # type: ignore[union-attr]
+            return await self._handle(request, handler)
         except web.HTTPNotFound:
             fix = "Give a Loader the stream's name apart from its url" if "/v1/" in path[1:] else "See /v1/streams"
             failure: Error = RequestError(f"there is no route {path!r:.200}. {fix}.", "not_found")
@@ -112,13 +116,15 @@ class Front:
             return web.Response(status=499)  # nobody is left to read it
         except Exception as error:
             log.exception("a request failed")
-            if request.writer.output_size and request.transport:
-                sink.cut(request.transport)
             failure = ServiceError(f"the service failed with {type(error).__name__}. Its log has the traceback.")
+        if request.writer.output_size:  # an answer has begun, and only a cut can tell that it is incomplete
+            Connection.of(request).cut()
         return _error_response(failure, path)
 
-    def _count_in(self) -> None:
-        if self._open >= self._listener.connections:
+    def _count_in(self, request: web.Request) -> None:
+        # A trainer's GET may take the place of any request that waits for its client; an upload only of a stalled one.
+        patience = STALLED_AFTER if request.body_exists else 0.0
+        if self._open >= self._listener.connections and not self._connections.cut_slowest_request(patience):
             raise Unavailable(
                 f"the service has {self._open} connections open, its limit. Close some, or raise server.connections "
                 "and `ulimit -n`.",
@@ -127,7 +133,7 @@ class Front:
         self._open += 1
         self._none_open.clear()
 
-    def _count_out(self, task: object) -> None:
+    def _count_out(self) -> None:
         self._open -= 1
         if not self._open:
             self._none_open.set()

@@ -6,11 +6,14 @@ from batchwell.errors import RequestError
 from batchwell.frame import MAGIC
 from batchwell_service.engine import Engine
 from batchwell_service.graphs.flow import Delivery
-from batchwell_service.graphs.graph import Graph
+from batchwell_service.graphs.graph import Answer, Graph
 from batchwell_service.graphs.holdings import SMALL
-from batchwell_service.http.body import pieces
+from batchwell_service.http import body
+from batchwell_service.http.connections import Connection
+from batchwell_service.http.sink import Sink, bare
 from batchwell_workers.messages import Payload
 
+_SLICE = 2 << 20
 _FRAME, _JSON = Delivery("own"), Delivery("json")
 _KINDS = {_FRAME: {"Content-Type": "application/octet-stream"}, _JSON: {"Content-Type": "application/json"}}
 
@@ -25,8 +28,9 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
         return graph.hold("", request.content.read_nowait())
     holdings, parts, at = graph.flow.holdings, [], 0
     payload = holdings.hold(Payload("", size or 0, None, *holdings.lease(size or 0)))
+    Connection.of(request).holds_scarce_memory = graph.is_short_of_memory
     try:
-        async for piece in pieces(request):
+        async for piece in body.pieces(request):
             if size is None:
                 if at + len(piece) > graph.request_limit:
                     raise graph.too_large(f"over {at}")
@@ -47,6 +51,21 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
     return payload
 
 
+async def respond(request: web.Request, graph: Graph, answer: Answer, headers: dict[str, str]) -> web.StreamResponse:
+    """Send an answer. A large one is sent from the graph's memory, and has left that when this returns."""
+    if len(answer.body) <= body.SMALL:
+        return web.Response(body=bytes(answer.body), headers=headers)
+    response, connection = web.StreamResponse(headers=headers), Connection.of(request)
+    response.content_length = len(answer.body)
+    connection.holds_scarce_memory = graph.is_short_of_memory
+    await response.prepare(request)
+    out, view = Sink(request, bare), memoryview(answer.body)
+    for start in range(0, len(view), _SLICE):
+        await out.send(view[start : start + _SLICE])
+        connection.made_progress()
+    return response
+
+
 class GraphRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -58,7 +77,7 @@ class GraphRoutes:
     async def one(self, request: web.Request) -> web.Response:
         return web.json_response(self._engine.graph(request.match_info["name"]).describe())
 
-    async def ask(self, request: web.Request) -> web.Response:
+    async def ask(self, request: web.Request) -> web.StreamResponse:
         graph = self._engine.graph(request.match_info["name"])
         payload = await receive(request, graph)
         if graph.read(payload)[: len(MAGIC)] == MAGIC:
@@ -68,4 +87,5 @@ class GraphRoutes:
                 "image" if request.headers.get("Content-Type", "").startswith("image/") else "json",
                 _JSON,
             )
-        return web.Response(body=(await graph.ask(payload, delivery)).body, headers=_KINDS[delivery])
+        async with graph.ask(payload, delivery) as answer:
+            return await respond(request, graph, answer, _KINDS[delivery])

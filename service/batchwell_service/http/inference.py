@@ -1,6 +1,5 @@
 """The Open Inference Protocol's REST routes. Each graph is a model, with one version."""
 
-import msgspec
 from aiohttp import web
 
 import batchwell
@@ -8,8 +7,8 @@ from batchwell.errors import RequestError
 from batchwell_service.engine import Engine
 from batchwell_service.graphs.flow import Delivery
 from batchwell_service.graphs.graph import Graph
-from batchwell_service.http.graphs import receive
-from batchwell_workers.graphs.inference import JSON_LENGTH, read_envelope
+from batchwell_service.http.graphs import receive, respond
+from batchwell_workers.graphs.inference import JSON_LENGTH
 
 VERSION = "1"
 
@@ -45,23 +44,20 @@ class InferenceRoutes:
         about = {"name": graph.name, "versions": [VERSION], "platform": "batchwell_graph"}
         return web.json_response(about | {"inputs": list(inputs.values()), "outputs": last.opened.outputs})
 
-    async def infer(self, request: web.Request) -> web.Response:
+    async def infer(self, request: web.Request) -> web.StreamResponse:
         graph = self._graph(request)
         payload = await receive(request, graph)
-        try:
-            length = request.headers.get(JSON_LENGTH, str(payload.size))
-            if not (length.isascii() and length.isdigit() and len(length) < 20 and 0 < int(length) <= payload.size):
-                raise RequestError(f"{JSON_LENGTH} is {length!r:.40}; it must be from 1 to the body's {payload.size}.")
-            payload.form, payload.detail = "inference", int(length)
-            envelope = msgspec.to_builtins(read_envelope(graph.read(payload)[: payload.detail]))
-        except BaseException:
+        length = request.headers.get(JSON_LENGTH, str(payload.size))
+        if not (length.isascii() and length.isdigit() and len(length) < 20 and 0 < int(length) <= payload.size):
             graph.discard(payload)
-            raise
-        answer = await graph.ask(
-            payload, Delivery("inference", [{"model_name": graph.name, "model_version": VERSION}, envelope])
-        )
-        binary = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(answer.detail)}
-        return web.Response(body=answer.body, headers=binary if answer.detail else {"Content-Type": "application/json"})
+            raise RequestError(f"{JSON_LENGTH} is {length!r:.40}; it must be from 1 to the body's {payload.size}.")
+        payload.form, payload.detail = "inference", int(length)
+        delivery = Delivery("inference", {"model_name": graph.name, "model_version": VERSION})
+        async with graph.ask(payload, delivery) as answer:
+            binary = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(answer.detail)}
+            return await respond(
+                request, graph, answer, binary if answer.detail else {"Content-Type": "application/json"}
+            )
 
     def _graph(self, request: web.Request) -> Graph:
         graph, version = self._engine.graph(request.match_info["name"]), request.match_info.get("version", VERSION)

@@ -9,10 +9,11 @@ from aiohttp import web
 from batchwell.errors import ConfigError, RequestError
 from batchwell.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
 from batchwell_service.http.body import read_body, read_json
+from batchwell_service.http.connections import Connection
 from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.runs import Run, Runs, check_picture, parse_lines
 
-_PIECE = 1 << 20
+_PIECE = 256 << 10
 _MAX_SERIES_BODY = 16 << 10
 
 _Scalar = int | bool | Annotated[str, msgspec.Meta(max_length=128)]
@@ -53,6 +54,7 @@ class RunRoutes:
         while at < end and (piece := await asyncio.to_thread(_read, run, at, min(_PIECE, end - at))):
             at += len(piece)
             await response.write((piece if at < end else piece.rstrip()).replace(b"\n", b",") if is_array else piece)
+            Connection.of(request).made_progress()
         await response.write_eof(b"]" * is_array)
         return response
 

@@ -47,6 +47,15 @@ def cut(transport: asyncio.Transport) -> None:
     transport.abort()
 
 
+def unsent_bytes(transport: asyncio.Transport) -> int:
+    """What the transport and the kernel still hold for the peer."""
+    in_kernel = 0
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # only Linux answers, and only while it is open
+        descriptor = transport.get_extra_info("socket").fileno()
+        in_kernel = struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
+    return transport.get_write_buffer_size() + in_kernel
+
+
 class Sink:
     """For a response whose headers are sent."""
 
@@ -101,18 +110,12 @@ class Sink:
             if self._is_gone():
                 self.cut()
                 return
-            unsent = self._unsent()
+            unsent = unsent_bytes(self._transport)
             if before is not None and unsent != before:
                 progressed()
             self._look_later(progressed, unsent)
 
         self._look = asyncio.get_running_loop().call_later(_LOOK_INTERVAL, look)
-
-    def _unsent(self) -> int:
-        in_kernel = 0
-        with contextlib.suppress(OSError):  # only Linux answers
-            in_kernel = struct.unpack("i", fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4)))[0]
-        return self._transport.get_write_buffer_size() + in_kernel
 
     def _is_gone(self) -> bool:
         if self._is_cut or self._transport.is_closing():

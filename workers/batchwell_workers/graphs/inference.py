@@ -66,12 +66,13 @@ def _decode(data: Buffer, kind: Any) -> Any:
         raise RequestError(f"this is not the Open Inference Protocol's JSON: {error!s:.300}.") from None
 
 
-def read_envelope(data: Buffer) -> Envelope:
+def read_envelope(data: Buffer) -> bytes:
+    """The checked envelope of a request, encoded for the node that will write the response."""
     envelope: Envelope = _decode(data, Envelope)
     for wanted in envelope.outputs or []:
         if unknown := [key for key, value in (wanted.parameters or {}).items() if value and key != "binary_data"]:
             raise RequestError(f"output {wanted.name!r:.80} asks for {unknown[0]!r:.80}; only binary_data is known.")
-    return envelope
+    return msgspec.msgpack.encode(envelope)
 
 
 def read_request(data: Buffer, json_length: int) -> dict[str, Any]:
@@ -164,7 +165,7 @@ def write_request(inputs: Mapping[str, Any], outputs: list[str], binary: bool) -
 
 
 def write_response(answer: Mapping[str, Any], detail: Any) -> tuple[Packed, int | None]:
-    head, envelope = detail[0], msgspec.convert(detail[1], Envelope)
+    head, envelope = detail[0], msgspec.msgpack.decode(detail[1], type=Envelope)
     fields = tree.leaves_of(answer, in_lists=False)
     all_binary = (envelope.parameters or {}).get("binary_data_output", False)
     tensors = []

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.errors import ConfigError, Error, NodeError, RequestError
+from batchwell_workers.graphs import inference
 from batchwell_workers.graphs.forms import READERS, WRITERS, write_between
 from batchwell_workers.graphs.node import Node
 from batchwell_workers.line import Ties
@@ -84,10 +85,12 @@ class NodeWorker:
         return each
 
     def _request(self, task: Task) -> dict[str, Any]:
-        inputs = [
-            READERS[p.form](self._arena[p.offset : p.offset + p.size] if p.data is None else p.data, p.detail)
-            for p in task.inputs
-        ]
+        inputs = []
+        for payload in task.inputs:
+            data = self._arena[payload.offset : payload.offset + payload.size] if payload.data is None else payload.data
+            if payload.form == "inference":
+                task.envelope = inference.read_envelope(data[: payload.detail])
+            inputs.append(READERS[payload.form](data, payload.detail))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._opening.spec.after, inputs, strict=True))
 
     def _done(self, task: Task, output: Any) -> Done:
@@ -98,7 +101,7 @@ class NodeWorker:
                 return _failure(NodeError(f"it returned {output!r:.80}; a node must return a dict."))
         try:
             if form := task.form:
-                packed, detail = WRITERS[form](output, task.detail)
+                packed, detail = WRITERS[form](output, (task.detail, task.envelope))
             else:
                 (form, packed), detail = write_between(output), None
         except RequestError as error:
@@ -109,9 +112,9 @@ class NodeWorker:
             sizes = f"{show_size(packed.size)}, and the limit is {show_size(limit)}, half of the graph's memory"
             return _failure(NodeError(f"its output takes {sizes}. Raise `memory`."))
         if packed.size > task.room:
-            return Done(Payload(form, packed.size, packed.join(), detail=detail))
+            return Done(Payload(form, packed.size, packed.join(), detail=detail), envelope=task.envelope)
         packed.write(self._arena, task.offset)
-        return Done(Payload(form, packed.size, None, task.offset, task.room, detail=detail))
+        return Done(Payload(form, packed.size, None, task.offset, task.room, detail=detail), envelope=task.envelope)
 
 
 _PENDING = Done()

@@ -60,6 +60,8 @@ def _load(path: Path, spec: NodeSpec) -> Any:
             f"device is {spec.device!r}, and this ONNX Runtime has no CUDA. Install onnxruntime-gpu in place of "
             'onnxruntime, or set device = "cpu".'
         )
+    if kind == "cuda" and hasattr(runtime, "preload_dlls"):  # since version 1.21
+        runtime.preload_dlls()  # CUDA and cuDNN from pip lie where the system's loader does not look
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = spec.threads or 1, 3
     # By default cuDNN picks its algorithms by timing them, so that two workers may differ in the last bits.

@@ -2,12 +2,14 @@
 
 import io
 import json
+import math
+import zipfile
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import msgpack
-import numpy as np
+from numpy.lib import format as npy
 
 from batchwell_workers.batches import tree
 from batchwell_workers.images.decode import MAX_FILE, decode_image
@@ -49,7 +51,32 @@ def decode(extension: str, data: bytes, read_image: Callable[[bytes], Any] = dec
         case "mp" | "msgpack" | "msg":
             return tree.as_value(msgpack.unpackb(data, strict_map_key=False))
         case "npy":
-            return np.load(io.BytesIO(data), allow_pickle=False)
+            return _read_array(io.BytesIO(data), len(data))
         case "npz":
-            return dict(np.load(io.BytesIO(data), allow_pickle=False))
+            return _read_arrays(data)
     return data
+
+
+def _read_arrays(data: bytes) -> dict[str, Any]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()  # zipfile never gives more than the sizes that are listed here
+        if (size := sum(member.file_size for member in members)) > MAX_FILE:
+            raise ValueError(f"the member unpacks to {size} bytes; the limit is {MAX_FILE}")
+        return {
+            member.filename.removesuffix(".npy"): (
+                _read_array(archive.open(member), member.file_size)
+                if member.filename.endswith(".npy")
+                else archive.read(member)
+            )
+            for member in members
+        }
+
+
+def _read_array(file: IO[bytes], size: int) -> Any:
+    """NumPy allocates what a header claims before it reads, so the claim is checked against `size` first."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"an array of shape {shape} is cut short: it has {size} bytes")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)

@@ -68,7 +68,7 @@ class DatasetSource(ColumnSource[DatasetParams]):
         self.random = not (params.deterministic or context.deterministic)
         target = dataset = context.resolve(params.call)
         if callable(target) and not _is_dataset(target):
-            dataset = construct(f"calling {params.call} with args = {params.args}", lambda: target(**params.args))
+            dataset = construct(f"calling {params.call}", lambda: target(**params.args), params.args)
         elif params.args:
             raise ConfigError(f"{params.call} is an object already, so it takes no args. Name its class instead.")
         if not _is_dataset(dataset):

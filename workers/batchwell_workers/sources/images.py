@@ -198,10 +198,10 @@ def class_list(root: Folder, index: IndexBuilder) -> list[str]:
     is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
     parts = [root.at("..").at(part) for part in layout.splits(root.at(".."))] if is_split else []
     train, *others = (part.subfolders() for part in [*parts, root])
-    spelt = {_plain(name): name for name in train}
+    spelt, in_train = {_plain(name): name for name in train}, set(train)
     # A split with one folder of another name, such as `test/images`, has no labels.
-    extra = dict.fromkeys(name for names in others if len(names) > 1 for name in names if name not in train)
-    for name in [name for names in others for name in names if name not in train]:
+    extra = dict.fromkeys(name for names in others if len(names) > 1 for name in names if name not in in_train)
+    for name in [name for names in others for name in names if name not in in_train]:
         if _plain(name) in spelt:
             raise ConfigError(
                 f"the splits of {root.at('..')} spell a class both {spelt[_plain(name)]!r} and {name!r}, which would "

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from batchwell import parcel
 from batchwell.errors import ConfigError, some, suggest
-from batchwell_workers import notes
+from batchwell_workers import notes, status
 from batchwell_workers.rng import Draws
 from batchwell_workers.usercode import seeding, snapshot
 
@@ -38,15 +38,17 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error!s:.1000}\n\nIn the worker:\n{text.rstrip()}"
 
 
-def construct(what: str, make: Callable[[], T]) -> T:
+def construct(what: str, make: Callable[[], T], args: Mapping[str, Any] | None = None) -> T:
     """Run start-up code of the user's. All workers and streams seed it alike, so a random split agrees."""
     seeding.seed_globals(Draws(b"construct"))
     try:
-        return make()
+        with status.running(what):
+            return make()
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"{what} failed with {describe_failure(error)}") from error
+        given = "" if args is None else f" with args = {args}"  # only in an error, since they may hold secrets
+        raise ConfigError(f"{what}{given} failed with {describe_failure(error)}") from error
 
 
 class Library:

@@ -1,0 +1,211 @@
+"""Accepting connections, and cutting those whose client keeps the service waiting.
+
+A connection waits for its client while it has no request, while a body arrives, and while an answer is not read. Such a
+wait has a timeout. It is also cut short when the connection holds something that others need: a file descriptor, one of
+the open requests, or memory. Subscriptions to batches are left alone here, since a trainer may pause for any time. The
+scheduler takes their memory back.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from aiohttp import web
+
+from batchwell_service.http import sink
+from batchwell_service.jobs import IDLE_AFTER
+from batchwell_service.listener import Listener
+
+log = logging.getLogger("batchwell")
+
+FIRST_REQUEST_TIMEOUT = 10.0  # for the TLS handshake and the first request's headers
+KEEP_ALIVE = 75.0
+PROGRESS = 64 << 10  # bytes of a body or an answer that restart its timeout, so that a dribble does not
+PROGRESS_TIMEOUT = 30.0
+STALLED_AFTER = 0.5  # seconds of waiting after which a connection may lose its descriptor or its place to another
+# Bytes of later requests that may arrive while one is being answered. The start of a large body may come that early.
+MAX_PIPELINED = 2 << 20
+
+_SWEEP_INTERVAL = 0.25
+_ACCEPTS_AT_ONCE = 64
+
+
+class Connection(web.RequestHandler):
+    """aiohttp's protocol for one connection, which also knows how long it has waited for its client."""
+
+    def __init__(self, server: web.Server, on_lost: Callable[["Connection"], None], **options: Any) -> None:
+        super().__init__(server, loop=asyncio.get_running_loop(), keepalive_timeout=KEEP_ALIVE, **options)
+        self._on_lost = on_lost
+        self.opening: asyncio.Task[Any] | None = None
+        self.request: web.Request | None = None
+        self.is_known = False  # whether a request of its has passed the token check
+        self.is_subscription = self.is_receiving = self._has_asked = False
+        self.holds_scarce_memory: Callable[[], bool] = lambda: False
+        self.cleanup = contextlib.ExitStack()  # closed once the request's answer has been sent
+        self._socket_transport: asyncio.Transport | None = None  # aiohttp forgets it before it has finished closing
+        self._since = time.monotonic()
+        self._unsent = self._pipelined = 0
+
+    @staticmethod
+    def of(request: web.Request) -> "Connection":
+        return cast(Connection, request.protocol)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket_transport = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self._on_lost(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self.request is not None and self.request.content.is_eof() and "Upgrade" not in self.request.headers:
+            self._pipelined += len(data)
+            if self._pipelined > MAX_PIPELINED:
+                return self.cut()
+        return super().data_received(data)
+
+    def begin(self, request: web.Request) -> None:
+        """Call it in the task that handles `request`. The request ends with that task, which also sends the answer."""
+        self.request, self._pipelined, self._has_asked = request, 0, True
+        self.made_progress()
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(self._end)
+
+    def _end(self, task: object) -> None:
+        self.request, self.is_subscription, self.holds_scarce_memory = None, False, lambda: False
+        self.made_progress()
+        self.cleanup.close()
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """While the next piece of a request's body is awaited."""
+        self.is_receiving = True
+        try:
+            yield
+        finally:
+            self.is_receiving = False
+
+    def made_progress(self) -> None:
+        self._since = time.monotonic()
+
+    def waited(self, now: float) -> float:
+        """The seconds for which it has waited for its client. An answer's progress is seen only when this is asked."""
+        if self.request is not None and not self.is_receiving:
+            transport = self._socket_transport
+            if self.is_subscription or not (transport and transport.get_write_buffer_size()):
+                self._since = now
+            elif abs((unsent := sink.unsent_bytes(transport)) - self._unsent) >= PROGRESS:
+                self._since, self._unsent = now, unsent
+        return now - self._since
+
+    @property
+    def timeout(self) -> float:
+        if self.request is None:
+            return KEEP_ALIVE + 1 if self._has_asked else FIRST_REQUEST_TIMEOUT  # aiohttp closes an idle one cleanly
+        return PROGRESS_TIMEOUT + 1 if self.is_receiving else PROGRESS_TIMEOUT  # a late body first gets its 408
+
+    def cut(self) -> None:
+        if self._socket_transport:
+            sink.cut(self._socket_transport)
+        elif self.opening:
+            self.opening.cancel()
+
+
+class Connections:
+    """Accepts no more than `listener.max_sockets` at a time, so that the service keeps descriptors for its own work."""
+
+    def __init__(self, listener: Listener, server: web.Server, **options: Any) -> None:
+        self._listener, self._loop = listener, asyncio.get_running_loop()
+        self._new_connection = functools.partial(Connection, server, self._forget, **options)
+        self._open: set[Connection] = set()
+        self._is_accepting = self._is_closed = self._has_warned = False
+        self._sweep_timer: asyncio.TimerHandle | None = None
+        listener.socket.setblocking(False)
+        self._resume()
+
+    def close(self) -> None:
+        """Stop accepting, and cut the connections that aiohttp would not close at once."""
+        self._pause()
+        self._is_closed = True
+        if self._sweep_timer:
+            self._sweep_timer.cancel()
+        for connection in list(self._open):
+            if connection.request is not None or not connection.transport:
+                connection.cut()
+
+    def cut_slowest_request(self, waited_at_least: float) -> bool:
+        """Free one of the open requests, if any waits for its client. Returns whether one did."""
+        now = time.monotonic()
+        waits = {each: each.waited(now) for each in self._open if each.request is not None and each.is_known}
+        slowest = max(waits, key=waits.__getitem__, default=None)
+        if slowest is None or waits[slowest] <= waited_at_least:
+            return False
+        slowest.cut()
+        self._forget(slowest)
+        return True
+
+    def _accept(self) -> None:
+        self._sweep_timer = self._sweep_timer or self._loop.call_later(_SWEEP_INTERVAL, self._sweep)
+        if len(self._open) >= self._listener.max_sockets:
+            return self._pause()  # the new connection waits in the kernel's backlog
+        for _ in range(min(_ACCEPTS_AT_ONCE, self._listener.max_sockets - len(self._open))):
+            try:
+                self._start(self._listener.socket.accept()[0])
+            except BlockingIOError:
+                break
+            except ConnectionError:
+                continue
+            except OSError as error:  # out of descriptors or memory, which something else has used up
+                if not self._has_warned:
+                    log.warning("new connections have to wait: %s. Raise `ulimit -n`.", error.strerror)
+                self._has_warned = True
+                return self._pause()
+        return None
+
+    def _start(self, client: socket.socket) -> None:
+        connection = self._new_connection()
+        self._open.add(connection)
+
+        def opened(task: asyncio.Task[Any]) -> None:
+            if task.cancelled() or task.exception():  # such as a failed TLS handshake, which is the client's affair
+                client.close()
+                self._forget(connection)
+
+        opening = self._loop.connect_accepted_socket(lambda: connection, client, ssl=self._listener.tls)
+        connection.opening = self._loop.create_task(opening)
+        connection.opening.add_done_callback(opened)
+
+    def _forget(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        self._resume()
+
+    def _resume(self) -> None:
+        if not (self._is_accepting or self._is_closed):
+            self._is_accepting = True
+            self._loop.add_reader(self._listener.socket.fileno(), self._accept)
+
+    def _pause(self) -> None:
+        if self._is_accepting:
+            self._is_accepting = False
+            self._loop.remove_reader(self._listener.socket.fileno())
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        stalled = {each: waited for each in self._open if (waited := each.waited(now)) >= STALLED_AFTER}
+        doomed = {each for each, waited in stalled.items() if waited > each.timeout}
+        doomed.update(each for each, waited in stalled.items() if waited > IDLE_AFTER and each.holds_scarce_memory())
+        if not self._is_accepting:  # others are waiting for a descriptor
+            strangers_first = sorted(stalled, key=lambda each: (each.is_known, -stalled[each]))
+            strangers = sum(not each.is_known for each in stalled)
+            doomed.update(strangers_first[: strangers or len(stalled) // 2 + 1])
+        for connection in doomed:
+            connection.cut()
+        self._resume()
+        self._sweep_timer = self._loop.call_later(_SWEEP_INTERVAL, self._sweep) if self._open else None
