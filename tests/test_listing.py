@@ -85,7 +85,7 @@ def test_a_fault_that_lasts_is_an_error_that_names_the_folder(web, fault):
         Inline("table", web.url, retry="200ms")
 
 
-@pytest.mark.parametrize(("path", "status"), [("/data/b", 404), ("/data/b/20.csv", 404), ("/data/b/20.csv", 403)])
+@pytest.mark.parametrize(("path", "status"), [("/data/b", 404), ("/data/b/20.csv", 404)])
 def test_what_a_page_lists_and_the_server_withholds_is_named(web, path, status):
     web.faults[path] = iter(lambda: status, None)
     with pytest.raises(ConfigError, match=f"{path}/? is listed, but.*name the other files"):

@@ -15,7 +15,7 @@ from batchwell import AsyncGraph, Graph, Loader
 from batchwell_service.definitions import read_definitions
 from support.graphs import NODES, graph, node, write_model
 from support.inline import photo_folder
-from support.service import Served, cast, free_port
+from support.service import Served, cast, eventually, free_port
 
 OPS = [{"op": "resize", "size": 32}, {"op": "center_crop", "size": 24}, {"op": "normalize"}, {"op": "channels_first"}]
 

@@ -1,10 +1,13 @@
 """Errors, typed by who must act, and the codes under which they travel."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 RETRY_STATUSES = frozenset({429, 502, 503, 504})
+_QUERY = re.compile(r"\?[^\s'\"]*[^\s'\",.:)]")
+_SECRET = re.compile(r"(sig|signature|token|credential|key|hmac|auth)=", re.IGNORECASE)
 
 
 class Error(Exception):
@@ -15,7 +18,7 @@ class Error(Exception):
     def __init__(
         self, message: str, code: str | None = None, *, id: int | None = None, file: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(without_signatures(message))
         self.code = code or self.code
         self.id = id
         self.file = file
@@ -145,8 +148,13 @@ def no_address(stream: str, wish: str) -> NoAddress:
 
 
 def printable(text: str) -> str:
-    """Text that UTF-8 can carry: a file name's undecodable bytes become escapes."""
-    return text.encode("utf-8", "backslashreplace").decode()
+    """Text that may be shown: a file name's undecodable bytes become escapes, and a link loses its signature."""
+    return without_signatures(text).encode("utf-8", "backslashreplace").decode()
+
+
+def without_signatures(text: str) -> str:
+    """The text without the query of each signed link in it. Whoever has that query can read the data."""
+    return _QUERY.sub(lambda query: "" if _SECRET.search(query[0]) else query[0], text) if "?" in text else text
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

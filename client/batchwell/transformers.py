@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+import transformers.trainer
 
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
@@ -33,6 +34,20 @@ class _Batches:
             if (label := kept.pop("label", None)) is not None and self._label:
                 kept.setdefault(self._label, label)
             yield {name: to_tensor(rows) if isinstance(rows, np.ndarray) else rows for name, rows in kept.items()}
+
+
+def _keep_loaders_from_being_skipped() -> None:
+    """Up to version 5.24, Trainer has no method to override for a resume. It calls this function of Accelerate's."""
+    skip_first_batches = transformers.trainer.skip_first_batches
+
+    def skip_unless_resumed(dataloader: Any, num_batches: int = 0) -> Any:
+        return dataloader if isinstance(dataloader, _Batches) else skip_first_batches(dataloader, num_batches)
+
+    transformers.trainer.skip_first_batches = skip_unless_resumed
+
+
+if not hasattr(transformers.Trainer, "get_resumed_dataloader") and hasattr(transformers.trainer, "skip_first_batches"):
+    _keep_loaders_from_being_skipped()
 
 
 class _Position(transformers.TrainerCallback):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import importlib.util
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -61,6 +62,8 @@ class ServedStream:
         ):
             with contextlib.suppress(metadata.PackageNotFoundError):
                 found.append(f"{name} {metadata.version(name)}")
+        if not importlib.util.find_spec("cykooz_resizer"):
+            found = ["resized by Pillow", *(each for each in found if not each.startswith("cykooz"))]
         return ", ".join(found + ["scaled JPEGs"] * spec.scale_jpeg)
 
     def describe(self) -> dict[str, Any]:

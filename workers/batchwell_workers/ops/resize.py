@@ -1,9 +1,8 @@
 """Antialiased bilinear resizing, of the whole image or of a random part."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import cykooz_resizer as resizer
 import msgspec
 import numpy as np
 
@@ -11,47 +10,13 @@ from batchwell.errors import ConfigError
 from batchwell.frame import Array
 from batchwell_workers.images.decode import MAX_PIXELS
 from batchwell_workers.images.hints import Shrink
+from batchwell_workers.images.resample import resample
 from batchwell_workers.ops.base import Size, both_sides
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.rng import Draws
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
-
-_RESIZER = resizer.Resizer()
-_BILINEAR = resizer.ResizeOptions(resizer.ResizeAlg.convolution(resizer.FilterType.bilinear), use_alpha=False)
-_PIXEL_TYPES = {
-    (np.dtype(dtype), channels): resizer.PixelType[name + (f"x{channels}" if channels > 1 else "")]
-    for dtype, name in (("uint8", "U8"), ("uint16", "U16"), ("float32", "F32"))
-    for channels in (1, 2, 3, 4)
-}
-
-
-def resample(pixels: Array, height: int, width: int, options: Any = _BILINEAR) -> Array:
-    """An H×W×C image at another size."""
-    rows, columns, channels = pixels.shape
-    if (rows, columns) == (height, width):
-        return pixels.copy()
-    if channels > 4:
-        return np.concatenate([resample(pixels[..., at : at + 4], height, width) for at in range(0, channels, 4)], 2)
-    kind = _PIXEL_TYPES.get((pixels.dtype, channels))
-    if kind is None and pixels.dtype.kind == "f":
-        return resample(pixels.astype(np.float32), height, width).astype(pixels.dtype)
-    if kind is None:
-        raise ConfigError(
-            f"an image of {pixels.dtype} cannot be resized, since blending such values is rarely meant. "
-            "If it is, cast it to float32 first; if it is a mask, name it in the stream's `annotations`."
-        )
-    target = resizer.ImageData(width, height, kind)
-    _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, options)
-    return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
-
-
-def _resample_part(pixels: Array, part: tuple[float, float], size: tuple[int, int]) -> Array:
-    """Where a side is no multiple of the DCT's factor, the last pixel is only partly the photo's."""
-    options = _BILINEAR.copy()
-    options.crop_box = resizer.CropBox(0, 0, part[1], part[0])
-    return resample(pixels, *size, options)
 
 
 class Scale(NamedTuple):
@@ -84,7 +49,11 @@ class Resize(GeometricOp, kw_only=True):
         return Scale(Box(0, 0, height, width), *self._size_for(height, width))
 
     def shrink(self) -> Shrink | None:
-        return Shrink(self._size_for, _resample_part) if self.field == "image" else None
+        return (
+            Shrink(self._size_for, lambda pixels, part, size: resample(pixels, *size, part))
+            if self.field == "image"
+            else None
+        )
 
     def _size_for(self, height: int, width: int) -> tuple[int, int]:
         if isinstance(self.size, int):

@@ -51,9 +51,8 @@ class Source(ABC, Generic[P]):
     def read_many(self, ids: Ids) -> Iterator[Any]:
         """For each id its sample, where reading many at once is faster, or else UNREAD to have `read` called."""
         for start in range(0, len(ids), AHEAD):
-            part = ids[start : start + AHEAD].tolist()
-            self.expect(part)
-            yield from [UNREAD] * len(part)
+            self.expect(ids[start : start + 2 * AHEAD].tolist())  # the next part too, so that it is there in time
+            yield from [UNREAD] * len(ids[start : start + AHEAD])
 
     def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
         """Cache the parts that samples share, in place of samples? `is_kept_whole` says that ops would be spared."""

@@ -73,6 +73,8 @@ class ImagesSource(Source[ImagesParams]):
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
         self._check_layout(root, index)
         folders = _list(root, index, sidecars.suffixes_beside(self.params))
+        for note in root.notes:
+            index.note(note)
         if self.params.masks:
             masks = sidecars.claimed(
                 self.params, self.context, root, [os.fsdecode(n) for f in folders for n in f.names]

@@ -70,6 +70,15 @@ class Folder(ABC):
     def at(self, relative: str) -> "Folder":
         """A folder in this one, or with ".." the one that holds it."""
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should be told of how its files are read."""
+        return []
+
+    def plain_name(self, name: str) -> str:
+        """A file's name as it may be shown."""
+        return name
+
     def show(self, name: str) -> str:
         return os.path.join(str(self), name)
 
@@ -91,7 +100,7 @@ class Folder(ABC):
     def read(self, span: Span) -> bytes: ...
 
     def expect(self, spans: Iterable[Span]) -> None:  # noqa: B027 (a disk needs no warning)
-        """These will be read next. They replace whatever was expected before."""
+        """These will be read next. Reads that were expected before, and are not among them, are dropped."""
 
     @abstractmethod
     def open(self, item: Item) -> IO[bytes]: ...

@@ -101,26 +101,38 @@ def splits(folder: Folder) -> list[str]:
 def split_pattern(path: str) -> tuple[str, str]:
     """A path as the folder that it starts in and a glob or brace pattern. With no pattern, itself and nothing."""
     magic = r"\{[^{}]*\}|\*" if path.startswith(("http:", "https:")) else r"\{[^{}]*\}|[*?]|\[[^/]+\]"
+    address = without_query(path)
     for found in re.finditer(magic, path):
+        if found[0] == "*" and found.start() > len(address):
+            continue
         end = f"{path}/".index("/", found.end())
         if not os.path.lexists(path[:end]):  # a name may have such characters of its own
-            start = path.rfind("/", 0, found.start())
+            start = address.rfind("/", 0, found.start())
             return path[:start] or "/", path[start + 1 :]
-    return path.rstrip("/") or "/", ""
+    return (path.rstrip("/") or "/") if address == path else path, ""
+
+
+def without_query(path: str) -> str:
+    return path.partition("?")[0] if path.startswith(("http:", "https:")) else path
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """A path as its folder and its last part. That keeps a link's query, which may hold slashes."""
+    folder = without_query(path).rpartition("/")[0]
+    return folder or "/", path[len(folder) + 1 :]
 
 
 def may_be_file(path: str) -> bool:
     """A web server answers for a folder as for a file, so there the name decides."""
     if is_url(path):
-        return path.count("/") > 2 and (not path.startswith("http") or "." in path.rpartition("/")[2])
+        return path.count("/") > 2 and (not path.startswith("http") or not {".", "?"}.isdisjoint(split_name(path)[1]))
     return not os.path.isdir(path)
 
 
 def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | None, list[str]]:
     """The folder that an absolute path or a URL names, if it does, and the first of the names it stands for."""
     base, pattern = split_pattern(path)
-    name = (pattern or base).rpartition("/")[2]
-    name = name.partition("?")[0] if base.startswith("http") else name
+    name = without_query(path).rstrip("/").rpartition("/")[2]
     if _kind(name) if pattern or is_url(base) else not os.path.isdir(base):
         return None, [name]
     folder, names = folder_at(base, options), []

@@ -60,6 +60,8 @@ def find(
     """The files, in the natural order of their names. `suffixes` choose among those of a folder."""
     items = _of_split(where, context, index, suffixes, remote)
     _refuse_placeholders(items, index)
+    for note in items[0].folder.notes:
+        index.note(note)
     return items
 
 
@@ -101,10 +103,11 @@ def _of_split(
     if pattern:
         items = _matching(where.folder(base), pattern)
     else:
-        folder, name = where.folder(base.rpartition("/")[0] or "/"), base.rpartition("/")[2]
+        parent, name = layout.split_name(base)
+        folder = where.folder(parent)
         stamp = folder.stamps([name])[0] if layout.may_be_file(base) else None
         items = [Item(folder, name, stamp)] if stamp else _inside(where.folder(base), suffixes, index)
-    splits = [layout.split_of(item.name) for item in items]
+    splits = [layout.split_of(item.folder.plain_name(item.name)) for item in items]
     found = sorted(set(filter(None, splits)))
     if where.split:
         if where.split not in found:
@@ -268,4 +271,4 @@ class Listed:
         return Item(self.folder, os.fsdecode(self._names[at]), Stamp(int(self._sizes[at]), int(self._modified[at])))
 
     def name(self, at: int) -> str:
-        return self._names[at].decode("utf-8", "backslashreplace")
+        return self.folder.plain_name(self._names[at].decode("utf-8", "backslashreplace"))

@@ -1,201 +1,134 @@
-"""Folders behind URLs, through fsspec: many reads at once, each retried with back-off."""
+"""Folders behind URLs: many reads at once, each retried, and each checked against the version that was listed."""
 
 import io
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from hashlib import blake2b
 from typing import IO, Any, TypeVar
-from urllib.parse import quote, unquote
 
-from batchwell.backoff import backoff
-from batchwell.errors import ConfigError, Error, SampleError
-from batchwell_workers import extras, failures, status
+from batchwell.errors import ConfigError
+from batchwell_workers import extras, status
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Entries, Folder, Item, Span
+from batchwell_workers.storage.stores import open_store
+from batchwell_workers.storage.stores.base import CONCURRENCY, Entry, Store
 
 T = TypeVar("T")
-Listing = dict[str, Mapping[str, Any]]  # what fsspec says of each file and folder, by relative name
+Listing = dict[str, Entry]  # by relative name
+Reads = dict[tuple[Any, ...], Future[bytes]]
 
-CONCURRENCY = 32
-_REQUEST_TIME = 30.0  # and a second more for each MiB
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_FIRST_CONTACT = 5.0  # a store that has never answered is more likely misnamed than away
 _PART = 4 << 20
-_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime")
-_NETWORK = re.compile("Connect|Timeout|Payload|Incomplete|Streaming|HTTPClient")  # of botocore's and aiohttp's errors
-
 _THREADS = ThreadPoolExecutor(CONCURRENCY, "batchwell-read")
-
-
-class _Store:
-    """One file system, and the patience with which it is asked."""
-
-    def __init__(self, fs: Any, scheme: str, retry: float) -> None:
-        self.fs, self.scheme, self.is_web = fs, scheme, scheme in ("http", "https")
-        self._retry, self.has_answered = retry, False
-        self.expected: dict[tuple[Any, ...], Future[bytes]] = {}
-
-    def ask(self, what: str, call: Callable[[], T]) -> T:
-        """FileNotFoundError is left to the caller."""
-        started, pauses, was_away = time.monotonic(), backoff(_FIRST_PAUSE, _LONGEST_PAUSE), False
-        while True:
-            try:
-                result = call()
-                self.has_answered = True
-                return result
-            except Error:
-                raise
-            except Exception as error:
-                is_absent = isinstance(error, FileNotFoundError) and not _may_pass(error)
-                patience = self._retry if self.has_answered else min(self._retry, _FIRST_CONTACT)
-                is_late = time.monotonic() - started > patience
-                if is_absent and (is_late or not was_away):  # a store that is coming back may not know its files yet
-                    raise
-                reason = f"{type(error.__cause__ or error).__name__}: {error.__cause__ or error}"
-                if not (is_absent or _may_pass(error)):
-                    raise ConfigError(
-                        f"cannot read {what}: {reason}. Check the URL and the credentials; a public bucket needs "
-                        "options = { anon = true }."
-                    ) from None
-                if is_late:
-                    took = time.monotonic() - started
-                    raise SampleError(
-                        f"reading {what} failed for {took:.0f} s, last with {reason}", "read_failed"
-                    ) from None
-            time.sleep(next(pauses))
-            was_away = True
-
-    def within(self, size: int = 0) -> dict[str, float]:
-        return {"timeout": _REQUEST_TIME + size / 2**20} if self.fs.async_impl else {}
-
-
-def _may_pass(error: BaseException | None) -> bool:
-    code = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(code, int) and code >= 400:
-        return failures.status_may_pass(code)
-    if error is None or isinstance(error, PermissionError):
-        return False
-    if isinstance(error, FileNotFoundError):  # which is also how fsspec reports a web server that is away
-        return _may_pass(error.__cause__)
-    return failures.may_pass(error) or any(_NETWORK.search(kind.__name__) for kind in type(error).__mro__)
 
 
 def _result(future: Future[T]) -> T:
     """Every request has a time limit of its own, so waiting for one is not a hang."""
-    while wait([future], 0.2).not_done:
+    while not future.done() and wait([future], 0.2).not_done:
         status.beat()
     return future.result()
 
 
-def _stamp(info: Mapping[str, Any]) -> Stamp:
-    version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), "")).strip('"')
-    return Stamp(info["size"], int.from_bytes(blake2b(version.encode(), digest_size=7).digest()))
+def _results(futures: Sequence[Future[T]]) -> list[T]:
+    try:
+        return [_result(future) for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def _key(span: Span) -> tuple[Any, ...]:
     return str(span.item.folder), *span.item[1:], *span[1:]
 
 
+def _by_name(entries: Iterable[Entry], prefix: str = "") -> Listing:
+    """Without hidden files, and without the empty objects that stand for folders in a bucket."""
+    return {
+        prefix + entry.name.rstrip("/"): entry
+        for entry in entries
+        if entry.name.rstrip("/")
+        and (entry.is_folder or not entry.name.endswith("/"))
+        and not any(map(files.is_clutter, entry.name.split("/")))
+    }
+
+
 class RemoteFolder(Folder):
-    def __init__(self, store: _Store, path: str) -> None:
-        self._store, self._path = store, path.rstrip("/")  # the path is without its scheme
+    def __init__(self, store: Store, path: str, expected: Reads) -> None:
+        """`path` is without its scheme. All the folders of one source share `expected`, the reads under way."""
+        self._store, self._expected = store, expected
+        self._path = store.pin(path.rstrip("/"))
+        self._is_web = store.scheme in ("http", "https")
         self.name = self._path.rpartition("/")[2]
-        self._expected = store.expected
 
     @classmethod
     def connect(cls, url: str, options: Mapping[str, Any], retry: float) -> "RemoteFolder":
         scheme, _, path = url.partition("://")
-        fsspec = extras.need("fsspec", "cloud", f"a path that starts with {scheme}://")
-        if scheme in _DRIVERS:
-            extras.need(_DRIVERS[scheme], "cloud", f"a path that starts with {scheme}://")
-        if _DRIVERS.get(scheme) == "s3fs":  # its own retries would multiply ours
-            defaults = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
-            options = {"config_kwargs": defaults, **options}
-        if scheme in ("http", "https"):
-            from batchwell_workers.storage.web import WholePageResponse
-
-            client = {"response_class": WholePageResponse, **options.get("client_kwargs", {})}
-            options = {**options, "client_kwargs": client}
-        try:
-            fs = fsspec.filesystem(scheme, use_listings_cache=False, **options)
-        except (ValueError, TypeError, ImportError) as error:
-            raise ConfigError(f"cannot open {scheme}://: {error}.") from None
-        if _DRIVERS.get(scheme) == "s3fs":
-            fs.retries = 1
-        return cls(_Store(fs, scheme, retry), path)
+        return cls(open_store(scheme, options, retry), path, {})
 
     def __str__(self) -> str:
         return f"{self._store.scheme}://{self._path}"
 
+    @property
+    def notes(self) -> list[str]:
+        return self._store.notes
+
+    def plain_name(self, name: str) -> str:
+        return name.partition("?")[0] if self._is_web else name  # a query may hold a signature
+
     def show(self, name: str) -> str:
-        return f"{self}/{name.partition('?')[0] if self._store.is_web else name}"  # a query may hold a signature
+        return f"{self}/{self.plain_name(name)}"
 
     def at(self, relative: str) -> "RemoteFolder":
         up = self._path.rpartition("/")[0] or self._path
-        return RemoteFolder(self._store, up if relative == ".." else f"{self._path}/{relative}")
+        return self.beside(up if relative == ".." else f"{self._path}/{relative}")
 
     def beside(self, path: str) -> "RemoteFolder":
-        return RemoteFolder(self._store, path)
+        return RemoteFolder(self._store, path, self._expected)
 
     def _url(self, name: str) -> str:
-        if name.startswith("../"):
-            return self.at("..")._url(name[3:])
-        return f"{self}/{quote(name, '/?&=%+:') if self._store.is_web else name}"
+        return self.at("..")._url(name[3:]) if name.startswith("../") else f"{self}/{name}"
 
-    def _ask(self, name: str, call: Callable[[], T]) -> Future[T]:
-        return _THREADS.submit(self._store.ask, self.show(name), call)
+    def _submit(self, name: str, request: Callable[[], T]) -> Future[T]:
+        return _THREADS.submit(self._store.retrying, self.show(name), request)
 
-    def _listed(self, call: Callable[[], Iterable[Mapping[str, Any]]]) -> Listing:
-        """Empty for a folder that is not there. The library goes through the pages of a long listing."""
+    def _children(self) -> Listing:
+        """Empty for a folder that is not there."""
         try:
-            return self._by_name(_result(self._ask("", call)))
+            return _by_name(_result(self._submit("", partial(self._store.children, str(self)))))
         except FileNotFoundError:
             return {}
 
-    def _by_name(self, infos: Iterable[Mapping[str, Any]]) -> Listing:
-        prefix = self._store.fs._strip_protocol(str(self)).rstrip("/") + "/"
-        found = {info["name"].removeprefix(prefix): info for info in infos if info["name"].startswith(prefix)}
-        if self._store.is_web:
-            found = {unquote(name): info for name, info in found.items() if "?" not in name}
-        return {name: found[name] for name in sorted(found) if name and not any(map(files.is_clutter, name.split("/")))}
-
     def subfolders(self) -> list[str]:
-        found = self._listed(lambda: self._store.fs.ls(f"{self}/", detail=True))
-        return sorted(name.rstrip("/") for name, info in found.items() if info["type"] == "directory")
+        return sorted(name for name, entry in self._children().items() if entry.is_folder)
 
     def _files(self) -> Listing:
-        if self._store.scheme in _DRIVERS:  # these list all the keys under a prefix, with no request for each folder
-            found = self._listed(lambda: self._store.fs.find(f"{self}/", detail=True).values())
-        else:
-            found = self._tree()
-        return {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+        try:
+            entries = _result(_THREADS.submit(self._store.all_files, str(self)))
+        except FileNotFoundError:
+            return {}
+        found = self._tree() if entries is None else _by_name(entries)
+        return {name: found[name] for name in sorted(found) if not found[name].is_folder}
 
     def _tree(self) -> Listing:
         """Folder by folder, each with its own retries. fsspec's `find` takes a folder that fails for an empty one."""
-        fs, found = self._store.fs, Listing()
-        level = self._listed(lambda: fs.ls(f"{self}/", detail=True))
+
+        def list_folder(name: str) -> Listing:
+            try:
+                entries = self._store.retrying(self.show(f"{name}/"), partial(self._store.children, self._url(name)))
+            except FileNotFoundError:
+                raise self._not_served(name) from None
+            return _by_name(entries, f"{name}/")
+
+        found, level = Listing(), self._children()
         for _ in range(files.MAX_FOLDER_DEPTH + 1):
-            folders = {name: info for name, info in level.items() if info["type"] == "directory" and name not in found}
+            folders = [name for name, entry in level.items() if entry.is_folder and name not in found]
             found |= level
             if not folders:
-                return dict(sorted(found.items()))
-            asked = {name: self._ask(name, partial(fs.ls, info["name"], detail=True)) for name, info in folders.items()}
-            level = {}
-            try:
-                for name, future in asked.items():
-                    try:
-                        level |= self._by_name(_result(future))
-                    except FileNotFoundError:
-                        raise self._not_served(name) from None
-            finally:
-                for future in asked.values():
-                    future.cancel()
+                return found
+            listings = _results([_THREADS.submit(list_folder, name) for name in folders])
+            level = {name: entry for listing in listings for name, entry in listing.items()}
         raise ConfigError(f"{self} is more than {files.MAX_FOLDER_DEPTH} folders deep. Does a link lead in a circle?")
 
     def _not_served(self, name: str) -> ConfigError:
@@ -206,48 +139,37 @@ class RemoteFolder(Folder):
 
     def walk(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entries]]:
         found = self._files()
-        chosen = [name for name in found if wanted(name.rpartition("/")[2])]
-        # A web page that lists files gives neither sizes nor versions.
-        stamps = self.stamps(chosen) if self._store.is_web else [_stamp(found[name]) for name in chosen]
-        stamped, folders = dict(zip(chosen, stamps, strict=True)), defaultdict[str, Entries](list)
-        if missing := [name for name in chosen if stamped[name] is None]:
+        stamps = {name: entry.stamp for name, entry in found.items() if wanted(name.rpartition("/")[2])}
+        unknown = [name for name, stamp in stamps.items() if stamp is None]  # as on a web server's index page
+        stamps |= zip(unknown, self.stamps(unknown), strict=True)
+        if missing := [name for name in unknown if stamps[name] is None]:
             raise self._not_served(missing[0])
+        folders = defaultdict[str, Entries](list)
         for name in found:
             prefix, slash, base = name.rpartition("/")
-            folders[prefix + slash].append((base, stamped.get(name)))
+            folders[prefix + slash].append((base, stamps.get(name)))
         yield from folders.items()
 
     def glob(self, pattern: str) -> list[str]:
         matches = re.compile(extras.need("fsspec.utils", "cloud", "a pattern").glob_translate(pattern)).match
         return [name for name in self._files() if matches(name)]
 
-    def _stamp_of(self, name: str) -> Stamp | None:
-        info = self._store.fs.info(self._url(name), **self._store.within())
-        return _stamp(info) if info["type"] == "file" and info["size"] is not None else None
-
     def stamps(self, names: Sequence[str]) -> list[Stamp | None]:
         def look(name: str) -> Stamp | None:
             try:
-                return self._store.ask(self.show(name), lambda: self._stamp_of(name))
+                return self._store.retrying(self.show(name), partial(self._store.stamp, self._url(name)))
             except FileNotFoundError:
                 return None
 
-        futures = [_THREADS.submit(look, name) for name in names]
-        try:
-            return [_result(future) for future in futures]
-        finally:
-            for future in futures:
-                future.cancel()
+        return _results([_THREADS.submit(look, name) for name in names])
 
     def _start(self, span: Span) -> Future[bytes]:
         item, start, size = span
+        url = self._url(item.name)
 
         def fetch() -> bytes:
-            limits = {} if size == item.stamp.size else {"start": start, "end": start + size}
-            data: bytes = (
-                self._store.fs.cat_file(self._url(item.name), **limits, **self._store.within(size)) if size else b""
-            )
-            if self._stamp_of(item.name) != item.stamp:  # only a look afterwards vouches for what was read
+            data, stamp = self._store.read(url, start, size, item.stamp) if size else (b"", None)
+            if (stamp or self._store.stamp(url)) != item.stamp:  # without a stamp, only a look afterwards can tell
                 raise files.changed(str(item))
             if len(data) > size:
                 raise ConfigError(f"the server of {item} ignores ranges. Copy the file, or use a server that has them.")
@@ -256,16 +178,19 @@ class RemoteFolder(Folder):
             return data
 
         self._store.has_answered = True  # the file was listed
-        return self._ask(item.name, fetch)
+        return self._submit(item.name, fetch)
 
     def expect(self, spans: Iterable[Span]) -> None:
-        for future in self._expected.values():
-            future.cancel()
+        earlier = dict(self._expected)
         self._expected.clear()
         for span in spans:
             folder = span.item.folder
             if isinstance(folder, RemoteFolder) and (key := _key(span)) not in self._expected:
-                self._expected[key] = folder._start(span)
+                started = earlier.pop(key, None)
+                has_failed = started and started.done() and started.exception()  # perhaps long ago
+                self._expected[key] = started if started and not has_failed else folder._start(span)
+        for future in earlier.values():
+            future.cancel()
 
     def read(self, span: Span) -> bytes:
         try:
