@@ -12,6 +12,7 @@ from support.service import Served  # noqa: E402
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=5000)
 settings.load_profile("quick")
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.

@@ -181,7 +181,7 @@ def test_a_service_stays_on_the_commit_that_it_started_with(hub, tmp_path, serve
 
 @pytest.mark.parametrize(
     ("path", "complaint"),
-    [("other", "was refused.*HF_TOKEN"), ("set@v9", "Revision"), ("set/fotos", "does not exist")],
+    [("other", "was refused.*HF_TOKEN"), ("set@v9", "set@v9.*404"), ("set/fotos", "does not exist")],
 )
 def test_what_the_hub_lacks_or_refuses(hub, path, complaint):
     with pytest.raises(ConfigError, match=f"(?s){complaint}"):
