@@ -3,8 +3,9 @@ BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Twice the cores of a small machine, since the tests often wait for other processes.
 PYTEST = $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
+LOWEST_TESTS = arrow_tables compressed frame hdf5 image_values images ops released routes tables transports video web
 
-.PHONY: demo test integration lint compiled
+.PHONY: demo test integration dependencies lint compiled
 
 demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
@@ -16,6 +17,11 @@ test: .venv/installed compiled
 integration: .venv/integration .venv/programs/bin/weed compiled
 	$(PYTEST) -m slow
 	$(PYTEST) -n 2 tests/integration
+
+# That the base install needs no compiler anywhere, and that the lowest versions allowed work. It needs a package index.
+dependencies: .venv/installed .venv/lowest/installed
+	$(BIN)/python tools/dependencies.py wheels
+	.venv/lowest/bin/pytest -q -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS:%=tests/test_%.py)
 
 # The tests start hundreds of processes. Where Python may write no bytecode, each would compile the source again.
 compiled: .venv/installed
@@ -36,10 +42,19 @@ lint: .venv/installed
 	$(BIN)/python $(INSTALL) --editable ".[dev]"
 	touch $@
 
+.venv/lowest/installed: .venv/installed
+	$(PYTHON) -m venv --clear .venv/lowest
+	$(BIN)/python tools/dependencies.py lowest > .venv/lowest/constraints.txt
+	.venv/lowest/bin/pip install --quiet --disable-pip-version-check --constraint .venv/lowest/constraints.txt \
+		--editable ".[hdf5,images,tables,video]" fsspec hypothesis pytest-asyncio pytest-timeout pytest-xdist trustme websockets
+	touch $@
+
 # The install tests take their packages from .venv/wheels, so that no test needs a network.
 .venv/integration: .venv/installed
 	$(BIN)/python $(INSTALL) --editable ".[integration]"
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels . hatchling
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target .venv/old-transformers \
+		transformers==5.24.1
 	touch $@
 
 .venv/programs/bin/weed: | .venv/installed

@@ -1,12 +1,17 @@
 """HDF5, Parquet and tar beside their usual readers, and what ten times the data costs."""
 
+import asyncio
 import itertools
+import multiprocessing
 import os
+import socket
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import uvloop
 
 import batchwell
 import data
@@ -96,6 +101,55 @@ def tar(given):
     harness.compare("tar: the photos in ten shards, cropped and flipped", contenders, given.rounds)
 
 
+def _serve_slowly(folder, latency, urls):
+    """A web server for a folder, which waits before each answer."""
+    from aiohttp import web
+
+    @web.middleware
+    async def wait(request, handler):
+        await asyncio.sleep(latency)
+        return await handler(request)
+
+    async def send(request):
+        path = Path(folder, request.match_info["path"])
+        if path.is_dir():
+            links = "".join(f'<a href="{each.name}{"/" * each.is_dir()}">.</a>' for each in path.iterdir())
+            return web.Response(text=links)
+        data, part = path.read_bytes(), request.http_range
+        if part.start is None:
+            return web.Response(body=data, headers={"ETag": "1"})
+        headers = {"ETag": "1", "Content-Range": f"bytes {part.start}-{part.stop - 1}/{len(data)}"}
+        return web.Response(body=data[part], status=206, headers=headers)
+
+    app = web.Application(middlewares=[wait])
+    app.router.add_get("/{path:.*}", send)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    urls.put(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    web.run_app(app, sock=listener, print=None, access_log=None, loop=uvloop.new_event_loop())
+
+
+def remote(given):
+    folder, context = data.photos(given.data, given.photos), multiprocessing.get_context("spawn")
+    server = context.Process(target=_serve_slowly, args=(folder.parent, 0.03, urls := context.Queue()))
+    server.start()
+
+    def ours(path, batch_size, **keys):
+        with harness.serve(harness.one_stream({"path": path}, ops="train", batch_size=batch_size), **keys) as service:
+            return harness.in_own_process(harness.pull, service.url, given.seconds)
+
+    try:
+        url = f"{urls.get()}/{folder.name}"
+        for batch_size in (PHOTOS, 256):
+            contenders = {
+                "behind a web server": partial(ours, url, batch_size),
+                "the same with 4 workers": partial(ours, url, batch_size, workers=4),
+                "on the disk": partial(ours, folder, batch_size),
+            }
+            harness.compare(f"photos behind 30 ms of latency, in batches of {batch_size}", contenders, given.rounds)
+    finally:
+        server.kill()
+
+
 def _start(path):
     """Seconds to the first batch, and the largest worker's private MB after 100,000 samples."""
     started = time.perf_counter()
@@ -133,7 +187,7 @@ def scale(given):
 def main():
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", help="any folder of real photos")
-    harness.run_parts(parser, rows, parquet, tar, scale)
+    harness.run_parts(parser, rows, parquet, tar, remote, scale)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from PIL import Image
 
 from batchwell import ConfigError
 from batchwell.frame import widen_bfloat16
+from batchwell_workers.images.resample import resample, with_pillow
 from batchwell_workers.ops import make_op
 from batchwell_workers.rng import Key
 from support.inline import Inline, photo
@@ -55,9 +56,19 @@ def test_random_resized_crops_keep_to_their_ranges():
     ],
 )
 def test_resize_takes_the_shorter_side_of_any_kind_of_image(shape, dtype, result):
-    np.testing.assert_allclose(
-        on_image("resize", np.full(shape, 77, dtype), size=20), np.full(result, 77, dtype), rtol=1e-6, strict=True
-    )
+    resized = on_image("resize", np.full(shape, 77, dtype), size=20)
+    assert (resized.shape, resized.dtype) == (result, dtype)
+    np.testing.assert_allclose(resized, 77, rtol=1e-6)
+
+
+@pytest.mark.parametrize("part", [None, (59.5, 79.25)])
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [("uint8", 1), ("uint8", 3), ("uint8", 4), ("uint16", 2), ("float32", 3)]
+)
+def test_the_resizer_for_platforms_without_a_wheel_agrees_with_the_usual_one(dtype, channels, part):
+    pixels = np.dstack([photo(), photo(seed=1)])[..., :channels].astype(dtype)
+    usual, other = resample(pixels, 25, 100, part), with_pillow(pixels, 25, 100, part)
+    assert (usual.shape, usual.dtype) == (other.shape, other.dtype) and np.abs(usual.astype(float) - other).max() <= 2
 
 
 def test_crops():
@@ -91,7 +102,8 @@ def test_a_window_moves_under_one_draw(op):
 def test_normalize():
     image, mean, std = photo(), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
     expected = ((image / 255 - mean) / std).astype(np.float32)
-    np.testing.assert_allclose(on_image("normalize", image, mean=mean, std=std), expected, atol=1e-5, strict=True)
+    np.testing.assert_allclose(on_image("normalize", image, mean=mean, std=std), expected, atol=1e-5)
+    assert on_image("normalize", image, mean=mean, std=std).dtype == expected.dtype
     first = on_image("channels_first", image)
     np.testing.assert_allclose(on_image("normalize", first, mean=mean, std=std), expected.transpose(2, 0, 1), atol=1e-5)
     np.testing.assert_allclose(on_image("normalize", image), image / 255, atol=1e-6)

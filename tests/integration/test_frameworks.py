@@ -110,6 +110,15 @@ def test_trainer_accumulates_and_resumes(served, tmp_path, step):
         ).train()
 
 
+def test_trainer_resumes_on_a_version_that_skips_batches_by_itself(tmp_path):
+    """`make integration` installs that version apart."""
+    old = Path(sys.prefix, "old-transformers")
+    assert (old / "transformers").is_dir()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])}
+    test = f"{__file__}::test_trainer_accumulates_and_resumes[5]"
+    subprocess.run([sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", test], env=environment, check=True)
+
+
 def test_trainer_on_two_ranks(served, tmp_path):
     launch("hugging_face", served.url, tmp_path, ranks=2)
     assert_seen_once(served, tmp_path)

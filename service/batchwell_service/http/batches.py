@@ -137,9 +137,15 @@ class BatchRoutes:
             response = web.StreamResponse(headers={**_HEADERS, "Content-Type": kind})
             response.content_length = len(subscription.pin())
             await response.prepare(request)
-            await Sink(request, sink.bare).send_batch(subscription)
+            out = Sink(request, sink.bare)
             on_failure.pop_all()
-        self._read_ahead.rest(subscription, address, format)
+        subscription.on_reset = out.cut
+        try:
+            await out.send_pinned(subscription, subscription.pin())
+        finally:
+            # A client that closes as soon as it has the last byte looks like one that left early, so both count.
+            subscription.advance()
+            self._read_ahead.rest(subscription, address, format)
         return response
 
     async def many(self, request: web.Request) -> web.StreamResponse:

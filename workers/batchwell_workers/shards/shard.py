@@ -15,6 +15,7 @@ from batchwell_workers.storage.compressed import opened
 from batchwell_workers.storage.folders import Item
 
 _BLOCK = 4 << 20
+_MAX_MEMBER = 1 << 40  # a larger size is damage, and a file system may refuse to seek that far
 
 
 class Contents(msgspec.Struct, array_like=True):
@@ -49,6 +50,8 @@ def list_contents(item: Item, progress: Callable[[int], None]) -> Contents:
                     archive.members.clear()  # type: ignore[attr-defined]
                     progress(member.offset)
                     path, last = posixpath.normpath(member.name), f"the member {member.name!r}"
+                    if not 0 <= member.size < _MAX_MEMBER:
+                        raise tarfile.ReadError(f"a header claims {member.size} bytes")
                     if member.issparse():
                         raise ConfigError(f"{last} of {item} is sparse. Make the shard again without --sparse.")
                     if member.isdir():
@@ -62,7 +65,9 @@ def list_contents(item: Item, progress: Callable[[int], None]) -> Contents:
                 end = archive.offset
             file.seek(end)
             _check_end(file)
-        except tarfile.TarError as error:
+        except ConfigError:
+            raise
+        except (tarfile.TarError, OverflowError, MemoryError, ValueError) as error:  # tarfile trusts a header's size
             raise ConfigError(
                 f"{item} is truncated, damaged or no tar file: {error}, at or after {last}. Copy it again."
             ) from None

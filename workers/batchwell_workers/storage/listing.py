@@ -199,7 +199,7 @@ def _matching(folder: Folder, pattern: str) -> list[Item]:
 
 
 def expand(pattern: str) -> Iterator[str]:
-    """`{000..002}` and `{a,b}`, as a shell expands them."""
+    """`{000..002}` and `{a,b}`, as a shell expands them. A range is padded to the width of its first number."""
     choices: list[Sequence[int] | Sequence[str]] = []
     widths = []
     for at, part in enumerate(re.split(r"\{([^{}]*)\}", pattern)):

@@ -141,7 +141,7 @@ class JsonReader(Reader):
         if type(document) is list:
             return document
         if key is None and type(document) is dict and any(type(each) in (list, dict) for each in document.values()):
-            self._doubt_single_object(item, sorted(arrays, key=lambda name: (name.count("/"), -len(arrays[name]))))
+            self._doubt_single_object(item, sorted(arrays, key=lambda name: (not arrays[name], name.count("/"))))
         return [document]
 
     def _doubt_single_object(self, item: Item, arrays: list[str]) -> None:
