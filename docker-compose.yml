@@ -2,6 +2,7 @@
 # DATA=/my/photos docker compose up         serves that folder; TARGET=/data/my.toml names a config in it
 # docker compose --profile monitoring up    adds Prometheus and Grafana
 #
+# It needs Docker Compose 2.23.1 or later.
 # Ports are published on loopback alone. Set BATCHWELL_TOKEN before you open one to other machines.
 
 services:

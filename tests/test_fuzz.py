@@ -69,6 +69,7 @@ def test_queries(parameters):
 
 
 @given(text_of(",", ";", "\t", '"', "\n", "\r\n", "a", "b", "1", "2.5", " ", "sep=", "\ufeff", "\0", "é", "-", size=30))
+@example(text=', "')
 def test_any_text_as_csv(tmp_path, text):
     (path := tmp_path / "a.csv").write_bytes(text.encode())
     with contextlib.suppress(ConfigError):

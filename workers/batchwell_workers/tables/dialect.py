@@ -65,7 +65,7 @@ def sniff(head: list[str], item: Item, params: TableParams, note: Callable[[str]
     first = rows[0].cells
     if dialect.separator != " " and len(first) > 1 and all(cell.startswith(" ") for cell in first[1:]):
         dialect = dialect._replace(spaced=True)
-        first = next(row.cells for row in _rows(dialect, head, skip) if row.end >= rows[0].end)
+        first = next((row.cells for row in _rows(dialect, head, skip) if row.end >= rows[0].end), first)
     if params.header is False or isinstance(params.header, list):
         return dialect._replace(skip=skip, names=params.header or [f"column_{at}" for at in range(len(first))])
     names = [cell.strip() for cell in first]
