@@ -14,21 +14,25 @@ from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Entries, Folder, Item, Span
 from batchwell_workers.storage.stores import open_store
-from batchwell_workers.storage.stores.base import CONCURRENCY, Entry, Store
+from batchwell_workers.storage.stores.base import CONCURRENCY, Answer, Entry, Store
 
 T = TypeVar("T")
 Listing = dict[str, Entry]  # by relative name
-Reads = dict[tuple[Any, ...], Future[bytes]]
+Reads = dict[tuple[Any, ...], Future[Answer]]
 
 _PART = 4 << 20
 _THREADS = ThreadPoolExecutor(CONCURRENCY, "batchwell-read")
 
 
-def _result(future: Future[T]) -> T:
+def _wait(future: Future[T]) -> Future[T]:
     """Every request has a time limit of its own, so waiting for one is not a hang."""
     while not future.done() and wait([future], 0.2).not_done:
         status.beat()
-    return future.result()
+    return future
+
+
+def _result(future: Future[T]) -> T:
+    return _wait(future).result()
 
 
 def _results(futures: Sequence[Future[T]]) -> list[T]:
@@ -163,13 +167,39 @@ class RemoteFolder(Folder):
 
         return _results([_THREADS.submit(look, name) for name in names])
 
-    def _start(self, span: Span) -> Future[bytes]:
+    def _start(self, span: Span) -> Future[Answer]:
+        """The first try at a read."""
+        arguments = (self._url(span.item.name), span.start, span.size, span.item.stamp)
+        self._store.has_answered = True  # the file was listed
+        return self._store.start_read(*arguments) or _THREADS.submit(self._store.read_and_look, *arguments)
+
+    def expect(self, spans: Iterable[Span]) -> None:
+        earlier = dict(self._expected)
+        self._expected.clear()
+        for span in spans:
+            folder = span.item.folder
+            if span.size and isinstance(folder, RemoteFolder) and (key := _key(span)) not in self._expected:
+                self._expected[key] = earlier.pop(key, None) or folder._start(span)
+        for future in earlier.values():
+            future.cancel()
+
+    def read(self, span: Span) -> bytes:
         item, start, size = span
+        tries = [self._expected.pop(_key(span), None) or self._start(span)] if size else []
+        if tries and _wait(tries[0]).exception() is None:
+            data, stamp = tries[0].result()
+            if stamp == item.stamp and len(data) == size:
+                return data
         url = self._url(item.name)
 
         def fetch() -> bytes:
-            data, stamp = self._store.read(url, start, size, item.stamp) if size else (b"", None)
-            if (stamp or self._store.stamp(url)) != item.stamp:  # without a stamp, only a look afterwards can tell
+            if tries:
+                data, stamp = tries.pop().result()
+            elif size:
+                data, stamp = self._store.read_and_look(url, start, size, item.stamp)
+            else:
+                data, stamp = b"", self._store.stamp(url)
+            if stamp != item.stamp:
                 raise files.changed(str(item))
             if len(data) > size:
                 raise ConfigError(f"the server of {item} ignores ranges. Copy the file, or use a server that has them.")
@@ -177,26 +207,10 @@ class RemoteFolder(Folder):
                 raise ConnectionError(f"{len(data)} of {size} bytes arrived")
             return data
 
-        self._store.has_answered = True  # the file was listed
-        return self._submit(item.name, fetch)
-
-    def expect(self, spans: Iterable[Span]) -> None:
-        earlier = dict(self._expected)
-        self._expected.clear()
-        for span in spans:
-            folder = span.item.folder
-            if isinstance(folder, RemoteFolder) and (key := _key(span)) not in self._expected:
-                started = earlier.pop(key, None)
-                has_failed = started and started.done() and started.exception()  # perhaps long ago
-                self._expected[key] = started if started and not has_failed else folder._start(span)
-        for future in earlier.values():
-            future.cancel()
-
-    def read(self, span: Span) -> bytes:
         try:
-            return _result(self._expected.pop(_key(span)) if _key(span) in self._expected else self._start(span))
+            return _result(self._submit(item.name, fetch))
         except FileNotFoundError:
-            raise files.changed(str(span.item), "has been removed") from None
+            raise files.changed(str(item), "has been removed") from None
 
     def open(self, item: Item) -> IO[bytes]:
         return io.BufferedReader(_Reader(item), 2 * _PART)

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.stores import failures
 
 T = TypeVar("T")
+Answer = tuple[bytes, Stamp | None]  # to a read: the bytes, and the stamp of the file that they came from
 
 CONCURRENCY = 32  # requests under way in one worker
 _REQUEST_TIME = 30.0  # and a second more for each MiB
@@ -74,15 +76,28 @@ class Store(ABC):
         """A file's size and version, or None for a folder."""
 
     @abstractmethod
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         """Some of a file's bytes, and the stamp of the file that they came from, if the answer tells it."""
+
+    def start_read(self, url: str, start: int, size: int, expected: Stamp) -> Future[Answer] | None:
+        """Begin one try of `read` without a thread, which costs less. None if the store cannot, or must wait now."""
+        return None
+
+    def read_and_look(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
+        """One try of `read`, followed by a look at the file if the answer does not tell its stamp."""
+        self._keep_pause()
+        data, stamp = self.read(url, start, size, expected)
+        return data, stamp or self.stamp(url)
+
+    def _keep_pause(self) -> None:
+        if (pause := self._not_before - time.monotonic()) > 0:
+            time.sleep(pause)
 
     def retrying(self, what: str, request: Callable[[], T]) -> T:
         """Make a request, again and again while its failures are transient. `what` names its subject in errors."""
         started, pauses, has_failed = time.monotonic(), backoff(_FIRST_PAUSE, _LONGEST_PAUSE), False
         while True:
-            if (pause := self._not_before - time.monotonic()) > 0:
-                time.sleep(pause)
+            self._keep_pause()
             try:
                 result = request()
             except Error:
@@ -144,7 +159,7 @@ class FsspecStore(Store):
     def stamp(self, url: str) -> Stamp | None:
         return self._stamp_in(self.fs.info(url, **self._timeout()))
 
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         return self.fs.cat_file(url, start=start, end=start + size, **self._timeout(size)), None
 
     def _timeout(self, size: int = 0) -> dict[str, float]:

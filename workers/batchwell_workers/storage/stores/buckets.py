@@ -5,7 +5,15 @@ from functools import partial
 from typing import Any
 
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.stores.base import CONCURRENCY, Entry, FsspecStore, range_header, time_limit, to_stamp
+from batchwell_workers.storage.stores.base import (
+    CONCURRENCY,
+    Answer,
+    Entry,
+    FsspecStore,
+    range_header,
+    time_limit,
+    to_stamp,
+)
 
 
 class S3Store(FsspecStore):
@@ -29,10 +37,10 @@ class S3Store(FsspecStore):
                 return found
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         from fsspec.asyn import sync
 
-        async def get() -> tuple[bytes, Stamp | None]:
+        async def get() -> Answer:
             bucket, key, _ = self.fs.split_path(url)
             wanted = {} if size == expected.size else {"Range": range_header(start, size)}
             try:
@@ -48,7 +56,7 @@ class S3Store(FsspecStore):
             finally:
                 answer["Body"].close()
 
-        result: tuple[bytes, Stamp | None] = sync(self.fs.loop, get, timeout=time_limit(size))
+        result: Answer = sync(self.fs.loop, get, timeout=time_limit(size))
         return result
 
 
@@ -62,7 +70,7 @@ class GoogleStore(FsspecStore):
     def all_files(self, url: str) -> list[Entry]:
         return self._entries(url, self.retrying(url, lambda: self.fs.find(f"{url}/", detail=True)).values())
 
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         wanted = {} if size == expected.size else {"Range": range_header(start, size)}
         try:
             headers, data = self.fs.call("GET", self.fs.url(url), headers=wanted, timeout=time_limit(size))

@@ -1,18 +1,30 @@
 """Files on a web server, and the index pages of its folders."""
 
+import asyncio
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from html.parser import HTMLParser
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
+from urllib.request import getproxies
 
 import aiohttp
 from yarl import URL
 
 from batchwell.errors import ConfigError
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.stores.base import Entry, FsspecStore, range_header, time_limit, to_stamp
+from batchwell_workers.storage.stores.base import (
+    CONCURRENCY,
+    Answer,
+    Entry,
+    FsspecStore,
+    range_header,
+    time_limit,
+    to_stamp,
+)
 
 T = TypeVar("T")
 
@@ -29,9 +41,12 @@ class WebStore(FsspecStore):
     )
 
     def __init__(self, scheme: str, options: Mapping[str, Any], retry: float) -> None:
-        # `trust_env` obeys HTTPS_PROXY. Without `requote_redirect_url`, a redirect's signature is kept as it is too.
-        client = {"trust_env": True, "requote_redirect_url": False, **options.get("client_kwargs", {})}
+        # `trust_env` obeys HTTPS_PROXY, but reads the environment for every request, so it is set only where needed.
+        # Without `requote_redirect_url`, a redirect's signature is kept as it is too.
+        has_proxy = not getproxies().keys().isdisjoint({"http", "https"})
+        client = {"trust_env": has_proxy, "requote_redirect_url": False, **options.get("client_kwargs", {})}
         super().__init__(scheme, {**options, "client_kwargs": client}, retry)
+        self._slots = asyncio.Semaphore(CONCURRENCY)
 
     def children(self, url: str) -> list[Entry]:
         base, page = self._run(self._page, time_limit(16 << 20), f"{url}/")
@@ -48,8 +63,16 @@ class WebStore(FsspecStore):
     def stamp(self, url: str) -> Stamp | None:
         return self._run(self._stamp, time_limit(), url)
 
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         return self._run(self._read, time_limit(size), url, start, size, expected)
+
+    def start_read(self, url: str, start: int, size: int, expected: Stamp) -> Future[Answer] | None:
+        async def read() -> Answer:
+            async with self._slots, asyncio.timeout(time_limit(size)):
+                data, stamp = await self._read(url, start, size, expected)
+                return data, stamp or await self._stamp(url)
+
+        return None if time.monotonic() < self._not_before else asyncio.run_coroutine_threadsafe(read(), self.fs.loop)
 
     def _run(self, request: Callable[..., Awaitable[T]], timeout: float, *args: Any) -> T:
         from fsspec.asyn import sync
@@ -102,7 +125,7 @@ class WebStore(FsspecStore):
                 raise ConfigError(f"the server of {url} does not tell the file's size. Copy the file.")
             return stamp
 
-    async def _read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    async def _read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         wanted = {} if size == expected.size else {"Range": range_header(start, size)}
         async with self._request("GET", url, **wanted) as response:
             stamp = _stamp_in(response)
