@@ -3,6 +3,7 @@
 import bz2
 import functools
 import gzip
+import hashlib
 import http.server
 import lzma
 import threading
@@ -130,3 +131,14 @@ def test_links_that_differ_in_their_query_have_an_entry_each_whatever_their_sign
         finally:
             server.shutdown()
     assert len([path for path in (tmp_path / "unpacked-v1").iterdir() if not path.suffix]) == 2
+
+
+@pytest.mark.parametrize(("row", "is_reused"), [('{"n": 1, "s": "a"}', True), ('{"calls": [{"a": 1}]}', False)])
+def test_an_entry_of_the_first_release_is_reused_unless_it_may_be_misread(tmp_path, monkeypatch, row, is_reused):
+    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path))
+    (path := tmp_path / "a.jsonl").write_text(row)
+    expected = Inline("table", path).lists()
+    (entry,) = (file for file in (tmp_path / "unpacked-v1").iterdir() if not file.suffix)
+    name = hashlib.blake2b("\0".join([str(path), "1", "table {}"]).encode(), digest_size=16).hexdigest()
+    old = entry.rename(entry.with_name(name))
+    assert Inline("table", path).lists() == expected and entry.samefile(old) == is_reused

@@ -179,13 +179,15 @@ class RemoteFolder(Folder):
         for span in spans:
             folder = span.item.folder
             if span.size and isinstance(folder, RemoteFolder) and (key := _key(span)) not in self._expected:
-                self._expected[key] = earlier.pop(key, None) or folder._start(span)
+                self._expected[key] = earlier.pop(key) if key in earlier else folder._start(span)
         for future in earlier.values():
             future.cancel()
 
     def read(self, span: Span) -> bytes:
         item, start, size = span
-        tries = [self._expected.pop(_key(span), None) or self._start(span)] if size else []
+        tries = []  # the first, until `fetch` has seen its outcome
+        if size:
+            tries.append(self._expected.pop(key) if (key := _key(span)) in self._expected else self._start(span))
         if tries and _wait(tries[0]).exception() is None:
             data, stamp = tries[0].result()
             if stamp == item.stamp and len(data) == size:
