@@ -10,14 +10,14 @@ import numpy as np
 import batchwell
 import data
 import harness
-from batchwell import compression
-from batchwell.address import Address, Series
+from batchwell._wire import compression
+from batchwell._wire.address import Address, Series
 from batchwell_service.metrics.meter import Meter
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.clock import clock
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.base import BuildHooks
-from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.pipeline.base import BuildHooks
+from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime.clock import clock
 from batchwell_workers.usercode.library import Library
 
 WATCH = BuildHooks(1 << 30, lambda mark: None, print)

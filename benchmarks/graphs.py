@@ -16,7 +16,7 @@ import numpy as np
 import uvloop
 
 import batchwell
-from batchwell.message import pack_message, unpack_message
+from batchwell._wire.message import pack_message, unpack_message
 from harness import arguments, compare, kill_family, run_parts
 
 CHAIN = Path(__file__).with_name("chain.py")

@@ -88,8 +88,8 @@ def test_another_address_needs_a_token_or_no_auth(tmp_path):
 
 @pytest.mark.parametrize(("token", "no_auth"), [("secret", False), (None, True)])
 def test_with_either_the_address_is_accepted(monkeypatch, token, no_auth):
-    from batchwell_service.config import Server
-    from batchwell_service.listener import Listener
+    from batchwell_service.config.settings import Server
+    from batchwell_service.http.listener import Listener
 
     bind = socket.create_server  # the rule is tested; the socket itself stays on loopback
     monkeypatch.setattr(socket, "create_server", lambda address, **options: bind(("127.0.0.1", 0)))

@@ -7,7 +7,7 @@ import pytest
 
 import batchwell
 from batchwell import ConfigError, SampleError
-from batchwell_workers import notes
+from batchwell_workers.runtime import notes
 from support.detection import BOXES, LABELS, SOURCES, Detections, code, hugging_face
 from support.inline import Inline, photo, save
 from support.shards import encoded, write_tar

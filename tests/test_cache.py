@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from batchwell import Graph, Loader, StreamChanged
-from batchwell_service.cache import Cache, cache_size
-from batchwell_service.config import Server
-from batchwell_workers import cache
+from batchwell_service.config.settings import Server
+from batchwell_service.memory.sample_cache_file import Cache, cache_size
+from batchwell_workers.runtime import sample_cache
 from support.inline import Inline, photo, photo_folder, save
 from support.service import CAST, cast, eventually
 from support.shards import encoded, write_tar
@@ -27,11 +27,11 @@ JITTER = {"op": "color_jitter", "contrast": 0.5}
 @contextlib.contextmanager
 def cache_of(size):
     made = Cache(Server(cache=size))
-    cache.attach(made.descriptor)
+    sample_cache.attach(made.descriptor)
     try:
         yield made
     finally:
-        cache.attach(None)
+        sample_cache.attach(None)
         made.close()
 
 
@@ -82,7 +82,7 @@ def test_off_cold_warm_and_half_full_give_the_same_bytes(data, case):
     off = epochs()
     with cache_of("8MiB") as whole:
         assert epochs() == off
-        hits, misses = cache.take_counts()
+        hits, misses = sample_cache.take_counts()
         assert hits > 2.5 * misses > 0
         size = whole.used
     with cache_of(max(size // 2, 64 << 10)) as half:
@@ -115,12 +115,12 @@ def test_random_code_is_never_cached_and_records_come_back_read_only():
     with cache_of("1MiB") as made:
         Inline("dataset", None, call=f"{CAST}:Numbers").all()
         assert made.used == 0
-        shelf, values = cache.Shelf("a"), [{"x": np.arange(n), "t": ("é", None)} for n in range(2000)]
+        section, values = sample_cache.CacheSection("a"), [{"x": np.arange(n), "t": ("é", None)} for n in range(2000)]
         for number, value in enumerate(values):
-            shelf.put(number, value)
-        found = [shelf.get(number) for number in range(2000)]
+            section.put(number, value)
+        found = [section.get(number) for number in range(2000)]
         kept = sum(value is not None for value in found)
-        assert 400 < kept < 2000 and not shelf.has_room and cache.Shelf("b").get(0) is None
+        assert 400 < kept < 2000 and not section.has_room and sample_cache.CacheSection("b").get(0) is None
         assert all(
             np.array_equal(a["x"], b["x"]) and not a["x"].flags.writeable
             for a, b in zip(found[:kept], values, strict=False)
@@ -168,9 +168,9 @@ def test_auto_respects_a_containers_limit(tmp_path, monkeypatch, files):
 
 
 def test_auto_stops_growing_when_memory_runs_short(monkeypatch):
-    monkeypatch.setattr("batchwell_service.cache.memory", lambda root=None: (64 << 30, 4 << 30))
+    monkeypatch.setattr("batchwell_service.memory.sample_cache_file.memory", lambda root=None: (64 << 30, 4 << 30))
     with contextlib.closing(Cache(Server(workers=1))) as made:
-        shared = cache.SampleCache(made.descriptor)
+        shared = sample_cache.SampleCache(made.descriptor)
         assert shared.put(1, 1, "kept")
         made.yield_to_others()
         assert not shared.put(1, 2, "refused") and shared.get(1, 1) == "kept"

@@ -14,8 +14,8 @@ import pytest
 import batchwell
 from batchwell import ConfigError, Loader
 from batchwell_service.commands.check_inline import check_inline
-from batchwell_service.config import Document, configure
-from batchwell_service.target import read_target
+from batchwell_service.config.settings import Document, configure
+from batchwell_service.config.target import read_target
 from support.inline import photo_folder
 from support.service import CAST, COMMAND, cast, eventually, run, write_config
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from batchwell import Graph, Loader, SampleError, ServiceError
-from batchwell_service.runs import Runs
+from batchwell_service.runs.run_store import Runs
 from crowds import IDLERS, LOW_ULIMIT, Crowd, request
 from support.graphs import graph, node
 from support.inline import Inline
@@ -153,7 +153,7 @@ def test_an_array_member_that_expands_to_gigabytes_is_a_bad_sample(tmp_path):
 
 
 def test_start_up_code_that_blocks_is_named_and_then_its_stack_is_shown(serve):
-    timers = with_constants("batchwell_service.slow_start", NAME_AFTER=0.2, STACK_AFTER=0.5)
+    timers = with_constants("batchwell_service.pool.slow_start", NAME_AFTER=0.2, STACK_AFTER=0.5)
     source = {"type": "dataset", "call": f"{CAST}:WaitsForLog"}
     served = serve({"s": {"source": source}}, prefix=timers, workers=1)
     assert f"busy with: calling {CAST}:WaitsForLog" in served.log and "in wait_for_own_stack" in served.log

@@ -13,10 +13,10 @@ import pytest
 
 import batchwell
 from batchwell import Loader
-from batchwell_service.config import Server
+from batchwell_service.config.settings import Server
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
 from batchwell_workers.ops import OPS, op_class
-from batchwell_workers.spec import StreamSpec
+from batchwell_workers.protocol.spec import StreamSpec
 from support.service import Served
 
 ROOT = Path(__file__).parents[1]

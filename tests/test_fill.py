@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from batchwell import ConfigError
-from batchwell_workers import notes
+from batchwell_workers.runtime import notes
 from support.inline import Inline, photo
 
 STILL = {"rotation": 0, "scale": 0, "shift": 0, "border": "zero"}

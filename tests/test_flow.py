@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from batchwell._wire.message import pack_message, unpack_message
 from batchwell.errors import Error, NodeError, ProtocolError, RequestError
-from batchwell.message import pack_message, unpack_message
 from batchwell_service.graphs.flow import Delivery, Flow
 from batchwell_workers.graphs import inference
 from batchwell_workers.graphs.forms import READERS
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
-from batchwell_workers.messages import Payload
+from batchwell_workers.protocol.messages import Payload
 from support.service import Frame
 
 
@@ -36,14 +36,14 @@ def test_any_graph_ends_every_request_once_within_its_bounds(seed):
 
     def payload(id):
         size = chance.choice([10, 30_000])
-        return flow.holdings.hold(Payload("own", size, None, *flow.holdings.lease(size), detail=id))
+        return flow.memory.hold(Payload("own", size, None, *flow.memory.lease(size), detail=id))
 
     def finish(id):
         return lambda outcome: outcomes.__setitem__(id, outcomes.get(id, ()) + (outcome,))  # noqa: RUF005
 
     admitted = 0
     while admitted < 40 or flow.requests or running:
-        if admitted < 40 and chance.random() < 0.5 and not (flow.full_entry() or flow.holdings.is_over):
+        if admitted < 40 and chance.random() < 0.5 and not (flow.full_entry() or flow.memory.is_over):
             flow.admit(payload(admitted := admitted + 1), Delivery(), finish(admitted), now)
         if flow.requests and chance.random() < 0.02:
             flow.leave(request := chance.choice(list(flow.requests.values())))
@@ -79,7 +79,7 @@ def test_any_graph_ends_every_request_once_within_its_bounds(seed):
                     flow.succeed(channel, item, payload(item.request.id), now)
     assert set(outcomes) == set(range(1, 41)) - left
     assert all((int(str(got)) if isinstance(got, Error) else got.detail) == id for id, (got,) in outcomes.items())
-    assert flow.holdings.held == 0 and flow.holdings.lease(flow.holdings.size).size
+    assert flow.memory.held == 0 and flow.memory.lease(flow.memory.size).size
     assert not any(c.items or c.ready or c.line or c.placed for c in flow.channels.values())
 
 

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 import batchwell
 from batchwell import ProtocolError
-from batchwell.address import Address, Position, Series
-from batchwell.batch import accept
-from batchwell.frame import DTYPES, pack_head, read_frame
-from batchwell.present import Presenter
+from batchwell._loader.presenter import Presenter
+from batchwell._wire.address import Address, Position, Series
+from batchwell._wire.batch import accept
+from batchwell._wire.frame import DTYPES, pack_head, read_frame
 from batchwell_workers.batches.collate import stack, to_row
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.streams.base import Batch
+from batchwell_workers.pipeline.base import Batch
 from support.service import frames
 
 ADDRESS = Address(Series(10, 2, 0, 1, 0, False, "keep"), Position(0, 0))
@@ -148,11 +148,11 @@ def test_the_public_names():
     ("module", "absent"),
     [
         (
-            "batchwell.graph, batchwell.local_loader, batchwell.report",
+            "batchwell.graph, batchwell._local.local_loader, batchwell.report",
             "batchwell_service batchwell_workers aiohttp uvloop PIL msgspec psutil cloudpickle rich torch",
         ),
         ("batchwell_workers.main", "batchwell_service aiohttp uvloop asyncio ssl http.client"),
-        ("batchwell_service.http.front, batchwell_service.app", "PIL simplejpeg batchwell_workers.usercode"),
+        ("batchwell_service.http.server, batchwell_service.app", "PIL simplejpeg batchwell_workers.usercode"),
     ],
 )
 def test_imports_run_one_way(module, absent):

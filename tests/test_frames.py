@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, Loader, SampleError
-from batchwell_workers.images.decode import decode_image
+from batchwell_workers.formats.images.decode import decode_image
 from support.inline import Inline, photo, save
 from support.service import frames
 

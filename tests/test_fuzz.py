@@ -15,11 +15,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from batchwell import ConfigError, ProtocolError, RequestError, SampleError, StreamChanged
-from batchwell.address import MAX_POSITION, Series
-from batchwell.message import pack_message, unpack_message
+from batchwell._wire.address import MAX_POSITION, Series
+from batchwell._wire.message import pack_message, unpack_message
 from batchwell_service.http import query
-from batchwell_service.streams import ServedStream
-from batchwell_workers.spec import StreamSpec
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.storage import layout, listing
 from support.inline import Inline
 
@@ -60,10 +60,10 @@ NUMBERS = st.sampled_from([0, 1, 2, 7, 103, 2**20, 2**53 - 1, 2**64, -1]).map(st
 def test_queries(parameters):
     plan = SimpleNamespace(name="s", samples=103, fingerprint="0", spec=StreamSpec(source={"type": "images"}))
     try:
-        itinerary = query.Query(parameters.items(), KEYS).itinerary(ServedStream(plan))
+        address_range = query.Query(parameters.items(), KEYS).address_range(ServedStream(plan))
     except (ConfigError, RequestError, StreamChanged):
         return
-    for _, (series, position) in zip(range(3), itinerary.addresses(), strict=False):
+    for _, (series, position) in zip(range(3), address_range.addresses(), strict=False):
         assert isinstance(series, Series) and series.rank < series.world_size and series.has_step(position.offset)
         assert position.offset < 103 and position.epoch * 103 + position.offset < MAX_POSITION
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance
 import batchwell
 from batchwell import ConfigError, SampleError
 from batchwell_workers.ops import make_op
-from batchwell_workers.rng import Key
+from batchwell_workers.order.rng import Key
 from support.inline import Inline, photo, save
 
 POINTS = np.array([[22.0, 20.0], [58.0, 24.0], [40.0, 44.0]])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchwell import SampleError
-from batchwell_workers import notes
+from batchwell_workers.runtime import notes
 from support.inline import Inline
 
 

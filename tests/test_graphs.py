@@ -16,8 +16,8 @@ import pytest
 
 import batchwell
 from batchwell import AsyncGraph, Graph, NodeError
-from batchwell.message import pack_message
-from batchwell_service.definitions import read_definitions
+from batchwell._wire.message import pack_message
+from batchwell_service.config.definitions import read_definitions
 from support.graphs import graph, node, obeying
 from support.service import Served, eventually, free_port, run, write_config
 

@@ -13,9 +13,9 @@ import tifffile
 from PIL import Image, ImageOps, PngImagePlugin
 
 from batchwell import ConfigError, SampleError
-from batchwell_workers import notes
-from batchwell_workers.images.decode import BadImage, decode_image
-from batchwell_workers.images.stored_values import decode_stored
+from batchwell_workers.formats.images.decode import BadImage, decode_image
+from batchwell_workers.formats.images.stored_values import decode_stored
+from batchwell_workers.runtime import notes
 from support.inline import Inline, photo, save
 from support.shards import write_tar
 

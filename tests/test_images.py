@@ -9,9 +9,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from batchwell import ConfigError, RequestError, SampleError, StreamChanged
-from batchwell_workers.images.decode import BadImage, decode_image
+from batchwell_workers.formats.images.decode import BadImage, decode_image
 from batchwell_workers.ops import make_op
-from batchwell_workers.rng import Key, name_key
+from batchwell_workers.order.rng import Key, name_key
 from support.inline import Inline, photo, photo_folder, save
 
 SMALL = [{"op": "resize", "size": [8, 8]}]

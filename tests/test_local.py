@@ -173,7 +173,7 @@ def test_a_habit_from_dataloader_gets_its_fix(mistake, fix):
 
 
 def test_the_service_ends_when_local_fails_after_starting_it(monkeypatch):
-    monkeypatch.setattr("batchwell.local_loader.ChangeWatch", None)
+    monkeypatch.setattr("batchwell._local.local_loader.ChangeWatch", None)
     before = psutil.Process().children()
     with pytest.raises(TypeError) as kept:  # its traceback keeps the service from being collected
         batchwell.local([1, 2, 3], workers=1)

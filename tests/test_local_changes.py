@@ -9,8 +9,8 @@ import pytest
 
 import batchwell
 from batchwell import ConfigError, Reporter
-from batchwell.change_watch import ChangeWatch
-from batchwell_workers import notes
+from batchwell._local.change_watch import ChangeWatch
+from batchwell_workers.runtime import notes
 
 OPTIONS = {"batch_size": 2, "shuffle": False, "workers": 1}
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import batchwell
-from batchwell import ConfigError, StreamChanged, parcel
-from batchwell.local_loader import _to_array
-from batchwell_workers.spec import SENT_SUBSET, SENT_WEIGHTS
+from batchwell import ConfigError, StreamChanged
+from batchwell._local import pickled_objects
+from batchwell._local.local_loader import _to_array
+from batchwell_workers.protocol.spec import SENT_SUBSET, SENT_WEIGHTS
 from batchwell_workers.usercode.library import Library
 from support.inline import Inline
 
@@ -41,7 +42,7 @@ def stream(monkeypatch):
         objects = {"dataset": ROWS} | {key: _to_array(key, value) for key, value in given.items()}
         monkeypatch.setattr(Library, "unpack_parcel", lambda self: objects)
         keys = {key: {"subset": SENT_SUBSET, "weights": SENT_WEIGHTS}[key] for key in given}
-        return Inline("dataset", None, stream=keys, call=f"{parcel.MODULE}:dataset")
+        return Inline("dataset", None, stream=keys, call=f"{pickled_objects.MODULE}:dataset")
 
     return make
 

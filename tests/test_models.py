@@ -12,7 +12,7 @@ import pytest
 
 import batchwell
 from batchwell import AsyncGraph, Graph, Loader
-from batchwell_service.definitions import read_definitions
+from batchwell_service.config.definitions import read_definitions
 from support.graphs import NODES, graph, node, write_model
 from support.inline import photo_folder
 from support.service import Served, cast, eventually, free_port

@@ -3,10 +3,10 @@ import pytest
 from PIL import Image
 
 from batchwell import ConfigError
-from batchwell.frame import widen_bfloat16
-from batchwell_workers.images.resample import resample, with_pillow
+from batchwell._wire.frame import widen_bfloat16
+from batchwell_workers.formats.images.resample import resample, with_pillow
 from batchwell_workers.ops import make_op
-from batchwell_workers.rng import Key
+from batchwell_workers.order.rng import Key
 from support.inline import Inline, photo
 
 

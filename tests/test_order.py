@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchwell.address import Position, Series
+from batchwell._wire.address import Position, Series
 from batchwell.errors import ConfigError
 from batchwell_workers.order.permutation import ids_at, permute, replacement
-from batchwell_workers.rng import Key, name_key
+from batchwell_workers.order.rng import Key, name_key
 
 seeds = st.integers(0, 2**64 - 1)
 

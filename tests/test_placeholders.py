@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError
-from batchwell_service.target import read_target
+from batchwell_service.config.target import read_target
 from batchwell_workers.storage.placeholders import describe
 from support.inline import Inline
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from batchwell import Loader
-from batchwell.frame import read_frame
+from batchwell._wire.frame import read_frame
 from support.inline import Inline
 from support.release import RELEASES, broken, epoch_ids, face, serve_rows
 from support.service import Frame

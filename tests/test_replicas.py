@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import batchwell
 from batchwell import AsyncLoader, Loader
-from batchwell.dealer import Dealer, Seat
-from batchwell.remote import DECODERS_HEADER
+from batchwell._loader.replica_balancer import ReplicaBalancer, ReplicaLoad
+from batchwell._transport.remote_stream import DECODERS_HEADER
 from support.service import CAST, Served, cast, eventually, free_port
 
 STREAMS = {
@@ -24,22 +24,29 @@ STREAMS = {
 
 def simulate(paces, count, seed=0):
     """The time that `count` batches take. A pace is a replica's seconds a batch, as a function of the time."""
-    chance, dealer, now, events, got, ticks = random.Random(seed), Dealer(count), 0.0, [], [], itertools.count()
-    dealer.seats = [Seat(3) for _ in paces]
+    chance, balancer, now, events, got, ticks = (
+        random.Random(seed),
+        ReplicaBalancer(count),
+        0.0,
+        [],
+        [],
+        itertools.count(),
+    )
+    balancer.loads = [ReplicaLoad(3) for _ in paces]
     while len(got) < count:
-        for seat, pace in zip(dealer.seats, paces, strict=True):
-            while len(seat.fetching) < seat.lanes:
-                if not isinstance(dealt := dealer.deal(seat, now), int):
+        for load, pace in zip(balancer.loads, paces, strict=True):
+            while len(load.fetching) < load.slots:
+                if not isinstance(dealt := balancer.assign(load, now), int):
                     heapq.heappush(events, (now + dealt + 1e-9, next(ticks), None, None))
                     break
-                heapq.heappush(events, (now + pace(now) * chance.uniform(0.8, 1.2), next(ticks), seat, dealt))
-        now, _, seat, number = heapq.heappop(events)
+                heapq.heappush(events, (now + pace(now) * chance.uniform(0.8, 1.2), next(ticks), load, dealt))
+        now, _, load, number = heapq.heappop(events)
         events = [event for event in events if event[2]]
         heapq.heapify(events)
-        if seat:
-            dealer.finish(seat, number, number, 1000, now)
-        while dealer.has_next:
-            got.append(dealer.take())
+        if load:
+            balancer.finish(load, number, number, 1000, now)
+        while balancer.has_next:
+            got.append(balancer.take())
     assert got == list(range(count))
     return now
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from batchwell import ConfigError, Loader, Reporter
-from batchwell_service import runs
+from batchwell_service.runs import run_store
 from support.service import Served, cast, free_port
 
 STREAMS = {"s": cast("Numbers")}
@@ -162,11 +162,11 @@ def test_an_absent_service_stops_nothing_and_a_script_needs_no_close(served):
 
 
 def test_a_full_disk_stores_nothing_of_a_request(tmp_path, monkeypatch):
-    run = runs.Runs(tmp_path).open("r")
-    run.append(runs.parse_lines(GOOD))
-    monkeypatch.setattr(runs.os, "fsync", Mock(side_effect=OSError(28, "No space left")))
-    with pytest.raises(runs.ServiceError, match="No space left"):
-        run.append(runs.parse_lines(GOOD * 3))
+    run = run_store.Runs(tmp_path).open("r")
+    run.append(run_store.parse_lines(GOOD))
+    monkeypatch.setattr(run_store.os, "fsync", Mock(side_effect=OSError(28, "No space left")))
+    with pytest.raises(run_store.ServiceError, match="No space left"):
+        run.append(run_store.parse_lines(GOOD * 3))
     assert run.log.read_bytes() == GOOD
 
 
@@ -209,9 +209,9 @@ def test_steps_are_tied_to_a_loader_only_where_they_are_its_own(served):
 
 
 def test_two_services_that_share_a_run_keep_each_others_reports(tmp_path):
-    both = [runs.Runs(tmp_path).open("shared") for _ in range(2)]
+    both = [run_store.Runs(tmp_path).open("shared") for _ in range(2)]
     for seed, run in enumerate(both * 2):
         run.add_series({"seed": seed})
         run.append([{"metric": "loss", "value": 1, "step": 0}])
-    (kept := runs.Runs(tmp_path)).read()
+    (kept := run_store.Runs(tmp_path)).read()
     assert kept["shared"].series == [{"from_byte": at * len(GOOD), "loader": {"seed": at}} for at in range(4)]

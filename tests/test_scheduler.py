@@ -6,11 +6,11 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwell.address import Address, Position, Series
+from batchwell._wire.address import Address, Position, Series
 from batchwell.errors import SampleError
-from batchwell_service.arena import Allocator, Lease
-from batchwell_service.jobs import Account, JobKey, State
-from batchwell_service.scheduler import Scheduler
+from batchwell_service.memory.arena import Allocator, Lease
+from batchwell_service.scheduling.jobs import Account, JobKey, State
+from batchwell_service.scheduling.scheduler import Scheduler
 
 
 def assert_apart(leases, size):

@@ -42,7 +42,7 @@ def test_a_subset_of_a_billion_needs_no_list():
     train, val = (
         Inline(None, None, stream=cast("Numbers", n=10**9) | {"subset": s}) for s in (":99.9999%", "99.9999%:")
     )
-    assert (train.samples, val.samples) == (10**9 - 1000, 1000) and not train.plan.survey.arrays
+    assert (train.samples, val.samples) == (10**9 - 1000, 1000) and not train.plan.scan_result.arrays
     assert not set(ids(val)) & set(ids(train, batch_size=2000, shuffle=True)) and len(set(ids(val))) == 1000
 
 

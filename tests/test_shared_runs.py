@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from batchwell_service.runs import Runs
+from batchwell_service.runs.run_store import Runs
 from support.inline import photo
 from support.service import cast
 from support.shards import encoded

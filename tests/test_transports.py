@@ -9,8 +9,10 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import batchwell
-from batchwell import Loader, compression, handover
-from batchwell.frame import pack_head, read_frame
+from batchwell import Loader
+from batchwell._transport import shared_memory
+from batchwell._wire import compression
+from batchwell._wire.frame import pack_head, read_frame
 from relay import Relay
 from support.service import CAST, Served, cast, eventually, frames
 
@@ -29,8 +31,8 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def copies(monkeypatch):
-    counted, copy_out = [], handover.copy_out
-    monkeypatch.setattr(handover, "copy_out", lambda *given: counted.append(1) or copy_out(*given))
+    counted, copy_out = [], shared_memory.copy_out
+    monkeypatch.setattr(shared_memory, "copy_out", lambda *given: counted.append(1) or copy_out(*given))
     return counted
 
 
@@ -91,7 +93,7 @@ def test_a_frame_whose_space_was_taken_is_not_vouched_for_and_a_loader_asks_agai
         with Loader(served.url, seed=3) as busy:
             eventually(lambda: all(map(is_whole, busy)) and served.metric("connections/reset"))
         with pytest.raises(ConnectionClosed):
-            stalled.send(handover.TAKEN)
+            stalled.send(shared_memory.TAKEN)
             stalled.recv()
         served.restart()
         assert sorted(id for batch in [first, *batches] if is_whole(batch) for id in batch["id"]) == list(range(103))
@@ -99,9 +101,9 @@ def test_a_frame_whose_space_was_taken_is_not_vouched_for_and_a_loader_asks_agai
 
 def test_no_other_file_is_opened_for_an_arena(served):
     offer = served.json("/v1/streams/s")["arena"]
-    assert not handover.open_arena(offer, served.port).flags.writeable
+    assert not shared_memory.open_arena(offer, served.port).flags.writeable
     for wrong in ({"descriptor": 2}, {"name": "arena-0"}, {"pid": "self/.."}, {"port": 1}):
-        assert handover.open_arena(offer | wrong, served.port) is None
+        assert shared_memory.open_arena(offer | wrong, served.port) is None
 
 
 def test_a_compressed_frame_is_held_to_the_limit_and_may_not_be_cut():

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 import batchwell
-from batchwell import Loader, parcel
-from batchwell_workers.failures import may_pass
+from batchwell import Loader
+from batchwell._local import pickled_objects
+from batchwell_workers.runtime.failures import is_transient
 from support.inline import Inline
 from support.service import CAST, Served, cast, eventually, frames, is_gone
 
@@ -243,7 +244,7 @@ def test_paths_lists_of_words_and_lists_of_numbers(tmp_path):
 def test_local_maps_a_mapped_array_again_and_a_dropped_loader_ends_its_service(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(1 << 20).reshape(-1, 4))
     view = np.load(tmp_path / "x.npy", mmap_mode="r")[1000::2, ::-1]
-    with parcel.pack({"x": view}) as file:
+    with pickled_objects.pack({"x": view}) as file:
         assert os.fstat(file.fileno()).st_size < view.nbytes // 10
     loader = batchwell.local(view, shuffle=False, workers=1)
     assert (loader[0] == view[:64]).all()
@@ -286,7 +287,7 @@ def test_only_deterministic_code_is_asked_for_many_samples_and_a_bad_id_is_still
     ],
 )
 def test_a_download_that_was_cut_is_no_bad_sample(error, passes):
-    assert may_pass(error) == passes
+    assert is_transient(error) == passes
 
 
 def test_a_module_that_only_a_sample_imports_is_warned_of_once_edited(serve, tmp_path):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, Loader, SampleError, StreamChanged
-from batchwell_workers.video import frames as video
-from batchwell_workers.video.reader import Reader
+from batchwell_workers.formats.video import frames as video
+from batchwell_workers.formats.video.reader import Reader
 from support.inline import Inline
 from support.video import X264, write_video
 

@@ -3,7 +3,7 @@
 import pytest
 
 from batchwell import Loader
-from batchwell_service.target import read_target
+from batchwell_service.config.target import read_target
 from support.inline import Inline
 from support.layouts import RESIZED_MASK, advised_config, first_batches, make
 

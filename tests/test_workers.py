@@ -13,7 +13,7 @@ import pytest
 
 import batchwell
 from batchwell import Loader
-from batchwell_service.cgroups import usable_cpus
+from batchwell_service.config.cgroups import usable_cpus
 from support.service import COMMAND, cast, eventually, frames, free_port, is_gone, next_frame, write_config
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from batchwell.batch import Info
+from batchwell._wire.batch import Info
 from batchwell.errors import (
     ConfigError,
     Error,
@@ -18,10 +18,10 @@ from batchwell.errors import (
 )
 
 if TYPE_CHECKING:
+    from batchwell._local.child_service import Service, serve
+    from batchwell._local.local_loader import local
     from batchwell.graph import AsyncGraph, Graph
-    from batchwell.launch import Service, serve
     from batchwell.loader import AsyncLoader, Loader
-    from batchwell.local_loader import local
     from batchwell.report import Reporter
 
 __version__ = "0.1.0"
@@ -55,9 +55,9 @@ _HOMES = {
     "Graph": "graph",
     "Loader": "loader",
     "Reporter": "report",
-    "Service": "launch",
-    "local": "local_loader",
-    "serve": "launch",
+    "Service": "_local.child_service",
+    "local": "_local.local_loader",
+    "serve": "_local.child_service",
 }
 
 if not TYPE_CHECKING:  # or a type checker would take any name

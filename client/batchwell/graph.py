@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
-from batchwell.caller import NOT_TAKEN, Caller, gave_up, pauses, unanswered
-from batchwell.endpoint import Endpoint, check_timeout, fill, read_body
+from batchwell._transport.endpoint import Endpoint, check_timeout, fill, read_body
+from batchwell._transport.http_client import NOT_TAKEN, HttpClient, gave_up, pauses, unanswered
+from batchwell._wire.frame import read_frame
+from batchwell._wire.message import Packed, pack_message, to_message, unpack_message
 from batchwell.errors import ConfigError
-from batchwell.frame import read_frame
-from batchwell.message import Packed, pack_message, to_message, unpack_message
 
 if TYPE_CHECKING:
     import aiohttp
@@ -59,8 +59,8 @@ class Graph(_BaseGraph):
     """One graph of a service. Threads may share it."""
 
     @functools.cached_property
-    def _caller(self) -> Caller:
-        return Caller(self._endpoint, self._timeout)
+    def _caller(self) -> HttpClient:
+        return HttpClient(self._endpoint, self._timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from batchwell.batch import Info
+from batchwell._loader.frameworks import callers
+from batchwell._wire.batch import Info
 from batchwell.errors import ConfigError, suggest
-from batchwell.frameworks import callers
 from batchwell.loader import Loader
 from batchwell.report import Reporter
 

@@ -11,27 +11,27 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Never, Self
 
-from batchwell import frameworks
-from batchwell.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
-from batchwell.batch import Info
-from batchwell.course import Addressed, Course, Generated
-from batchwell.cursor import Cursor, State
-from batchwell.endpoint import Endpoint, check_timeout
+from batchwell._loader import frameworks
+from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest
+from batchwell._loader.cursor import Cursor, State
+from batchwell._loader.prefetcher import Prefetcher
+from batchwell._loader.presenter import Presenter
+from batchwell._loader.rank import find_rank
+from batchwell._loader.sampler import Sampler
+from batchwell._loader.wait_reporter import WaitReporter
+from batchwell._local.dataloader_args import unknown_argument
+from batchwell._transport.endpoint import Endpoint, check_timeout
+from batchwell._transport.remote_stream import MAX_REPLICAS, Description, Remote
+from batchwell._transport.subscribe import TRANSPORTS
+from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
+from batchwell._wire.batch import Info
 from batchwell.errors import ConfigError, StreamChanged, no_address
-from batchwell.habits import unknown_argument
-from batchwell.prefetch import Prefetcher
-from batchwell.present import Presenter
-from batchwell.pulse import Pulse
-from batchwell.rank import find_rank
-from batchwell.remote import MAX_REPLICAS, Description, Remote
-from batchwell.sampler import Sampler
-from batchwell.transport import TRANSPORTS
 
 log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
 _WAIT_SLICE = 0.1  # seconds. On Windows, Ctrl-C does not interrupt a wait for a lock
-_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_pulse", "service")
+_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "service")
 
 
 def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
@@ -89,7 +89,7 @@ class _BaseLoader:
         self._cursor = Cursor()
         self._description: Description | None = None
         self._prefetched: Series | None = None
-        self._generated: Generated | None = None
+        self._generated: GeneratorRequest | None = None
         self._found_rank: tuple[int, int] | None = None
         self._was_drained = False
         self._disconnected()
@@ -131,7 +131,7 @@ class _BaseLoader:
     @property
     def waited(self) -> float:
         """The seconds that its `for` loops have waited for batches."""
-        return self._pulse.waited
+        return self._wait_reporter.waited
 
     def __len__(self) -> int:
         return self._series().steps
@@ -179,13 +179,13 @@ class _BaseLoader:
         self._closed = threading.Event()
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] = lambda: None
-        self._pulse = Pulse()
-        weakref.finalize(self, self._pulse.stop)
+        self._wait_reporter = WaitReporter()
+        weakref.finalize(self, self._wait_reporter.stop)
 
     def close(self) -> None:
         """End the connection and its thread. `state_dict` still works."""
         self._closed.set()
-        self._pulse.stop()
+        self._wait_reporter.stop()
         self._stop_prefetcher()
         if self._prefetcher:
             self._prefetcher.join()
@@ -216,12 +216,12 @@ class _BaseLoader:
         series.check()
         return series
 
-    def _lap(self) -> Iterator[Prefetcher]:
+    def _iterate(self) -> Iterator[Prefetcher]:
         """For each batch of one `for`, the prefetcher that has it coming."""
         self._check_open()
         description = self._describe()
         if description.samples is None:
-            self._generated = self._generated or Generated(description, self._choices)
+            self._generated = self._generated or GeneratorRequest(description, self._choices)
             if self._was_drained:
                 log.warning("batchwell: the generator %r has finished; for more epochs, loop in it", description.name)
             while True:
@@ -237,22 +237,22 @@ class _BaseLoader:
                 "batch and move nothing, use loader[0].",
                 self.epoch,
             )
-        lap = self._cursor.begin()
+        iteration = self._cursor.begin()
         with frameworks.told_to_accelerate(series) as end:
-            while (position := self._cursor.wanted(lap, series)) is not None:
+            while (position := self._cursor.wanted(iteration, series)) is not None:
                 self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
                 end.note(series, position)
-                yield self._prefetch(Addressed(description, Address(series, position)), series, position)
+                yield self._prefetch(AddressedRequest(description, Address(series, position)), series, position)
 
-    def _prefetch(self, course: Course, series: Series | None, position: Position) -> Prefetcher:
+    def _prefetch(self, request: BatchRequest, series: Series | None, position: Position) -> Prefetcher:
         self._check_open()
         if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
-            if self._pulse.pid != os.getpid():
+            if self._wait_reporter.pid != os.getpid():
                 self._disconnected()
-            self._pulse.start(course.description.name, series.world_size if series else 1)
+            self._wait_reporter.start(request.description.name, series.world_size if series else 1)
             self._prefetcher, self._prefetched = (
-                Prefetcher(self._remote, course, position, self._depth, self._present.stage(), self._pulse),
+                Prefetcher(self._remote, request, position, self._depth, self._present.stage(), self._wait_reporter),
                 series,
             )
             # A loader that is dropped without `with` must not keep its subscription for ever.
@@ -267,7 +267,7 @@ class _BaseLoader:
         batch = prefetcher.take()
         presented = self._present(batch)
         self._cursor.advance(batch.next)
-        self.info, self._pulse.step = batch.info, batch.info.step
+        self.info, self._wait_reporter.step = batch.info, batch.info.step
         return presented
 
     @contextlib.contextmanager
@@ -275,8 +275,8 @@ class _BaseLoader:
         self._check_open()
         series = self._series("give a step")
         position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
-        course = Addressed(self._describe(), Address(series, position), once=True)
-        prefetcher = Prefetcher(self._remote, course, position, 1, self._present.stage())
+        request = AddressedRequest(self._describe(), Address(series, position), once=True)
+        prefetcher = Prefetcher(self._remote, request, position, 1, self._present.stage())
         try:
             yield prefetcher
         finally:
@@ -293,8 +293,8 @@ class Loader(_BaseLoader):
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        for prefetcher in self._lap():
-            with self._pulse:
+        for prefetcher in self._iterate():
+            with self._wait_reporter:
                 _block(prefetcher)
             if self._has_ended(prefetcher):
                 return
@@ -342,8 +342,8 @@ class AsyncLoader(_BaseLoader):
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         await self._connect()
-        for prefetcher in self._lap():
-            with self._pulse:
+        for prefetcher in self._iterate():
+            with self._wait_reporter:
                 await _suspend(prefetcher)
             if self._has_ended(prefetcher):
                 return

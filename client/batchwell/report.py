@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
-from batchwell import points
-from batchwell.address import whole_number
-from batchwell.courier import Courier, Post
-from batchwell.endpoint import Endpoint
+from batchwell._loader.rank import is_first_process
+from batchwell._report.report_sender import Report, ReportSender
+from batchwell._report.tensorboard_events import Events
+from batchwell._transport.endpoint import Endpoint
+from batchwell._wire import points
+from batchwell._wire.address import whole_number
 from batchwell.errors import ConfigError
-from batchwell.events import Events
 from batchwell.loader import AsyncLoader, Loader
-from batchwell.rank import is_first_process
 
 log = logging.getLogger("batchwell")
 
@@ -63,7 +63,7 @@ class Reporter:
         self._warned: set[str] = set()
         self._series: dict[str, Any] | None = None
         self._calls = 0
-        self._outlets: _Outlets | None = None
+        self._destinations: _Destinations | None = None
         if self._writes_events:
             Events.require()
 
@@ -88,16 +88,16 @@ class Reporter:
         if not is_first_process() or not (numbers := self._numbers({**values, **more})):
             return
         lines = "".join(points.to_line({"metric": name, "value": value, **place}) for name, value in numbers.items())
-        outlets = self._open()
+        destinations = self._open()
         if self._stdout:
             with self._borne("stdout"):
                 print("\n" * self.after_progress_bar + lines, end="", flush=True)
-        if outlets.events:
+        if destinations.events:
             with self._borne("the event file"):
-                outlets.events.scalars(numbers, next(iter(place.values())))
-        if outlets.courier:
-            self._tell_series(outlets.courier, place.get("step"), numbers)
-            outlets.courier.send(Post(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
+                destinations.events.scalars(numbers, next(iter(place.values())))
+        if destinations.sender:
+            self._tell_series(destinations.sender, place.get("step"), numbers)
+            destinations.sender.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
 
     def _wants_preview(self, epoch: int) -> bool:
         return (
@@ -114,45 +114,51 @@ class Reporter:
 
     def show(self, inputs: Any, outputs: Any, *, epoch: int, classes: list[str] | None = None) -> None:
         """The first `limit_images` rows of `inputs`, each beside its row of `outputs`."""
-        from batchwell import pictures
+        from batchwell._report import pictures
 
         place = points.place(None, epoch)
         if not (self.limit_images and is_first_process()):
             return
-        outlets = self._open()
+        destinations = self._open()
         with self._borne("a picture"):
             pairs = pictures.pairs(inputs, outputs, self.limit_images, classes)
             sheet = pictures.join(pairs, across=False)
             while len(png := pictures.to_png(sheet)) > points.MAX_PICTURE:
                 sheet = sheet.reduce(2)
-            if outlets.courier:
-                outlets.courier.send(Post(f"{self._path}/pictures?{urlencode(place)}", "image/png", png))
+            if destinations.sender:
+                destinations.sender.send(Report(f"{self._path}/pictures?{urlencode(place)}", "image/png", png))
             for at, pair in enumerate(pairs):
-                if outlets.events:
-                    outlets.events.image(f"input_and_output/{at}", pictures.to_png(pair), pair.size, place["epoch"])
+                if destinations.events:
+                    destinations.events.image(
+                        f"input_and_output/{at}", pictures.to_png(pair), pair.size, place["epoch"]
+                    )
             if not _show_inline(png):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 (self.folder / f"epoch-{place['epoch']:04}.png").write_bytes(png)
 
     def flush(self, timeout: float = 2.0) -> bool:
         """Wait until the service has answered all that was reported. False if it has not in time."""
-        return not (self._outlets and self._outlets.courier) or self._outlets.courier.flush(timeout)
+        return not (self._destinations and self._destinations.sender) or self._destinations.sender.flush(timeout)
 
     def close(self) -> None:
         """Waits up to 2 s for the service. A closed reporter opens again when it is used."""
-        outlets, self._outlets = self._outlets, None
-        if outlets:
-            outlets.close()
+        destinations, self._destinations = self._destinations, None
+        if destinations:
+            destinations.close()
 
-    def _open(self) -> "_Outlets":
+    def _open(self) -> "_Destinations":
         """On first use, when the ranks are known and any fork is over."""
-        if not self._outlets or self._outlets.pid != os.getpid():
-            self._outlets = _Outlets(Courier(self._endpoint) if self._endpoint else None)
+        if not self._destinations or self._destinations.pid != os.getpid():
+            self._destinations = _Destinations(ReportSender(self._endpoint) if self._endpoint else None)
             if self._writes_events:
                 with self._borne("the event file"):
-                    self._outlets.events = self._outlets.opened.enter_context(contextlib.closing(Events(self.folder)))
-            weakref.finalize(self, self._outlets.close)  # a script that ends without `with` still sends its last epoch
-        return self._outlets
+                    self._destinations.events = self._destinations.opened.enter_context(
+                        contextlib.closing(Events(self.folder))
+                    )
+            weakref.finalize(
+                self, self._destinations.close
+            )  # a script that ends without `with` still sends its last epoch
+        return self._destinations
 
     def _numbers(self, values: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
@@ -167,7 +173,7 @@ class Reporter:
                 numbers[name] = number + 0  # a bool as 0 or 1
         return numbers
 
-    def _tell_series(self, courier: Courier, step: int | None, names: Iterable[str]) -> None:
+    def _tell_series(self, sender: ReportSender, step: int | None, names: Iterable[str]) -> None:
         """So that the dashboard can find the batch of a step, for the metrics whose steps are the loader's."""
         loader, told = self.loader, dict[str, Any]()
         if step is None:
@@ -180,7 +186,7 @@ class Reporter:
             told = told if len(self._counted_otherwise) <= _MOST_EXCEPTED else {}
         if told != self._series:
             self._series = told
-            courier.send(Post(f"{self._path}/series", "application/json", json.dumps(told).encode()))
+            sender.send(Report(f"{self._path}/series", "application/json", json.dumps(told).encode()))
 
     @contextlib.contextmanager
     def _borne(self, what: str) -> Iterator[None]:
@@ -193,12 +199,12 @@ class Reporter:
                 log.warning("batchwell: %s is left out of the report: %.500s", what, reason)
 
 
-class _Outlets:
-    def __init__(self, courier: Courier | None) -> None:
-        self.courier, self.pid, self.opened = courier, os.getpid(), contextlib.ExitStack()
+class _Destinations:
+    def __init__(self, sender: ReportSender | None) -> None:
+        self.sender, self.pid, self.opened = sender, os.getpid(), contextlib.ExitStack()
         self.events: Events | None = None
-        if courier:
-            self.opened.callback(courier.close)
+        if sender:
+            self.opened.callback(sender.close)
 
     def close(self) -> None:
         if self.pid == os.getpid():

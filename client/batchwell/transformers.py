@@ -7,9 +7,9 @@ import numpy as np
 import transformers
 import transformers.trainer
 
+from batchwell._loader.tensors import to_tensor
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
-from batchwell.tensors import to_tensor
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 

@@ -9,19 +9,19 @@ import signal
 from collections.abc import AsyncIterator, Callable
 
 from batchwell.errors import ConfigError
-from batchwell_service.config import Config, within
-from batchwell_service.console import Bars, set_log_format
+from batchwell_service.config.settings import Config, within
 from batchwell_service.engine import Engine
-from batchwell_service.listener import Listener
+from batchwell_service.http.listener import Listener
 from batchwell_service.metrics import readings
 from batchwell_service.metrics.forms import as_lines
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.metrics.printer import print_every
-from batchwell_service.probes import probe_fields
-from batchwell_service.reproducibility import CodeTests
-from batchwell_service.runs import Runs
-from batchwell_service.slow_start import report_slow_start
-from batchwell_service.tasks import first
+from batchwell_service.pool.slow_start import report_slow_start
+from batchwell_service.runs.run_store import Runs
+from batchwell_service.runtime.console import Bars, set_log_format
+from batchwell_service.runtime.tasks import first
+from batchwell_service.streams.probes import probe_fields
+from batchwell_service.streams.reproducibility import CodeTests
 
 log = logging.getLogger("batchwell")
 
@@ -56,14 +56,14 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
         with bars:
             await first(engine.open(), report_slow_start(lambda: [worker.process for worker, _ in engine.roles()]))
         for stream in engine.streams.values():
-            stream.note(stream.plan.survey.notes)
+            stream.note(stream.plan.scan_result.notes)
         for stream in engine.streams.values():
             # A wrong op should stop the start. User code may be slow, or hang, and the start does not wait for that.
             if not stream.plan.has_user_code:
                 await probe_fields(engine, stream)
     except ConfigError as error:
         raise within(engine.config.origin, error) from None
-    labelled = [(stream.name, stream.plan.survey.classes) for stream in engine.streams.values()]
+    labelled = [(stream.name, stream.plan.scan_result.classes) for stream in engine.streams.values()]
     for (one, ours), (other, theirs) in itertools.pairwise(entry for entry in labelled if entry[1]):
         their_labels = {name: label for label, name in enumerate(theirs or [])}
         if any(their_labels.get(name, label) != label for label, name in enumerate(ours or [])):
@@ -79,19 +79,19 @@ async def serve(
     with listener.socket:
         async with spawned(config, bars) as engine:
             # A third of a second, now spent while workers start.
-            from batchwell_service.http.front import Front
             from batchwell_service.http.routes import routes
+            from batchwell_service.http.server import HttpServer
 
             gc.freeze()  # the modules last for ever, and searching them takes a tenth of a second at the exit alone
             runs = Runs(config.root / config.server.runs)
             runs.read()
             monitor = Monitor(engine)
-            front, code_tests = Front(routes(monitor, runs), config.server, listener), CodeTests(engine)
+            http_server, code_tests = HttpServer(routes(monitor, runs), config.server, listener), CodeTests(engine)
 
             async def lines() -> str:
                 return as_lines(readings.read(monitor, runs))
 
-            await front.start()
+            await http_server.start()
             try:
                 await first(open_streams(engine, bars), stop.asked.wait())
                 if not stop.asked.is_set():
@@ -106,8 +106,8 @@ async def serve(
                     log.info("stopping")
                 engine.refuse_all()
                 grace = config.server.grace_seconds
-                draining = first(front.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
+                draining = first(http_server.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
                 await asyncio.gather(draining, engine.stop_workers())
             finally:
                 await code_tests.end()
-                await front.stop()
+                await http_server.stop()

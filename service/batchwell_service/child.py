@@ -15,12 +15,12 @@ from typing import Any
 
 import uvloop
 
-from batchwell.endpoint import clean_token
+from batchwell._transport.endpoint import clean_token
 from batchwell.errors import Error
 from batchwell_service import app
-from batchwell_service.config import Document, configure
-from batchwell_service.console import log_to
-from batchwell_service.target import read_target
+from batchwell_service.config.settings import Document, configure
+from batchwell_service.config.target import read_target
+from batchwell_service.runtime.console import log_to
 
 _PARENT_INTERVAL = 0.5
 
@@ -61,7 +61,7 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
         if "target" in request
         else Document(request["config"], Path(request.get("root") or Path.cwd()), "")
     )
-    config = configure(document, request["server"], {"port": 0})._replace(parcel=request["parcel"])
+    config = configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["parcel"])
     await app.serve(config, clean_token(request.get("token")), stop, lambda url: parent.send(url=url), is_child=True)
 
 

@@ -133,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from batchwell.errors import ConfigError, Error, RequestError
-    from batchwell_service.console import log_to_stderr, set_log_format
+    from batchwell_service.runtime.console import log_to_stderr, set_log_format
 
     log_to_stderr(logging.INFO)
     set_log_format(getattr(arguments, "server_log_format", None) or os.environ.get("BATCHWELL_SERVER_LOG_FORMAT", ""))

@@ -6,31 +6,29 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from batchwell._wire.frame import ALIGNMENT
 from batchwell.errors import Error, RequestError, Unavailable, suggest
-from batchwell.frame import ALIGNMENT
-from batchwell_service.arena import Arena, Lease, nameless_file
-from batchwell_service.cache import Cache
-from batchwell_service.config import Config
-from batchwell_service.dispatcher import Dispatcher
-from batchwell_service.feed import Feed, FeedSetup
+from batchwell_service.config.settings import Config
 from batchwell_service.graphs.graph import Graph
-from batchwell_service.process import Inheritance
-from batchwell_service.scheduler import Scheduler
-from batchwell_service.streams import ServedStream
-from batchwell_service.tasks import gather_all
-from batchwell_service.worker import Worker
-from batchwell_workers import messages
-from batchwell_workers.index import Progress
-from batchwell_workers.messages import (
-    Open,
-)
+from batchwell_service.memory.arena import Arena, Lease, nameless_file
+from batchwell_service.memory.sample_cache_file import Cache
+from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.worker import Worker
+from batchwell_service.runtime.tasks import gather_all
+from batchwell_service.scheduling.dispatcher import Dispatcher
+from batchwell_service.scheduling.scheduler import Scheduler
+from batchwell_service.streams.generator_feed import FeedSetup, GeneratorFeed
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_workers.protocol import messages
+from batchwell_workers.protocol.messages import Open
+from batchwell_workers.storage.index import Progress
 
 
 class Engine:
     def __init__(self, config: Config, progress: Progress) -> None:
         self.config, server = config, config.server
         self.streams: dict[str, ServedStream] = {}
-        self.feeds: dict[str, Feed] = {}
+        self.feeds: dict[str, GeneratorFeed] = {}
         generators = sum(spec.kind == "generator" for spec in config.streams.values())
         # What a generator has made cannot be evicted, so each has a part of its own: a stream's even share.
         self._feed_size = server.memory_bytes // max(len(config.streams), 1) // ALIGNMENT * ALIGNMENT
@@ -41,12 +39,14 @@ class Engine:
         self.connections_reset = 0
         self.cache = Cache(server)
         self._index = nameless_file("index")
-        inheritance = Inheritance(config.root, self.arena.descriptor, self._index, config.parcel, self.cache.descriptor)
-        dispatcher = Dispatcher(self, server, server.worker_count * bool(config.streams), inheritance, progress)
+        worker_setup = WorkerSetup(
+            config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor
+        )
+        dispatcher = Dispatcher(self, server, server.worker_count * bool(config.streams), worker_setup, progress)
         self.pool, self.dispatch = dispatcher.pool, dispatcher.dispatch
-        self.graphs = {name: Graph(name, spec, inheritance) for name, spec in config.graphs.items()}
-        self._spawn_for: Callable[[Feed], Worker] = lambda feed: Worker(
-            inheritance, server.timeout_seconds, feed, progress
+        self.graphs = {name: Graph(name, spec, worker_setup) for name, spec in config.graphs.items()}
+        self._spawn_for: Callable[[GeneratorFeed], Worker] = lambda feed: Worker(
+            worker_setup, server.timeout_seconds, feed, progress
         )
 
     def spawn(self) -> None:
@@ -71,7 +71,7 @@ class Engine:
             setup = FeedSetup(
                 replace(scanned, plans=[plan]), self.arena, part, *limits, self._spawn_for, self.check_serving
             )
-            self.feeds[plan.name] = Feed(self.streams[plan.name], setup)
+            self.feeds[plan.name] = GeneratorFeed(self.streams[plan.name], setup)
         self.refusal = None
 
     async def stop_workers(self) -> None:

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.transforms import v2
 
 import batchwell
-from batchwell.change_watch import ChangeWatch
+from batchwell._local.change_watch import ChangeWatch
 
 
 class Pictures:

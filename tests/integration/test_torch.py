@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import batchwell
-from batchwell import Loader, parcel
+from batchwell import Loader
+from batchwell._local import pickled_objects
 from support.service import cast
 
 LIBRARIES = Path(__file__).with_name("libraries.py")
@@ -46,7 +47,10 @@ def test_a_tensor_dataset_gives_what_a_dataloader_gives(transport):
 
 
 def test_local_sends_a_view_without_its_storage_and_keeps_the_default_dtype():
-    with parcel.pack({"rows": torch.zeros(4)}) as small, parcel.pack({"rows": torch.zeros(1 << 20)[:4]}) as view:
+    with (
+        pickled_objects.pack({"rows": torch.zeros(4)}) as small,
+        pickled_objects.pack({"rows": torch.zeros(1 << 20)[:4]}) as view,
+    ):
         assert os.fstat(view.fileno()).st_size - os.fstat(small.fileno()).st_size < 1000
     torch.set_default_dtype(torch.float64)
     try:

@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 import batchwell
 from batchwell import ConfigError
-from batchwell_workers import notes
+from batchwell_workers.runtime import notes
 from support import torchvision_code as user
 from support.detection import RAGGED, SOURCES, Detections, hugging_face
 from support.inline import Inline, photo

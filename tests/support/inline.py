@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from batchwell.address import Address, Position, Series
+from batchwell._wire.address import Address, Position, Series
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.messages import Plan
-from batchwell_workers.params import parse
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.base import BuildHooks
-from batchwell_workers.streams.catalog import Catalog
+from batchwell_workers.pipeline.base import BuildHooks
+from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.params import parse
+from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.usercode.library import Library
 from support.service import Frame
 
@@ -36,8 +36,8 @@ class Inline:
             self.stream, self.plan = catalog["test"], catalog.plans["test"]
         self.samples, self.classes, self.notes = (
             self.plan.samples,
-            self.plan.survey.classes,
-            " ".join(self.plan.survey.notes),
+            self.plan.scan_result.classes,
+            " ".join(self.plan.scan_result.notes),
         )
         self.fingerprint = self.plan.fingerprint
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError
-from batchwell_service.target import read_target
+from batchwell_service.config.target import read_target
 from support.inline import Inline, photo, save
 
 MASK = np.repeat(np.array([[0, 7], [7, 26]], np.uint8), 16, 0).repeat(16, 1)

@@ -16,14 +16,14 @@ import batchwell
 from batchwell.errors import _CODES
 from batchwell_service import cli
 from batchwell_service.cluster.routes import ClusterRoutes
-from batchwell_service.config import Server
+from batchwell_service.config.settings import Server
 from batchwell_service.http.routes import routes
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
 from batchwell_workers.ops import OPS, op_class
 from batchwell_workers.order.mix import MixParams
+from batchwell_workers.pipeline.generator import GeneratorParams
+from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.sources import SOURCES, source_class
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.generator import GeneratorParams
 from support.service import Served
 
 RELEASES = Path(__file__).parents[1] / "released"

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.address import MAX_POSITION
+from batchwell._wire.address import MAX_POSITION
+from batchwell._wire.message import unpack_message
 from batchwell.errors import Error, ServiceError, from_wire
-from batchwell.message import unpack_message
-from batchwell_workers import cache, messages, notes
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.encode import Encoded, describe_fields, encode
-from batchwell_workers.clock import clock
-from batchwell_workers.failures import too_large
 from batchwell_workers.graphs import teacher
-from batchwell_workers.line import Ties
-from batchwell_workers.messages import (
+from batchwell_workers.pipeline.audit import audit
+from batchwell_workers.pipeline.base import BuildHooks, Stream
+from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.pipeline.generator import GeneratorStream
+from batchwell_workers.protocol import messages
+from batchwell_workers.protocol.messages import (
     Ask,
     Build,
     Built,
@@ -34,12 +35,12 @@ from batchwell_workers.messages import (
     Scan,
     Space,
 )
-from batchwell_workers.status import NO_SAMPLE
+from batchwell_workers.runtime import notes, sample_cache
+from batchwell_workers.runtime.channel import WorkerResources
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.runtime.failures import too_large
+from batchwell_workers.runtime.status import NO_SAMPLE
 from batchwell_workers.storage import mapped
-from batchwell_workers.streams.audit import audit
-from batchwell_workers.streams.base import BuildHooks, Stream
-from batchwell_workers.streams.catalog import Catalog
-from batchwell_workers.streams.generator import GeneratorStream
 from batchwell_workers.usercode import snapshot
 from batchwell_workers.usercode.library import Library, describe_failure
 
@@ -47,24 +48,24 @@ _PROGRESS_INTERVAL = 0.1
 
 
 class Worker:
-    def __init__(self, ties: Ties) -> None:
-        self._line, self._status = ties.line, ties.status
-        self._arena = np.frombuffer(ties.arena, np.uint8)
-        assert ties.descriptors.index is not None
-        self._catalog = Catalog(Library(Path.cwd(), ties.descriptors.parcel), ties.descriptors.index)
-        cache.attach(ties.descriptors.cache)
+    def __init__(self, resources: WorkerResources) -> None:
+        self._channel, self._status = resources.channel, resources.status
+        self._arena = np.frombuffer(resources.arena, np.uint8)
+        assert resources.descriptors.index is not None
+        self._catalog = Catalog(Library(Path.cwd(), resources.descriptors.pickled_objects), resources.descriptors.index)
+        sample_cache.attach(resources.descriptors.cache)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
 
     def run(self) -> None:
         while True:
-            message = self._line.receive()
+            message = self._channel.receive()
             if isinstance(message, Burst):
                 reply = Outcomes([self._caught(partial(self._build, build, False)) for build in message.builds])
             else:
                 reply = self._caught(partial(self._answer, message))
             if reply:
-                self._line.send(reply)
+                self._channel.send(reply)
 
     def _caught(self, work: Callable[[], Any]) -> Any:
         self._bad = []
@@ -89,13 +90,13 @@ class Worker:
         snapshot.taken_at = message.code_time
         self._catalog.open(message.plans)
         # The worker that scanned has reported these, and the next batch may be another stream's.
-        notes.discard(text for plan in message.plans for text in plan.survey.notes)
+        notes.discard(text for plan in message.plans for text in plan.scan_result.notes)
         return Opened()
 
     def _progress(self, what: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._reported > _PROGRESS_INTERVAL:
             self._reported = time.monotonic()
-            self._line.send(messages.Progress(what, done, total))
+            self._channel.send(messages.Progress(what, done, total))
 
     def _build(self, build: Build, may_ask: bool) -> Built | NeedSpace | None:
         def begin(mark: int) -> None:
@@ -104,7 +105,9 @@ class Worker:
             self._status.begin(mark)
 
         clock.start(build.stream, started := time.monotonic())
-        cache.use(build.format not in messages.PROBES)  # or code that is wrongly marked deterministic would pass for it
+        sample_cache.use(
+            build.format not in messages.PROBES
+        )  # or code that is wrongly marked deterministic would pass for it
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
@@ -122,10 +125,10 @@ class Worker:
         if not self._make_room(build, encoded.size):
             return None
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
-        mapped.vouch()
+        mapped.check_unchanged()
         timing = clock.stop(build.stream, started)
         return Built(
-            encoded.size, self._bad, time.monotonic() - started, None, timing, cache.take_counts(), notes.take()
+            encoded.size, self._bad, time.monotonic() - started, None, timing, sample_cache.take_counts(), notes.take()
         )
 
     def _make_room(self, build: Build, size: int) -> bool:
@@ -143,8 +146,8 @@ class Worker:
             return None
         request.write(self._arena.data, build.offset)
         clock.switch("graph")
-        self._line.send(Ask(request.size))
-        done = self._line.receive()
+        self._channel.send(Ask(request.size))
+        done = self._channel.receive()
         clock.switch("collate")
         assert isinstance(done, Done)
         if done.error:
@@ -171,11 +174,11 @@ class Worker:
         return Built(encoded.size, [], seconds, describe_fields(batch), timing, notes=notes.take())
 
     def _space(self, need: NeedSpace) -> Space:
-        self._line.send(need)
-        space = self._line.receive()
+        self._channel.send(need)
+        space = self._channel.receive()
         assert isinstance(space, Space)
         return space
 
 
 if __name__ == "__main__":
-    Worker(Ties()).run()
+    Worker(WorkerResources()).run()

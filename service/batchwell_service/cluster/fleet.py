@@ -12,15 +12,15 @@ from typing import Any
 
 import aiohttp
 
+from batchwell._transport.remote_stream import SAMPLE_DIGEST_HEADER, Description, differ, parse_description
 from batchwell.errors import ConfigError, Unavailable
-from batchwell.remote import WITNESS_HEADER, Description, differ, parse_description
 from batchwell_service.cluster.placement import fit
 from batchwell_service.cluster.shipment import Shipment
-from batchwell_service.config import Config
+from batchwell_service.config.settings import Config
 
 log = logging.getLogger("batchwell")
 
-WITH_WITNESS = {WITNESS_HEADER: "?"}
+WITH_SAMPLE_DIGEST = {SAMPLE_DIGEST_HEADER: "?"}
 _INTERVAL, _ANSWER_TIME, _PLACE_TIME = 0.5, 3.0, 90.0
 _UNPLACED = "Ray has yet to place it, or its node does not answer"
 
@@ -101,7 +101,9 @@ class Fleet:
 
     async def get(self, url: str | None, path: str, describes: bool = False) -> Any:
         """A description runs user code for its witness, which may take any time."""
-        asking = self.session.get(f"{url}{path}", headers=WITH_WITNESS if describes else {}, raise_for_status=True)
+        asking = self.session.get(
+            f"{url}{path}", headers=WITH_SAMPLE_DIGEST if describes else {}, raise_for_status=True
+        )
         async with asyncio.timeout(None if describes else _ANSWER_TIME), asking as response:
             return await response.json()
 

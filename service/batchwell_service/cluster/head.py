@@ -8,14 +8,14 @@ from batchwell_service.app import Stop
 from batchwell_service.cluster import placement, shipment
 from batchwell_service.cluster.fleet import Fleet
 from batchwell_service.cluster.routes import ClusterRoutes
-from batchwell_service.config import Config, Document
-from batchwell_service.console import set_log_format
-from batchwell_service.http.front import Front
-from batchwell_service.listener import Listener
+from batchwell_service.config.settings import Config, Document
+from batchwell_service.http.listener import Listener
+from batchwell_service.http.server import HttpServer
 from batchwell_service.metrics.forms import as_lines
 from batchwell_service.metrics.printer import print_every
-from batchwell_service.runs import Runs
-from batchwell_service.tasks import first
+from batchwell_service.runs.run_store import Runs
+from batchwell_service.runtime.console import set_log_format
+from batchwell_service.runtime.tasks import first
 
 log = logging.getLogger("batchwell")
 
@@ -45,10 +45,10 @@ async def serve(
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(listener.socket)
-        front = Front(routes.all(), config.server, listener)
-        await front.start()
-        stack.push_async_callback(front.stop)
+        http_server = HttpServer(routes.all(), config.server, listener)
+        await http_server.start()
+        stack.push_async_callback(http_server.stop)
         await first(run(), stop.asked.wait())
         log.info("stopping")
         routes.fleet = None
-        await first(front.drained(), stop.urged.wait(), timeout=config.server.grace_seconds / 2)
+        await first(http_server.drained(), stop.urged.wait(), timeout=config.server.grace_seconds / 2)

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from batchwell.errors import ConfigError
-from batchwell_service.config import MAX_WORKERS
-from batchwell_workers.extras import need
+from batchwell_service.config.settings import MAX_WORKERS
+from batchwell_workers.runtime.extras import need
 
 _JOIN_TIME = 30.0
 

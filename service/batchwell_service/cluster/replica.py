@@ -11,8 +11,8 @@ from typing import Any
 
 import ray
 
+from batchwell._local.child_service import Service
 from batchwell.errors import Error
-from batchwell.launch import Service
 from batchwell_service.cluster.shipment import Shipment
 
 _BEFORE_ANOTHER_TRY = 15.0

@@ -12,10 +12,10 @@ from aiohttp import web
 from yarl import URL
 
 import batchwell
+from batchwell._transport.remote_stream import MAX_REPLICAS
 from batchwell.errors import Unavailable
-from batchwell.remote import MAX_REPLICAS
 from batchwell_service.cluster import merge
-from batchwell_service.cluster.fleet import WITH_WITNESS, Fleet, Member
+from batchwell_service.cluster.fleet import WITH_SAMPLE_DIGEST, Fleet, Member
 from batchwell_service.http.body import SMALL, pieces, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.info import metric_format, metrics_response
@@ -24,7 +24,7 @@ from batchwell_service.http.routes import shared_routes
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.monitor import HISTORY
 from batchwell_service.metrics.readings import read_runs
-from batchwell_service.runs import Runs
+from batchwell_service.runs.run_store import Runs
 from batchwell_workers.graphs.inference import JSON_LENGTH
 
 _PASSED_ON = ("Content-Type", "Content-Length", "Retry-After", JSON_LENGTH)
@@ -106,7 +106,7 @@ class ClusterRoutes:
     async def describe(self, request: web.Request) -> web.Response:
         fleet = self._serving()
         with _reaching(member := fleet.any_live()):
-            async with fleet.session.get(_at(member, request), headers=WITH_WITNESS) as response:
+            async with fleet.session.get(_at(member, request), headers=WITH_SAMPLE_DIGEST) as response:
                 body = await response.json()
         for description in (body if isinstance(body, list) else [body]) * response.ok:
             description["replicas"] = len(fleet.members)

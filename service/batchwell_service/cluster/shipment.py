@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchwell.errors import ConfigError
-from batchwell_service.config import Config, Document
+from batchwell_service.config.settings import Config, Document
 from batchwell_workers.usercode import snapshot
 
 MAX_CODE = 64 << 20

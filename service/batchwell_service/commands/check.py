@@ -6,21 +6,21 @@ from argparse import Namespace
 import uvloop
 from msgspec.structs import replace
 
-from batchwell.address import Address, Position
+from batchwell._wire.address import Address, Position
 from batchwell.errors import ConfigError, Error, counted, suggest
 from batchwell_service import app
 from batchwell_service.commands.check_all import read_all
 from batchwell_service.commands.findings import Findings
-from batchwell_service.config import Config, configure, server_flags
-from batchwell_service.console import Bars, plain
+from batchwell_service.config.settings import Config, configure, server_flags
+from batchwell_service.config.target import read_target
 from batchwell_service.engine import Engine
-from batchwell_service.feed import FeedSubscription
-from batchwell_service.probes import probe_fields
-from batchwell_service.reproducibility import irreproducible
-from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Itinerary, Subscription
-from batchwell_service.target import read_target
-from batchwell_workers.units import show_size
+from batchwell_service.runtime.console import Bars, plain
+from batchwell_service.streams.generator_feed import FeedSubscription
+from batchwell_service.streams.probes import probe_fields
+from batchwell_service.streams.reproducibility import irreproducible
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import AddressRange, Subscription
+from batchwell_workers.protocol.units import show_size
 
 _SECONDS, _BATCHES = 1.5, 200  # of each stream, at most
 
@@ -76,7 +76,7 @@ async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Find
             findings.speed = await _measure(engine, FeedSubscription(feed, _BATCHES))
         else:
             first = Address(stream.series({}), Position(0, 0))
-            findings.speed = await _measure(engine, Subscription(engine, stream, Itinerary(*first, _BATCHES)))
+            findings.speed = await _measure(engine, Subscription(engine, stream, AddressRange(*first, _BATCHES)))
             if reason := await irreproducible(engine, stream, first):
                 findings.problems.append(reason)
     except Error as error:

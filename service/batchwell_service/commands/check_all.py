@@ -4,12 +4,12 @@ import asyncio
 import json
 from collections.abc import Iterator
 
-from batchwell.address import Address, Position, Series
+from batchwell._wire.address import Address, Position, Series
 from batchwell.errors import Error, SampleError
 from batchwell_service.commands.findings import Findings
-from batchwell_service.console import Bars
 from batchwell_service.engine import Engine
-from batchwell_service.probes import build_one
+from batchwell_service.runtime.console import Bars
+from batchwell_service.streams.probes import build_one
 
 MAX_LISTED = 100_000
 _MOST_ROWS = 4096

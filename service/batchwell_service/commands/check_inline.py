@@ -8,24 +8,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchwell.address import Position, whole_number
+from batchwell._wire.address import Position, whole_number
 from batchwell.errors import ConfigError, Error
-from batchwell_service.arena import nameless_file
 from batchwell_service.commands.findings import Findings
-from batchwell_service.config import Config, within
-from batchwell_service.console import Bars
-from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Itinerary
-from batchwell_workers import notes
+from batchwell_service.config.settings import Config, within
+from batchwell_service.memory.arena import nameless_file
+from batchwell_service.runtime.console import Bars
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import AddressRange
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
-from batchwell_workers.messages import Pull, frame_limit
-from batchwell_workers.rng import Key, name_key
+from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.pipeline.base import BuildHooks, Pick, Stream
+from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.pipeline.generator import GeneratorStream
+from batchwell_workers.pipeline.source import SourceStream
+from batchwell_workers.protocol.messages import Pull, frame_limit
+from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD
-from batchwell_workers.streams.base import BuildHooks, Pick, Stream
-from batchwell_workers.streams.catalog import Catalog
-from batchwell_workers.streams.generator import GeneratorStream
-from batchwell_workers.streams.source import SourceStream
 from batchwell_workers.usercode import snapshot
 from batchwell_workers.usercode.library import Library
 
@@ -52,7 +52,7 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
 
 def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Findings:
     findings, started, rows = Findings(served), time.monotonic(), 0
-    findings.warnings += served.plan.survey.notes
+    findings.warnings += served.plan.scan_result.notes
     findings.warnings += ["--inline leaves its graph out."] if served.plan.spec.graph else []
 
     def skipped(error: Error) -> None:
@@ -76,12 +76,12 @@ def _batches(
     if id is not None:
         if not isinstance(stream, SourceStream):
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
-        key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.survey.samples - 1))
+        key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.scan_result.samples - 1))
         row = stream.row(Pick(0, id, key), UNREAD, hooks)
         yield Batch({"ids": [id]}, *stream.steps.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):
         pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", hooks.frame_limit)
         yield from filter(None, (stream.pull(pull, hooks) for _ in range(_BATCHES)))
     else:
-        for address in Itinerary(served.series({}), Position(0, 0), _BATCHES).addresses():
+        for address in AddressRange(served.series({}), Position(0, 0), _BATCHES).addresses():
             yield stream.build(address, hooks)

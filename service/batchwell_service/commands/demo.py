@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import batchwell
-from batchwell.frame import Array
+from batchwell._wire.frame import Array
 from batchwell_service.commands.serve import announce
-from batchwell_service.config import server_flags
-from batchwell_service.console import Bars
+from batchwell_service.config.settings import server_flags
+from batchwell_service.runtime.console import Bars
 
 log = logging.getLogger("batchwell")
 

@@ -1,7 +1,7 @@
 """What `check` says of one stream."""
 
 from batchwell.errors import some
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams.served_stream import ServedStream
 
 
 class Findings:
@@ -12,7 +12,7 @@ class Findings:
         self.warnings: list[str] = []
 
     def __str__(self) -> str:
-        fields, classes = self.stream.fields or {}, self.stream.plan.survey.classes
+        fields, classes = self.stream.fields or {}, self.stream.plan.scan_result.classes
         lines, width = [self.stream.headline()], max(map(len, fields), default=0)
         for name, field in fields.items():
             shape = "×".join("?" if side is None else str(side) for side in field["shape"])

@@ -10,7 +10,7 @@ from typing import Any
 from batchwell import Error, Loader
 from batchwell.errors import counted
 from batchwell_service.commands.status import fetch_status
-from batchwell_service.console import Bars, plain
+from batchwell_service.runtime.console import Bars, plain
 from batchwell_workers.batches.tree import weigh
 
 
@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> int:
 
 def _verdict(loader: Loader, arguments: Namespace) -> str:
     """While still connected, and once the service knows how long this has waited."""
-    loader._pulse.beat()
+    loader._wait_reporter.beat()
     with contextlib.suppress(Error):  # an older service has none, and this one may have gone
         for stream in fetch_status(arguments.url.split(",")[0], 1.0)["streams"]:
             if stream["name"] == loader._describe().name:

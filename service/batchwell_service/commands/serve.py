@@ -4,12 +4,12 @@ from argparse import Namespace
 
 import uvloop
 
-from batchwell.endpoint import clean_token
+from batchwell._transport.endpoint import clean_token
+from batchwell._transport.remote_stream import MAX_REPLICAS
 from batchwell.errors import ConfigError
-from batchwell.remote import MAX_REPLICAS
 from batchwell_service import app
-from batchwell_service.config import Config, configure, server_flags
-from batchwell_service.target import read_target
+from batchwell_service.config.settings import Config, configure, server_flags
+from batchwell_service.config.target import read_target
 
 
 def announce(url: str) -> None:

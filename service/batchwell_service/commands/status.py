@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from batchwell.caller import Caller
-from batchwell.endpoint import Endpoint, check_timeout, read_body
+from batchwell._transport.endpoint import Endpoint, check_timeout, read_body
+from batchwell._transport.http_client import HttpClient
 from batchwell.errors import ProtocolError, counted
-from batchwell_service.console import plain
-from batchwell_workers.units import show_size
+from batchwell_service.runtime.console import plain
+from batchwell_workers.protocol.units import show_size
 
 
 def fetch_status(url: str, timeout: float) -> Any:
-    caller = Caller(Endpoint(url, None, None), check_timeout(timeout))
+    caller = HttpClient(Endpoint(url, None, None), check_timeout(timeout))
     try:
         return json.loads(caller.ask("GET", "/v1/status", read_body))
     except ValueError:

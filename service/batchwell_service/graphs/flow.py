@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchwell.errors import Error
-from batchwell_service.graphs.holdings import Holdings
+from batchwell_service.graphs.payload_memory import PayloadMemory
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
-from batchwell_workers.messages import Payload
-from batchwell_workers.rng import Key
+from batchwell_workers.order.rng import Key
+from batchwell_workers.protocol.messages import Payload
 
 
 class Delivery(NamedTuple):
@@ -82,7 +82,7 @@ class Flow:
             for name in channel.spec.after:
                 self.channels[name].followers.append(channel)
         self.entries = [channel for channel in self.channels.values() if not channel.spec.after]
-        self.holdings = Holdings(spec.memory_bytes)
+        self.memory = PayloadMemory(spec.memory_bytes)
         self.requests: OrderedDict[int, Request] = OrderedDict()
         self.is_draining = False  # no more will come, so no batch waits to be filled
         self._count = 0
@@ -110,13 +110,13 @@ class Flow:
     def take(self, channel: Channel, now: float) -> list[Item] | float:
         """The next batch for a node's idle worker, which may be empty, or the time at which a partial one is due."""
         batch: list[Item] = []
-        most, is_short = min(channel.spec.max_batch, channel.spec.queue), self.holdings.is_over
+        most, is_short = min(channel.spec.max_batch, channel.spec.queue), self.memory.is_over
         for id in channel.ready:
             item = channel.items[id]
             if any(id in follower.line for follower in channel.followers) or (item.is_alone and batch):
                 break
             # Over its memory, a graph runs only its oldest request, and only once its answers have been sent.
-            if is_short and (self.holdings.unsent or id != next(iter(self.requests))):
+            if is_short and (self.memory.unsent or id != next(iter(self.requests))):
                 break
             batch.append(item)
             if item.is_alone or len(batch) == most or is_short:
@@ -139,13 +139,13 @@ class Flow:
         request = item.request
         self._drop(channel, item)
         if request.has_ended:
-            self.holdings.release(output)
+            self.memory.release(output)
         elif channel.followers:
             self._deliver(request, channel.name, output, channel.followers, now)
         else:
             self.leave(request)
             request.finish(output)
-            self.holdings.release(output)
+            self.memory.release(output)
 
     def fail(self, channel: Channel, item: Item, error: Error, retries: int) -> None:
         item.failures += 1
@@ -189,4 +189,4 @@ class Flow:
     def _drop(self, channel: Channel, item: Item) -> None:
         del item.request.items[channel], channel.items[item.request.id]
         for payload in item.inputs.values():
-            self.holdings.release(payload)
+            self.memory.release(payload)

@@ -10,18 +10,18 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
 
 from batchwell.errors import Error, RequestError, Unavailable
-from batchwell_service.arena import Arena
 from batchwell_service.graphs.flow import Delivery, Flow, Request
 from batchwell_service.graphs.load import RECENT
 from batchwell_service.graphs.node import Node
-from batchwell_service.process import Inheritance
-from batchwell_service.rate import Rate
-from batchwell_service.tasks import gather_all
+from batchwell_service.memory.arena import Arena
+from batchwell_service.metrics.rate import Rate
+from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.runtime.tasks import gather_all
 from batchwell_workers.graphs.spec import GraphSpec
-from batchwell_workers.index import to_fingerprint
-from batchwell_workers.messages import Open, OpenNode, Payload
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.units import show_size
+from batchwell_workers.protocol.messages import Open, OpenNode, Payload
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.protocol.units import show_size
+from batchwell_workers.storage.index import to_fingerprint
 
 
 class Answer(NamedTuple):
@@ -33,12 +33,12 @@ class Answer(NamedTuple):
 
 
 class Graph:
-    def __init__(self, name: str, spec: GraphSpec, inheritance: Inheritance) -> None:
+    def __init__(self, name: str, spec: GraphSpec, worker_setup: WorkerSetup) -> None:
         self.name, self.spec, self.request_limit = name, spec, spec.request_limit
         self.flow, self.arena = Flow(spec), Arena(spec.memory_bytes, writable=True)
-        inheritance = inheritance._replace(arena=self.arena.descriptor, indexes=None, cache=None)
+        worker_setup = worker_setup._replace(arena=self.arena.descriptor, indexes=None, cache=None)
         self.nodes = {
-            key: Node(name, each, self.flow, inheritance, self.move) for key, each in self.flow.channels.items()
+            key: Node(name, each, self.flow, worker_setup, self.move) for key, each in self.flow.channels.items()
         }
         self._last_first = list(reversed(self.nodes.values()))  # so that a place that is freed is taken in one pass
         self.fingerprint, self._last_full = "", -math.inf
@@ -81,9 +81,9 @@ class Graph:
         """Refuse a request, or `size` more bytes of one, that the graph cannot hold now."""
         if channel := self.flow.full_entry():
             reason = f"{channel.spec.queue} requests wait for node {channel.name!r}, which fills its `queue`"
-        elif self.flow.holdings.held + size > self.flow.holdings.size:
+        elif self.flow.memory.held + size > self.flow.memory.size:
             self._last_full = time.monotonic()
-            reason = f"its requests fill its `memory` of {show_size(self.flow.holdings.size)}"
+            reason = f"its requests fill its `memory` of {show_size(self.flow.memory.size)}"
         else:
             return
         self.refused += 1
@@ -97,13 +97,13 @@ class Graph:
         )
 
     def hold(self, form: str, data: bytes | memoryview) -> Payload:
-        offset, room = self.flow.holdings.lease(len(data))
+        offset, room = self.flow.memory.lease(len(data))
         if room:
             self.arena.view(offset, len(data))[:] = data
-        return self.flow.holdings.hold(Payload(form, len(data), None if room else bytes(data), offset, room))
+        return self.flow.memory.hold(Payload(form, len(data), None if room else bytes(data), offset, room))
 
     def discard(self, payload: Payload) -> None:
-        self.flow.holdings.release(payload)
+        self.flow.memory.release(payload)
         self.move()
 
     def read(self, payload: Payload) -> bytes | memoryview:
@@ -137,14 +137,14 @@ class Graph:
         Cancelling frees the request's places.
         """
         future: asyncio.Future[Answer | Error] = asyncio.get_running_loop().create_future()
-        holdings, kept = self.flow.holdings, []
+        memory, kept = self.flow.memory, []
 
         def finish(outcome: Answer | Error) -> None:
             if not future.done():
                 future.set_result(outcome)
                 if isinstance(outcome, Answer):
                     outcome.payload.holders += 1
-                    holdings.unsent += outcome.payload.size
+                    memory.unsent += outcome.payload.size
                     kept.append(outcome.payload)
 
         request = self.submit(payload, delivery, finish)
@@ -155,12 +155,12 @@ class Graph:
         finally:
             self.leave(request)
             for answer in kept:
-                holdings.unsent -= answer.size
+                memory.unsent -= answer.size
                 self.discard(answer)
 
     def is_short_of_memory(self) -> bool:
         """Whether its memory holds up its requests, or has just made it refuse one."""
-        return self.flow.holdings.is_over or time.monotonic() - self._last_full < 1.0
+        return self.flow.memory.is_over or time.monotonic() - self._last_full < 1.0
 
     def leave(self, request: Request) -> None:
         if not request.has_ended:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection
 
-from batchwell_service.rate import Rate
+from batchwell_service.metrics.rate import Rate
 
 RECENT = 1024  # requests or calls
 PERCENTILES = (50, 90, 95, 99)

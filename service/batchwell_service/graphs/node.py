@@ -10,10 +10,10 @@ from typing import NamedTuple
 from batchwell.errors import Error, NodeError, RequestError, Unavailable, from_wire
 from batchwell_service.graphs.flow import Channel, Flow, Item
 from batchwell_service.graphs.load import Load
-from batchwell_service.pool import Pool
-from batchwell_service.process import Inheritance
-from batchwell_service.worker import Death, Worker
-from batchwell_workers.messages import NodeOpened, OpenNode, Outcome, Ran, Run, Task
+from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.worker import Death, Worker
+from batchwell_service.pool.worker_pool import Pool
+from batchwell_workers.protocol.messages import NodeOpened, OpenNode, Outcome, Ran, Run, Task
 
 _BRIEF = 0.0005  # seconds a call, below which a lone worker is sent its next calls while it runs one
 _AHEAD = 16
@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 class Node:
     def __init__(
-        self, graph: str, channel: Channel, flow: Flow, inherit: Inheritance, move: Callable[[], None]
+        self, graph: str, channel: Channel, flow: Flow, inherit: WorkerSetup, move: Callable[[], None]
     ) -> None:
         self.channel, self.spec, self._flow, self._move = channel, channel.spec, flow, move
         self._label = f"graph {graph!r}, node {channel.name!r}"
@@ -91,7 +91,7 @@ class Node:
         inputs = [item.inputs[source] for source in self.channel.sources]
         form, detail = ("", None) if self.channel.followers else (form, detail)
         envelope = item.request.envelope if form else None
-        return Task(inputs, form, detail, place, *self._flow.holdings.lease(self._output_size), envelope)
+        return Task(inputs, form, detail, place, *self._flow.memory.lease(self._output_size), envelope)
 
     def _begin(self, call: _Call, now: float) -> None:
         for item in call.items:
@@ -113,12 +113,12 @@ class Node:
             self._put_back(call, True)
         for item, task, done in zip(call.items, call.tasks, message.each, strict=False):
             if not (done.output and done.output.room):
-                flow.holdings.free(task.offset, task.room)
+                flow.memory.free(task.offset, task.room)
             if done.output:
                 item.request.envelope = item.request.envelope or done.envelope
                 self._output_size = max(done.output.size + 256, self._output_size * 15 // 16)
                 self.load.latencies.append(now - item.since)
-                flow.succeed(self.channel, item, flow.holdings.hold(done.output), now)
+                flow.succeed(self.channel, item, flow.memory.hold(done.output), now)
             else:
                 error = from_wire(done.error or {})
                 self._fail(item, error, 0 if isinstance(error, RequestError) else self.spec.retries)
@@ -131,7 +131,7 @@ class Node:
             elif len(call.items) > 1:
                 self._put_back(call, True)
             else:
-                self._flow.holdings.free(call.tasks[0].offset, call.tasks[0].room)
+                self._flow.memory.free(call.tasks[0].offset, call.tasks[0].room)
                 how = (
                     f"it took over its timeout of {self.spec.timeout_seconds:g} s"
                     if death.hung
@@ -155,7 +155,7 @@ class Node:
     def _put_back(self, call: _Call, alone: bool) -> None:
         """Alone, each request of a batch that failed shows whether it was at fault."""
         for item, task in zip(call.items, call.tasks, strict=True):
-            self._flow.holdings.free(task.offset, task.room)
+            self._flow.memory.free(task.offset, task.room)
             self._flow.put_back(self.channel, item, alone)
 
     def _fail(self, item: Item, error: Error, retries: int) -> None:

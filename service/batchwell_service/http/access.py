@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from batchwell.errors import RequestError
-from batchwell_service.config import Server
+from batchwell_service.config.settings import Server
 from batchwell_service.http.dashboard import STATIC
-from batchwell_service.listener import is_loopback
+from batchwell_service.http.listener import is_loopback
 
 
 def is_open(path: str) -> bool:

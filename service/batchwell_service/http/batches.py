@@ -8,24 +8,24 @@ from collections.abc import Callable
 
 from aiohttp import WSMsgType, web
 
-from batchwell.address import Address, whole_number
+from batchwell._loader.wait_reporter import TRAINER_HEADER
+from batchwell._transport.remote_stream import DECODERS_HEADER, OTHER_SAMPLES, SAMPLE_DIGEST_HEADER
+from batchwell._transport.shared_memory import TAKEN
+from batchwell._wire.address import Address, whole_number
+from batchwell._wire.frame import pack_head
 from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, Unavailable, no_address, printable
-from batchwell.frame import pack_head
-from batchwell.handover import TAKEN
-from batchwell.pulse import TRAINER_HEADER
-from batchwell.remote import DECODERS_HEADER, OTHER_SAMPLES, WITNESS_HEADER
 from batchwell_service.engine import Engine
-from batchwell_service.feed import FeedSubscription
-from batchwell_service.http import query, sink
+from batchwell_service.http import frame_writer, query
 from batchwell_service.http.connections import Connection
-from batchwell_service.http.handover import Handover
+from batchwell_service.http.frame_writer import AnySubscription, FrameWriter
 from batchwell_service.http.query import MAX_CREDIT, Query, as_bad_request
 from batchwell_service.http.readahead import ReadAhead
-from batchwell_service.http.sink import AnySubscription, Sink
+from batchwell_service.http.shared_memory import SharedMemoryWriter
 from batchwell_service.metrics.trainers import Identity
-from batchwell_service.probes import witness
-from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Subscription
+from batchwell_service.streams.generator_feed import FeedSubscription
+from batchwell_service.streams.probes import sample_digest
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import Subscription
 
 WAIT_INTERVAL = 0.5
 MAX_TEXT_MESSAGE = 1024
@@ -67,14 +67,14 @@ class Credit:
                 self.error = RequestError(f"the unused credit is {self.left}; the limit is {MAX_CREDIT}.")
 
 
-async def _pump(subscription: AnySubscription, out: Sink, credit: Credit) -> None:
+async def _pump(subscription: AnySubscription, out: FrameWriter, credit: Credit) -> None:
     """Send batches in order, and then `end` or an error."""
     try:
         while not subscription.finished():
             if credit.error:
                 raise credit.error
             if credit.left == 0:
-                await subscription.nap()
+                await subscription.wait_for_wake()
             elif await subscription.ready(WAIT_INTERVAL):
                 credit.left = credit.left and credit.left - 1
                 await out.send_batch(subscription)
@@ -101,7 +101,9 @@ class BatchRoutes:
                 f"it decodes with {stream.decoders}, and the other replicas with {expected:.300}, so its batches may "
                 "differ from theirs. Install the same versions."
             )
-        if (theirs := request.headers.get(WITNESS_HEADER)) and theirs != await witness(self._engine, stream):
+        if (theirs := request.headers.get(SAMPLE_DIGEST_HEADER)) and theirs != await sample_digest(
+            self._engine, stream
+        ):
             raise StreamChanged(f"it differs from the other replicas: {OTHER_SAMPLES}")
         return stream
 
@@ -111,7 +113,7 @@ class BatchRoutes:
         if feed := self._engine.feeds.get(stream.name):
             return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _identity(request))
         return functools.partial(
-            Subscription, self._engine, stream, given.itinerary(stream), format, identity=_identity(request)
+            Subscription, self._engine, stream, given.address_range(stream), format, identity=_identity(request)
         )
 
     async def one(self, request: web.Request) -> web.StreamResponse:
@@ -137,7 +139,7 @@ class BatchRoutes:
             response = web.StreamResponse(headers={**_HEADERS, "Content-Type": kind})
             response.content_length = len(subscription.pin())
             await response.prepare(request)
-            out = Sink(request, sink.bare)
+            out = FrameWriter(request, frame_writer.bare)
             on_failure.pop_all()
         subscription.on_reset = out.cut
         try:
@@ -160,7 +162,9 @@ class BatchRoutes:
             response.force_close()
         await response.prepare(request)
         with subscribe() as subscription:
-            await _pump(subscription, Sink(request, sink.chunk if is_chunked else sink.bare), Credit())
+            await _pump(
+                subscription, FrameWriter(request, frame_writer.chunk if is_chunked else frame_writer.bare), Credit()
+            )
         return response
 
     async def websocket(self, request: web.Request) -> web.StreamResponse:
@@ -184,7 +188,7 @@ class BatchRoutes:
                 "this route needs a websocket handshake. Behind nginx, pass on the Upgrade and Connection headers."
             )
         await response.prepare(request)
-        out = (Handover if shared else Sink)(request, sink.binary_message)
+        out = (SharedMemoryWriter if shared else FrameWriter)(request, frame_writer.binary_message)
         with subscribe() as subscription:
             pump = asyncio.create_task(_pump_and_close(subscription, out, credit))
             try:
@@ -199,20 +203,22 @@ class BatchRoutes:
         return response
 
 
-async def _pump_and_close(subscription: AnySubscription, out: Sink, credit: Credit) -> None:
+async def _pump_and_close(subscription: AnySubscription, out: FrameWriter, credit: Credit) -> None:
     """The trainer closes first: a close while credit is still arriving is a reset, which destroys unread frames."""
     with contextlib.suppress(ConnectionError):
         await _pump(subscription, out, credit)
         await out.say_close()
 
 
-async def _listen(websocket: web.WebSocketResponse, out: Sink, credit: Credit, subscription: AnySubscription) -> None:
+async def _listen(
+    websocket: web.WebSocketResponse, out: FrameWriter, credit: Credit, subscription: AnySubscription
+) -> None:
     """Take credit and answer pings, until the trainer closes."""
     async for message in websocket:
         if message.type is WSMsgType.PING:
             async with out.lock:
                 await websocket.pong(message.data)
-        elif isinstance(out, Handover) and message.data == TAKEN:
+        elif isinstance(out, SharedMemoryWriter) and message.data == TAKEN:
             out.taken()
         elif message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
             was_stuck = credit.left == 0

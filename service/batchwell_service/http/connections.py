@@ -17,9 +17,9 @@ from typing import Any, cast
 
 from aiohttp import web
 
-from batchwell_service.http import sink
-from batchwell_service.jobs import IDLE_AFTER
-from batchwell_service.listener import Listener
+from batchwell_service.http import frame_writer
+from batchwell_service.http.listener import Listener
+from batchwell_service.scheduling.jobs import IDLE_AFTER
 
 log = logging.getLogger("batchwell")
 
@@ -101,7 +101,7 @@ class Connection(web.RequestHandler):
             transport = self._socket_transport
             if self.is_subscription or not (transport and transport.get_write_buffer_size()):
                 self._since = now
-            elif abs((unsent := sink.unsent_bytes(transport)) - self._unsent) >= PROGRESS:
+            elif abs((unsent := frame_writer.unsent_bytes(transport)) - self._unsent) >= PROGRESS:
                 self._since, self._unsent = now, unsent
         return now - self._since
 
@@ -113,7 +113,7 @@ class Connection(web.RequestHandler):
 
     def cut(self) -> None:
         if self._socket_transport:
-            sink.cut(self._socket_transport)
+            frame_writer.cut(self._socket_transport)
         elif self.opening:
             self.opening.cancel()
 

@@ -2,16 +2,16 @@
 
 from aiohttp import web
 
+from batchwell._wire.frame import MAGIC
 from batchwell.errors import RequestError
-from batchwell.frame import MAGIC
 from batchwell_service.engine import Engine
 from batchwell_service.graphs.flow import Delivery
 from batchwell_service.graphs.graph import Answer, Graph
-from batchwell_service.graphs.holdings import SMALL
+from batchwell_service.graphs.payload_memory import SMALL
 from batchwell_service.http import body
 from batchwell_service.http.connections import Connection
-from batchwell_service.http.sink import Sink, bare
-from batchwell_workers.messages import Payload
+from batchwell_service.http.frame_writer import FrameWriter, bare
+from batchwell_workers.protocol.messages import Payload
 
 _SLICE = 2 << 20
 _FRAME, _JSON = Delivery("own"), Delivery("json")
@@ -26,8 +26,8 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
     graph.check_room(size or 0)
     if size and size <= SMALL and request.content.is_eof():
         return graph.hold("", request.content.read_nowait())
-    holdings, parts, at = graph.flow.holdings, [], 0
-    payload = holdings.hold(Payload("", size or 0, None, *holdings.lease(size or 0)))
+    memory, parts, at = graph.flow.memory, [], 0
+    payload = memory.hold(Payload("", size or 0, None, *memory.lease(size or 0)))
     Connection.of(request).holds_scarce_memory = graph.is_short_of_memory
     try:
         async for piece in body.pieces(request):
@@ -35,7 +35,7 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
                 if at + len(piece) > graph.request_limit:
                     raise graph.too_large(f"over {at}")
                 graph.check_room(len(piece))
-                payload.size, holdings.held = at + len(piece), holdings.held + len(piece)
+                payload.size, memory.held = at + len(piece), memory.held + len(piece)
             if payload.room:
                 graph.arena.view(payload.offset + at, len(piece))[:] = piece
             else:
@@ -43,7 +43,7 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
             at += len(piece)
         if not at:
             raise RequestError('the request is empty. Send a JSON object, as in {"x": [1, 2]}, or a message frame.')
-        graph.check_room(-holdings.held)  # others may have taken the last place meanwhile
+        graph.check_room(-memory.held)  # others may have taken the last place meanwhile
     except BaseException:
         graph.discard(payload)
         raise
@@ -59,7 +59,7 @@ async def respond(request: web.Request, graph: Graph, answer: Answer, headers: d
     response.content_length = len(answer.body)
     connection.holds_scarce_memory = graph.is_short_of_memory
     await response.prepare(request)
-    out, view = Sink(request, bare), memoryview(answer.body)
+    out, view = FrameWriter(request, bare), memoryview(answer.body)
     for start in range(0, len(view), _SLICE):
         await out.send(view[start : start + _SLICE])
         connection.made_progress()

@@ -10,20 +10,20 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
-from batchwell.address import MAX_POSITION
+from batchwell._transport.remote_stream import SAMPLE_DIGEST_HEADER
+from batchwell._wire.address import MAX_POSITION
 from batchwell.errors import ConfigError
-from batchwell.remote import WITNESS_HEADER
 from batchwell_service.http.body import read_json
 from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.metrics import forms, readings
 from batchwell_service.metrics.monitor import HISTORY, Monitor
 from batchwell_service.metrics.status import status
-from batchwell_service.probes import probe_fields, witness
-from batchwell_service.runs import Runs
-from batchwell_service.streams import ServedStream
+from batchwell_service.runs.run_store import Runs
+from batchwell_service.streams.probes import probe_fields, sample_digest
+from batchwell_service.streams.served_stream import ServedStream
 
 _PROBE_TIME = 20.0  # then a description goes out without its fields
-_MAX_PULSE = 1024
+_MAX_WAIT_REPORT = 1024
 _METRIC_FORMATS: dict[str, tuple[Callable[[list[forms.Reading]], str], str]] = {
     "ndjson": (forms.as_lines, "application/x-ndjson"),
     "json": (forms.as_json, "application/json"),
@@ -34,7 +34,7 @@ _METRIC_FORMATS: dict[str, tuple[Callable[[list[forms.Reading]], str], str]] = {
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 
 
-class _Pulse(msgspec.Struct):
+class _WaitReport(msgspec.Struct):
     id: Annotated[str, msgspec.Meta(min_length=1)]
     waited: _Seconds
     elapsed: _Seconds
@@ -92,11 +92,15 @@ class InfoRoutes:
             history = Query(request.query.items(), ["history"]).number("history", HISTORY)
         return web.json_response(status(self._monitor, history or 0))
 
-    async def pulse(self, request: web.Request) -> web.Response:
+    async def wait_report(self, request: web.Request) -> web.Response:
         """A trainer tells how long it has waited for data."""
-        pulse = await read_json(request, _MAX_PULSE, _Pulse, "JSON with an id, and the seconds waited and elapsed")
+        wait_report = await read_json(
+            request, _MAX_WAIT_REPORT, _WaitReport, "JSON with an id, and the seconds waited and elapsed"
+        )
         self._engine.check_open()
-        self._engine.stream(request.match_info["name"]).trainers.hear(pulse.id, pulse.step, pulse.waited, pulse.elapsed)
+        self._engine.stream(request.match_info["name"]).trainers.hear(
+            wait_report.id, wait_report.step, wait_report.waited, wait_report.elapsed
+        )
         return web.Response(status=204)
 
     def _arena(self, request: web.Request) -> dict[str, Any] | None:
@@ -116,7 +120,9 @@ class InfoRoutes:
             with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
         feed = self._engine.feeds.get(stream.name)
-        asked = {"witness": await witness(self._engine, stream)} if WITNESS_HEADER in request.headers else {}
+        asked = (
+            {"witness": await sample_digest(self._engine, stream)} if SAMPLE_DIGEST_HEADER in request.headers else {}
+        )
         return (
             stream.describe()
             | asked

@@ -5,18 +5,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from batchwell.address import MAX_POSITION, Position, Series, check_choice, whole_number
-from batchwell.compression import CODEC
-from batchwell.errors import (
-    ConfigError,
-    RequestError,
-    StreamChanged,
-    no_address,
-    suggest,
-)
-from batchwell_service.feed import Feed
-from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Itinerary
+from batchwell._wire.address import MAX_POSITION, Position, Series, check_choice, whole_number
+from batchwell._wire.compression import CODEC
+from batchwell.errors import ConfigError, RequestError, StreamChanged, no_address, suggest
+from batchwell_service.streams.generator_feed import GeneratorFeed
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import AddressRange
 
 MAX_CREDIT = 1_000_000
 
@@ -80,7 +74,7 @@ class Query:
             raise ConfigError("world_size is given without rank, so all ranks would get the same batches. Add rank.")
         return stream.series(choices)
 
-    def generator_steps(self, feed: Feed) -> int | None:
+    def generator_steps(self, feed: GeneratorFeed) -> int | None:
         """Each batch goes to one subscriber, so a rank needs no part of its own, and there is one epoch."""
         choices, steps = self._choices(feed.stream), self.number("steps")
         if any(self.number(name) for name in (*POSITION, "start_step")):
@@ -99,11 +93,11 @@ class Query:
         series.check_position(position)
         return position
 
-    def itinerary(self, stream: ServedStream) -> Itinerary:
+    def address_range(self, stream: ServedStream) -> AddressRange:
         series, steps, epochs = self.series(stream), self.number("steps"), self.number("epochs")
         if steps is not None and epochs is not None:
             raise ConfigError("steps contradicts epochs. Give one or the other.")
-        return Itinerary(series, self.position(series, self.number("start_step")), steps, epochs)
+        return AddressRange(series, self.position(series, self.number("start_step")), steps, epochs)
 
 
 @contextlib.contextmanager

@@ -3,13 +3,13 @@
 import asyncio
 from collections import OrderedDict
 
-from batchwell.address import Address
-from batchwell.compression import CODEC
+from batchwell._wire.address import Address
+from batchwell._wire.compression import CODEC
 from batchwell_service.engine import Engine
-from batchwell_service.jobs import JobKey
 from batchwell_service.metrics.trainers import Identity
-from batchwell_service.streams import ServedStream
-from batchwell_service.subscription import Itinerary, Subscription
+from batchwell_service.scheduling.jobs import JobKey
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import AddressRange, Subscription
 
 MAX_READERS = 512
 FORGET_AFTER = 120.0
@@ -29,11 +29,11 @@ class ReadAhead:
     def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
         key, trainer = JobKey(stream.name, address, format), identity if format in _TO_TRAIN_ON else None
         if key not in self._resting or format == "json":
-            return Subscription(self._engine, stream, Itinerary(*address, steps=1), format, identity=trainer)
+            return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, identity=trainer)
         subscription, timer = self._resting.pop(key)
         timer.cancel()
         subscription, series = (
-            subscription or Subscription(self._engine, stream, Itinerary(*address), format),
+            subscription or Subscription(self._engine, stream, AddressRange(*address), format),
             address.series,
         )
         if trainer:

@@ -9,7 +9,7 @@ from batchwell_service.http.inference import InferenceRoutes
 from batchwell_service.http.info import InfoRoutes, alive
 from batchwell_service.http.runs import RunRoutes
 from batchwell_service.metrics.monitor import Monitor
-from batchwell_service.runs import Runs
+from batchwell_service.runs.run_store import Runs
 
 
 def shared_routes(kept: Runs) -> list[web.RouteDef]:
@@ -39,7 +39,7 @@ def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
         web.get("/readyz", info.ready),
         web.get("/metrics", info.metrics),
         web.get("/v1/status", info.status),
-        web.post("/v1/streams/{name}/trainers", info.pulse),
+        web.post("/v1/streams/{name}/trainers", info.wait_report),
         web.get("/v1/streams", info.streams),
         web.get("/v1/streams/{name}", info.stream),
         web.get("/v1/streams/{name}/errors", info.errors),

@@ -6,12 +6,12 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from batchwell._wire.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
 from batchwell.errors import ConfigError, RequestError
-from batchwell.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
 from batchwell_service.http.body import read_body, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.query import Query, as_bad_request
-from batchwell_service.runs import Run, Runs, check_picture, parse_lines
+from batchwell_service.runs.run_store import Run, Runs, check_picture, parse_lines
 
 _PIECE = 256 << 10
 _MAX_SERIES_BODY = 16 << 10

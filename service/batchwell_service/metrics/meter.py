@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from batchwell_workers.clock import Timing
+from batchwell_workers.runtime.clock import Timing
 
 
 class Spans:

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from batchwell_service.cgroups import usable_cpus
+from batchwell_service.config.cgroups import usable_cpus
 from batchwell_service.engine import Engine
-from batchwell_service.jobs import State
 from batchwell_service.metrics.usage import Usage
 from batchwell_service.metrics.verdict import Setup, Verdict, Window, judge
-from batchwell_service.streams import ServedStream
+from batchwell_service.scheduling.jobs import State
+from batchwell_service.streams.served_stream import ServedStream
 
 INTERVAL = 1.0
 HISTORY = 300  # looks
@@ -105,7 +105,7 @@ class Monitor:
             meter.blocked,
             meter.trainers_waited,
             meter.trainers_elapsed,
-            self.engine.scheduler.squeezed[stream.name],
+            self.engine.scheduler.space_shortages[stream.name],
             meter.building if feed else pool_building,
             time.process_time(),
             dict(meter.stages),

@@ -10,8 +10,8 @@ from batchwell_service.graphs.load import PERCENTILES, percentile
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.metrics.verdict import CAUSES
-from batchwell_service.runs import Runs
-from batchwell_service.streams import ServedStream
+from batchwell_service.runs.run_store import Runs
+from batchwell_service.streams.served_stream import ServedStream
 
 MAX_RUN_VALUES = 5000
 MAX_TRAINERS = 256  # of one stream, with readings of their own
@@ -86,7 +86,7 @@ def read_graph(of: Scope, graph: Graph, now: float) -> Iterator[Reading]:
     yield of.counter("refused", graph.refused, "Requests refused for overload.")
     yield of.gauge("requests_per_second", graph.rate.per_second(now), "Answers a second, over the last ten.")
     yield of.gauge("in_flight", len(graph.flow.requests), "Requests inside the graph.")
-    yield of.gauge("held_bytes", graph.flow.holdings.held, "Bytes of requests and of nodes' outputs.")
+    yield of.gauge("held_bytes", graph.flow.memory.held, "Bytes of requests and of nodes' outputs.")
     yield from _latencies(of, graph.latencies)
     for name, node in graph.nodes.items():
         at, load = of.within("node", name, "node_"), node.load

@@ -9,7 +9,7 @@ from batchwell_service.graphs.graph import Graph
 from batchwell_service.metrics.forms import Scope
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.metrics.readings import MAX_TRAINERS, read_graph, read_service
-from batchwell_service.streams import ServedStream
+from batchwell_service.streams.served_stream import ServedStream
 
 _BAD_SHOWN = 20
 

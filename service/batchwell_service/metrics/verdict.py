@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from batchwell.errors import counted
-from batchwell_workers.units import show_size
+from batchwell_workers.protocol.units import show_size
 
 CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service")
 
@@ -25,7 +25,7 @@ class Window(NamedTuple):
     blocked: float = 0.0
     trainers_waited: float = 0.0
     trainers_elapsed: float = 0.0
-    squeezed: int = 0  # builds that were put off for want of space
+    space_shortages: int = 0  # builds that were put off for want of space
     pool_building: float = 0.0  # for all streams
     service_cpu: float = 0.0
     stages: dict[str, float] = {}  # noqa: RUF012
@@ -83,7 +83,7 @@ def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
 
 def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is_reported: bool) -> Verdict:
     use, busy = window.pool_building / active / setup.workers, window.building / active
-    if use < 0.75 and window.squeezed > window.built / 4:
+    if use < 0.75 and window.space_shortages > window.built / 4:
         size = show_size(window.bytes / max(window.built, 1))
         return Verdict(
             "memory",

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from batchwell.frame import Array
+from batchwell._wire.frame import Array
 from batchwell_workers.batches.columns import Field
 
 
-class Look(NamedTuple):
+class DisplayHints(NamedTuple):
     """What a field is, and what has to be undone before a person can look at it."""
 
     kind: str = "image"
     undo: tuple[Callable[[Array], Array], ...] = ()
     is_bgr: bool = False
 
-    def undone_by(self, undo: Callable[[Array], Array]) -> "Look":
+    def undone_by(self, undo: Callable[[Array], Array]) -> "DisplayHints":
         return self._replace(undo=(undo, *self.undo))
 
 
 class Legend(NamedTuple):
     classes: list[str] | None = None
-    looks: Mapping[str, Look] = {}
+    display_hints: Mapping[str, DisplayHints] = {}
     annotated: str | None = None  # the field that keypoints and boxes lie on
     locate: Callable[[int], str | None] = lambda row: None  # a row's file
 

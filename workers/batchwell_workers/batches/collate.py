@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell.errors import ConfigError, SampleError, printable
-from batchwell.frame import DTYPE_NAMES, Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Field, Ragged, Stack, Unpadded, Values, Whole, rows_of
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.frame import Array
-from batchwell.leaves import is_instance
+from batchwell._wire.frame import Array
+from batchwell._wire.leaves import is_instance
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Ragged, Values
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell import compression, frame
+from batchwell._wire import compression, frame
+from batchwell._wire.frame import Array
 from batchwell.errors import RequestError
-from batchwell.frame import Array
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, Field, Ragged, Values, rows_of
-from batchwell_workers.clock import clock
-from batchwell_workers.units import show_size
+from batchwell_workers.protocol.units import show_size
+from batchwell_workers.runtime.clock import clock
 
 
 class Encoded(NamedTuple):
@@ -108,7 +108,7 @@ def _npz(batch: Batch) -> bytes:
 
 
 def _png(batch: Batch) -> bytes:
-    from batchwell_workers.batches.sheet import contact_sheet  # fonts and drawing are for the few who ask
+    from batchwell_workers.batches.sheet import contact_sheet
 
     return contact_sheet(batch)
 

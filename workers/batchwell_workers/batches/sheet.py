@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from batchwell._report.pictures import Color, join
+from batchwell._wire.frame import Array, widen_bfloat16
 from batchwell.errors import RequestError
-from batchwell.frame import Array, widen_bfloat16
-from batchwell.pictures import Color, join
-from batchwell_workers.batches.batch import Batch, Look
+from batchwell_workers.batches.batch import Batch, DisplayHints
 from batchwell_workers.batches.columns import Column, Ragged, Values, rows_of
 
 MAX_ROWS, MAX_FIELDS, MAX_FRAMES = 256, 8, 16
@@ -24,14 +24,14 @@ _DRAWN = ("keypoints", "boxes")
 
 def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
     """The fields that hold images, and for each of the first rows a picture of them all."""
-    count, looks = len(batch.header["ids"]), batch.legend.looks
+    count, display_hints = len(batch.header["ids"]), batch.legend.display_hints
     columns = {
         name: rows_of(field)
         for name, field in batch.fields.items()
         if isinstance(field, Ragged) or len(getattr(field, "shape", ())) > 2
     }
     columns = {name: rows for name, rows in columns.items() if len(rows) >= count}
-    kinds = {name: looks.get(name, Look()).kind for name in columns}
+    kinds = {name: display_hints.get(name, DisplayHints()).kind for name in columns}
     shown = [
         name for name in columns if kinds[name] not in _DRAWN and _frames(columns[name][0], kinds[name]) is not None
     ][:MAX_FIELDS]
@@ -39,7 +39,11 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
     for at in range(min(count, MAX_ROWS) if shown else 0):
         marks = [(kinds[name], columns[name][at]) for name in columns if kinds[name] in _DRAWN]
         strips = [
-            _strip(columns[name][at], looks.get(name, Look()), marks if name == batch.legend.annotated else [])
+            _strip(
+                columns[name][at],
+                display_hints.get(name, DisplayHints()),
+                marks if name == batch.legend.annotated else [],
+            )
             for name in shown
         ]
         cells.append(_beside([_beside(strip, _FRAME_GAP) for strip in strips], _FIELD_GAP))
@@ -87,12 +91,12 @@ def _frames(row: Array, kind: str) -> Array | None:
     return row.reshape(-1, *row.shape[-3:]) if row.shape[-1] in (1, 3, 4) else None
 
 
-def _strip(row: Array, look: Look, marks: list[tuple[str, Array]]) -> list[Image.Image]:
-    frames = _frames(row, look.kind)
+def _strip(row: Array, hints: DisplayHints, marks: list[tuple[str, Array]]) -> list[Image.Image]:
+    frames = _frames(row, hints.kind)
     if frames is None:
         return [Image.new("RGB", (_SMALLEST, _SMALLEST), _BACKGROUND)]
     pictures = []
-    for at, pixels in enumerate(_to_bytes(frames[:MAX_FRAMES], look)):
+    for at, pixels in enumerate(_to_bytes(frames[:MAX_FRAMES], hints)):
         picture = Image.fromarray(np.repeat(pixels, 3 if pixels.shape[-1] == 1 else 1, -1)[..., :3])
         longer = max(picture.size)
         scale = (_LARGEST if longer > _SMALLEST * 2 else max(longer, _SMALLEST)) / longer
@@ -112,17 +116,17 @@ def _draw(picture: Image.Image, kind: str, rows: Array, scale: float) -> None:
                 pen.rectangle(corners.tolist(), outline=_MARK)
 
 
-def _to_bytes(frames: Array, look: Look) -> Array:
+def _to_bytes(frames: Array, hints: DisplayHints) -> Array:
     """One scale for all frames. What cannot be brought back to [0, 1] is stretched to it."""
     values = np.nan_to_num(widen_bfloat16(frames).astype(np.float32))
-    for undo in look.undo:
+    for undo in hints.undo:
         values = undo(values)
-    if look.kind == "mask":
+    if hints.kind == "mask":
         values = values / (values.max() or 1)
     elif frames.dtype == np.uint8:
         return values.astype(np.uint8)
     low, high = values.min(), values.max()
-    slack = 1 if look.undo else 0.01  # noise added after normalize overshoots, and is clipped
+    slack = 1 if hints.undo else 0.01  # noise added after normalize overshoots, and is clipped
     if low < -slack or high > 1 + slack:
         values = (values / 2 - low / 2) / (high / 2 - low / 2 or 1)
     pixels: Array = np.rint(np.clip(values, 0, 1) * 255).astype(np.uint8)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.batch import MAX_DEPTH as MAX_DEPTH
+from batchwell._wire.batch import MAX_DEPTH as MAX_DEPTH
+from batchwell._wire.leaves import is_instance, to_key
+from batchwell._wire.leaves import to_array as to_array
 from batchwell.errors import ConfigError, some, suggest
-from batchwell.leaves import is_instance, to_key
-from batchwell.leaves import to_array as to_array
 
 LONE = "data"  # the name of a sample that is one leaf
 MAX_FIELDS = 65_536

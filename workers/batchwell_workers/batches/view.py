@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from batchwell._wire.frame import widen_bfloat16
 from batchwell.errors import printable
-from batchwell.frame import widen_bfloat16
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, rows_of
 from batchwell_workers.batches.sheet import MAX_ROWS, row_pictures

@@ -10,11 +10,11 @@ import msgpack
 import msgspec
 import numpy as np
 
-from batchwell.batch import MAX_DEPTH
+from batchwell._wire.batch import MAX_DEPTH
+from batchwell._wire.frame import widen_bfloat16
+from batchwell._wire.leaves import to_array
+from batchwell._wire.message import Buffer, Packed, pack_message, unpack_message
 from batchwell.errors import NodeError, ProtocolError, RequestError
-from batchwell.frame import widen_bfloat16
-from batchwell.leaves import to_array
-from batchwell.message import Buffer, Packed, pack_message, unpack_message
 from batchwell_workers.graphs import inference
 
 _BRANCHES = frozenset({dict, list})

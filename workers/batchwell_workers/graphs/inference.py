@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import BFLOAT16, DTYPES, MAX_DIMENSIONS, Array, widen_bfloat16
+from batchwell._wire.leaves import to_array
+from batchwell._wire.message import Buffer, Packed, raw
 from batchwell.errors import RequestError, suggest
-from batchwell.frame import BFLOAT16, DTYPES, MAX_DIMENSIONS, Array, widen_bfloat16
-from batchwell.leaves import to_array
-from batchwell.message import Buffer, Packed, raw
 from batchwell_workers.batches import tree
 
 JSON_LENGTH = "Inference-Header-Content-Length"

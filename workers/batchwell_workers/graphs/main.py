@@ -10,33 +10,33 @@ from batchwell.errors import ConfigError, Error, NodeError, RequestError
 from batchwell_workers.graphs import inference
 from batchwell_workers.graphs.forms import READERS, WRITERS, write_between
 from batchwell_workers.graphs.node import Node
-from batchwell_workers.line import Ties
-from batchwell_workers.messages import Done, Failed, NodeOpened, OpenNode, Payload, Ran, Run, Task
-from batchwell_workers.rng import Draws
-from batchwell_workers.units import show_size
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.messages import Done, Failed, NodeOpened, OpenNode, Payload, Ran, Run, Task
+from batchwell_workers.protocol.units import show_size
+from batchwell_workers.runtime.channel import WorkerResources
 from batchwell_workers.usercode import seeding, snapshot
 from batchwell_workers.usercode.library import Library, describe_failure
 
 
 class NodeWorker:
-    def __init__(self, ties: Ties) -> None:
-        self._line, self._status, self._arena = ties.line, ties.status, memoryview(ties.arena)
-        self._library = Library(Path.cwd(), ties.descriptors.parcel)
+    def __init__(self, resources: WorkerResources) -> None:
+        self._channel, self._status, self._arena = resources.channel, resources.status, memoryview(resources.arena)
+        self._library = Library(Path.cwd(), resources.descriptors.pickled_objects)
         self._node: Node | None = None
         self._was_seeded = True
 
     def run(self) -> None:
-        opening = self._line.receive()
+        opening = self._channel.receive()
         assert isinstance(opening, OpenNode)
         self._opening = opening
         snapshot.sources.update(opening.code)
-        self._line.send(self._describe())
+        self._channel.send(self._describe())
         while True:
-            run = self._line.receive()
+            run = self._channel.receive()
             assert isinstance(run, Run)
             self._status.begin(run.number)
             started = time.monotonic()
-            self._line.send(Ran(self._run(run.tasks), time.monotonic() - started))
+            self._channel.send(Ran(self._run(run.tasks), time.monotonic() - started))
 
     def _open(self) -> Node:
         node, opening = Node(self._opening, self._library), self._opening
@@ -129,4 +129,4 @@ def _failure(error: BaseException) -> Done:
 
 
 if __name__ == "__main__":
-    NodeWorker(Ties()).run()
+    NodeWorker(WorkerResources()).run()

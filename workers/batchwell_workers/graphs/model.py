@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, NodeError, RequestError, suggest
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.graphs.inference import DATATYPES, exactly
 from batchwell_workers.graphs.spec import NodeSpec

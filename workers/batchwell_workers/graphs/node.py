@@ -10,17 +10,17 @@ from typing import Any
 import msgspec
 
 from batchwell.errors import ConfigError, NodeError
-from batchwell_workers import failures
-from batchwell_workers.context import Context
 from batchwell_workers.graphs.model import Model
 from batchwell_workers.graphs.onnx import OnnxModel
 from batchwell_workers.graphs.prepare import Prepare
 from batchwell_workers.graphs.remote import RemoteModel
-from batchwell_workers.messages import OpenNode
-from batchwell_workers.rng import Key, name_key
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.fingerprint import portable
+from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.pipeline.fingerprint import portable
+from batchwell_workers.protocol.messages import OpenNode
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime import failures
 from batchwell_workers.usercode import seeding
+from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import Library, construct
 
 _STAGES = ("preprocess", "midprocess", "postprocess")

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.errors import ConfigError, NodeError
-from batchwell_workers.context import Context
-from batchwell_workers.extras import need
 from batchwell_workers.graphs.inference import DATATYPES
 from batchwell_workers.graphs.model import Model, Tensor
 from batchwell_workers.graphs.spec import NodeSpec
+from batchwell_workers.runtime.extras import need
+from batchwell_workers.usercode.context import Context
 
 _TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
 # How a tensor names the file that holds its weights: a protobuf pair of "location" and a path.

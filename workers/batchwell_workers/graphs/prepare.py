@@ -10,15 +10,15 @@ import numpy as np
 from batchwell.errors import ConfigError, NodeError, RequestError
 from batchwell_workers.batches import collate, tree
 from batchwell_workers.batches.columns import Unpadded
-from batchwell_workers.context import Context
+from batchwell_workers.formats.images.decode import BadImage, decode_image, decode_mask
 from batchwell_workers.graphs.teacher import as_trainer_sees
-from batchwell_workers.images.decode import BadImage, decode_image, decode_mask
 from batchwell_workers.ops.base import ArrayOp
-from batchwell_workers.rng import Key
-from batchwell_workers.spec import StreamSpec
-from batchwell_workers.streams.chain import Trail
-from batchwell_workers.streams.fingerprint import describe_steps
-from batchwell_workers.streams.steps import Steps
+from batchwell_workers.order.rng import Key
+from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.fingerprint import describe_steps
+from batchwell_workers.pipeline.steps import Steps
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import describe_failure
 
 
@@ -60,20 +60,20 @@ class Prepare:
         return as_trainer_sees(collate.stack([collate.to_row(each, ragged) for each in made], range(len(made)), ragged))
 
     def _apply(self, sample: Any, key: Key, has_corners: bool = False) -> Any:
-        trail = Trail()
-        trail.has_corners = has_corners
+        trace = SampleTrace()
+        trace.has_corners = has_corners
         try:
             for field in self._arrays:
                 if path := tree.find(sample, field):
-                    trail.stage = f"field {field!r}"
+                    trace.stage = f"field {field!r}"
                     sample = tree.put(sample, path, self._array(field, tree.get(sample, path), sample))
-            return self._steps.apply(sample, key, 0, trail)
+            return self._steps.apply(sample, key, 0, trace)
         except (ConfigError, BadImage) as error:
-            raise RequestError(f"{trail.stage}: {error}") from None
+            raise RequestError(f"{trace.stage}: {error}") from None
         except (ValueError, TypeError) as error:
-            if self._has_user_code and trail.stage.endswith("(call)"):
-                raise NodeError(f"{trail.stage} failed with {describe_failure(error)}") from None
-            raise RequestError(f"{trail.stage}: {error}") from None
+            if self._has_user_code and trace.stage.endswith("(call)"):
+                raise NodeError(f"{trace.stage} failed with {describe_failure(error)}") from None
+            raise RequestError(f"{trace.stage}: {error}") from None
 
     def _array(self, field: str, leaf: Any, sample: Any) -> Any:
         is_picture = field in self._images or field in self._masks

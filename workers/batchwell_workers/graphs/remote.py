@@ -7,14 +7,14 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from batchwell.caller import Caller
-from batchwell.endpoint import Endpoint, read_body
+from batchwell._transport.endpoint import Endpoint, read_body
+from batchwell._transport.http_client import HttpClient
 from batchwell.errors import ConfigError, Error, NodeError, RequestError
 from batchwell.graph import Graph
-from batchwell_workers.context import Context
 from batchwell_workers.graphs import inference
 from batchwell_workers.graphs.model import Model, Tensor
 from batchwell_workers.graphs.spec import NodeSpec
+from batchwell_workers.usercode.context import Context
 
 _URL = re.compile(r"(.*)(/v1/graphs/([^/?#]+)|(/v2/models/[\w.%~-]+(?:/versions/[\w.%~-]+)?)(?:/infer)?)/?", re.A)
 _ABSENCE = 0.8  # of the node's timeout: giving up in time spares its worker, and says why
@@ -34,7 +34,7 @@ class RemoteModel(Model):
             )
         ca, timeout = context.path(spec.ca) if spec.ca else None, spec.timeout_seconds * _ABSENCE
         self._graph = Graph(parts[1], unquote(parts[3]), token=token, timeout=timeout, ca=ca) if parts[3] else None
-        self._caller, self._path = Caller(Endpoint(parts[1], token, ca), timeout), parts[4]
+        self._caller, self._path = HttpClient(Endpoint(parts[1], token, ca), timeout), parts[4]
         self._takes_binary: bool | None = None
 
     def __call__(self, given: Any) -> Any:

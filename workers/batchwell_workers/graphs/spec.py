@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from batchwell._wire.frame import ALIGNMENT
 from batchwell.errors import ConfigError, suggest
-from batchwell.frame import ALIGNMENT
-from batchwell_workers.units import parse_duration, parse_size, show_size
+from batchwell_workers.protocol.units import parse_duration, parse_size, show_size
 
 MAX_NODES = 256
 _MEMORY = (64 << 10, 4 << 30)

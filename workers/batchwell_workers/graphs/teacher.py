@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from batchwell._wire.message import Packed, pack_message
 from batchwell.errors import ConfigError, NodeError
-from batchwell.message import Packed, pack_message
 from batchwell_workers.batches import collate, tree
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.collate import Collated

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from batchwell_workers.ops.base import Op
-from batchwell_workers.params import choose, parse
+from batchwell_workers.protocol.params import choose, parse
 
 OPS = {
     "resize": "resize.Resize",

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from batchwell.frame import Array
+from batchwell._wire.frame import Array
 from batchwell_workers.ops.base import Spread, ends
 from batchwell_workers.ops.fill import Fill
 from batchwell_workers.ops.remap import Remap, RemapOp
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 
 class Turn(Remap):

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._wire.frame import Array
+from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
-from batchwell.leaves import is_instance
 from batchwell_workers.batches import tree
-from batchwell_workers.spec import BoxFormat
+from batchwell_workers.protocol.spec import BoxFormat
 
 OPT_OUT = "If it is not meant to move with the image, set `annotations` on the stream."
 _FORMS = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, width, height", "cxcywh": "centre x, centre y, width, height"}

@@ -7,14 +7,14 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import Look
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.batches.columns import Ragged, Values
-from batchwell_workers.context import Context
-from batchwell_workers.images.hints import Lines, Shrink
-from batchwell_workers.rng import Draws
+from batchwell_workers.formats.images.hints import Lines, Shrink
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.usercode.context import Context
 
 MAX_SIDE = 16_384
 
@@ -53,7 +53,7 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """Load what the op needs, once per worker."""
         self._window = context.window or -1
 
-    def track(self, looks: dict[str, Look]) -> None:
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
         """Change the looks of the fields that it changes, or refuse one that it cannot take."""
 
     def __call__(self, sample: Any, draws: Draws) -> Any:

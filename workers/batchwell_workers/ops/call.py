@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers import notes
 from batchwell_workers.batches import tree
-from batchwell_workers.context import Context
 from batchwell_workers.ops.base import Op
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.runtime import notes
+from batchwell_workers.usercode.context import Context
 
 if TYPE_CHECKING:
     from batchwell_workers.ops.torchvision_call import TorchvisionCall

@@ -4,12 +4,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import Look
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 _LUMA = (19595, 38470, 7471)  # in 65536ths, as Pillow weighs red, green and blue
 _USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
@@ -25,8 +25,8 @@ def _with_channels(rows: Array, op: "ArrayOp | ColorJitter", counts: tuple[int, 
     return rows
 
 
-def _refuse_bgr(look: Look | None) -> None:
-    if look and look.is_bgr:
+def _refuse_bgr(hints: DisplayHints | None) -> None:
+    if hints and hints.is_bgr:
         raise ConfigError("it expects RGB. Put bgr after it.")
 
 
@@ -34,8 +34,8 @@ class Gray(ArrayOp, kw_only=True):
     takes_picture: ClassVar[bool] = True
     channels: Literal[1, 3] = 1
 
-    def track(self, looks: dict[str, Look]) -> None:
-        _refuse_bgr(looks.get(self.field))
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        _refuse_bgr(display_hints.get(self.field))
 
     def change(self, rows: Array) -> Array:
         rows = _with_channels(rows, self, (1, 3))
@@ -54,9 +54,9 @@ class Gray(ArrayOp, kw_only=True):
 class Bgr(ArrayOp, kw_only=True):
     takes_picture: ClassVar[bool] = True
 
-    def track(self, looks: dict[str, Look]) -> None:
-        look = looks.get(self.field, Look()).undone_by(lambda pixels: pixels[..., ::-1])
-        looks[self.field] = look._replace(is_bgr=not look.is_bgr)
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        hints = display_hints.get(self.field, DisplayHints()).undone_by(lambda pixels: pixels[..., ::-1])
+        display_hints[self.field] = hints._replace(is_bgr=not hints.is_bgr)
 
     def change(self, rows: Array) -> Array:
         rows = _with_channels(rows, self, (3,))
@@ -84,8 +84,8 @@ class ColorJitter(Op, kw_only=True):
     def random(self) -> bool:
         return any(low < high for low, high in self._ranges)
 
-    def track(self, looks: dict[str, Look]) -> None:
-        _refuse_bgr(looks.get(self.field))
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        _refuse_bgr(display_hints.get(self.field))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)

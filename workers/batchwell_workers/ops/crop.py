@@ -6,10 +6,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from batchwell.frame import Array
+from batchwell._wire.frame import Array
 from batchwell_workers.ops.base import MAX_SIDE, Size, both_sides
 from batchwell_workers.ops.fill import Fill, PaddingOp
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 
 class Box(NamedTuple):

@@ -7,9 +7,9 @@ import msgspec
 
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import Look
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import Op
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 
 class _FieldsOp(Op, kw_only=True):
@@ -46,8 +46,8 @@ class Rename(_FieldsOp, kw_only=True):
     def new_fields(self) -> list[str]:
         return list(self.fields.values())
 
-    def track(self, looks: dict[str, Look]) -> None:
-        looks |= {new: looks.pop(old) for old, new in self.fields.items() if old in looks}
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        display_hints |= {new: display_hints.pop(old) for old, new in self.fields.items() if old in display_hints}
 
     def renamed(self, name: str) -> str | None:
         old = next((old for old in self.fields if f"{name}/".startswith(f"{old}/")), None)

@@ -6,10 +6,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
-from batchwell_workers import notes
 from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.runtime import notes
 
 Color = float | Annotated[list[float], msgspec.Meta(min_length=1)]
 

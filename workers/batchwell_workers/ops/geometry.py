@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
-from batchwell_workers.context import Context
-from batchwell_workers.images.hints import Lines
+from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.ops.annotations import (
     OPT_OUT,
     annotation_array,
@@ -19,8 +18,9 @@ from batchwell_workers.ops.annotations import (
 )
 from batchwell_workers.ops.base import Op, array_at, each_image, image_size, size_of
 from batchwell_workers.ops.unmoved import UnmovedSearch
-from batchwell_workers.rng import Draws
-from batchwell_workers.spec import USUAL_ANNOTATIONS
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.spec import USUAL_ANNOTATIONS
+from batchwell_workers.usercode.context import Context
 
 # Places on a box's outline, as shares of its sides: its corners would not do, since a warp bends the edges.
 _OUTLINE = np.array([xy for t in np.linspace(0, 1, 9) for xy in ((t, 0), (t, 1), (0, t), (1, t))])

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import Look
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import Op, array_at, image_size
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 _SLACK = 1e-3  # of a pixel, so that a centre on the outline is inside
 
@@ -26,8 +26,8 @@ class HullMask(Op, kw_only=True):
     def new_fields(self) -> list[str]:
         return [self.mask]
 
-    def track(self, looks: dict[str, Look]) -> None:
-        looks[self.mask] = Look("mask")
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        display_hints[self.mask] = DisplayHints("mask")
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         pixels, points = array_at(sample, self.field)[1], array_at(sample, self.keypoints)[1]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from batchwell._wire.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
 from batchwell.errors import ConfigError, suggest
-from batchwell.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
-from batchwell_workers.batches.batch import Look
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, check_channels_last
 
 
@@ -58,8 +58,8 @@ class Normalize(ArrayOp, kw_only=True):
         flat += shift
         return out
 
-    def track(self, looks: dict[str, Look]) -> None:
-        looks[self.field] = looks.get(self.field, Look()).undone_by(self._undo)
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        display_hints[self.field] = display_hints.get(self.field, DisplayHints()).undone_by(self._undo)
 
     def _undo(self, pixels: Array) -> Array:
         """Channels-last values back on the scale they came from, which for bytes is [0, 1]."""

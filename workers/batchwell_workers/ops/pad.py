@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Padding, Unpadded
 from batchwell_workers.batches.empty_boxes import no_boxes
-from batchwell_workers.context import Context
 from batchwell_workers.ops.base import Op, array_at
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.usercode.context import Context
 
 Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 

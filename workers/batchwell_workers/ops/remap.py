@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.ops.fill import Fill, PaddingOp
 
 _EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)

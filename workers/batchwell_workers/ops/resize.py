@@ -6,15 +6,15 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
-from batchwell_workers.images.decode import MAX_PIXELS
-from batchwell_workers.images.hints import Shrink
-from batchwell_workers.images.resample import resample
+from batchwell_workers.formats.images.decode import MAX_PIXELS
+from batchwell_workers.formats.images.hints import Shrink
+from batchwell_workers.formats.images.resample import resample
 from batchwell_workers.ops.base import Size, both_sides
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import OPT_OUT, annotation_array, checked_boxes, checked_keypoints
 

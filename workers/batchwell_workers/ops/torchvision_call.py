@@ -17,16 +17,16 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, some
-from batchwell.frame import Array
-from batchwell_workers import notes
 from batchwell_workers.batches import tree
-from batchwell_workers.context import Context
 from batchwell_workers.ops.annotations import put_annotation
 from batchwell_workers.ops.base import image_size
 from batchwell_workers.ops.torchvision_annotations import WrappedAnnotation
 from batchwell_workers.ops.unmoved import UnmovedSearch
+from batchwell_workers.runtime import notes
 from batchwell_workers.usercode import seeding
+from batchwell_workers.usercode.context import Context
 
 _FROM_PIL = (v1.ToTensor, v1.PILToTensor, v2.ToTensor, v2.PILToTensor)
 _CONVERTERS = (*_FROM_PIL, v2.ToImage, v1.ToPILImage, v2.ToPILImage)

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from batchwell._wire.frame import Array
 from batchwell.errors import some
-from batchwell.frame import Array
-from batchwell_workers import notes
 from batchwell_workers.batches import tree
-from batchwell_workers.context import Context
+from batchwell_workers.runtime import notes
+from batchwell_workers.usercode.context import Context
 
 _SEARCHED = 8  # samples in each worker
 _LISTED = 8  # fields in one warning

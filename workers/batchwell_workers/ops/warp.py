@@ -5,11 +5,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.ops.fill import Fill
 from batchwell_workers.ops.remap import Remap, RemapOp
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 
 _STEEPEST = 0.4  # of grid × amount: each displacement then changes by less than 0.8 pixels a pixel
 _ROUNDS = 200

@@ -11,9 +11,9 @@ import numpy as np
 from batchwell.errors import ConfigError
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.rng import words
 from batchwell_workers.order.selection import Selection
-from batchwell_workers.params import Count
-from batchwell_workers.rng import words
+from batchwell_workers.protocol.params import Count
 
 MAX_CHILDREN = 1000
 _BLOCK = 4096  # part of the order: children are dealt to blocks of positions in proportion, and shuffled in each

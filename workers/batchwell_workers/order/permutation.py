@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwell_workers.rng import words
+from batchwell_workers.order.rng import words
 
 ORDER_VERSION = 1
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
-from batchwell_workers.context import Context
-from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
+from batchwell_workers.protocol.spec import SENT_SUBSET, SENT_WEIGHTS, StreamSpec
 from batchwell_workers.sources.base import Source
-from batchwell_workers.spec import SENT_SUBSET, SENT_WEIGHTS, StreamSpec
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.usercode.context import Context
 
 MAX_WEIGHTS = 2**31
 _LISTED = 2**25  # part of the order: up to here a subset is listed by rising id, above it computed
@@ -65,7 +65,7 @@ class Selection:
 
 def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> None:
     low, high = spec.share()
-    whole, ids = index.survey.samples, source.share(low, high)
+    whole, ids = index.scan_result.samples, source.share(low, high)
     is_scattered = ids is None
     if ids is None:  # scattered, or a class-sorted source would lose whole classes
         ids = range(round(low * whole), round(high * whole))
@@ -77,13 +77,13 @@ def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> 
     if not len(ids):
         raise ConfigError(f"{spec.subset!r} holds none of the source's {whole} samples. Take a larger share.")
     if not isinstance(ids, range):
-        index.add("subset", ids, cover=False)
-    index.survey.meta["subset"] = [ids.start if isinstance(ids, range) else 0, len(ids), is_scattered]
+        index.add("subset", ids, in_fingerprint=False)
+    index.scan_result.meta["subset"] = [ids.start if isinstance(ids, range) else 0, len(ids), is_scattered]
 
 
 def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
     """Ids keep their order and their repeats, as in torch's Subset."""
-    whole = index.survey.samples
+    whole = index.scan_result.samples
     is_mask = given.dtype.kind == "b" and given.shape == (whole,)
     ids = np.flatnonzero(given) if is_mask else given
     if not ids.size:
@@ -98,7 +98,7 @@ def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
     if given.shape == (whole,) and not is_mask and whole > 2 and ids.max() <= 1:
         raise ConfigError("subset holds a 0 or 1 for each sample, which would be taken for ids. Give a mask as bools.")
     index.add("subset", ids.astype(np.int64))
-    index.survey.meta["subset"] = [0, len(ids), False]
+    index.scan_result.meta["subset"] = [0, len(ids), False]
 
 
 def _scan_weights(
@@ -112,13 +112,13 @@ def _scan_weights(
     if rule == "balanced":
         weights = _balanced(source, ids, field, index)
     elif spec.weights == SENT_WEIGHTS:
-        weights = _checked(context.sent(SENT_WEIGHTS), "weights", index.survey.samples)[ids]
+        weights = _checked(context.sent(SENT_WEIGHTS), "weights", index.scan_result.samples)[ids]
     else:
-        weights = _loaded(context, spec.weights, index.survey.samples)[ids]
+        weights = _loaded(context, spec.weights, index.scan_result.samples)[ids]
     if not weights.any():
         raise ConfigError("every sample of the stream has the weight 0.")
     index.add("weights", np.cumsum(weights / weights.max(), dtype=np.float64))
-    index.survey.meta["epoch"] = spec.samples or members.members
+    index.scan_result.meta["epoch"] = spec.samples or members.members
 
 
 def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) -> Array:

@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
-from batchwell_workers.context import Context
-from batchwell_workers.params import choose, parse
+from batchwell_workers.protocol.params import choose, parse
 from batchwell_workers.sources.base import Source
 from batchwell_workers.storage import layout, vision_layouts
 from batchwell_workers.storage.folders import is_url
+from batchwell_workers.usercode.context import Context
 
 SOURCES = {
     "images": "ImagesSource",

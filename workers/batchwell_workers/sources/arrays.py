@@ -13,15 +13,15 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
-from batchwell.frame import Array
-from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
 from batchwell_workers.storage import compressed, files, formats, layout, listing
 from batchwell_workers.storage.folders import Span, local_item
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.mapped import Extent, File
 from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
@@ -74,7 +74,7 @@ class ArraysSource(RowSource[RowParams]):
 
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.ARRAY_SUFFIXES)
-        listing.cover(index, items)
+        listing.add_to_fingerprint(index, items)
         folders: dict[Path, list[dict[str, Saved]]] = {}
         for item in files.counted(index, "reading", items):
             folders.setdefault(item.path.parent, []).append(read_outlines(item.path, index))
@@ -102,8 +102,8 @@ class ArraysSource(RowSource[RowParams]):
                 (_part(s[name], unpacker, chunk, index), stored.dtype_to_text(s[name].outline.dtype)) for s in shards
             ]
             fields[printable(new)] = _Field(list(shape[1:]), parts)
-            index.cover(new, parts[0][1], str(shape[1:]))
-        index.survey.meta["fields"] = msgspec.msgpack.encode(fields)
+            index.add_to_fingerprint(new, parts[0][1], str(shape[1:]))
+        index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
         return lengths
 
     def _numbered(self, arrays: dict[str, Saved]) -> list[dict[str, Saved]]:

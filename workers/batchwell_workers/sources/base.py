@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import rows_of
-from batchwell_workers.context import Context
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.usercode.context import Context
 
 P = TypeVar("P", bound=msgspec.Struct)
 

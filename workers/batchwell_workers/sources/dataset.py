@@ -8,19 +8,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell.address import MAX_POSITION
+from batchwell._wire.address import MAX_POSITION
+from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell.errors import ConfigError, StreamChanged
-from batchwell.frame import DTYPE_NAMES, Array
-from batchwell_workers import notes
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
-from batchwell_workers.context import Context
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD, ColumnSource
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode import getitems
+from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import construct
 from batchwell_workers.usercode.seeding import Seeder
 
@@ -89,10 +89,10 @@ class DatasetSource(ColumnSource[DatasetParams]):
             raise ConfigError(f"{self.params.call} has {self._length} samples; it needs from 1 to 2^53 - 1.")
         # Release 0.1.0 took single rows from __getitem__: all rows of random code, and the replacements of any.
         if self._may_differ and (self.random or self.context.skips):
-            index.cover("__getitems__")
+            index.add_to_fingerprint("__getitems__")
         classes = getattr(self._dataset, "classes", None)
         if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
-            index.survey.classes = [str(name) for name in classes]
+            index.scan_result.classes = [str(name) for name in classes]
         return self._length
 
     def open(self, index: Index) -> None:

@@ -11,27 +11,27 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
-from batchwell.frame import Array
-from batchwell_workers.cache import Shelf
-from batchwell_workers.clock import clock
-from batchwell_workers.images import decode, sidecars
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.images.reader import Decode, Orientation, inspected
-from batchwell_workers.images.yolo import Kind
-from batchwell_workers.index import Index, IndexBuilder, starts
+from batchwell_workers.formats.images import decode, sidecars
+from batchwell_workers.formats.images.hints import Hint
+from batchwell_workers.formats.images.reader import Decode, Orientation, inspected
+from batchwell_workers.formats.images.yolo import Kind
+from batchwell_workers.formats.video import frames as video
+from batchwell_workers.formats.video import numbering
+from batchwell_workers.formats.video.reader import Videos
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.runtime.sample_cache import CacheSection
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.images import class_list
 from batchwell_workers.sources.windows import Windowed, Windows
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.unpack import Unpacker
-from batchwell_workers.video import frames as video
-from batchwell_workers.video import numbering
-from batchwell_workers.video.reader import Videos
 
 
 class FramesParams(Windowed, frozen=True, kw_only=True):
@@ -56,7 +56,7 @@ class _Clip(NamedTuple):
 class FramesSource(Source[FramesParams]):
     Params = FramesParams
     costly = True
-    _shelf: Shelf | None = None
+    _cache_section: CacheSection | None = None
     _shape: tuple[int, ...] = (0, 0, 3)
 
     def scan(self, index: IndexBuilder) -> int:
@@ -69,25 +69,29 @@ class FramesSource(Source[FramesParams]):
         videos = [item for item in items if layout.suffix(item.name) not in layout.IMAGE_SUFFIXES]
         clips = [*self._of_images(images, index), *self._of_videos(videos, index)]
         if not clips:
-            raise ConfigError(f"{root} holds no frames, and no video that can be read. {' '.join(index.survey.notes)}")
+            raise ConfigError(
+                f"{root} holds no frames, and no video that can be read. {' '.join(index.scan_result.notes)}"
+            )
         clips.sort(key=lambda clip: files.natural(clip.name))
         items = [item for clip in clips for item in clip.items]
         Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
-        listing.cover_bytes(index, [items[at] for at in files.evenly(len(items), 128)], 4 if images else 16)
+        listing.add_bytes_to_fingerprint(
+            index, [items[at] for at in files.evenly(len(items), 128)], 4 if images else 16
+        )
         if videos and (self.params.decode, self.params.orientation) != (None, None):
             raise ConfigError(f"decode and orientation are for frames in image files, and {videos[0]} is a video.")
         sample = [images[at] for at in inspected(len(images))]
         sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
         sidecars.scan(self.params, self.context, root, [item.name for item in items], index)
-        index.add_texts("clips", [printable(clip.name).encode() for clip in clips], cover=False)
+        index.add_texts("clips", [printable(clip.name).encode() for clip in clips], in_fingerprint=False)
         index.add("first rows", starts(sum(clip.runs) for clip in clips))
         index.add("first files", starts(len(clip.items) for clip in clips))
         listed = [np.zeros(0, video.FRAME) if clip.frames is None else clip.frames for clip in clips]
         index.add("first frames", starts(map(len, listed)))
-        index.add("frames", np.concatenate(listed).view(np.uint8), cover=False)
+        index.add("frames", np.concatenate(listed).view(np.uint8), in_fingerprint=False)
         if self.params.classes:
             _label(clips, index)
-        index.survey.uneven_image = "image"
+        index.scan_result.uneven_image = "image"
         runs = np.array([length for clip in clips for length in clip.runs])
         numbers = np.repeat(np.arange(len(clips)), [len(clip.runs) for clip in clips])
         return Windows.save(index, runs, numbers, self.params.reach, self.params.stride, "frames")
@@ -157,8 +161,8 @@ class FramesSource(Source[FramesParams]):
 
     def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
         overlap = self.params.stride < self.params.reach
-        self._shelf = None if is_kept_whole and not overlap else Shelf(f"{name}/frames")
-        return self._shelf is not None
+        self._cache_section = None if is_kept_whole and not overlap else CacheSection(f"{name}/frames")
+        return self._cache_section is not None
 
     def _number(self, clip: int, place: int) -> int:
         return int(self._rows[clip]) + place
@@ -173,7 +177,8 @@ class FramesSource(Source[FramesParams]):
         places, file = first + self.params.steps(draws), int(self._first_files[clip])
         frames = self._frames[self._first_frames[clip] : self._first_frames[clip + 1]]
         kept: dict[int, Any] = {
-            place: self._shelf and self._shelf.get(self._number(clip, place)) for place in places.tolist()
+            place: self._cache_section and self._cache_section.get(self._number(clip, place))
+            for place in places.tolist()
         }
         if len(frames):
             clock.switch("decode")
@@ -196,8 +201,8 @@ class FramesSource(Source[FramesParams]):
         return sample | sidecars.stacked(annotations)
 
     def _keep(self, clip: int, place: int, image: Array) -> Array:
-        if self._shelf and self._shelf.has_room:
-            self._shelf.put(self._number(clip, place), np.ascontiguousarray(image))
+        if self._cache_section and self._cache_section.has_room:
+            self._cache_section.put(self._number(clip, place), np.ascontiguousarray(image))
         return image
 
     def _decode(self, clip: int, kept: dict[int, Array | None], hint: Hint | None) -> Array:
@@ -205,7 +210,7 @@ class FramesSource(Source[FramesParams]):
         window, file = np.empty((len(kept), *self._shape), np.uint8), int(self._first_files[clip])
         outs, images = list(window), []
         for (place, image), out in zip(kept.items(), outs, strict=True):
-            if image is None and self._shelf and self._shelf.has_room:
+            if image is None and self._cache_section and self._cache_section.has_room:
                 with contextlib.suppress(decode.BadImage):  # the damage may lie below the crop
                     image = self._keep(clip, place, self._decoded(self._files[file + place], None, out))
             images.append(self._decoded(self._files[file + place], hint, out) if image is None else image)
@@ -251,7 +256,7 @@ def _label(clips: list[_Clip], index: IndexBuilder) -> None:
     classes = class_list(clips[0].items[0].folder, index)
     if unknown := set(tops) - set(classes):
         raise ConfigError(f"classes is true, but {min(unknown)!r} is no class of the training split.")
-    index.survey.classes = list(map(printable, classes))
+    index.scan_result.classes = list(map(printable, classes))
     numbers = {name: label for label, name in enumerate(classes)}
     index.add("labels", np.array([numbers[top] for top in tops], np.int64))
 

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from batchwell_workers.batches import tree
-from batchwell_workers.context import Context
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.index import IndexBuilder
-from batchwell_workers.params import Count
-from batchwell_workers.rng import Draws
+from batchwell_workers.formats.images.hints import Hint
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.params import Count
 from batchwell_workers.sources.base import Source
+from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.usercode.context import Context
 
 
 class FunctionParams(msgspec.Struct, frozen=True):

@@ -10,17 +10,17 @@ import numpy as np
 from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Ragged
-from batchwell_workers.hdf5 import datasets
-from batchwell_workers.hdf5.datasets import Found, SampleAxis
-from batchwell_workers.hdf5.library import h5py, open_file, reading
-from batchwell_workers.hdf5.parts import Part, part_of
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.hdf5 import datasets
+from batchwell_workers.formats.hdf5.datasets import Found, SampleAxis
+from batchwell_workers.formats.hdf5.library import h5py, open_file, reading
+from batchwell_workers.formats.hdf5.parts import Part, part_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Stored
 from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.unpack import Unpacker
 
 
@@ -42,7 +42,7 @@ class Hdf5Source(RowSource[Hdf5Params]):
 
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.HDF5_SUFFIXES)
-        listing.cover(index, items)
+        listing.add_to_fingerprint(index, items)
         groups = [group for item in files.counted(index, "reading", items) for group in self._groups(item, index)]
         shards = stored.as_shards([found for _, found in groups])
         names = [name for name, _ in groups] if len(shards) == len(groups) else [str(items[0].folder)]
@@ -51,7 +51,7 @@ class Hdf5Source(RowSource[Hdf5Params]):
         chosen, lengths = stored.join_shards(named, datasets.expand_groups(self.params.fields, list(shards[0])), index)
         unpacker = Unpacker(index, self.params.unpack)
         fields = [self._field(new, name, [s[name] for s in shards], unpacker, index) for new, name in chosen.items()]
-        index.survey.meta["fields"] = msgspec.msgpack.encode(fields)
+        index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
         return lengths
 
     def _as_served(self, shard: dict[str, Found], index: IndexBuilder) -> dict[str, Found]:
@@ -77,10 +77,10 @@ class Hdf5Source(RowSource[Hdf5Params]):
         _note_attributes(name, shards, self.params.apply_attributes, index)
         _check_enum(name, shards, index)
         parts = [(part_of(found, unpacker, index), stored.dtype_to_text(found.served.dtype)) for found in shards]
-        index.cover(new, name, parts[0][1], str(shape[1:]))
+        index.add_to_fingerprint(new, name, parts[0][1], str(shape[1:]))
         # The two keys enter the fingerprint here, and so only where they change what is served.
         if any(found.decoding or found.sample_axis != "stored" for found in shards):
-            index.cover(msgspec.msgpack.encode([(found.decoding, found.sample_axis) for found in shards]))
+            index.add_to_fingerprint(msgspec.msgpack.encode([(found.decoding, found.sample_axis) for found in shards]))
         return _Field(printable(new).split("/"), list(shape[1:]), ragged, parts)
 
     def _groups(self, item: Item, index: IndexBuilder) -> list[tuple[str, dict[str, Found]]]:

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some, suggest
-from batchwell.frame import Array
-from batchwell_workers.images import sidecars
-from batchwell_workers.images.decode import read_image
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.images.reader import Decode, Orientation, picture_size
-from batchwell_workers.images.yolo import Kind
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.images import sidecars
+from batchwell_workers.formats.images.decode import read_image
+from batchwell_workers.formats.images.hints import Hint
+from batchwell_workers.formats.images.reader import Decode, Orientation, picture_size
+from batchwell_workers.formats.images.yolo import Kind
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.storage import files, layout, listing, vision_layouts
 from batchwell_workers.storage.folders import Folder, LocalFolder
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 
 _FILES_COVERED, _PIECES_COVERED = 128, 4
@@ -87,14 +87,14 @@ class ImagesSource(Source[ImagesParams]):
             labels = {name: label for label, name in enumerate(classes)}
             counts = [len(folder.names) for folder in folders]
             index.add("labels", np.repeat(np.array([labels[folder.top] for folder in folders], np.int64), counts))
-            index.survey.classes = [printable(name) for name in classes]
+            index.scan_result.classes = [printable(name) for name in classes]
         names = [name for folder in folders for name in folder.names]
         stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
         Listed.save(index, root, names, stamps)
-        index.survey.uneven_image = "image"
+        index.scan_result.uneven_image = "image"
         listed = Listed(index.opened(), self.params)
         sample = [listed[id] for id in files.evenly(len(names), _FILES_COVERED)]
-        listing.cover_bytes(index, sample, _PIECES_COVERED)
+        listing.add_bytes_to_fingerprint(index, sample, _PIECES_COVERED)
         sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)

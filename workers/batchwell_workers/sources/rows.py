@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Ragged, Values, Whole, rows_of
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.index import Index, IndexBuilder, starts
+from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import ColumnSource, split_rows
 from batchwell_workers.sources.windows import Windowed, Windows
+from batchwell_workers.storage.index import Index, IndexBuilder, starts
 
 _BLOCK = 1 << 16
 _USUAL_LABELS = ("label", "labels", "y", "target", "class")
@@ -51,7 +51,7 @@ class RowSource(ColumnSource[P]):
         lengths = np.array(self.scan_rows(index), np.int64)
         if not lengths.any():
             raise ConfigError(f"{self.params.path} has no rows.")
-        index.cover(lengths)
+        index.add_to_fingerprint(lengths)
         if not self.params.window:
             return int(lengths.sum())
         self.open_rows(index.opened())

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell.errors import ConfigError, some, suggest
-from batchwell.frame import DTYPE_NAMES, Array
 from batchwell_workers.batches.columns import Column, Values
-from batchwell_workers.index import IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import layout
+from batchwell_workers.storage.index import IndexBuilder
 from batchwell_workers.storage.mapped import JoinedParts
 
 T = TypeVar("T")

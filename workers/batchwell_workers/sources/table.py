@@ -10,19 +10,19 @@ import numpy as np
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
-from batchwell_workers.images import decode, reader
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.images import decode, reader
+from batchwell_workers.formats.images.hints import Hint
+from batchwell_workers.formats.tables import row_store, slots
+from batchwell_workers.formats.tables.params import TableParams
+from batchwell_workers.formats.tables.slots import Layout
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import split_rows
 from batchwell_workers.sources.rows import RowSource
 from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Folder, Item, is_url
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
-from batchwell_workers.tables import kept, slots
-from batchwell_workers.tables.params import TableParams
-from batchwell_workers.tables.slots import Layout
 
 _BLOCK = 1 << 14
 _LOOKED_AT = 16
@@ -33,21 +33,21 @@ class TableSource(RowSource[TableParams]):
 
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.TABLE_SUFFIXES, remote=True)
-        listing.cover(index, items)
-        found = kept.keep(items, self.params, index, self.context.skips)
+        listing.add_to_fingerprint(index, items)
+        found = row_store.keep(items, self.params, index, self.context.skips)
         if found.bad_rows:
             first = found.bad_rows[min(found.bad_rows)]
             if not self.context.skips:  # another stream has unpacked these files
                 raise slots.bad_row_error(first)
             index.note(f"{len(found.bad_rows)} rows cannot be read, and are bad samples. The first: {first}")
         if found.is_corrected:
-            index.cover("whole JSON values")
+            index.add_to_fingerprint("whole JSON values")
         for note in found.notes:
             index.note(note)
-        index.cover(msgspec.msgpack.encode(found.slots))
-        index.survey.meta |= {"layout": msgspec.msgpack.encode(found), "images": {}}
+        index.add_to_fingerprint(msgspec.msgpack.encode(found.slots))
+        index.scan_result.meta |= {"layout": msgspec.msgpack.encode(found), "images": {}}
         if len(found.classes) == 1:
-            (index.survey.classes,) = found.classes.values()
+            (index.scan_result.classes,) = found.classes.values()
         self.open_rows(index.opened())
         if rows := sum(found.lengths):
             self._scan_images(items[0], rows, index)
@@ -82,9 +82,9 @@ class TableSource(RowSource[TableParams]):
             else:
                 self._reader.inspect(name, self._cells_to_inspect(leaf, rows, cells), index)
             sizes = set(map(decode.image_size, cells)) - {None}
-            index.survey.meta["images"][name] = None if has_paths else leaf
-        if len(index.survey.meta["images"]) == 1 and len(sizes) > 1:
-            (index.survey.uneven_image,) = index.survey.meta["images"]
+            index.scan_result.meta["images"][name] = None if has_paths else leaf
+        if len(index.scan_result.meta["images"]) == 1 and len(sizes) > 1:
+            (index.scan_result.uneven_image,) = index.scan_result.meta["images"]
 
     def _cells_to_inspect(self, leaf: str, rows: int, examples: list[bytes]) -> list[bytes]:
         """As many images of a column as a scan may read, if they are about as large as `examples`."""
@@ -112,13 +112,13 @@ class TableSource(RowSource[TableParams]):
         Listed.save(index, folder, names, stamps, f"{name}/")
         listed = Listed(index.opened(), self.params, f"{name}/")
         present = np.flatnonzero(stamps[:, 0] >= 0)
-        listing.cover_bytes(index, [listed[present[at]] for at in files.evenly(len(present), 128)], 4)
+        listing.add_bytes_to_fingerprint(index, [listed[present[at]] for at in files.evenly(len(present), 128)], 4)
         return listed
 
     def open_rows(self, index: Index) -> None:
         found = msgspec.msgpack.decode(index.meta["layout"], type=Layout)
         self._slots, self._record = found.slots, slots.record_of(found.slots)
-        self._rows = kept.open_rows(index, found, self.params)
+        self._rows = row_store.open_rows(index, found, self.params)
         self._reasons, self._bad_rows = found.bad_rows, np.array(sorted(found.bad_rows), np.int64)
         self._last_record = sum(found.lengths) - len(found.bad_rows) - 1
         given = self.params.fields

@@ -12,19 +12,19 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers.images import decode, reader
-from batchwell_workers.images.hints import Hint
-from batchwell_workers.images.reader import Decode, ImageReader, Orientation
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.formats.images import decode, reader
+from batchwell_workers.formats.images.hints import Hint
+from batchwell_workers.formats.images.reader import Decode, ImageReader, Orientation
+from batchwell_workers.formats.shards import members, shard
+from batchwell_workers.formats.shards.grouping import EXTENSION, SHARD, SIZE, START, Grouping
+from batchwell_workers.formats.shards.shard import Contents
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
-from batchwell_workers.shards import members, shard
-from batchwell_workers.shards.grouping import EXTENSION, SHARD, SIZE, START, Grouping
-from batchwell_workers.shards.shard import Contents
+from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.stored import Fields
 from batchwell_workers.storage import compressed, files, layout, listing
 from batchwell_workers.storage.folders import Item, LocalFolder, Span
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
@@ -43,7 +43,7 @@ class TarSource(Source[TarParams]):
 
     def scan(self, index: IndexBuilder) -> int:
         items = listing.find(self.params, self.context, index, layout.TAR_SUFFIXES, remote=True)
-        listing.cover(index, items)
+        listing.add_to_fingerprint(index, items)
         unpacker, indexer = Unpacker(index, self.params.unpack), Unpacker(index, None)
         found, ways, copies, size, reason = Grouping(), [], [], 0, None
         for at, item in enumerate(items):
@@ -68,11 +68,11 @@ class TarSource(Source[TarParams]):
             index.note(compressed.cost("gzipped data", reason, compressed.chunk_size(size)))
         Listed.save_items(items, index)
         Listed.save_items(copies, index, "copies/", LocalFolder(Path("/")))
-        index.add("ways", np.array(ways), cover=False)
-        index.survey.meta["chunk"] = compressed.chunk_size(size)
+        index.add("ways", np.array(ways), in_fingerprint=False)
+        index.scan_result.meta["chunk"] = compressed.chunk_size(size)
         count = found.save(self.params.fields, items, index)
         self.open(index.opened())
-        index.survey.uneven_image = self._uneven_image(count)
+        index.scan_result.uneven_image = self._uneven_image(count)
         for at, field in enumerate(self._fields):
             if images := self._images_to_inspect(at, count):
                 self._images.inspect(field, self._members(images), index)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwell.errors import ConfigError
-from batchwell_workers.index import IndexBuilder
 from batchwell_workers.sources import arrays
 from batchwell_workers.storage.folders import Item, Span, local_item
+from batchwell_workers.storage.index import IndexBuilder
 
 _HEAD = 4096
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "uint16", 20240801: "uint32"}, 1024  # by the file's first int32
@@ -83,7 +83,9 @@ def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | No
     elif head.startswith(_LIT_MAGIC):
         code, count = _LIT_HEADER.unpack_from(head.ljust(_LIT_HEADER.size, b"\0"))
         found = TokenFile(_dtype_of_code(code, item), _LIT_HEADER.size, count)
-        index.cover("LitGPT header")  # a state that was saved with this header read as tokens must not resume
+        index.add_to_fingerprint(
+            "LitGPT header"
+        )  # a state that was saved with this header read as tokens must not resume
     else:
         return None
     if item.stamp.size != found.offset + count * found.dtype.itemsize:
@@ -108,7 +110,7 @@ def _raw(item: Item, given: str | None, index: IndexBuilder) -> TokenFile:
     if not (name := given or stated):
         raise ConfigError(f'{item} does not say how wide its tokens are. Set dtype, often "uint16" or "uint32".')
     if not given:
-        index.cover(name)
+        index.add_to_fingerprint(name)
     dtype = np.dtype(name).newbyteorder("<")
     count, odd = divmod(item.stamp.size, dtype.itemsize)
     if odd:

@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError, some
-from batchwell_workers.index import Index, IndexBuilder
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import token_files
 from batchwell_workers.sources.base import ColumnSource
@@ -15,6 +14,7 @@ from batchwell_workers.sources.stored import Stored, dtype_to_text
 from batchwell_workers.sources.windows import Step, Windows
 from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.mapped import Extent, File
 
 _LOOKED_AT = 1 << 16
@@ -40,7 +40,7 @@ class TokensSource(ColumnSource[TokensParams]):
     def scan(self, index: IndexBuilder) -> int:
         matched = listing.find(self.params, self.context, index, layout.TOKEN_SUFFIXES | {".npy"})
         items = _without_indexes(matched, index)
-        listing.cover(index, items)
+        listing.add_to_fingerprint(index, items)
         length = self.params.length or 1
         stride, parts, counts = self.params.stride or length, [], []
         for item in files.counted(index, "reading", items):
@@ -50,7 +50,7 @@ class TokensSource(ColumnSource[TokensParams]):
             counts.append(count)
             if item is items[0] and not offset:
                 _doubt_width(item, dtype, index)
-        index.survey.meta["parts"] = msgspec.msgpack.encode(parts)
+        index.scan_result.meta["parts"] = msgspec.msgpack.encode(parts)
         return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
 
     def open(self, index: Index) -> None:

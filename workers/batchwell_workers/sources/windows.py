@@ -6,12 +6,12 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
-from batchwell.frame import Array
-from batchwell_workers.index import Index, IndexBuilder, starts
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Located
 
 MAX_WINDOW = 1 << 24
@@ -62,7 +62,7 @@ class Windows:
             )
         if short := np.count_nonzero(counts == 0):
             index.note(f"{short} of {len(lengths)} runs of {unit} are shorter than a window's {reach}, and give none.")
-        index.survey.meta["windows"] = [reach, stride]
+        index.scan_result.meta["windows"] = [reach, stride]
         for name, array in (("rows", starts(lengths)), ("ids", starts(counts)), ("clips", clips)):
             index.add(f"windows/{name}", array)
         return int(counts.sum())

@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import IO, Any, TypeVar
 
 from batchwell.errors import ConfigError
-from batchwell_workers import status
+from batchwell_workers.protocol.units import show_size
+from batchwell_workers.runtime import status
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Item, Span
-from batchwell_workers.units import show_size
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from batchwell.errors import ConfigError, StreamChanged
-from batchwell_workers.index import IndexBuilder
 from batchwell_workers.storage import placeholders
+from batchwell_workers.storage.index import IndexBuilder
 
 T = TypeVar("T")
 

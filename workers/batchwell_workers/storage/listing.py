@@ -12,15 +12,15 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some, suggest
-from batchwell.frame import Array
-from batchwell_workers.context import Context
-from batchwell_workers.index import Index, IndexBuilder
+from batchwell_workers.protocol.units import parse_duration, parse_size
 from batchwell_workers.storage import files, layout, placeholders, saved_datasets
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, folder_at, is_url
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
-from batchwell_workers.units import parse_duration, parse_size
+from batchwell_workers.usercode.context import Context
 
 MAX_NAMES = 1_000_000  # that a brace pattern may stand for
 _PIECE = 4096
@@ -212,7 +212,7 @@ def expand(pattern: str) -> Iterator[str]:
         yield "".join(str(part).zfill(width) for part, width in zip(parts, widths, strict=True))
 
 
-def cover_bytes(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None:
+def add_bytes_to_fingerprint(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None:
     """Put a fixed sample of these files' bytes into the fingerprint."""
     spans = [
         Span(item, piece * _PIECE, min(_PIECE, item.stamp.size - piece * _PIECE))
@@ -222,16 +222,16 @@ def cover_bytes(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None
     items[0].folder.expect(spans)
     for span in spans:
         try:
-            index.cover(span.read())
+            index.add_to_fingerprint(span.read())
         except OSError as error:
             raise ConfigError(f"cannot read {span.item}: {error.strerror}.") from None
 
 
-def cover(index: IndexBuilder, items: Sequence[Item]) -> None:
+def add_to_fingerprint(index: IndexBuilder, items: Sequence[Item]) -> None:
     """Put the names and sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
-    index.cover(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
+    index.add_to_fingerprint(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
     covered = [items[at] for at in files.evenly(len(items), 32)]
-    cover_bytes(index, covered, 512 // len(covered))
+    add_bytes_to_fingerprint(index, covered, 512 // len(covered))
 
 
 class Opener(Protocol):
@@ -251,13 +251,18 @@ class Listed:
 
     @staticmethod
     def save(
-        index: IndexBuilder, folder: Folder, names: Sequence[bytes], stamps: Array, key: str = "", cover: bool = True
+        index: IndexBuilder,
+        folder: Folder,
+        names: Sequence[bytes],
+        stamps: Array,
+        key: str = "",
+        in_fingerprint: bool = True,
     ) -> None:
-        index.survey.meta[f"{key}folder"] = os.fsencode(str(folder))
-        index.add_texts(f"{key}names", names, cover)
+        index.scan_result.meta[f"{key}folder"] = os.fsencode(str(folder))
+        index.add_texts(f"{key}names", names, in_fingerprint)
         stamps = np.asarray(stamps, np.int64).reshape(-1, 2)
-        index.add(f"{key}sizes", stamps[:, 0], cover)
-        index.add(f"{key}modified", stamps[:, 1], cover=False)
+        index.add(f"{key}sizes", stamps[:, 0], in_fingerprint)
+        index.add(f"{key}modified", stamps[:, 1], in_fingerprint=False)
 
     @classmethod
     def save_items(
@@ -265,7 +270,7 @@ class Listed:
     ) -> None:
         """Save files that `cover` has covered."""
         names, stamps = [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items])
-        cls.save(index, folder or items[0].folder, names, stamps, key, cover=False)
+        cls.save(index, folder or items[0].folder, names, stamps, key, in_fingerprint=False)
 
     def __getitem__(self, at: int) -> Item:
         return Item(self.folder, os.fsdecode(self._names[at]), Stamp(int(self._sizes[at]), int(self._modified[at])))

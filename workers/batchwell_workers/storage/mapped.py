@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell.frame import Array
-from batchwell_workers.index import starts
+from batchwell._wire.frame import Array
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Item, LocalFolder
+from batchwell_workers.storage.index import starts
 
 _ROOT = LocalFolder(Path("/"))
 _SOFT_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -60,7 +60,7 @@ def begin() -> None:
     _read.clear()
 
 
-def vouch() -> None:
+def check_unchanged() -> None:
     """Raise if a file that has been read since `begin` has changed."""
     for file in _read:
         file.check()

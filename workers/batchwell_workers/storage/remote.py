@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any, TypeVar
 
 from batchwell.errors import ConfigError
-from batchwell_workers import extras, status
+from batchwell_workers.runtime import extras, status
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Entries, Folder, Item, Span

@@ -15,10 +15,10 @@ from hashlib import blake2b
 from pathlib import Path
 
 from batchwell.errors import ConfigError, printable
-from batchwell_workers.index import IndexBuilder
+from batchwell_workers.protocol.units import parse_size, show_size
 from batchwell_workers.storage.folders import Item, Span, is_url
+from batchwell_workers.storage.index import IndexBuilder
 from batchwell_workers.storage.mapped import File
-from batchwell_workers.units import parse_size, show_size
 
 FORMAT_VERSION = 1  # of the trailer and of every kind of content
 DEFAULT_BUDGET = "64GiB"

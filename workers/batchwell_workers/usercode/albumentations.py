@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from batchwell_workers.rng import words
+from batchwell_workers.order.rng import words
 
 _BUILT_WITH, _SEEDED_IN = "_batchwell_built_with", "_batchwell_seeded_in"
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from batchwell import parcel
+from batchwell._local import pickled_objects
 from batchwell.errors import ConfigError, some, suggest
-from batchwell_workers import notes, status
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
+from batchwell_workers.runtime import notes, status
 from batchwell_workers.usercode import seeding, snapshot
 
 T = TypeVar("T")
@@ -54,34 +54,34 @@ def construct(what: str, make: Callable[[], T], args: Mapping[str, Any] | None =
 class Library:
     """The user's code in one process. `root` is the folder that relative paths start from."""
 
-    def __init__(self, root: Path, parcel_descriptor: int | None = None) -> None:
+    def __init__(self, root: Path, pickled_descriptor: int | None = None) -> None:
         self.root = root
-        self._parcel_descriptor = parcel_descriptor
-        self._parcel: dict[str, Any] | None = None
+        self._pickled_descriptor = pickled_descriptor
+        self._pickled_objects: dict[str, Any] | None = None
         self._files: dict[Path, ModuleType] = {}
         self._imported: dict[str, Path] = {}  # by top-level name
 
-    def unpack_parcel(self) -> dict[str, Any]:
-        descriptor = self._parcel_descriptor
-        if self._parcel is None and descriptor is not None:
+    def unpickle_objects(self) -> dict[str, Any]:
+        descriptor = self._pickled_descriptor
+        if self._pickled_objects is None and descriptor is not None:
             snapshot.install()
-            self._parcel, missed = construct(
-                "unpickling what local() was given", lambda: parcel.unpack(descriptor, snapshot.SnapshotLoader)
+            self._pickled_objects, missed = construct(
+                "unpickling what local() was given", lambda: pickled_objects.unpack(descriptor, snapshot.SnapshotLoader)
             )
             if missed:
                 notes.add(
                     f"workers import your modules afresh, and so differ from the script in {some(missed)}. If samples "
                     "depend on such a value, make it an attribute of the dataset."
                 )
-        return self._parcel or {}
+        return self._pickled_objects or {}
 
     def resolve(self, call: str) -> tuple[Any, str]:
         """The object that `call` names, and what stands for it in a fingerprint."""
         place, _, name = call.strip().rpartition(":")
         if not place or not name:
             raise ConfigError(f"{call!r} must be 'file.py:name' or 'module:name'.")
-        if place == parcel.MODULE and name in self.unpack_parcel():
-            target = self.unpack_parcel()[name]
+        if place == pickled_objects.MODULE and name in self.unpickle_objects():
+            target = self.unpickle_objects()[name]
             return target, "" if name != "dataset" else type(target).__name__
         snapshot.install()
         if str(self.root) not in sys.path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell_workers.rng import Draws
+from batchwell_workers.order.rng import Draws
 from batchwell_workers.usercode import albumentations
 
 LIBRARIES = ("torch", "cv2", "albumentations")  # seeded if the user has imported them, and again right after an import

@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from batchwell.settings import is_installed
-from batchwell_workers import notes
+from batchwell._local.module_settings import is_installed
+from batchwell_workers.runtime import notes
 from batchwell_workers.usercode import seeding
 
 sources: dict[str, bytes] = {}

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
-from batchwell.backoff import backoff
+from batchwell._transport.backoff import backoff
 from batchwell.errors import ConfigError, Error, SampleError
-from batchwell_workers import extras
+from batchwell_workers.runtime import extras
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.stores import failures
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchwell_workers import failures
+from batchwell_workers.runtime import failures
 
 _NETWORK = re.compile("Connect|Timeout|Payload|Incomplete|Streaming|HTTPClient|TransportError|ProxyError")
 
@@ -53,11 +53,11 @@ def is_untrusted(error: BaseException) -> bool:
 def is_transient(error: BaseException) -> bool:
     """Whether asking again may work."""
     if status := _answer(error)[0]:
-        return failures.status_may_pass(status)
+        return failures.is_transient_status(status)
     if is_refusal(error) or is_untrusted(error):
         return False
     kinds = (kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
-    return failures.may_pass(error) or any(map(_NETWORK.search, kinds))
+    return failures.is_transient(error) or any(map(_NETWORK.search, kinds))
 
 
 def requested_pause(error: BaseException) -> float:

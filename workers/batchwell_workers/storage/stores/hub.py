@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from batchwell.errors import ConfigError
-from batchwell_workers import extras
+from batchwell_workers.runtime import extras
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.stores.base import Entry, Store, range_header, time_limit, to_stamp
 

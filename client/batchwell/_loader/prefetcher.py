@@ -1,0 +1,176 @@
+"""A thread that keeps a few batches ready, across epoch ends, cuts and restarts of the service."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from batchwell._loader.batch_requests import AddressedRequest, BatchRequest
+from batchwell._loader.presenter import Stage
+from batchwell._loader.replica_fetcher import ReplicaFetcher
+from batchwell._loader.wait_reporter import TRAINER_HEADER, WaitReporter
+from batchwell._transport.endpoint import Connection, Endpoint
+from batchwell._transport.remote_stream import TRANSIENT_ERRORS, Remote, RetryPolicy
+from batchwell._wire.address import Position
+from batchwell._wire.batch import Batch
+from batchwell.errors import Unavailable, from_wire
+
+
+class _End(Exception):
+    """The course has no more batches."""
+
+
+class Prefetcher:
+    """The consumer waits for a batch's arrival and then calls `take`, so a wait that is cancelled loses nothing."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        request: BatchRequest,
+        start: Position,
+        depth: int,
+        stage: Stage,
+        wait_reporter: WaitReporter | None = None,
+    ) -> None:
+        self._wait_reporter = wait_reporter
+        self._headers = {TRAINER_HEADER: wait_reporter.id} if wait_reporter else {}
+        self._remote, self._request, self._depth, self._stage = remote, request, depth, stage
+        self._taking: Position | None = start
+        self._pid = os.getpid()
+        self._lock = threading.RLock()  # the collector may stop a dropped loader from the reading thread
+        self._staging = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._stop = threading.Event()
+        self._batches: deque[Batch] = deque()
+        self._error: BaseException | None = None
+        self._wake: Callable[[], None] | None = None
+        self._waiting_since = 0.0
+        self._interrupt: Callable[[], None] = lambda: None
+        self._thread = threading.Thread(target=self._run, name="batchwell-prefetch", daemon=True)
+        self._thread.start()
+
+    def is_at(self, position: Position) -> bool:
+        return self._taking == position and self._pid == os.getpid() and not self._stop.is_set()
+
+    def call_on_arrival(self, wake: Callable[[], None]) -> bool:
+        """False if `take` can be called now. Otherwise `wake` says when, from another thread, unless `forget`."""
+        with self._lock:
+            if self._batches or self._error:
+                return False
+            self._wake, self._waiting_since = wake, time.monotonic()
+            if not self._depth:
+                self._changed.notify()
+            return True
+
+    def forget(self) -> None:
+        self._wake = None
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._batches and isinstance(self._error, _End)
+
+    def take(self) -> Batch:
+        with self._lock:
+            if not self._batches:
+                assert self._error is not None
+                self._stop.set()
+                raise self._error
+            self._taking = None  # so that a Ctrl-C between these lines cannot lose a batch
+            batch = self._batches.popleft()
+            self._changed.notify()
+        self._taking = batch.next
+        return batch
+
+    def stop(self) -> None:
+        if self._pid != os.getpid():
+            return  # a forked child shares the parent's socket, and must leave it alone
+        with self._lock:
+            self._stop.set()
+            self._batches.clear()
+            self._changed.notify()
+            self._interrupt()
+        with self._staging:  # a daemon thread that is inside torch as the interpreter exits aborts the process
+            self._deliver(Unavailable("the loader was closed."))
+
+    def join(self) -> None:
+        if self._pid == os.getpid():
+            self._thread.join(1.0)  # a connect cannot be interrupted; it ends on its own timeout
+
+    def _run(self) -> None:
+        retry_policy = RetryPolicy(self._remote, self._stop, self._waited_since)
+        try:
+            if isinstance(self._request, AddressedRequest) and self._remote.replicas is not None:
+                self._read_replicas(self._request, retry_policy)
+            while self._wait_for_room():
+                try:
+                    with self._remote.connect() as connection:
+                        self._read(connection, retry_policy)
+                    return
+                except TRANSIENT_ERRORS as error:
+                    retry_policy.wait(error)
+        except BaseException as error:
+            self._deliver(error)
+
+    def _read(self, connection: Connection, retry_policy: RetryPolicy) -> None:
+        with self._lock:
+            self._interrupt = connection.interrupt
+        self._tell_of([self._remote.endpoint])
+        request = self._request
+        frames = self._remote.frames(
+            connection, request.description, request.query(), self._headers, max(self._depth, 1)
+        )
+        while self._wait_for_room():
+            if (frame := next(frames, None)) is None:
+                raise _End if request.may_end else ConnectionError("the stream ended early")
+            kind = frame.header["type"]
+            if kind == "error":
+                raise from_wire(frame.header)
+            retry_policy.reset()
+            if kind == "batch":
+                self._hand_over(request.accept(frame))
+
+    def _read_replicas(self, request: AddressedRequest, retry_policy: RetryPolicy) -> None:
+        fetcher = ReplicaFetcher(self._remote, request, self._headers, retry_policy.reset, self._tell_of)
+        with self._lock:
+            self._interrupt = fetcher.stop
+        try:
+            fetcher.start()
+            while self._wait_for_room():
+                try:
+                    self._hand_over(fetcher.take())
+                except Unavailable as error:
+                    retry_policy.wait(error)
+                    continue
+                if request.once:
+                    raise _End
+        finally:
+            fetcher.stop()
+
+    def _tell_of(self, endpoints: list[Endpoint]) -> None:
+        if self._wait_reporter:
+            self._wait_reporter.endpoints = endpoints
+
+    def _waited_since(self) -> float | None:
+        return self._waiting_since if self._wake else None
+
+    def _wait_for_room(self) -> bool:
+        with self._lock:
+            while not (len(self._batches) < self._depth or self._wake or self._stop.is_set()):
+                self._changed.wait()
+            return not self._stop.is_set()
+
+    def _hand_over(self, batch: Batch) -> None:
+        with self._staging:
+            if not self._stop.is_set():  # with fields of its own, so that no tensor is left for this thread to free
+                self._deliver(self._stage(batch._replace(fields=dict(batch.fields))))
+
+    def _deliver(self, item: Batch | BaseException) -> None:
+        with self._lock:
+            if isinstance(item, BaseException):
+                self._error = self._error or item
+            elif not self._stop.is_set():
+                self._batches.append(item)
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()

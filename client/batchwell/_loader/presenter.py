@@ -1,0 +1,85 @@
+"""From a received batch to what the trainer is handed."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.batch import MAX_DEPTH, Batch
+from batchwell._wire.frame import Array, widen_bfloat16
+from batchwell.errors import ConfigError, ProtocolError
+
+Stage = Callable[[Batch], Batch]
+
+_IDS, _VALID = object(), object()  # keys that no field can have
+
+
+class Presenter:
+    """A stage converts a batch's arrays as soon as it arrives. Calling this then shapes it like its sample."""
+
+    def __init__(
+        self, output: str, with_info: bool, transform: Callable[[Any], Any] | None, device: Any, pin_memory: bool
+    ) -> None:
+        if output not in ("numpy", "torch"):
+            raise ConfigError(f"output is {output!r}; it must be 'numpy' or 'torch'.")
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"transform is {transform!r:.80}; it must be a function of one batch.")
+        self._with_info, self._transform, self._tensors = with_info, transform, None
+        if output == "torch" or device is not None or pin_memory:
+            try:
+                importlib.import_module("torch")
+            except ImportError:
+                raise ConfigError("output='torch' needs PyTorch, which is not installed: pip install torch") from None
+            from batchwell._loader.tensors import Tensors
+
+            self._tensors = Tensors(device, pin_memory)
+
+    def stage(self) -> Stage:
+        """Made in the trainer's thread, whose device is the current one, and run in the prefetcher's."""
+        if self._tensors:
+            return self._tensors.stage(self._convert)
+        return lambda batch: self._convert(batch, widen_bfloat16)
+
+    def _convert(self, batch: Batch, convert: Callable[[Array], Any]) -> Batch:
+        fields = batch.fields
+        if self._with_info:
+            fields[_IDS], fields[_VALID] = np.array(batch.info.ids, np.int64), np.array(batch.info.valid, np.bool_)
+        for name, field in fields.items():
+            if isinstance(field, np.ndarray):
+                fields[name] = convert(field)
+            elif isinstance(field, list) and field and isinstance(field[0], np.ndarray):
+                fields[name] = [convert(row) for row in field]
+        return batch
+
+    def __call__(self, batch: Batch) -> Any:
+        if batch.await_arrival:
+            batch.await_arrival()
+        tree = _grow(batch.structure, batch.fields, 0)
+        if self._with_info:
+            tree = _add_info(tree, batch)
+        return self._transform(tree) if self._transform else tree
+
+
+def _grow(node: Any, fields: dict[str, Any], depth: int) -> Any:
+    if isinstance(node, str) and node in fields:
+        return fields[node]
+    if isinstance(node, dict) and depth <= MAX_DEPTH:
+        return {key: _grow(child, fields, depth + 1) for key, child in node.items()}
+    if isinstance(node, list) and depth <= MAX_DEPTH:
+        return tuple(_grow(child, fields, depth + 1) for child in node)
+    raise ProtocolError("a frame's `structure` is too deep, or names a field that the frame lacks.")
+
+
+def _add_info(tree: Any, batch: Batch) -> Any:
+    ids, valid = batch.fields[_IDS], batch.fields[_VALID]
+    if isinstance(batch.structure, list):
+        return (*tree, ids, valid)
+    if isinstance(batch.structure, str):
+        tree = {batch.structure: tree}
+    if taken := {"ids", "valid"} & tree.keys():
+        raise ConfigError(
+            f"with_info would overwrite the samples' own field {taken.pop()!r}. "
+            "Rename that field, or read loader.info instead."
+        )
+    return tree | {"ids": ids, "valid": valid}

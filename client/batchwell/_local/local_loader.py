@@ -1,0 +1,254 @@
+"""`local()`: a Loader in a DataLoader's place, over a private service."""
+
+import contextlib
+import logging
+import os
+import secrets
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._loader.prefetcher import Prefetcher
+from batchwell._local import pickled_objects
+from batchwell._local.change_watch import ChangeWatch
+from batchwell._local.child_service import Service, show_log_line
+from batchwell._local.dataloader_args import in_our_words, unknown_argument
+from batchwell._wire.leaves import is_instance
+from batchwell.errors import ConfigError, some
+from batchwell.loader import Loader
+
+log = logging.getLogger("batchwell")
+
+_ARRAY_KEYS = ("subset", "weights")
+
+
+class _Launcher:
+    """Starts services over the script's objects, as they are at that moment."""
+
+    def __init__(self, request: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        self._request, self.objects = request, objects
+        self._shown: set[str] = set()
+
+    def start(self) -> Service:
+        shown, earlier = self._shown, frozenset(self._shown)
+
+        def show(line: str) -> None:
+            if line not in earlier:  # each service gives the same notes
+                shown.add(line)
+                show_log_line(line)
+
+        arrays = {key: _to_array(key, self.objects[key]) for key in _ARRAY_KEYS if key in self.objects}
+        with pickled_objects.pack({**self.objects, **arrays}) as file:
+            return Service(self._request, file, show)
+
+
+class LocalLoader(Loader):
+    """What `local()` gives: a Loader with a service of its own, whose workers hold a copy of the data set."""
+
+    service: Service | None = None
+    dataset: Any = None  # as a DataLoader has it
+    _launcher: _Launcher | None = None  # None in a pickled copy, which uses the original's service
+    _sends_changes = _has_told_of_objects = _has_told_of_settings = False
+
+    def refresh(self) -> None:
+        """Send the workers the data set, and the other objects that `local()` was given, as they are now.
+
+        A new service takes over, which takes as long as `local()` did. The loader keeps its position, and all further
+        batches come from the changed objects::
+
+            dataset.transform = larger_crops
+            loader.refresh()
+
+        Raises ConfigError if they cannot be sent or served. The loader then goes on with the earlier ones.
+        """
+        self._check_open()
+        if not self._launcher:
+            raise ConfigError("this loader is a copy from another process. Call local() in each process instead.")
+        previous, service = self.service, self._launcher.start()
+        self._stop_prefetcher()
+        if self._prefetcher and self._wait_reporter.pid == os.getpid():
+            self._prefetcher.join()
+        self._prefetcher, self._description = None, None
+        self._remote.endpoint.move_to(service.url)
+        self._own(service, self._launcher)
+        if previous:
+            previous.close()
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved position, with the state's own seed and shuffle."""
+        if self._sends_changes:  # the state may be that of a data set that has grown
+            self._send_changes()
+        super().load_state_dict(state, strict)
+
+    def close(self) -> None:
+        """End the service too."""
+        super().close()
+        if self.service:
+            self.service.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_launcher", "_watch", "_sends_changes")
+        return {name: value for name, value in super().__getstate__().items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch = ChangeWatch({"dataset": self.dataset})
+
+    def _own(self, service: Service, launcher: _Launcher) -> None:
+        self.service, self._launcher = service, launcher
+        weakref.finalize(self, service.close)  # a notebook's cell that is run again drops its loader
+        self._watch, self._has_told_of_objects = ChangeWatch(launcher.objects), False
+
+    def _iterate(self) -> Iterator[Prefetcher]:
+        self._check_open()
+        if self._sends_changes:
+            self._send_changes()
+        else:
+            self._warn_of_objects()
+        if not self._has_told_of_settings and (names := self._watch.changed_settings()):
+            self._has_told_of_settings = True
+            log.warning(
+                "batchwell: the script has changed %s since local() was called, which the workers cannot see. If "
+                "samples depend on such a value, make it an attribute of the dataset.",
+                some(names),
+            )
+        yield from super()._iterate()
+
+    def _fetching(self, step: int) -> contextlib.AbstractContextManager[Prefetcher]:  # type: ignore[override]
+        self._warn_of_objects()
+        return super()._fetching(step)
+
+    def _send_changes(self) -> None:
+        if self._watch.changed_objects():
+            if self._watch.can_be_sent:
+                self.refresh()
+            elif not self._has_told_of_objects:  # such as a trainer's own method as collate_fn, which need not matter
+                self._has_told_of_objects = True
+                log.warning(
+                    "batchwell: what local() was given has changed, and can no longer be pickled, so the workers keep "
+                    "it as it was. loader.refresh() names the part that cannot be sent."
+                )
+
+    def _warn_of_objects(self) -> None:
+        if self._has_told_of_objects or not self._watch.is_due or not (names := self._watch.changed_objects()):
+            return
+        self._has_told_of_objects = True
+        if not self._launcher:
+            fix = "Call local() in each process, and loader.refresh() after a change."
+        elif self._sends_changes:
+            fix = "The next `for` sends the change, and loader.refresh() does so now."
+        else:
+            fix = "Call loader.refresh() after a change, or pass persistent_workers=False to send it with each `for`."
+        log.warning("batchwell: %s has changed, but the workers have it as it was before. %s", some(names), fix)
+
+
+_SERVER_KEYS = ("workers", "memory", "cache", "queue", "sample_timeout")
+_STREAM_KEYS = (
+    "ragged",
+    "version",
+    "deterministic",
+    "on_error",
+    "max_bad",
+    "subset",
+    "weights",
+    "samples",
+    "outputs",
+    "annotations",
+    "box_format",
+)
+
+
+def local(
+    dataset: Any,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+    *,
+    ops: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
+    collate: Callable[..., Any] | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    **options: Any,
+) -> LocalLoader:
+    """A Loader over anything with `__len__` and `__getitem__`, served by a private child service.
+
+    `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options` are
+    Loader's and DataLoader's arguments, server keys such as workers and memory, and the other stream keys.
+    `weights` may be an array with a number for each sample, and `subset` one of ids or a mask.
+
+    The workers get a copy of the objects. `refresh()` sends a later change, and with `persistent_workers=False` each
+    `for` does.
+    """
+    _check_dataset(dataset)
+    options = in_our_words({**options, "batch_size": batch_size, "shuffle": shuffle})
+    sends_changes = options.pop("persistent_workers", None) not in (None, True)
+    server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
+    stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
+    objects: dict[str, Any] = {}
+
+    def send(name: str, value: Any) -> str:
+        objects[name] = value
+        return f"{pickled_objects.MODULE}:{name}"
+
+    def tables(prefix: str, ops: Any) -> Any:
+        if not isinstance(ops, list | tuple):
+            return ops
+        return [{"op": "call", "call": send(f"{prefix}{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
+
+    stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
+    stream["ops"] = tables("op", ops)
+    for key in _ARRAY_KEYS:
+        if isinstance(value := stream.get(key), list | tuple | range | set | frozenset) or hasattr(value, "__array__"):
+            stream[key] = value if isinstance(value, str) else send(key, value)
+    if isinstance(outputs := stream.get("outputs"), Mapping):
+        stream["outputs"] = {name: tables(f"output{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
+    if collate or collate_fn:
+        stream["collate"] = send("collate", collate or collate_fn)
+
+    token = secrets.token_urlsafe()  # loopback is open to every user of this machine
+    _check_options(options)
+    private = {"host": "127.0.0.1", "port": 0, "tls_cert": "", "tls_key": ""}
+    request = {"config": {"streams": {"default": stream}}, "server": server | private, "token": token}
+    launcher = _Launcher(request | {"root": os.getcwd()}, objects)
+    service = launcher.start()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(service)
+        loader = LocalLoader(service.url, token=token, **options)
+        loader.dataset, loader._sends_changes = dataset, sends_changes
+        loader._own(service, launcher)
+        on_failure.pop_all()
+    return loader
+
+
+def _to_array(key: str, value: Any) -> Any:
+    if isinstance(value, set | frozenset) and key == "weights":
+        raise ConfigError("weights is a set, which has no order. Give a list, with a number for each sample.")
+    try:
+        if is_instance(value, "torch", "Tensor"):
+            value = value.detach().cpu()
+            value = (value.double() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+        return np.asarray(sorted(value) if isinstance(value, set | frozenset) else value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(f"{key} is not a flat list of numbers: {error}") from None
+
+
+def _check_dataset(dataset: Any) -> None:
+    if isinstance(dataset, str | os.PathLike):
+        raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
+    if type(dataset) is dict and dataset and 0 not in dataset:
+        raise ConfigError("the dataset is a dict without the key 0. Save named arrays as a .npz, and serve that.")
+    if not (hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")):
+        fix = "Serve what can only be iterated as a generator source."
+        fix = f"Make one, as {dataset.__name__}(...)." if isinstance(dataset, type) else fix
+        fix = "Pass its .dataset." if hasattr(dataset, "dataset") else fix
+        raise ConfigError(f"local() needs an object with __len__ and __getitem__, not {dataset!r:.80}. {fix}")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Refuse a bad argument before any process is started."""
+    known = [*(Loader.__init__.__kwdefaults__ or ()), *_SERVER_KEYS, *_STREAM_KEYS]
+    known.remove("token")
+    for name in options:
+        if name not in known:
+            raise unknown_argument("local()", name, known)
+    Loader("127.0.0.1", **options)

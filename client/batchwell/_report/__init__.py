@@ -1,0 +1,1 @@
+"""The destinations of a Reporter: the service, TensorBoard and picture files."""

@@ -1,0 +1,1 @@
+"""Connections to a service: HTTP, websockets and shared memory, with retries."""

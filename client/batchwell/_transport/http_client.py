@@ -1,0 +1,110 @@
+"""Requests that get one answer each, over connections that are kept. Any number of threads may share a Caller."""
+
+import http.client
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from batchwell._transport.backoff import backoff
+from batchwell._transport.endpoint import Connection, Endpoint, read_body
+from batchwell.errors import Unavailable
+
+T = TypeVar("T")
+
+NOT_TAKEN = (429, 503)  # the statuses that say that a request has not run
+_LONGEST_SILENCE = 1e8  # seconds; a socket takes no infinity
+
+
+class _Unsent(Exception):
+    """The service did not take the request, so asking again runs nothing twice."""
+
+
+def pauses(timeout: float) -> Iterator[float]:
+    """The waits between tries, until `timeout` has passed."""
+    deadline = time.monotonic() + timeout
+    cut_short = (min(pause, deadline - time.monotonic()) for pause in backoff(0.01, 1.0))
+    return itertools.takewhile(lambda pause: pause > 0, cut_short)
+
+
+def gave_up(url: str, timeout: float, last: BaseException) -> Unavailable:
+    return Unavailable(
+        f"{url} did not take the request in {timeout:g} s (last: {last}). Check the url and that the service runs, "
+        "or raise timeout.",
+        getattr(last, "code", None),
+    )
+
+
+def unanswered(url: str, timeout: float, error: BaseException) -> Unavailable:
+    reason = f"nothing came for {timeout:g} s" if isinstance(error, TimeoutError | BlockingIOError) else repr(error)
+    return Unavailable(f"no answer from {url}: {reason}. The request may have run, so it is not sent again.")
+
+
+class HttpClient:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self._endpoint, self._timeout = endpoint, timeout
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+
+    def ask(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[http.client.HTTPResponse], T],
+        headers: Mapping[str, Any] = {},
+        body: Sequence[bytes | memoryview] = (),
+    ) -> T:
+        """What `read` makes of a 200. An absent, starting or overloaded service is borne for `timeout`."""
+        waits = pauses(self._timeout)
+        while True:
+            try:
+                return self._ask_once(method, path, read, headers, body)
+            except _Unsent as unsent:
+                if (pause := next(waits, None)) is None:
+                    raise gave_up(self._endpoint.url, self._timeout, unsent.args[0]) from None
+            time.sleep(pause)
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def _connection(self) -> Connection:
+        if self._pid != os.getpid():  # a forked child must not talk on its parent's sockets
+            self._pid = os.getpid()
+            self.close()
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                break
+            if connection.is_quiet():
+                return connection
+            connection.close()
+        try:
+            return Connection(self._endpoint, min(self._timeout, _LONGEST_SILENCE))
+        except OSError as error:
+            raise _Unsent(error) from None
+
+    def _ask_once(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[http.client.HTTPResponse], T],
+        headers: Mapping[str, Any],
+        body: Sequence[bytes | memoryview],
+    ) -> T:
+        connection, is_reusable = self._connection(), False
+        try:
+            response = connection.request(method, path, headers, body)
+            answer = read(response) if response.status == 200 else read_body(response)
+            is_reusable = response.isclosed() and not response.will_close
+        except (OSError, http.client.HTTPException) as error:
+            raise unanswered(self._endpoint.url, self._timeout, error) from None
+        finally:
+            self._idle.append(connection) if is_reusable else connection.close()
+        if response.status != 200:
+            refusal = self._endpoint.refusal(path, response.status, answer)  # type: ignore[arg-type]
+            raise _Unsent(refusal) if response.status in NOT_TAKEN else refusal
+        return answer  # type: ignore[return-value]

@@ -1,0 +1,219 @@
+"""One stream of a service or of its replicas as a loader sees it, and how long its absence is borne."""
+
+import contextlib
+import http.client
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from batchwell._transport.backoff import backoff
+from batchwell._transport.endpoint import Connection, Endpoint, stream_path
+from batchwell._transport.shared_memory import is_offered
+from batchwell._transport.subscribe import TRANSPORTS, StreamRequest
+from batchwell._wire.compression import CODEC
+from batchwell._wire.frame import MAX_FRAME, Frame
+from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
+
+log = logging.getLogger("batchwell")
+
+MAX_REPLICAS = 256
+SAMPLE_DIGEST_HEADER = "Batchwell-Witness"
+DECODERS_HEADER = "Batchwell-Decoders"
+_STRAGGLERS = 1.0  # seconds that the first answer waits for the other replicas'
+OTHER_SAMPLES = (
+    "their user code gives different samples for the same ids. Give them the same data and library versions, and see "
+    "that `batchwell check` finds the code reproducible."
+)
+TRANSIENT_ERRORS = (OSError, http.client.HTTPException, Unavailable)
+
+
+class Description(NamedTuple):
+    """What a loader needs to know of a stream, fixed for the loader's life."""
+
+    name: str
+    fingerprint: str
+    samples: int | None  # None for a generator
+    classes: list[str] | None
+    defaults: dict[str, Any]
+    frame_limit: int
+    decoders: str = ""  # the libraries, besides the fingerprint, that its bytes depend on
+    sample_digest: str = ""  # a digest of a few samples, where user code reads data that the fingerprint cannot see
+    workers: int = 1
+    arena: Any = None  # where a trainer on the service's machine finds its memory
+    is_cluster: bool = False  # its batches come from the replicas that the address lists
+
+
+Replicas = dict[str, tuple[Endpoint, int]]  # by URL, each with its workers
+
+
+class Remote:
+    def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float, compress: bool) -> None:
+        self._query = {"compress": CODEC} if compress else {}
+        self.endpoint, self._endpoints = endpoints[0], endpoints
+        self.stream, self.transport, self.timeout = stream, transport, timeout
+        self.replicas: Replicas | None = None  # as last known, where batches come from several
+
+    @property
+    def name(self) -> str:
+        return ", ".join(endpoint.url for endpoint in self._endpoints)
+
+    @property
+    def silence(self) -> float:
+        """How long one connection may say nothing. A waiting service speaks twice a second."""
+        return min(self.timeout, max(2.0, min(self.timeout / 3, 20.0)))
+
+    def connect(self) -> Connection:
+        return Connection(self.endpoint, self.silence)
+
+    def frames(
+        self,
+        connection: Connection,
+        description: Description,
+        query: dict[str, Any],
+        headers: Mapping[str, str],
+        credit: int,
+    ) -> Iterator[Frame]:
+        query = {**query, **self._query, "fingerprint": description.fingerprint}
+        limit = description.frame_limit if self.replicas is None else MAX_FRAME  # each replica has its own
+        is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
+        return TRANSPORTS[self.transport](
+            connection, StreamRequest(description.name, query, headers, credit, limit, is_near)
+        )
+
+    def describe(self, stop: threading.Event) -> Description:
+        started = time.monotonic()
+        retry_policy = RetryPolicy(self, stop, lambda: started)
+        while True:
+            try:
+                description = self._describe_all() if self._endpoints[1:] else self._describe(self.endpoint)
+                if description.is_cluster:
+                    self.list_replicas()
+                break
+            except TRANSIENT_ERRORS as error:
+                retry_policy.wait(error)
+        if description.samples is None and self.replicas is not None:
+            raise ConfigError(
+                f"stream {description.name!r} is a generator, which each replica would run from its start, so rows "
+                "would come twice. Give the loader the URL of one replica."
+            )
+        return description
+
+    def list_replicas(self) -> Replicas:
+        with self.connect() as connection:
+            listed = connection.get_json("/v1/replicas", {})
+        try:
+            self.replicas = {each["url"]: (self.endpoint.sibling(each["url"]), int(each["workers"])) for each in listed}
+        except (KeyError, TypeError):
+            raise ProtocolError(f"this is not a list of replicas: {listed!r:.200}") from None
+        return self.replicas
+
+    def _describe(self, endpoint: Endpoint) -> Description:
+        with Connection(endpoint, self.silence) as connection:
+            # Without `fields`, which would run the user's code on a sample that nobody wants.
+            headers = {SAMPLE_DIGEST_HEADER: "?"} if self._endpoints[1:] else {}
+            return parse_description(connection.get_json(stream_path(self.stream), {"fields": "false"}, headers))
+
+    def _describe_all(self) -> Description:
+        """Those that answer now must agree. The others are held to that with each request."""
+        answers: queue.Queue[tuple[str, Description | Exception]] = queue.Queue()
+
+        def ask(endpoint: Endpoint) -> None:
+            try:
+                answers.put((endpoint.url, self._describe(endpoint)))
+            except Exception as error:
+                answers.put((endpoint.url, error))
+
+        for endpoint in self._endpoints:
+            threading.Thread(target=ask, args=(endpoint,), name="batchwell-describe", daemon=True).start()
+        found: dict[str, Description] = {}
+        with contextlib.suppress(queue.Empty):
+            for _ in self._endpoints:
+                url, answer = answers.get(timeout=_STRAGGLERS if found else None)
+                if isinstance(answer, Description):
+                    found[url] = answer
+                elif not isinstance(answer, TRANSIENT_ERRORS):
+                    answer.args = (f"replica {url}: {answer}",)
+                    raise answer
+        if not found:
+            raise ConnectionError(f"no replica answers; {url}: {answer}")
+        (one, ours), *others = sorted(found.items())
+        for other, theirs in others:
+            if difference := differ(ours, theirs):
+                raise StreamChanged(f"the replicas {one} and {other} would give different batches: {difference}")
+        if any(description.is_cluster for description in found.values()):
+            raise ConfigError("a list of URLs must hold replicas. The address that lists replicas is enough by itself.")
+        self.replicas = {each.url: (each, found.get(each.url, ours).workers) for each in self._endpoints}
+        return next(found[each.url] for each in self._endpoints if each.url in found)
+
+
+def differ(ours: Description, theirs: Description) -> str | None:
+    if ours.fingerprint != theirs.fingerprint:
+        both = f"{ours.fingerprint} and {theirs.fingerprint}"
+        return f"stream {ours.name!r} has the fingerprints {both}. Give them the same data, code and config."
+    if ours.decoders != theirs.decoders:
+        return f"one decodes with {ours.decoders}, the other with {theirs.decoders}. Install the same versions."
+    return OTHER_SAMPLES if ours.sample_digest != theirs.sample_digest else None
+
+
+def parse_description(body: Any) -> Description:
+    try:
+        defaults = {"seed": 0, "shuffle": True, "last": "keep"}
+        defaults = {key: body.get(key, value) for key, value in defaults.items()}
+        return Description(
+            str(body["name"]),
+            str(body["fingerprint"]),
+            None if body["samples"] is None else int(body["samples"]),
+            body.get("classes"),
+            defaults | {"batch_size": body["batch_size"]},
+            min(int(body.get("frame_limit", MAX_FRAME)), MAX_FRAME),
+            str(body.get("decoders", "")),
+            str(body.get("witness", "")),
+            int(body.get("workers", 1)),
+            body.get("arena"),
+            bool(body.get("replicas")),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None
+
+
+class RetryPolicy:
+    """Spaces out retries, and gives up once someone has waited through `timeout` of failures.
+
+    `waiting_since` gives None while nobody waits, so an outage that passes during a long training
+    step costs nothing.
+    """
+
+    def __init__(self, remote: Remote, stop: threading.Event, waiting_since: Callable[[], float | None]) -> None:
+        self._remote = remote
+        self._stop = stop
+        self._waiting_since = waiting_since
+        self.reset()
+
+    def reset(self) -> None:
+        """The service has shown a sign of life."""
+        self._failing_since: float | None = None
+        self._pauses = backoff(0.02, 1.0)
+        self._warned = False
+
+    def wait(self, error: Exception) -> None:
+        """Wait before the next try, or raise Unavailable."""
+        remote, now = self._remote, time.monotonic()
+        self._failing_since = since = self._failing_since or now - (
+            remote.silence if isinstance(error, TimeoutError) else 0
+        )
+        reason = str(error) or type(error).__name__
+        waiting_since = self._waiting_since()
+        waited = 0.0 if waiting_since is None else now - max(waiting_since, since)
+        if waited >= remote.timeout:
+            raise Unavailable(
+                f"no answer from {remote.name} for stream {remote.stream!r} in {remote.timeout:g} s "
+                f"(last: {reason}). Check the url and that the service runs, or raise timeout."
+            ) from error
+        if waited > 3 and not self._warned:
+            self._warned = True
+            log.warning("batchwell: waiting up to %g s for %s: %s", remote.timeout, remote.name, reason)
+        if self._stop.wait(min(next(self._pauses), remote.timeout - waited)):
+            raise Unavailable("the loader was closed.")

@@ -1,0 +1,50 @@
+"""Batches from a service on this machine: it says where a frame lies in its arena, and this copies it out.
+
+One copy replaces a socket's two. It makes the arrays the caller's own: keeping them holds nothing of the service.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.frame import Array, Frame, read_frame
+from batchwell.errors import ProtocolError
+
+TAKEN = '{"taken": true}'
+
+
+def is_offered(offer: Any, port: int) -> bool:
+    return isinstance(offer, dict) and offer.get("port") == port and sys.platform == "linux"
+
+
+def open_arena(offer: Any, port: int) -> Array | None:
+    """None unless it is really here: the same machine, user and container, and not behind a proxy."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        path = f"/proc/{int(offer['pid'])}/fd/{int(offer['descriptor'])}"
+        link = f"/memfd:batchwell-{offer['name']} (deleted)"
+        if is_offered(offer, port) and os.readlink(path) == link:
+            with open(path, "rb", 0) as file:
+                if os.readlink(f"/proc/self/fd/{file.fileno()}") == link:
+                    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return None
+
+
+def copy_out(arena: Array, place: dict[str, Any], limit: int) -> Frame | ProtocolError:
+    """The error is for the caller to raise, once it knows that the space was not given to another meanwhile."""
+    at, size = place.get("offset"), place.get("size")
+    if type(at) is not int or type(size) is not int or not 0 <= at <= at + size <= len(arena):
+        return ProtocolError(f"a `shared` frame has no place in the arena: {place!r:.200}")
+    rest = arena[at : at + size]
+
+    def read_into(view: memoryview) -> None:
+        nonlocal rest
+        np.frombuffer(view, np.uint8)[:], rest = rest[: len(view)], rest[len(view) :]  # NumPy lets go of the GIL
+
+    try:
+        return read_frame(read_into, min(size, limit))
+    except ProtocolError as error:
+        return error

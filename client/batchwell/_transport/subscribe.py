@@ -1,0 +1,95 @@
+"""The ways to subscribe. All read frames straight into the trainer's own arrays, and stop at `end`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from batchwell._transport import shared_memory
+from batchwell._transport.endpoint import Connection, fill, stream_path
+from batchwell._transport.websocket import WebSocket
+from batchwell._wire.frame import Array, Frame, read_frame
+from batchwell.errors import ProtocolError
+
+_CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
+
+
+class StreamRequest(NamedTuple):
+    stream: str
+    query: Mapping[str, Any]
+    headers: Mapping[str, str]
+    credit: int  # batches that may be on their way, where the transport counts them
+    limit: int  # of a frame's bytes
+    is_near: bool = False  # whether the service offered its arena when the stream was described
+
+
+def http_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
+    """Frames of the HTTP stream, where TCP's backpressure stands in for credit."""
+    response = connection.get(stream_path(asked.stream, "/batches"), asked.query, asked.headers)
+    chunks = _Chunks(response.fp) if response.chunked else None
+    read_into = chunks.read_into if chunks else partial(fill, response)
+    while (frame := read_frame(read_into, asked.limit, True)).header["type"] != "end":
+        yield frame
+    chunks.finish() if chunks else connection.interrupt()
+
+
+def _open_websocket(connection: Connection, asked: StreamRequest, **more: Any) -> WebSocket:
+    return WebSocket(connection, stream_path(asked.stream, "/ws"), {**asked.query, **more}, asked.headers)
+
+
+def websocket_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
+    websocket = _open_websocket(connection, asked, credit=asked.credit)
+    while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
+        yield frame
+        if frame.header["type"] == "batch":
+            websocket.send_text('{"credit": 1}')
+
+
+def nearest_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
+    """Out of the service's own memory where that can be opened, and otherwise over HTTP."""
+    if asked.is_near and not {"steps", "compress"} & asked.query.keys():
+        # Asked afresh, since a restarted service has another arena.
+        offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
+        if (arena := shared_memory.open_arena(offer, connection.endpoint.port)) is not None:
+            yield from _shared_frames(_open_websocket(connection, asked, shared=offer["name"]), arena, asked)
+            return
+    yield from http_frames(connection, asked)
+
+
+def _shared_frames(websocket: WebSocket, arena: Array, asked: StreamRequest) -> Iterator[Frame]:
+    while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
+        if frame.header["type"] == "shared":
+            copied = shared_memory.copy_out(arena, frame.header, asked.limit)
+            websocket.send_text(shared_memory.TAKEN)
+            if websocket.read_message(asked.limit).header["type"] != "vouched":
+                raise ConnectionError("the service did not vouch for a frame")
+            if isinstance(copied, ProtocolError):
+                raise copied
+            frame = copied
+        yield frame
+
+
+TRANSPORTS = {"auto": nearest_frames, "http": http_frames, "ws": websocket_frames}
+
+
+class _Chunks:
+    """A chunked body. http.client's own reader would be a quarter of what a small batch costs the trainer."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader, self._left = reader, 0
+
+    def read_into(self, view: memoryview) -> None:
+        while view:
+            if not self._left:
+                line = self._reader.readline(_MAX_CHUNK_LINE).strip() or self._reader.readline(_MAX_CHUNK_LINE)
+                if not (size := _CHUNK_SIZE.match(line)) or not int(size[0], 16):
+                    raise ConnectionError("the connection was cut")
+                self._left = int(size[0], 16)
+            count = min(self._left, len(view))
+            fill(self._reader, view[:count])
+            view, self._left = view[count:], self._left - count
+
+    def finish(self) -> None:
+        """Read the empty last chunk, so that the connection can take another request."""
+        if [self._reader.readline(_MAX_CHUNK_LINE).strip() for _ in range(3)] != [b"", b"0", b""]:
+            raise ConnectionError("bytes follow the stream's end")

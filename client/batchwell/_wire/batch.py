@@ -1,0 +1,46 @@
+"""A received batch, and the check that it is the one that was asked for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchwell._wire.address import Address, Position
+from batchwell._wire.frame import Frame
+from batchwell.errors import ProtocolError
+
+MAX_DEPTH = 32  # of a sample's nesting
+
+
+class Info(NamedTuple):
+    """Which batch this is. `valid` is false for filler and for the rows listed in `replaced`."""
+
+    step: int
+    epoch: int
+    offset: int
+    ids: list[int]
+    valid: list[bool]
+    replaced: list[int]
+    origins: list[str] | None = None  # in a mix, the child that each row is from
+
+
+class Batch(NamedTuple):
+    info: Info
+    next: Position
+    structure: Any
+    fields: dict[Any, Any]
+    await_arrival: Callable[[], object] | None = None  # of its tensors on their device
+
+
+def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
+    """The batch in a frame, provided that it is the one that was asked for."""
+    header, (series, position) = frame.header, address
+    got = (header.get("fingerprint"), header.get("epoch"), header.get("offset"))
+    if got != (fingerprint, *position):
+        raise ProtocolError(
+            f"asked for (fingerprint, epoch, offset) {(fingerprint, *position)} and got {got!r:.200}. "
+            "Is a cache or a proxy answering in the service's place?"
+        )
+    ids, valid, rows = header.get("ids"), header.get("valid"), len(series.rows(position.offset))
+    if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):
+        raise ProtocolError(f"the batch at {position} does not list {rows} `ids` and `valid` flags.")
+    info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []), header.get("origins"))
+    return Batch(info, series.after(position), header.get("structure"), frame.fields)

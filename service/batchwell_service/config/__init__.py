@@ -1,0 +1,1 @@
+"""Reading and checking a config, from a file, a data path, flags and environment variables."""

@@ -1,0 +1,1 @@
+"""The shared memory that the service owns: the arena of frames, and the sample cache's file."""

@@ -1,0 +1,165 @@
+"""The supervised pool: it keeps `size` workers open, and ends those that hang. It knows nothing of trainers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from batchwell.errors import ConfigError, Error, ServiceError, from_wire
+from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.worker import Death, Worker, WorkerOwner, stop_all
+from batchwell_service.runtime.tasks import cancel_all, gather_all
+from batchwell_workers.protocol import messages
+from batchwell_workers.protocol.messages import Failed
+from batchwell_workers.runtime.status import NO_SAMPLE, unmark
+from batchwell_workers.storage.index import Progress
+
+log = logging.getLogger("batchwell")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before a respawn; none after a worker that had finished a build
+_BROKEN_AFTER = 4  # starts in a row that fail
+_OPEN_MARGIN = 10  # times what the first workers took
+
+
+class PoolOwner(WorkerOwner, Protocol):
+    def pool_changed(self) -> None: ...
+    def worker_died(self, worker: Worker, death: Death) -> None: ...
+
+
+class Pool:
+    def __init__(
+        self,
+        size: int,
+        timeout: float,
+        worker_setup: WorkerSetup,
+        owner: PoolOwner,
+        progress: Progress = lambda *progress: None,
+        node: str = "",
+    ) -> None:
+        """`node` names the graph's node whose workers these are."""
+        self._node = node
+        self.size = size
+        self.idle: list[Worker] = []
+        self.ready: set[Worker] = set()
+        self.restarts = 0
+        self._spawn: Callable[[], Worker] = lambda: Worker(worker_setup, timeout, owner, progress)
+        self._owner = owner
+        self._workers: dict[Worker, None] = {}
+        self._keepers: list[asyncio.Task[None]] = []
+        self.time_to_open = timeout  # for a new worker; the first ones may take any time
+        self._failed_starts = 0
+        self._first_took = 0.0
+        self._last_failure = ""
+
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers)
+
+    @property
+    def broken(self) -> str | None:
+        """Why no worker can be had, once several in a row have failed to start."""
+        is_broken = not self.ready and self._failed_starts >= _BROKEN_AFTER * self.size > 0
+        return self._last_failure if is_broken else None
+
+    def spawn(self) -> None:
+        """Start the processes. They import in the background until `open`."""
+        try:
+            while len(self._workers) < self.size:
+                self._workers[self._spawn()] = None
+        except OSError as error:
+            raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
+
+    async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
+        started = time.monotonic()
+        for worker in self._workers:
+            await worker.process.connect()
+        answer = await self._ask_at_start(next(iter(self._workers)), message)
+        self._first_took = time.monotonic() - started
+        return answer
+
+    async def open(self, opening: messages.Opening, skip_first: bool = False) -> None:
+        """After `ask_first`. Every worker that comes later is sent `opening` too."""
+        workers, started = list(self._workers), time.monotonic()
+        await gather_all(self._ask_at_start(worker, opening) for worker in workers[skip_first:])
+        self.time_to_open += _OPEN_MARGIN * (self._first_took + time.monotonic() - started)
+        for worker in workers:
+            self._enlist(worker)
+            self._keepers.append(asyncio.create_task(self._keep(worker, opening)))
+
+    async def stop(self) -> None:
+        await cancel_all(self._keepers)
+        workers, self._workers = self._workers, {}
+        self.idle.clear()
+        self.ready.clear()
+        await stop_all(list(workers))
+
+    def rest(self, worker: Worker) -> None:
+        worker.rest()
+        self.idle.append(worker)
+
+    async def _ask_at_start(self, worker: Worker, message: messages.Opening) -> messages.FromWorker:
+        answer = await worker.ask(message)
+        if answer is None:
+            death = await worker.death()
+            raise ConfigError(self._died_opening(death))
+        if isinstance(answer, Failed):
+            error: Error = from_wire(answer.error)
+            raise error if isinstance(error, ServiceError) else ConfigError(str(error))
+        return answer
+
+    def _died_opening(self, death: Death) -> str:
+        return f"a worker {death.how} while it opened {self._node or 'the streams'}.\n{death.stack}".rstrip()
+
+    def _enlist(self, worker: Worker) -> None:
+        self._failed_starts = 0
+        self.ready.add(worker)
+        self.idle.append(worker)
+
+    async def _keep(self, worker: Worker, opening: messages.Opening) -> None:
+        """Keep one place in the pool filled."""
+        pause = 0.0
+        while True:
+            death = await worker.death()
+            on = "" if death.sample == NO_SAMPLE else f" on sample id {unmark(death.sample)[1]}"
+            on = f" in {self._node}" if self._node else on
+            log.warning("worker %d %s%s; starting another", worker.process.pid, death.how, on)
+            if worker not in self.ready:
+                self._note_failed_start(self._died_opening(death))
+            self.ready.discard(worker)
+            self.idle = [other for other in self.idle if other is not worker]
+            del self._workers[worker]
+            worker.close()
+            self._owner.worker_died(worker, death)
+            pause = 0.0 if worker.has_built else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+            worker = await self._respawn(pause)
+            await worker.process.connect()
+            answer = await worker.ask(opening, self.time_to_open)
+            if isinstance(answer, Failed):
+                log.error("a new worker could not open %s: %s", self._node or "a stream", answer.error["message"])
+                # As a last resort it serves the other streams, and tells this one's trainers why it cannot.
+                if self.ready or self._failed_starts < _BROKEN_AFTER - 1:
+                    worker.kill("failed")
+                    continue
+            if answer:
+                self._enlist(worker)
+                self._owner.pool_changed()
+
+    async def _respawn(self, pause: float) -> Worker:
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                worker = self._spawn()
+            except OSError as error:
+                log.error("cannot start a worker: %s", error)
+                self._note_failed_start(f"cannot start a worker: {error}.")
+                self._owner.pool_changed()
+                pause = 1.0
+            else:
+                self.restarts += 1
+                self._workers[worker] = None
+                return worker
+
+    def _note_failed_start(self, reason: str) -> None:
+        self._failed_starts += 1
+        self._last_failure = reason

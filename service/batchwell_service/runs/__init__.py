@@ -1,0 +1,1 @@
+"""Storing what trainers report about their runs."""

@@ -1,0 +1,1 @@
+"""Small helpers for the whole service: logging, progress bars and asyncio tasks."""

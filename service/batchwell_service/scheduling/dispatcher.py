@@ -1,0 +1,183 @@
+"""The scheduler's driver: it carries jobs to the pool and their outcomes back. It knows nothing of HTTP."""
+
+import asyncio
+import logging
+import time
+from typing import Protocol
+
+from batchwell.errors import Error, SampleError, ServiceError, from_wire
+from batchwell_service.config.settings import Server
+from batchwell_service.graphs.flow import Delivery, Request
+from batchwell_service.graphs.graph import Answer, Graph
+from batchwell_service.memory.arena import Arena
+from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.worker import Death, Worker
+from batchwell_service.pool.worker_pool import Pool
+from batchwell_service.scheduling.crash_diagnosis import blame
+from batchwell_service.scheduling.jobs import Job, State
+from batchwell_service.scheduling.scheduler import Scheduler
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.protocol.messages import (
+    PROBES,
+    Ask,
+    Build,
+    Built,
+    Burst,
+    Done,
+    Failed,
+    NeedSpace,
+    Outcome,
+    Outcomes,
+    Payload,
+    Space,
+)
+from batchwell_workers.storage.index import Progress
+
+log = logging.getLogger("batchwell")
+
+_RETRY = 0.25  # no event says when a socket has stalled, or a worker has been stuck, for long enough
+
+
+class Parts(Protocol):
+    """What the dispatcher needs of its engine."""
+
+    arena: Arena
+    scheduler: Scheduler
+    frame_limit: int
+    refusal: Error | None
+    streams: dict[str, ServedStream]
+    graphs: dict[str, Graph]
+
+    def wake_all(self) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self, engine: Parts, server: Server, workers: int, worker_setup: WorkerSetup, progress: Progress
+    ) -> None:
+        self._engine, self._scheduler, self._queue = engine, engine.scheduler, server.queue
+        self.pool = Pool(workers, server.timeout_seconds, worker_setup, self, progress)
+        self._jobs: dict[Worker, list[Job]] = {}
+        self._asking: dict[Worker, tuple[Graph, Request]] = {}
+        self._turn: asyncio.Handle | None = None
+        self._retry: asyncio.TimerHandle | None = None
+
+    def dispatch(self) -> None:
+        """Give idle workers what they should do next. Call it after every change of demand or space.
+
+        It waits for the loop's next turn, by which time a trainer may have taken several batches.
+        """
+        if self.pool.idle or not self._retry:
+            self._turn = self._turn or asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._turn = None
+        while self.pool.idle and not self._engine.refusal:
+            job = self._scheduler.next_job(len(self.pool.idle), now := time.monotonic())
+            if job is None:
+                break
+            worker, stream = self.pool.idle.pop(), self._engine.streams[job.key.stream]
+            # User code may stall at any sample, and would hold back the finished batches beside it.
+            most = 1 if stream.plan.has_user_code else self._queue // min(self.pool.size, 2)
+            jobs = self._jobs[worker] = self._scheduler.burst(job, most, now)
+            refused = stream.refused()
+            builds = [Build(*job.key[:3], *(job.lease or (0, 0)), self._engine.frame_limit, refused) for job in jobs]
+            worker.send(builds[0] if len(builds) == 1 else Burst(builds))
+        may_starve = len(self._engine.streams) > 1 and len(self._jobs) > 1 and not self.pool.idle
+        if (self._scheduler.short_of_space or may_starve) and not (self._retry or self._engine.refusal):
+            self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
+
+    def _dispatch_again(self) -> None:
+        self._retry = None
+        if len(self._jobs) == self.pool.size and not any(worker.is_being_killed for worker in self._jobs):
+            stuck = {jobs[0]: worker.time_on_sample() for worker, jobs in self._jobs.items()}
+            if victim := self._scheduler.preempt(stuck, time.monotonic()):
+                next(worker for worker, jobs in self._jobs.items() if victim in jobs).preempt()
+        self.dispatch()
+
+    def pool_changed(self) -> None:
+        if self.pool.broken:
+            self._engine.wake_all()
+        self.dispatch()
+
+    def worker_said(self, worker: Worker, message: Outcome) -> None:
+        jobs = self._jobs.get(worker)
+        if jobs is None:
+            return
+        if isinstance(message, Ask):
+            self._ask_graph(worker, jobs[0], message.size)
+            return
+        if isinstance(message, NeedSpace):
+            fits = self._scheduler.resize(jobs[0], message.size, time.monotonic())
+            worker.send(Space(jobs[0].lease.offset if jobs[0].lease else None))
+            if fits:
+                return
+        else:
+            for job, outcome in zip(jobs, message.each if isinstance(message, Outcomes) else [message], strict=True):
+                if isinstance(outcome, NeedSpace):
+                    job.size = outcome.size
+                    self._scheduler.requeue(job, time.monotonic())
+                elif isinstance(outcome, Built | Failed):
+                    self._finish(job, outcome)
+        del self._jobs[worker]
+        self.pool.rest(worker)
+        self.dispatch()
+
+    def _ask_graph(self, worker: Worker, job: Job, size: int) -> None:
+        """There is at most one such request for each worker, so none is refused for overload."""
+        stream, (series, position) = self._engine.streams[job.key.stream], job.key.address
+        graph = self._engine.graphs[stream.plan.spec.graph or ""]
+
+        def answer(outcome: Answer | Error) -> None:
+            self._asking.pop(worker, None)
+            if isinstance(outcome, Error):
+                worker.send(Done(error=outcome.to_wire()))
+            else:
+                worker.send(Done(Payload("own", len(outcome.body), bytes(outcome.body))))
+
+        assert job.lease
+        worker.rest()  # the nodes have timeouts of their own
+        place = Key(series.seed, name_key(stream.name), position.epoch, series.rows(position.offset).start)
+        request = graph.submit(
+            graph.hold("own", self._engine.arena.view(job.lease.offset, size)), Delivery(place=place), answer
+        )
+        if not request.has_ended:
+            self._asking[worker] = graph, request
+
+    def _finish(self, job: Job, message: Built | Failed) -> None:
+        stream = self._engine.streams[job.key.stream]
+        if job.key.format not in PROBES:
+            for bad in message.bad:
+                stream.record_bad(bad)
+        stream.note(message.notes)
+        if isinstance(message, Failed):
+            self._fail(job, from_wire(message.error))
+        elif message.bad and (error := stream.over_ceiling(message.bad[-1])):
+            self._fail(job, error)
+        else:
+            if job.key.format not in PROBES:
+                stream.batches_built += 1
+                stream.meter.built(message.seconds, message.timing)
+                stream.cache_hits += message.cache[0]
+                stream.cache_misses += message.cache[1]
+            self._scheduler.built(job, message.size, time.monotonic(), message.seconds)
+
+    def _fail(self, job: Job, error: Error) -> None:
+        if isinstance(error, SampleError) and job.key.format not in PROBES:
+            self._engine.streams[job.key.stream].record_bad(error.to_wire())
+        elif isinstance(error, ServiceError):
+            log.error("%s", error)
+        self._scheduler.fail(job, error, time.monotonic())
+
+    def worker_died(self, worker: Worker, death: Death) -> None:
+        if asked := self._asking.pop(worker, None):
+            asked[0].leave(asked[1])
+        for job in self._jobs.pop(worker, []):
+            assert job.state is State.BUILDING
+            job.deaths += [] if death.preempted else [death.sample]
+            if error := blame(self._engine.streams[job.key.stream], job, death):
+                self._fail(job, error)
+            else:
+                self._scheduler.requeue(job, time.monotonic())
+        self.pool_changed()

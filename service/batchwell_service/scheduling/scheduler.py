@@ -1,0 +1,359 @@
+"""Which batch is built next: once for all who want it, and fairly by worker time.
+
+It owns the jobs and, through the store, their space. It knows no workers, sockets or clock: its driver
+reports events and asks `next_job` whenever a worker is idle.
+"""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from batchwell.errors import Error
+from batchwell_service.scheduling.frame_store import FrameStore
+from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, State
+
+_FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
+_BURST = 0.002  # seconds of work that a worker may be given at once
+_PROTECTED_FOR = 60.0
+_STUCK = 1.0  # seconds, and several times a stream's usual build
+_BRIEF = 0.02  # a build shorter than this keeps nobody waiting
+_NEWEST_FIRST_FOR = 10.0  # seconds after a stalled connection was cut
+_LARGE_FRAME = 256 << 10
+
+
+@dataclass
+class _Search:
+    """What one call of `next_job` has set aside."""
+
+    streams: set[str] = field(default_factory=set)
+    accounts: set[Account] = field(default_factory=set)
+    is_blocked: bool = False  # a batch that a trainer waits for has found no space
+
+
+class Scheduler:
+    def __init__(self, memory: int) -> None:
+        self.store = FrameStore(memory, self._evicted, self._cut)
+        self.jobs: dict[JobKey, Job] = {}
+        self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
+        self.short_of_space = False  # an awaited job does not fit; time alone may change that
+        self.space_shortages = Counter[str]()  # by stream: times that a worker was idle for want of space
+        self._runnable: dict[Account, None] = {}
+        self._building: dict[Job, None] = {}
+        self._clock = 0.0
+        self._proven_at = -math.inf  # when a trainer that is known to read last did
+        self._cut_at = -math.inf  # when a stalled connection was last cut
+        self._cost: dict[str, float] = {}  # seconds a build
+        self._row_size: dict[tuple[str, str], float] = {}
+
+    # What a subscription does.
+
+    def open(self, account: Account, now: float) -> None:
+        account.opened_at = account.active_at = now
+        self.accounts[account.stream][account] = None
+
+    def claim(self, account: Account, key: JobKey) -> Job:
+        """Promise `account` this batch after those it has already."""
+        if not (account.tail or self.store.is_sharing):
+            series = key.address.series
+            others = (next(iter(other.jobs.values())) for other in self.accounts[key.stream] if other.jobs)
+            self.store.is_sharing = any(job.key.address.series == series for job in others)
+        account.tail += 1
+        return self._claim(account, key, account.tail - 1)
+
+    def _claim(self, account: Account, key: JobKey, number: int) -> Job:
+        job = self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
+        job.claims[account], account.jobs[number] = number, job
+        if job.state is State.READY:
+            self.store.keep(job)
+        elif job.state is State.WAITING:
+            heapq.heappush(account.unbuilt, number)
+        self._mark_runnable(account)
+        return job
+
+    def wait(self, account: Account) -> Job:
+        """Its trainer wants its first batch now."""
+        job = account.jobs[account.head]
+        if job.error and job.error.code == "read_failed" and not account.waiting:
+            job = self._claim(account, job.key, account.head)  # that failure is old, and may have passed
+        account.waiting = True
+        self._mark_runnable(account)
+        return job
+
+    def pin(self, account: Account, now: float) -> None:
+        """Its first batch, which is READY, goes onto its socket."""
+        account.waiting, account.active_at = False, now
+        self.store.pins[account] = account.jobs[account.head]
+
+    def take(self, account: Account, now: float) -> None:
+        """Its first batch has left."""
+        self.store.pins.pop(account, None)
+        account.sent += account.jobs[account.head].size
+        self._proven_at = self._proven_at if account.is_new else now
+        self._unclaim(account, account.jobs.pop(account.head))
+        account.head += 1
+        account.active_at = now
+        account.takes.append(now)
+        self._mark_runnable(account)
+
+    def close(self, account: Account) -> None:
+        self.store.pins.pop(account, None)
+        self._runnable.pop(account, None)
+        self.accounts[account.stream].pop(account, None)
+        account.unbuilt.clear()
+        while account.jobs:
+            self._unclaim(account, account.jobs.popitem()[1])
+
+    # What the workers' driver does.
+
+    def next_job(self, idle: int, now: float) -> Job | None:
+        """The job for one of `idle` workers, with space reserved for its likely size."""
+        self.short_of_space = False
+        search = _Search()
+        while account := self._next_account(search, now):
+            job = self._first_unbuilt(account)
+            if job is None:
+                del self._runnable[account]
+            elif self._may_start(job, account, idle, search, now) and self._find_space(job, account, search, now):
+                self._start(job, account, now)
+                return job
+        return None
+
+    def _next_account(self, search: _Search, now: float) -> Account | None:
+        """The account that has had the least worker time, of those that the search has not set aside."""
+        candidates = [a for a in self._runnable if a.stream not in search.streams and a not in search.accounts]
+        fairest = min(candidates, key=lambda account: (account.spent, not account.waiting), default=None)
+        if fairest and now - self._cut_at < _NEWEST_FIRST_FOR and self._may_never_read(fairest):
+            # Each client that never reads holds its space for seconds before it is cut. Served in order, a crowd of
+            # them would keep a new trainer waiting until all had had their turn.
+            return max(filter(self._may_never_read, candidates), key=lambda account: account.opened_at)
+        return fairest
+
+    def _may_never_read(self, account: Account) -> bool:
+        """Whether it waits for a large batch, and has yet to show that it reads."""
+        is_waiting = account.is_new and account.waiting
+        return is_waiting and self._likely_size(account.jobs[account.head].key) >= _LARGE_FRAME
+
+    def _may_start(self, job: Job, account: Account, idle: int, search: _Search, now: float) -> bool:
+        """Whether the job may have a worker, and may compete for space. If not, its account is set aside."""
+        if idle == 1 and self._must_leave_a_worker(job, now):
+            search.streams.add(account.stream)
+            return False
+        if account.is_new and self._is_crowded(job, now):
+            if job.need(now) == AWAITED:
+                self.short_of_space = True
+                search.accounts.update(other for other in self._runnable if other.is_new)
+            else:
+                del self._runnable[account]
+            return False
+        if not job.claims:  # making room cut the only connection that wanted it
+            return False
+        if search.is_blocked and not self._may_overtake(job, now):
+            search.accounts.add(account)
+            return False
+        return True
+
+    def _find_space(self, job: Job, account: Account, search: _Search, now: float) -> bool:
+        """Reserve the job's space. If there is none, its account is set aside."""
+        if self._reserve(job, job.size or self._likely_size(job.key), now):
+            return True
+        self.space_shortages[account.stream] += 1
+        if job.claims and job.need(now) == AWAITED:
+            self.short_of_space = search.is_blocked = True
+            search.accounts.add(account)
+        else:
+            self._runnable.pop(account, None)  # until its trainer moves
+        return False
+
+    def burst(self, first: Job, most: int, now: float) -> list[Job]:
+        """`first`, and if its trainer's batches take less time than handing one over, those that follow it."""
+        jobs, account = [first], first.payer
+        assert account
+        if first.lease and not (first.deaths or self.short_of_space):
+            while len(jobs) < min(most, _BURST / account.build_time) and (job := self._first_unbuilt(account)):
+                if job.deaths or not self._reserve(job, job.size or first.lease.size, now):
+                    break
+                self._start(job, account, now)
+                jobs.append(job)
+        for job in jobs:
+            job.share = 1 / len(jobs)
+        return jobs
+
+    def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:
+        """The build to give up when no worker is idle. `on_sample` is how long each has been on one sample.
+
+        One sample that hangs can be in several of a stream's batches, and so hold every worker.
+        """
+        running = Counter(job.key.stream for job in on_sample)
+        if not any(account.waiting and not running[account.stream] for account in self._runnable):
+            return None
+        stuck = [
+            job
+            for job, seconds in on_sample.items()
+            if running[job.key.stream] > 1 and seconds > _STUCK + 4 * self._cost.get(job.key.stream, _STUCK / 4)
+        ]
+        if not stuck:
+            return None
+        victim = max(stuck, key=lambda job: (job.need(now) if job.claims else (True, 0), job.started))
+        victim.was_preempted = True
+        return victim
+
+    def resize(self, job: Job, size: int, now: float) -> bool:
+        """The frame is larger than its space. If no other is to be had now, the job starts again later."""
+        self.store.release(job)
+        self._learn_size(job, size)
+        if job.claims and self._reserve(job, size, now):
+            return True
+        self.requeue(job, now)
+        return False
+
+    def built(self, job: Job, size: int, now: float, seconds: float = math.inf) -> None:
+        """`seconds` is the time that it took by the worker's own clock."""
+        assert job.lease and job.payer
+        job.payer.build_time = max(seconds, 1e-6)
+        self._settle(job, now)
+        self._learn_size(job, size)
+        if size < job.lease.size * 0.75:  # less than that is not worth a hole in the arena
+            job.lease = self.store.allocator.shrink(job.lease, size)
+        job.state = State.READY
+        job.deaths.clear()
+        self.store.keep(job)
+        self._wake(job)
+
+    def fail(self, job: Job, error: Error, now: float) -> None:
+        self._settle(job, now)
+        self.store.release(job)
+        job.state, job.error = State.FAILED, error
+        del self.jobs[job.key]
+        self._wake(job)
+
+    def requeue(self, job: Job, now: float) -> None:
+        """No worker can write into the job's space any more."""
+        self._settle(job, now)
+        self.store.release(job)
+        self._evicted(job)
+        for account in job.claims:
+            self._mark_runnable(account)
+
+    # Jobs.
+
+    def _unclaim(self, account: Account, job: Job) -> None:
+        del job.claims[account]
+        if job.state is State.READY:
+            self.store.keep(job)
+        elif job.state is State.WAITING and not job.claims:
+            del self.jobs[job.key]
+
+    def _evicted(self, job: Job) -> None:
+        """Its claimants are not fed: rebuilding at once for a trainer that stands still would only thrash."""
+        job.state = State.WAITING
+        for account, number in job.claims.items():
+            if number not in account.unbuilt:
+                heapq.heappush(account.unbuilt, number)
+        if not job.claims:
+            del self.jobs[job.key]
+
+    def _cut(self, account: Account, now: float) -> None:
+        self._cut_at = now
+        account.reset()
+        self.close(account)
+
+    def _wake(self, job: Job) -> None:
+        for account, number in job.claims.items():
+            if number == account.head:
+                account.wake()
+
+    def _first_unbuilt(self, account: Account) -> Job | None:
+        while account.unbuilt:
+            job = account.jobs.get(account.unbuilt[0])
+            if job and job.state is State.WAITING:
+                return job
+            heapq.heappop(account.unbuilt)
+        return None
+
+    # Space.
+
+    def _reserve(self, job: Job, size: int, now: float) -> bool:
+        if not size:
+            return True
+        lease = self.store.lease(size, job.need(now), now)
+        if lease and not job.claims:  # making room cut the only connection that wanted it
+            self.store.allocator.free(lease)
+            return False
+        job.lease = lease
+        return lease is not None
+
+    def _is_crowded(self, job: Job, now: float) -> bool:
+        """Clients that connect, stall, are cut and connect again must not crowd out a trainer that reads."""
+        if now - self._proven_at > _PROTECTED_FOR:
+            return False
+        if job.need(now) != AWAITED:
+            return self.store.held_by_new_clients() > self.store.allocator.size // 4
+        return not self.store.admit_new_client(job.size or self._likely_size(job.key), now) and bool(job.claims)
+
+    def _may_overtake(self, job: Job, now: float) -> bool:
+        """If anything could pass a frame that waits for space, it might never fit. But a stuck build may hold that."""
+        is_quick = job.need(now) == AWAITED and self._cost.get(job.key.stream, 0.0) < _STUCK / 2
+        return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
+
+    def _likely_size(self, key: JobKey) -> int:
+        """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
+        row_size = self._row_size.get((key.stream, key.format))
+        if not row_size:
+            return 0
+        size = int(row_size * _rows(key) * 1.01) + 128
+        grain = 1 << max(size.bit_length() - 6, 0)
+        return min(-(-size // grain) * grain, self.store.allocator.size // 2)
+
+    def _learn_size(self, job: Job, size: int) -> None:
+        job.size = size
+        if _rows(job.key) == job.key.address.series.batch_size:  # an epoch's last, short batch is mostly header
+            self._row_size[job.key.stream, job.key.format] = size / _rows(job.key)
+
+    # Fairness: start-time fair queueing between trainers.
+
+    def _mark_runnable(self, account: Account) -> None:
+        if account.unbuilt and account not in self._runnable:
+            account.spent = max(account.spent, self._clock)  # standing still earns no credit
+            self._runnable[account] = None
+
+    def _start(self, job: Job, payer: Account, now: float) -> None:
+        job.state, job.started = State.BUILDING, now
+        job.payer, job.charged = payer, self._cost.get(job.key.stream, _FIRST_COST)
+        self._clock = max(self._clock + job.charged / (len(self._runnable) + 1), payer.spent)
+        payer.spent += job.charged
+        self._building[job] = None
+
+    def _settle(self, job: Job, now: float) -> None:
+        if job.payer:
+            took, stream = (now - job.started) * job.share, job.key.stream
+            job.payer.spent += took - job.charged
+            job.payer = None
+            self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took
+            del self._building[job]
+
+    def _must_leave_a_worker(self, job: Job, now: float) -> bool:
+        """Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one."""
+        if len(self.accounts) < 2:
+            return False
+        stream = job.key.stream
+        running = Counter(other.key.stream for other in self._building)
+        if not running[stream]:
+            return False
+        own = [other for other in self._building if other.key.stream == stream]
+        is_wanted = any(accounts and not running[other] for other, accounts in self.accounts.items())
+        if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
+            return True  # a sample that hangs must not hold every worker
+        cost = max(self._cost.get(stream, math.inf), now - own[0].started)
+        return cost > _BRIEF and any(
+            # At its present pace, it would empty its queue before that build is done.
+            len(account.takes) == account.takes.maxlen and now - account.takes[0] < min(cost, 10.0)
+            for other, accounts in self.accounts.items()
+            if not running[other] and self._cost.get(other, 0.0) * 4 < cost
+            for account in accounts
+        )
+
+
+def _rows(key: JobKey) -> int:
+    return len(key.address.series.rows(key.address.position.offset))

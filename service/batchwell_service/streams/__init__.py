@@ -1,0 +1,1 @@
+"""Streams as the service sees them, and trainers' subscriptions to them."""

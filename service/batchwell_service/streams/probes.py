@@ -1,0 +1,71 @@
+"""What the service builds for itself: a stream's fields, and the samples that replicas compare."""
+
+import asyncio
+import json
+import logging
+from hashlib import blake2b
+from typing import Any
+
+from batchwell._wire.address import Address, Position
+from batchwell.errors import ConfigError, Error
+from batchwell_service.engine import Engine
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.subscription import AddressRange, Subscription
+
+log = logging.getLogger("batchwell")
+
+_PROBED_SAMPLES = 8
+_MANY_FIELDS = 32
+
+
+async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
+    """A copy of one batch's bytes, for the service's own use."""
+    with Subscription(engine, stream, AddressRange(*address, steps=1), format, copy) as subscription:
+        subscription.finished()
+        while not await subscription.ready():
+            pass
+        return bytes(subscription.pin())
+
+
+async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
+    """A stream's fields, from the first of its first few samples that can be made."""
+    if not stream.samples:
+        return stream.fields or {}
+    series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
+    for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
+        try:
+            stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
+            if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):
+                log.warning("stream %s: each item of a list is a field, which is slow. Return an array.", stream.name)
+            break
+        except ConfigError:
+            raise
+        except Error as error:
+            if error.code != "sample_failed":
+                break
+    return stream.fields or {}
+
+
+async def sample_digest(engine: Engine, stream: ServedStream) -> str:
+    """What replicas compare besides the fingerprint, which cannot see the data that user code reads. Made once."""
+
+    async def make() -> str:
+        series = stream.series(
+            {"batch_size": min(_PROBED_SAMPLES, stream.samples), "seed": 0, "shuffle": True, "last": "keep"}
+        )
+        try:
+            return blake2b(
+                await build_one(engine, stream, Address(series, Position(0, 0)), "digests"), digest_size=8
+            ).hexdigest()
+        except Error as error:
+            if error.code in ("sample_failed", "collate_failed"):
+                return f"{error.code} {error.id}"
+            stream.sample_digest = None
+            raise
+
+    if (
+        not (stream.plan.has_user_code and stream.samples) or stream.plan.spec.graph
+    ):  # a model's bits follow the hardware
+        return ""
+    stream.sample_digest = making = stream.sample_digest or asyncio.create_task(make())
+    return await asyncio.shield(making)

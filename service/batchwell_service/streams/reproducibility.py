@@ -1,0 +1,79 @@
+"""The test of whether a stream's user code gives the same bytes again."""
+
+import asyncio
+import functools
+import json
+import logging
+from typing import Any
+
+from batchwell._wire.address import Address, Position
+from batchwell.errors import Error, some
+from batchwell_service.engine import Engine
+from batchwell_service.runtime.tasks import cancel_all
+from batchwell_service.streams.probes import build_one
+from batchwell_service.streams.served_stream import ServedStream
+
+log = logging.getLogger("batchwell")
+
+_START_WAITS = 0.5  # seconds, after which the test goes on beside the trainers
+_TEST_TIME = 20.0
+_TESTED_ROWS = 4
+
+
+async def irreproducible(engine: Engine, stream: ServedStream, address: Address) -> str | None:
+    """Why an address does not always give the same bytes, if it does not."""
+
+    async def digests(copy: int) -> dict[str, str]:
+        found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy))
+        return found
+
+    # One alone first, so that a sample that hangs holds one worker. Then that worker again, and another beside it.
+    first, *others = [await digests(1), *await asyncio.gather(digests(2), digests(3))]
+    names = [name for name in first if any(other.get(name) != first[name] for other in others)]
+    if all(other == first for other in others):
+        return None
+    return (
+        f"not reproducible: the same batch, built again, differed in field {some(names) or 'names'}. User code "
+        "reads a clock, a counter or a generator of its own, so workers may repeat each other's draws, and a resumed "
+        "run will see other data. Draw from its `rng` argument, from random or from numpy.random, or give the object "
+        "a reseed(seed) method."
+    )
+
+
+async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
+    """On a few samples of what a trainer has asked for, or with none yet on the stream's last few."""
+    choices: dict[str, Any] = {"batch_size": min(_TESTED_ROWS, stream.samples), "last": "keep"}
+    last = Address(stream.series(choices | {"shuffle": False}), Position(0, max(stream.samples - _TESTED_ROWS, 0)))
+    address = Address(asked.series._replace(**choices, rank=0, world_size=1), asked.position) if asked else last
+    try:
+        if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _TEST_TIME):
+            log.warning("stream %s is %s", stream.name, reason)
+    except (Error, TimeoutError):
+        return  # the trainer that asks for those samples will be told
+
+
+class CodeTests:
+    """The test of each stream's user code: at the start, or beside a trainer's first batch.
+
+    A trainer that starts its own service may be resuming, and its code must not be run on samples it has had.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def plan(self, at_start: bool) -> None:
+        for stream in self._engine.streams.values():
+            if stream.plan.has_user_code and stream.plan.members and at_start:
+                self._begin(stream, None)
+            elif stream.plan.has_user_code:
+                stream.on_served = functools.partial(self._begin, stream)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=_START_WAITS)
+
+    def _begin(self, stream: ServedStream, asked: Address | None) -> None:
+        if stream.name not in self._tasks:
+            self._tasks[stream.name] = asyncio.create_task(_warn_if_irreproducible(self._engine, stream, asked))
+
+    async def end(self) -> None:
+        await cancel_all(self._tasks.values())

@@ -1,0 +1,141 @@
+"""A stream as the service knows it: its plan, its counters and its bad samples."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from batchwell._wire.address import Address, Series
+from batchwell.errors import Error, SampleError, counted
+from batchwell_service.metrics.meter import Meter
+from batchwell_service.metrics.rate import Rate
+from batchwell_service.metrics.trainers import Trainers
+from batchwell_workers.protocol.messages import Plan, Wire
+
+log = logging.getLogger("batchwell")
+
+MAX_LISTED = 1000
+_REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried again, since its cause may pass
+_MAX_LOGGED = 100
+
+
+class ServedStream:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.name, self.samples = plan, plan.name, plan.samples
+        self.fields: dict[str, Any] | None = None
+        self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
+        self.sample_digest: asyncio.Task[str] | None = None
+        self.cache_hits = self.cache_misses = 0
+        self.rate, self.meter = Rate(), Meter()
+        self.trainers = Trainers(self.meter)
+        self.bad_ids: set[tuple[str | None, int]] = set()
+        self.on_served: Callable[[Address], None] = lambda address: None
+        self.bad_listed: list[Wire] = []
+        self._logged_notes: set[str] = set()
+        self._ceiling = plan.spec.bad_ceiling(self.samples)
+        self._refused: dict[int, tuple[float, Wire]] = {}
+
+    def series(self, choices: Mapping[str, Any]) -> Series:
+        """The stream's defaults under a trainer's choices."""
+        spec = self.plan.spec
+        series = Series(self.samples, spec.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
+        series.check()
+        return series
+
+    def headline(self) -> str:
+        size = counted(self.samples, "sample") if self.samples else "a generator"
+        return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
+
+    @functools.cached_property
+    def decoders(self) -> str:
+        """Another version may give other bytes under the same fingerprint, so replicas must agree on these too."""
+        from importlib import metadata
+
+        spec, found = self.plan.spec, []
+        names = ["cykooz.resizer", "pillow", "simplejpeg"]
+        for name in (
+            names + ["av"] * (spec.kind in ("frames", "mix")) + ["onnxruntime", "onnxruntime-gpu"] * bool(spec.graph)
+        ):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                found.append(f"{name} {metadata.version(name)}")
+        if not importlib.util.find_spec("cykooz_resizer"):
+            found = ["resized by Pillow", *(each for each in found if not each.startswith("cykooz"))]
+        return ", ".join(found + ["scaled JPEGs"] * spec.scale_jpeg)
+
+    def describe(self) -> dict[str, Any]:
+        spec = self.plan.spec
+        return {
+            "name": self.name,
+            "samples": self.samples or None,
+            "batch_size": spec.batch_size,
+            "shuffle": spec.shuffle,
+            "seed": spec.seed,
+            "last": spec.last,
+            "on_error": spec.on_error,
+            "fingerprint": self.plan.fingerprint,
+            "fields": self.fields,
+            "classes": self.plan.scan_result.classes,
+            "notes": self.plan.scan_result.notes,
+            "decoders": self.decoders,
+        }
+
+    def count_served(self, rows: int, size: int) -> None:
+        self.batches_served += 1
+        self.samples_served += rows
+        self.bytes_served += size
+        self.rate.add(rows, time.monotonic())
+
+    def note(self, texts: list[str]) -> None:
+        """Log each note the first time that it comes, and keep it for the stream's description."""
+        for text in texts:
+            if text not in self.plan.scan_result.notes:
+                self.plan.scan_result.notes.append(text)
+            if text not in self._logged_notes:
+                self._logged_notes.add(text)
+                log.warning("stream %s: %s", self.name, text)
+
+    def record_bad(self, error: Wire) -> None:
+        id = error.get("id")
+        if (
+            id is None
+            or (error.get("origin"), id) in self.bad_ids
+            or len(self.bad_ids) > max(self._ceiling, MAX_LISTED)
+        ):
+            return
+        self.bad_ids.add((error.get("origin"), id))
+        if len(self.bad_listed) < MAX_LISTED:
+            listed = {
+                "id": id,
+                "file": error.get("file"),
+                "code": error["code"],
+                "message": error["message"][:4000],
+            }
+            self.bad_listed.append(listed | ({"origin": error["origin"]} if "origin" in error else {}))
+        if len(self.bad_ids) <= _MAX_LOGGED:
+            log.warning("%s", error["message"].partition("\n")[0])
+
+    def over_ceiling(self, last: Wire) -> Error | None:
+        if len(self.bad_ids) <= self._ceiling:
+            return None
+        return SampleError(
+            f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self._ceiling}, so "
+            f"it skips no more. See /v1/streams/{self.name}/errors, then mend them or raise max_bad. "
+            f"The last: {last['message']}",
+            "too_many_bad_samples",
+            id=last.get("id"),
+            file=last.get("file"),
+        )
+
+    def refuse(self, mark: int, error: Error) -> None:
+        """Spare the workers a sample that has killed several."""
+        self._refused[mark] = (time.monotonic() + _REFUSE_FOR, error.to_wire())
+
+    def refused(self) -> dict[int, Wire]:
+        if not self._refused:
+            return {}
+        self._refused = {id: entry for id, entry in self._refused.items() if entry[0] > time.monotonic()}
+        return {id: error for id, (_, error) in self._refused.items()}

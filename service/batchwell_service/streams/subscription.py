@@ -1,0 +1,136 @@
+"""One trainer's bounded queue of promised batches, in order."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
+
+from batchwell._wire.address import MAX_POSITION, Address, Position, Series
+from batchwell_service.engine import Engine
+from batchwell_service.metrics.trainers import Identity
+from batchwell_service.scheduling.jobs import Account, Job, JobKey, State
+from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.waiter import Waiter
+from batchwell_workers.protocol.messages import PROBES
+
+
+class AddressRange(NamedTuple):
+    """Where a subscription starts and when it stops."""
+
+    series: Series
+    start: Position
+    steps: int | None = None
+    epochs: int | None = None
+
+    def addresses(self) -> Iterator[Address]:
+        series, position, count = self.series, self.start, 0
+        end = None if self.epochs is None else position.epoch + self.epochs
+        if not series.has_step(position.offset):
+            position = Position(position.epoch + 1, 0)
+        while count != self.steps and (end is None or position.epoch < end):
+            if position.epoch * series.samples + position.offset >= MAX_POSITION:
+                return
+            yield Address(series, position)
+            position, count = series.after(position), count + 1
+
+
+class Subscription(Waiter):
+    """Used as: `ready` until it is true, `pin`, send the bytes, `advance`; and in the end `close`.
+
+    A batch is promised only when the queue has room, and only promised batches are built.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        stream: ServedStream,
+        address_range: AddressRange,
+        format: str = "frame",
+        copy: int = 0,
+        identity: Identity | None = None,
+    ) -> None:
+        super().__init__(
+            stream,
+            identity and stream.trainers.attach(identity, address_range.series.rank, address_range.series.world_size),
+        )
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._keys = (JobKey(stream.name, address, format, copy) for address in address_range.addresses())
+        self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
+        self._head: Job | None = None
+        self._closed = False
+        self.depth = self._queue.maxsize  # promised batches, the one being sent among them
+        self.on_reset: Callable[[], None] = lambda: None
+        self._account = Account(stream.name, self._queue.maxsize, self.wake, self._reset)
+        self._scheduler.open(self._account, time.monotonic())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def finished(self) -> bool:
+        """Fill the queue, and say whether it has stayed empty."""
+        while not self._closed and self._queue.qsize() + bool(self._head) < self.depth:
+            if (key := next(self._keys, None)) is None:
+                break
+            self._queue.put_nowait(self._scheduler.claim(self._account, key))
+        if self._head is None and not self._queue.empty():
+            self._head = self._queue.get_nowait()
+        return self._head is None
+
+    async def ready(self, timeout: float | None = None) -> bool:
+        """Whether the next batch has come within `timeout`. Raises its error. Cancelling changes nothing."""
+        self._engine.check_serving()
+        assert self._head and not self._closed
+        job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
+        self._engine.dispatch()
+        if job.state not in (State.READY, State.FAILED):
+            await self.wait_for_batch(timeout)
+            self._engine.check_serving()
+        if job.error:
+            raise job.error.with_traceback(None)
+        return job.state is State.READY
+
+    async def wait_for_wake(self, timeout: float | None = None) -> None:
+        """Until `wake`. Raises if the service has stopped serving."""
+        self._engine.check_serving()
+        self._engine.dispatch()
+        await self.sleep(timeout)
+        self._engine.check_serving()
+
+    def pin(self) -> memoryview:
+        """The ready batch's bytes. They hold until `advance`, `close` or a call of `on_reset`."""
+        assert self._head and self._head.lease
+        self._scheduler.pin(self._account, time.monotonic())
+        self.pinned_at = self._head.lease.offset
+        return self._engine.arena.view(self.pinned_at, self._head.size)
+
+    def made_progress(self) -> None:
+        self._account.active_at = time.monotonic()
+
+    def advance(self) -> None:
+        """The pinned batch has been sent."""
+        job, self._head = self._head, None
+        assert job
+        if not self._closed:
+            self._scheduler.take(self._account, time.monotonic())
+            series, position = job.key.address
+            if job.key.format not in PROBES:
+                self.stream.count_served(len(series.rows(position.offset)), job.size)
+                if self.trainer:
+                    self.trainer.sent = (series.step_of(position), *position)
+                self.stream.on_served(job.key.address)
+            self.finished()
+            self._engine.dispatch()
+
+    def close(self) -> None:
+        self._closed = True
+        self.detach()
+        self._scheduler.close(self._account)
+        self._engine.dispatch()
+
+    def _reset(self) -> None:
+        self._closed = True
+        self._engine.connections_reset += 1
+        self.on_reset()

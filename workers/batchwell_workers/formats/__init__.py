@@ -1,0 +1,1 @@
+"""The readers of file formats. `sources/` turns what they read into samples."""

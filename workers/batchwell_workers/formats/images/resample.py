@@ -1,0 +1,74 @@
+"""Antialiased bilinear resampling: by cykooz.resizer, or by Pillow on the platforms for which that has no wheel.
+
+The two agree to within a level or so, but not bit for bit. A stream's `decoders` says which is in use.
+"""
+
+import importlib.util
+
+import numpy as np
+from PIL import Image
+
+from batchwell._wire.frame import Array
+from batchwell.errors import ConfigError
+
+Part = tuple[float, float]  # a height and a width, from the top left corner
+
+_TYPE_NAMES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np.float32): "F32"}
+
+
+def resample(pixels: Array, height: int, width: int, part: Part | None = None) -> Array:
+    """An H×W×C image at another size.
+
+    `part` leaves out a fraction of the last row and column, as a JPEG that was decoded at a smaller scale needs.
+    """
+    rows, columns, channels = pixels.shape
+    if (rows, columns) == (height, width):
+        return pixels.copy()
+    if channels > 4:
+        return np.concatenate([resample(pixels[..., at : at + 4], height, width) for at in range(0, channels, 4)], 2)
+    if pixels.dtype in _TYPE_NAMES:
+        return _resample(pixels, height, width, part)
+    if pixels.dtype.kind == "f":
+        return resample(pixels.astype(np.float32), height, width).astype(pixels.dtype)
+    raise ConfigError(
+        f"an image of {pixels.dtype} cannot be resized, since blending such values is rarely meant. "
+        "If it is, cast it to float32 first; if it is a mask, name it in the stream's `annotations`."
+    )
+
+
+def with_pillow(pixels: Array, height: int, width: int, part: Part | None) -> Array:
+    def resize(image: Array) -> Array:
+        box = part and (0, 0, part[1], part[0])
+        return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR, box))
+
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return resize(pixels)
+    # Channel by channel: Pillow would take a second or a fourth for alpha, and has no other type with several.
+    if pixels.dtype == np.uint16:
+        return with_pillow(pixels.astype(np.float32), height, width, part).round().astype(np.uint16)
+    return np.stack([resize(pixels[..., channel]) for channel in range(pixels.shape[2])], 2)
+
+
+if importlib.util.find_spec("cykooz_resizer"):
+    import cykooz_resizer as resizer
+
+    _RESIZER = resizer.Resizer()
+    _BILINEAR = resizer.ResizeOptions(resizer.ResizeAlg.convolution(resizer.FilterType.bilinear), use_alpha=False)
+    _PIXEL_TYPES = {
+        (dtype, channels): resizer.PixelType[name + (f"x{channels}" if channels > 1 else "")]
+        for dtype, name in _TYPE_NAMES.items()
+        for channels in (1, 2, 3, 4)
+    }
+
+    def _resample(pixels: Array, height: int, width: int, part: Part | None) -> Array:
+        rows, columns, channels = pixels.shape
+        kind, options = _PIXEL_TYPES[pixels.dtype, channels], _BILINEAR
+        if part:
+            options = _BILINEAR.copy()
+            options.crop_box = resizer.CropBox(0, 0, part[1], part[0])
+        target = resizer.ImageData(width, height, kind)
+        _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, options)
+        return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
+
+else:
+    _resample = with_pillow

@@ -1,0 +1,263 @@
+"""Masks, keypoints and boxes in files beside the images, or in a folder that mirrors theirs."""
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell.errors import ConfigError, printable
+from batchwell_workers.batches.columns import Padding
+from batchwell_workers.formats.images import decode, reader, yolo
+from batchwell_workers.formats.images.number_rows import parse_rows
+from batchwell_workers.formats.images.reader import ImageReader
+from batchwell_workers.storage import files, layout, listing, placeholders
+from batchwell_workers.storage.files import Stamp
+from batchwell_workers.storage.folders import Folder, Item, Span, is_url
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.listing import Listed
+from batchwell_workers.usercode.context import Context
+
+FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # by key
+_TEXT = {".txt", ".csv"}
+_ROWS = {".npy", ".json", *_TEXT}
+_SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
+_ABSENT = Stamp(-1, 0)
+
+
+class Annotated(reader.ImageKeys, Protocol):
+    """A source's keys, with those of FIELDS among them."""
+
+    @property
+    def masks(self) -> str | None: ...
+    @property
+    def yolo(self) -> yolo.Kind | None: ...
+    def folder(self, text: str) -> Folder: ...
+
+
+def _given(params: Annotated) -> dict[str, str]:
+    return {key: getattr(params, key) for key in FIELDS if getattr(params, key)}
+
+
+def image_reader(params: Annotated, context: Context, index: Index) -> ImageReader:
+    """The reader of the images and masks of a source with these keys."""
+    return ImageReader(params, context, ["image", *(FIELDS[key] for key in _given(params))], index, masks=["mask"])
+
+
+def suffixes_beside(params: Annotated) -> set[str]:
+    """The suffixes of the annotation files that lie beside the images."""
+    return {layout.suffix(pattern) for pattern in _given(params).values() if "{stem}" in pattern}
+
+
+def _beside(pattern: str, name: str) -> str:
+    folder, base = posixpath.split(name)
+    return posixpath.normpath(posixpath.join(folder, pattern.replace("{stem}", posixpath.splitext(base)[0])))
+
+
+def claimed(params: Annotated, context: Context, root: Folder, names: Sequence[str]) -> set[str]:
+    """Those of `names` that are masks, and so no images."""
+    pattern = params.masks
+    if not pattern:
+        return set()
+    if "{stem}" not in pattern:
+        inside = posixpath.relpath(str(_mirror(params, context, pattern)), str(root))
+        return {name for name in names if name.startswith(f"{inside}/")}
+    masks = {mask for name in names if (mask := _beside(pattern, name)) != name}
+    if "/" not in pattern and not re.match(r"\{stem\}\.\w+$", pattern):  # also a mask whose image is gone
+        is_mask = re.compile(re.escape(pattern).replace(re.escape("{stem}"), ".+")).fullmatch
+        masks |= {name for name in names if is_mask(posixpath.basename(name))}
+    return masks
+
+
+def _mirror(params: Annotated, context: Context, text: str) -> Folder:
+    return params.folder(text if is_url(text) else os.path.abspath(context.path(text)))
+
+
+def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str], index: IndexBuilder) -> None:
+    """Find the file of each kind for each of `names`."""
+    for key, pattern in _given(params).items():
+        folder = root if "{stem}" in pattern else _mirror(params, context, pattern)
+        if folder is root:
+            own = [_beside(pattern, name) for name in names]
+            stamps = [stamp or _ABSENT for stamp in root.stamps(own)]
+        else:
+            own, stamps = _mirrored(folder, key, names)
+        present = [at for at, stamp in enumerate(stamps) if stamp != _ABSENT]
+        if len(present) < len(names):
+            first = stamps.index(_ABSENT)
+            example = f"{printable(names[first])} has no {printable(folder.show(own[first]))}"
+            if not present:
+                raise ConfigError(
+                    f'no file of {key} is found: {example}. Write it like "{{stem}}_mask.png", or name a folder.'
+                )
+            outcome = "have no boxes" if key == "boxes" else "are bad samples"
+            index.note(f"{len(names) - len(present)} files lack their {key}, and {outcome}: {example}.")
+        Listed.save(index, folder, list(map(os.fsencode, own)), np.array(stamps), f"{key}/")
+        looked_at = [Item(folder, own[present[at]], stamps[present[at]]) for at in files.evenly(len(present), 128)]
+        listing.add_bytes_to_fingerprint(index, looked_at, 4)
+        if key == "masks":
+            pictures = [item for item in looked_at if layout.suffix(item.name) != ".npy"]
+            image_reader(params, context, index.opened()).inspect_files("mask", pictures, index)
+        if key == "boxes":
+            filled = [at for at in present if stamps[at].size]  # an image with no objects has an empty file
+            sample = [Item(folder, own[filled[at]], stamps[filled[at]]) for at in reader.inspected(len(filled))]
+            _scan_boxes(params.yolo, sample, index)
+
+
+def _mirrored(folder: Folder, key: str, names: Sequence[str]) -> tuple[list[str], list[Stamp]]:
+    found: dict[str, tuple[str, Stamp]] = {}
+    for prefix, entries in folder.walk(lambda name: layout.suffix(name) in _SUFFIXES[key]):
+        for name, stamp in entries:
+            if (
+                stamp
+                and (other := found.setdefault(prefix + posixpath.splitext(name)[0], (prefix + name, stamp)))[0]
+                != prefix + name
+            ):
+                raise ConfigError(
+                    f"{folder} holds both {other[0]} and {prefix + name}. Remove one, or give {key} a pattern."
+                )
+    stems = [posixpath.splitext(name)[0] for name in names]
+    pairs = [found.get(stem, (f"{stem}.*", _ABSENT)) for stem in stems]
+    return [name for name, _ in pairs], [stamp for _, stamp in pairs]
+
+
+def _scan_boxes(kind: yolo.Kind | None, items: list[Item], index: IndexBuilder) -> None:
+    """Find whether these files are YOLO's labels, and of which kind."""
+    contents = []
+    texts = [item for item in items if layout.suffix(item.name) in _TEXT]
+    for item in texts:
+        with contextlib.suppress(ValueError, OSError):  # it is reported, with its id, when a batch needs it
+            contents.append(_rows(item, "boxes", even=False))
+    rows = [row for own in contents if yolo.are_labels(own) for row in own]
+    is_txt = any(layout.suffix(item.name) == ".txt" for item in texts)
+    is_plain = is_txt and any(len(own[0]) == 5 for own in contents if own)
+    if kind is None and (rows or is_plain):
+        kind = yolo.kind_of(rows, str(texts[0].folder))
+    index.scan_result.meta["yolo"] = kind
+    has_more = any(len(row) > 5 for row in rows)
+    if kind and (has_more or not is_plain):  # release 0.1.0 read only five columns in .txt files as YOLO's
+        index.add_to_fingerprint(f"YOLO {kind}")
+    if kind == "boxes" and has_more:
+        index.note("the YOLO labels have further numbers after each box, such as keypoints, which are left out.")
+
+
+class Sidecars:
+    def __init__(self, index: Index, params: Annotated, images: ImageReader) -> None:
+        self._files = {key: Listed(index, params, f"{key}/") for key in _given(params)}
+        self._images = images
+        self._yolo: yolo.Kind | None = index.meta.get("yolo")
+        self.ragged = ["boxes", "box_labels"] if "boxes" in self._files else []
+
+    def spans(self, places: Sequence[int]) -> Iterator[Span]:
+        items = (listed[at] for listed in self._files.values() for at in places)
+        return (item.whole() for item in items if 0 <= item.stamp.size <= decode.MAX_FILE)
+
+    def _item(self, key: str, at: int) -> Item | None:
+        item = self._files[key][at]
+        if item.stamp == _ABSENT and key != "boxes":
+            raise ValueError(f"{item} did not exist when the service started")
+        return None if item.stamp == _ABSENT else item
+
+    def read(self, at: int, size: tuple[int, ...], image: Item) -> dict[str, Array]:
+        """The fields of one image, which was read from `image` to the height and width `size`."""
+        fields: dict[str, Array] = {}
+        for key in self._files:
+            item = self._item(key, at)
+            try:
+                if key == "boxes" and self._yolo:
+                    fields |= yolo.to_boxes(_rows(item, key, even=False) if item else [], self._yolo, size)
+                    continue
+                array = self._load(item, key) if item else np.zeros(0)
+                if key == "masks" and size not in (array.shape[:2], array.shape[-2:]):
+                    self._images.check_masks(decode.read_image(image), size, {"mask": array})
+                fields |= self._checked(key, array, size)
+            except ValueError as error:
+                raise ValueError(f"{item}: {error}") from None
+        return fields
+
+    def read_video(self, at: int, frames: Array, count: int, size: tuple[int, ...]) -> list[dict[str, Array]]:
+        """The same for some of the `count` frames of a video."""
+        rows: list[dict[str, Array]] = [{} for _ in frames]
+        for key in self._files:
+            item = self._item(key, at)
+            array = np.load(item.path, "r", allow_pickle=False) if item else np.zeros((count, 0))
+            if array.shape[:1] != (count,):
+                raise ValueError(f"{item} has shape {array.shape}, and its video has {count} frames")
+            for row, own in zip(rows, np.array(array[frames]), strict=True):
+                if key == "boxes" and self._yolo:
+                    row |= yolo.to_boxes(own.reshape(-1, own.shape[-1] or 5).tolist(), self._yolo, size)
+                else:
+                    row |= self._checked(key, own, size)
+            if item:
+                item.check()
+        return rows
+
+    def _checked(self, key: str, array: Array, size: tuple[int, ...]) -> dict[str, Array]:
+        if key == "masks":
+            if size not in (array.shape[:2], array.shape[-2:]):
+                raise ValueError(f"the mask has shape {array.shape}, which does not match its image's {size}")
+            return {"mask": array}
+        columns = 2 if key == "keypoints" else 4
+        rows = np.atleast_2d(array).astype(np.float32) if array.size else np.zeros((0, columns), np.float32)
+        if rows.shape[-1] < columns:
+            raise ValueError(f"it has {rows.shape[-1]} numbers a row, and {key} need {columns}")
+        if key == "keypoints" and rows.shape[-1] > (4 if len(rows) > 1 else 3):
+            raise ValueError(f"it has {rows.shape[-1]} numbers in a row; give each keypoint a row of its own")
+        if key == "boxes" and rows.ndim == 2 and rows.shape[-1] > 4 and yolo.are_labels(rows.tolist()):
+            raise ValueError('it holds YOLO\'s labels. Set yolo = "boxes" or yolo = "polygons" on the source')
+        return {FIELDS[key]: rows}
+
+    def _load(self, item: Item, key: str) -> Array:
+        if layout.suffix(item.name) == ".npy":
+            return _array(item)
+        if key == "masks":
+            return self._images.read("mask", decode.read_image(item))
+        return np.array(_rows(item, key), np.float32)
+
+
+def _contents(item: Item) -> bytes:
+    data = decode.read_image(item)
+    if stand_in := placeholders.describe(data):
+        raise ValueError(f"it {stand_in}")
+    return data
+
+
+def _array(item: Item) -> Array:
+    array: Array = np.load(io.BytesIO(_contents(item)), allow_pickle=False)
+    return array
+
+
+def _rows(item: Item, key: str, even: bool = True) -> list[list[float]]:
+    suffix = layout.suffix(item.name)
+    if suffix == ".npy":
+        array = _array(item)
+        return np.atleast_2d(array).tolist() if array.size else []
+    data = _contents(item)
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\x1a")
+    if suffix != ".json":
+        return parse_rows(text, key, even)
+    rows = json.loads(text)
+    rows = rows.get(key, rows) if isinstance(rows, dict) else rows
+    if not isinstance(rows, list) or any(isinstance(row, dict) for row in rows):
+        raise ValueError(f"it must hold a list of rows of numbers, alone or under the key {key!r}")
+    return rows
+
+
+def stacked(frames: list[dict[str, Array]]) -> dict[str, Array]:
+    """The fields of a window. Boxes are padded to the fullest frame, with NaN and the label -1."""
+    fields = {}
+    for name in frames[0]:
+        rows = [frame[name] for frame in frames]
+        if name in ("boxes", "box_labels"):
+            fields[name] = Padding(np.nan if name == "boxes" else -1, 1, False).stack(rows)
+        elif len({row.shape for row in rows}) > 1:
+            raise ValueError(f"its frames differ in the shape of {name}: {[row.shape for row in rows]}")
+        else:
+            fields[name] = np.stack(rows)
+    return fields

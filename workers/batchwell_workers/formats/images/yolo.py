@@ -1,0 +1,68 @@
+"""YOLO label files. Each line is a class and then a box, a polygon or a pose, in shares of the image's sides."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell.errors import ConfigError
+
+Kind = Literal["boxes", "polygons"]  # what follows the class: a centre and a size (then anything), or pairs of x and y
+Rows = Sequence[Sequence[float]]
+
+_SLACK = 0.05  # labelling tools let a shape reach a little outside the image
+
+
+def are_labels(rows: Rows) -> bool:
+    """Whether these rows start with a class and shares of an image, which no boxes in pixels do."""
+    if not rows or any(len(row) < 5 for row in rows):
+        return False
+    starts = np.array([row[:5] for row in rows])
+    return _are_in_range(starts[:, 0], starts[:, 1:]) and bool((starts[:, 1:] % 1).any())
+
+
+def kind_of(rows: Rows, where: str) -> Kind:
+    """Tell polygons from boxes that further numbers follow, such as a pose's keypoints or a detection's score."""
+    longer = [row for row in rows if len(row) > 5]
+    if len({len(row) for row in longer}) != 1:  # a row of five is a box under either kind, and poses have one length
+        return "polygons"
+    table, length = np.array(longer), len(longer[0])
+    has_visibility = length % 3 == 2 and np.isin(table[:, 7::3], (0, 1, 2)).all()
+    if length < 7 or length % 2 == 0 or has_visibility:
+        return "boxes"
+    if length > 9 and _points_lie_in_their_boxes(table):  # 7 and 9 numbers are triangles and turned boxes
+        raise ConfigError(
+            f"every line of {where} has {length} numbers, which may be a polygon or a box with keypoints. "
+            'Set yolo = "polygons" or yolo = "boxes" on the source.'
+        )
+    return "polygons"
+
+
+def to_boxes(rows: Rows, kind: Kind, size: tuple[int, ...]) -> dict[str, Array]:
+    """The fields `boxes`, as corners in the pixels of an image of this height and width, and `box_labels`."""
+    corners = np.zeros((len(rows), 4), np.float32)
+    for at, row in enumerate(rows):
+        is_polygon = kind == "polygons" and len(row) > 5
+        if len(row) < 5 or (is_polygon and len(row) % 2 == 0):
+            needs = "pairs of x and y" if is_polygon else "a centre and a size"
+            raise ValueError(f"its row {at + 1} has {len(row)} numbers, and YOLO's labels need a class and {needs}")
+        points = np.array(row[1:] if is_polygon else row[1:5], np.float32).reshape(-1, 2)
+        if not _are_in_range(np.array(row[0]), points):
+            raise ValueError(
+                f"its row {at + 1} is not YOLO's, which is a class and then shares of the image's sides: {row[:9]}"
+            )
+        ends = (points.min(0), points.max(0)) if is_polygon else (points[0] - points[1] / 2, points[0] + points[1] / 2)
+        corners[at] = np.concatenate(ends)
+    classes = np.array([row[0] for row in rows], np.int64)
+    return {"boxes": corners * np.array(size[::-1] * 2, np.float32), "box_labels": classes}
+
+
+def _are_in_range(classes: Array, shares: Array) -> bool:
+    return bool(np.isfinite(classes).all() and not (classes % 1).any() and (abs(shares - 0.5) <= 0.5 + _SLACK).all())
+
+
+def _points_lie_in_their_boxes(table: Array) -> bool:
+    centres, halves, points = table[:, None, 1:3], table[:, None, 3:5] / 2, table[:, 5:].reshape(len(table), -1, 2)
+    is_inside = (abs(points - centres) <= halves + _SLACK).all(-1) | ~points.any(-1)  # (0, 0) marks an unseen keypoint
+    return bool(is_inside.mean() > 0.95 and (abs(centres - 0.5) + halves <= 0.5 + _SLACK).all())

@@ -1,0 +1,82 @@
+"""Decoding a file by the extension of its name. Nothing is unpickled: what is unknown stays bytes."""
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import IO, Any
+
+import msgpack
+from numpy.lib import format as npy
+
+from batchwell_workers.batches import tree
+from batchwell_workers.formats.images.decode import MAX_FILE, decode_image
+from batchwell_workers.storage import layout, placeholders
+
+PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
+
+
+def kind_of(extension: str) -> str:
+    last = extension.removesuffix(".gz").rpartition(".")[2]
+    return "image" if f".{last}" in layout.IMAGE_SUFFIXES else last
+
+
+def unpacked(extension: str, data: bytes) -> bytes:
+    """A member's bytes, without its own gzip compression if it has any."""
+    if not extension.endswith(".gz"):
+        return data
+    inflater = zlib.decompressobj(31)
+    data = inflater.decompress(data, MAX_FILE)
+    if not inflater.eof:
+        raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
+    return data
+
+
+def decode(extension: str, data: bytes, read_image: Callable[[bytes], Any] = decode_image) -> Any:
+    # A member may well be a web page, so of all placeholders only a Git LFS pointer is refused.
+    if data.startswith(b"version https://") and (stand_in := placeholders.describe(data)):
+        raise ValueError(f"it {stand_in}, and pack the shard again")
+    data = unpacked(extension, data)
+    match kind_of(extension):
+        case "image":
+            return read_image(data)
+        case "cls" | "cls2" | "class" | "count" | "index" | "inx" | "id":
+            return int(data.decode("utf-8-sig"))
+        case "txt" | "text" | "transcript":
+            return data.decode("utf-8-sig")
+        case "json" | "jsn":
+            return tree.as_value(json.loads(data))
+        case "mp" | "msgpack" | "msg":
+            return tree.as_value(msgpack.unpackb(data, strict_map_key=False))
+        case "npy":
+            return _read_array(io.BytesIO(data), len(data))
+        case "npz":
+            return _read_arrays(data)
+    return data
+
+
+def _read_arrays(data: bytes) -> dict[str, Any]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()  # zipfile never gives more than the sizes that are listed here
+        if (size := sum(member.file_size for member in members)) > MAX_FILE:
+            raise ValueError(f"the member unpacks to {size} bytes; the limit is {MAX_FILE}")
+        return {
+            member.filename.removesuffix(".npy"): (
+                _read_array(archive.open(member), member.file_size)
+                if member.filename.endswith(".npy")
+                else archive.read(member)
+            )
+            for member in members
+        }
+
+
+def _read_array(file: IO[bytes], size: int) -> Any:
+    """NumPy allocates what a header claims before it reads, so the claim is checked against `size` first."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"an array of shape {shape} is cut short: it has {size} bytes")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)

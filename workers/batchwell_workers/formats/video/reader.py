@@ -1,0 +1,178 @@
+"""Seeking to a frame, and keeping those that pass on the way which the batch will need."""
+
+import bisect
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell_workers.formats.video.frames import B_FRAME, I_FRAME, BadVideo, checksum_of, damage, open_video, pyav
+from batchwell_workers.runtime import status
+from batchwell_workers.storage.compressed import KEPT
+from batchwell_workers.storage.folders import Item
+
+_MOST_HELD = 16  # B-frames in a row
+_OPEN = 4  # videos in each worker
+_TRIES = 3  # keyframes, before starting from the very start
+
+
+class Reader:
+    """Decodes on from where it is, if no keyframe is nearer."""
+
+    def __init__(self, item: Item, frames: Array) -> None:
+        self._item, self._frames = item, frames
+        self._is_timed = len(frames) > 1 and frames["time"][0] != frames["time"][1]
+        self._container: Any = None
+        self._decoded: Iterator[tuple[int, Any]] = iter(())
+        self._at: int | None = None  # the last frame that came out
+        self._skips: Callable[[int], bool] = lambda number: False
+        self._converter = pyav().video.reformatter.VideoReformatter()
+
+    def close(self) -> None:
+        self._decoded, self._at = iter(()), None
+        if self._container:
+            self._container.close()
+        self._container = None
+
+    def read(self, wanted: list[int], soon: Container[int], keep: Callable[[int, Any], None]) -> dict[int, Any]:
+        """The frames `wanted`, which rise. Those among `soon` that pass on the way are handed to `keep`."""
+        found: dict[int, Any] = {}
+        self._skips = lambda number: number < wanted[0] and number not in soon
+        for number in wanted:
+            found[number] = self._find(number, soon, keep)
+        return found
+
+    def _find(self, wanted: int, soon: Container[int], keep: Callable[[int, Any], None]) -> Any:
+        starts: list[int | None] = [*self._keys_before(wanted), 0]
+        if self._at is not None and (starts[0] or 0) <= self._at + 1 <= wanted:
+            starts.insert(0, None)
+        checksum, reason, failures = self._frames["checksum"][wanted], "it does not come out of the decoder", 0
+        for start in starts:
+            try:
+                with damage():
+                    if start is not None:
+                        self._start_at(start)
+                    for number, frame in self._decoded:
+                        self._at = number
+                        if number in soon:
+                            keep(number, frame)
+                        if number == wanted:
+                            return frame
+                        if number > wanted:
+                            break
+            except BadVideo as error:
+                self.close()
+                reason, failures = str(error), failures + (start is not None)
+                if failures > 1 and not checksum:  # so it is no effect of the seek
+                    break
+        self.close()
+        raise BadVideo(f"frame {wanted} cannot be decoded: {reason}")
+
+    def _keys_before(self, number: int) -> list[int]:
+        """The nearest first. Some that are marked as keyframes still need the frames before them."""
+        keys: list[int] = []
+        for end in range(number + 1, 1, -4096):
+            start = max(end - 4096, 1)
+            keys += (start + np.flatnonzero(self._frames["is_key"][start:end])[::-1][:_TRIES]).tolist()
+            if len(keys) >= _TRIES:
+                break
+        return keys[:_TRIES]
+
+    def _start_at(self, key: int) -> None:
+        if not key or not self._container:
+            self.close()
+            self._container, self._stream = open_video(self._item)
+        if key:
+            self._container.seek(int(self._frames["time"][key]), stream=self._stream)
+        self._decoded, self._at = self._decode(key), None
+
+    def _number(self, time: int | None) -> int | None:
+        times = self._frames["time"]
+        at = bisect.bisect_left(times, time) if time is not None else len(times)
+        return at if at < len(times) and times[at] == time else None
+
+    def _decode(self, key: int) -> Iterator[tuple[int, Any]]:
+        """Sound frames. A B-frame is held until the later frame that it is predicted from has come out sound too."""
+        codec, skipped, last = self._stream.codec_context, set(), None
+        may_skip = codec.name == "h264" and not self._frames["checksum"][0]
+        held: list[tuple[int, Any]] = []
+        for packet in self._container.demux(self._stream):
+            status.beat()
+            if may_skip and (own := self._number(packet.pts)) is not None:
+                codec.skip_frame = "NONREF" if self._skips(own) else "DEFAULT"
+                skipped |= {own} if self._skips(own) else set()
+            for frame in packet.decode():
+                number = self._number(frame.pts) if self._is_timed else 0 if last is None else last + 1
+                if number is None or number >= len(self._frames):
+                    continue
+                if checksum := self._frames["checksum"][number]:
+                    if checksum != checksum_of(frame):  # it lacks the frames before the seek
+                        continue
+                elif last is None and key and frame.pict_type != I_FRAME:
+                    if number < key:
+                        continue
+                    return  # a keyframe in name only
+                elif last is not None and not skipped.issuperset(range(last + 1, number)):
+                    raise BadVideo(f"it is damaged before frame {number}")
+                if frame.is_corrupt:
+                    raise BadVideo(f"it is damaged at frame {number}")
+                held.append((last := number, frame))
+                if frame.pict_type != B_FRAME or len(held) > _MOST_HELD:
+                    yield from held
+                    held, skipped = [], {own for own in skipped if own > number}
+        yield from held
+
+    def pixels(self, frame: Any) -> Array:
+        rgb: Array = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return rgb
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # x, y is shown at ax + cy, bx + dy
+        upright, down, across = (rgb, d, a) if abs(a) >= abs(b) else (rgb.swapaxes(0, 1), b, c)
+        return upright[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+
+
+class Videos:
+    """One source's open readers, and the frames that have passed them which the batch will need."""
+
+    def __init__(self) -> None:
+        self._readers: OrderedDict[int, Reader] = OrderedDict()
+        self._soon: dict[int, Counter[int]] = {}
+        self._kept: dict[tuple[int, int], Any] = {}
+        self._size = 0
+
+    def expect(self, frames: Iterable[tuple[int, int]]) -> None:
+        """Each as its video and its number."""
+        self._soon, self._kept, self._size = defaultdict(Counter), {}, 0
+        for video, number in frames:
+            self._soon[video][number] += 1
+
+    def read(self, video: int, item: Item, frames: Array, numbers: list[int], expected: Iterable[int]) -> list[Array]:
+        """`expected` are those that `expect` was told of for this window."""
+        if video not in self._readers:
+            self._readers[video] = Reader(item, frames)
+            if len(self._readers) > _OPEN:
+                self._readers.popitem(last=False)[1].close()
+        self._readers.move_to_end(video)
+        reader, soon = self._readers[video], self._soon.get(video, Counter())
+        found = {number: self._kept[video, number] for number in numbers if (video, number) in self._kept}
+        for number in expected:
+            soon[number] -= 1
+            if soon[number] <= 0:
+                del soon[number]
+                self._size -= _weight(self._kept.pop((video, number), None))
+
+        def keep(number: int, frame: Any) -> None:
+            if (video, number) not in self._kept and self._size + _weight(frame) <= KEPT:
+                self._kept[video, number], self._size = frame, self._size + _weight(frame)
+
+        try:
+            found |= reader.read([number for number in numbers if number not in found], soon, keep)
+        finally:
+            item.check()  # a file that has changed is no bad sample
+        return [reader.pixels(found[number]) for number in numbers]
+
+
+def _weight(frame: Any) -> int:
+    return sum(plane.buffer_size for plane in frame.planes) if frame else 0

@@ -1,0 +1,98 @@
+"""A list of ops that run one after another."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from batchwell._local import pickled_objects
+from batchwell_workers.batches.batch import DisplayHints
+from batchwell_workers.ops import make_op
+from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.call import Call
+from batchwell_workers.order.rng import Draws, Key
+from batchwell_workers.runtime import failures
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.usercode.context import Context
+
+
+class SampleTrace:
+    """What has happened to one sample on its way through the ops."""
+
+    stage = "reading it"  # for the message if it fails there
+    resized: frozenset[str] = frozenset()  # ragged fields that user code may have brought to a fixed length
+    has_corners = False  # whether `box_format` has been applied
+
+
+def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
+    """What is not random is keyed by its id alone, so that it is the same in every epoch whatever it does."""
+    return (key if random else Key(0, 0, 0, id)).draws(stage)
+
+
+def _title(table: Mapping[str, Any]) -> str:
+    return str(table.get("call", table["op"])).rpartition("/")[2].removeprefix(f"{pickled_objects.MODULE}:")
+
+
+def _renamed(op: Op, names: Collection[str]) -> set[str]:
+    return set(filter(None, map(op.renamed, names)))
+
+
+class Chain:
+    def __init__(self, tables: list[Any], stream: str, label: str = "ops", first_stage: int = 1) -> None:
+        self._places = [f"{stream}.{label}[{at}]" for at in range(len(tables))]
+        self.ops = [make_op(table, place) for table, place in zip(tables, self._places, strict=True)]
+        self.named = [
+            (f"{label} {table['op']}".removeprefix("ops "), op) for table, op in zip(tables, self.ops, strict=True)
+        ]
+        self._stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
+        self._timed = [f"{label}[{at}] {_title(table)}" for at, table in enumerate(tables)]
+        self._first_stage = first_stage
+        self._ragged_given: list[list[str]] = [[] for _ in tables]  # for each op, the ragged fields that user code gets
+
+    def open(self, context: Context, display_hints: Mapping[str, DisplayHints]) -> None:
+        """`looks` are those of the fields that arrive."""
+        self.display_hints = dict(display_hints)
+        for op, place in zip(self.ops, self._places, strict=True):
+            with failures.at(place):
+                op.open(context)
+                op.track(self.display_hints)
+            context = copy.copy(context)  # what follows an image goes on following it under another name
+            renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
+            context.annotations = {**context.annotations, **renamed}
+            context.annotated = op.renamed(context.annotated) or context.annotated
+        self.context = context
+
+    def inherit(self, ragged: Collection[str], may_stack: Collection[str]) -> tuple[set[str], set[str]]:
+        """The names after the ops of the fields that arrive ragged, and of those that have been through user code."""
+        names, unsure = set(ragged), set(may_stack)
+        for at, op in enumerate(self.ops):
+            if isinstance(op, Call):
+                self._ragged_given[at] = [name for name in names if op.reaches(name)]
+                unsure.update(self._ragged_given[at])
+            names, unsure = _renamed(op, names), _renamed(op, unsure)
+        return names, unsure
+
+    def draws(self, at: int, key: Key, id: int) -> Draws:
+        return draws_for(self.ops[at].random, key, id, (self._first_stage + at) % 2**64)
+
+    def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace, start: int = 0, stop: int | None = None) -> Any:
+        for at, op in enumerate(self.ops[start:stop], start):
+            trace.stage = self._stages[at]
+            clock.switch(self._timed[at])
+            if isinstance(op, Call):
+                sample, resized = op.run(sample, self.draws(at, key, id), self._ragged_given[at])
+                trace.resized |= resized
+            else:
+                sample = self._acting(op, sample)(sample, self.draws(at, key, id))
+                if trace.resized:
+                    trace.resized |= _renamed(op, trace.resized)
+        return sample
+
+    def _acting(self, op: Op, sample: Any) -> Op:
+        return op
+
+    def apply_batch(self, columns: Any) -> Any:
+        for op, place, stage in zip(self.ops, self._places, self._timed, strict=True):
+            clock.switch(stage)
+            with failures.at(place):
+                columns = op.apply_batch(columns)
+        return columns

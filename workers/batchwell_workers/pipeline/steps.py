@@ -1,0 +1,213 @@
+"""What a stream does with the samples it is given: its ops, its outputs, and then collation."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from batchwell.errors import ConfigError, Error, SampleError
+from batchwell_workers.batches import collate, tree
+from batchwell_workers.batches.batch import DisplayHints, Legend
+from batchwell_workers.batches.collate import Collated
+from batchwell_workers.batches.empty_boxes import EmptyBoxes
+from batchwell_workers.formats.images.hints import Lines, Shrink
+from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.order.rng import COLLATE_STAGE, Key
+from batchwell_workers.pipeline.box_format import BoxConversion
+from batchwell_workers.pipeline.chain import Chain, SampleTrace
+from batchwell_workers.pipeline.outputs import Output
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime import failures
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.usercode.context import Context
+from batchwell_workers.usercode.library import describe_failure
+
+_PROBED = 8  # samples that are tried, at most, to find a good one
+
+
+class PartialSample(NamedTuple):
+    """A sample after its first few ops, as the cache keeps it."""
+
+    sample: Any
+    ops: int
+    unseen: list[str]  # annotations that its source did not give
+    resized: frozenset[str]  # this and the next are those of its Trail
+    has_corners: bool
+
+
+def _was_padded(name: str, rows: list[collate.Row]) -> bool:
+    """Whether user code has made a ragged field anew, with one shape in all rows. It is then stacked."""
+    shapes = {getattr(row.leaves.get(name), "shape", ()) for row in rows}
+    return len(shapes) == 1 and any(name in row.resized for row in rows)
+
+
+class Steps:
+    def __init__(
+        self,
+        name: str,
+        spec: StreamSpec,
+        context: Context,
+        display_hints: Mapping[str, DisplayHints] = {},
+        where: str = "",
+    ) -> None:
+        self._name, self._spec, where = name, spec, where or f"streams.{name}"
+        self._chain = Chain([] if isinstance(spec.ops, str) else spec.ops, where)
+        self._outputs = [Output(output, tables, where) for output, tables in spec.outputs.items()]
+        self.named = [entry for chain in (self._chain, *self._outputs) for entry in chain.named]
+        moved = [op.field for _, op in self.named if isinstance(op, GeometricOp)]
+        self._annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
+        self._chain.open(
+            context, {**{field: DisplayHints(kind) for field, kind in spec.followers.items()}, **display_hints}
+        )
+        self.display_hints = dict(self._chain.display_hints)
+        for output in self._outputs:
+            output.open(self._chain.context, self._chain.display_hints)
+            self.display_hints |= {
+                field: output.display_hints.get(own, DisplayHints()) for field, own in output.made_of().items()
+            }
+        with failures.at(f"{where}.collate"):
+            self._collate = context.function(spec.collate, {}, 1) if spec.collate else None
+            if self._collate and any(op.waits_for_batch for _, op in self.named):
+                raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
+        self._named_by_ops = {field for _, op in self.named for field in op.new_fields}
+        self.ragged = set(spec.ragged)
+        self.may_stack: set[str] = set()  # those of `ragged` that user code gets, and might pad to one length
+        self.boxes = BoxConversion(spec, self._annotated)
+        annotations = self._chain.context.annotations
+        self._empty_boxes = EmptyBoxes([name for name, kind in annotations.items() if kind == "boxes"])
+        self._array_fields = {*spec.ragged}  # in which a list is one array, not a branch
+        self._torchvision = [op.torchvision for _, op in self.named if isinstance(op, Call) and op.torchvision]
+        self.converts_for_torchvision = bool(self._torchvision)
+
+    def probe_torchvision(self, read: Callable[[int, Key, SampleTrace], Any], samples: int) -> None:
+        """Find out from a sample whether torchvision's transforms need any field converted.
+
+        Release 0.1.0 converted nothing, so the streams that need it have another fingerprint, and the others keep
+        theirs. `read` gives the sample that has an id, before any of these ops.
+        """
+        for id in range(min(samples, _PROBED) if self._torchvision else 0):
+            key, trace = Key(0, 0, 0, id), SampleTrace()
+            try:
+                self.apply(read(id, key, trace), key, id, trace)
+            except (Exception, SystemExit):  # a bad sample is reported when a batch needs it
+                continue
+            self.converts_for_torchvision = any(call.has_converted for call in self._torchvision)
+            return
+
+    def inherit(self, ragged: Collection[str], may_stack: Collection[str] = ()) -> None:
+        """Fields that arrive ragged stay so, under the names that the ops give them."""
+        shared, unsure = self._chain.inherit(ragged, may_stack)
+        self.ragged |= shared
+        self.may_stack |= unsure
+        for output in self._outputs:
+            own_ragged, own_unsure = output.inherit(shared, unsure)
+            self.ragged |= {field for field, own in output.made_of().items() if own in own_ragged}
+            self.may_stack |= {field for field, own in output.made_of().items() if own in own_unsure}
+        self.may_stack -= set(self._spec.ragged)
+        annotations = {*self._chain.context.annotations, "box_labels"}
+        self._array_fields = self.ragged - (self.may_stack - annotations)
+
+    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
+        return Legend(classes, self.display_hints, self._annotated, locate)
+
+    @property
+    def takes_columns(self) -> bool:
+        return not (self._collate or self._outputs or self.boxes.fields) and all(op.batched for op in self._chain.ops)
+
+    def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
+        columns = self._chain.apply_batch(columns)
+        clock.switch("read")  # most columns are gathered only as they are written
+        return self._checked(collate.adopt(self._empty_boxes.shaped(columns), ids, self.ragged))
+
+    @property
+    def fixed_ops(self) -> int:
+        """How many of the first ops give the same in every epoch, less the cheap ones at their end."""
+        fixed = list(itertools.takewhile(lambda op: not op.random, self._chain.ops))
+        return max((at + 1 for at, op in enumerate(fixed) if op.costly), default=0)
+
+    def shrink(self, fields: Collection[str] | None) -> Shrink | None:
+        """For samples with these fields. An annotation is in the whole photo's pixels, so that must then be decoded."""
+        holders = {name.partition("/")[0] for name in self._spec.followers}  # such as a shard's `json` member
+        return self._shrink_unless({*holders, *self._spec.followers}, fields)
+
+    def has_stopped_shrinking(self, fields: Collection[str] | None) -> bool:
+        """Whether release 0.1.0 decoded these photos smaller, since it overlooked an annotation inside a field."""
+        return bool(self._shrink_unless(set(self._spec.followers), fields)) and not self.shrink(fields)
+
+    def _shrink_unless(self, annotations: set[str], fields: Collection[str] | None) -> Shrink | None:
+        may_scale = self._spec.scale_jpeg and fields is not None and annotations.isdisjoint(fields)
+        return self._chain.ops[0].shrink() if may_scale and self._chain.ops else None
+
+    def lines(self, key: Key, id: int) -> Lines | None:
+        return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
+
+    def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace) -> Any:
+        return self.finish(self.begin(sample, key, id, trace, 0), key, id, trace)
+
+    def begin(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: int) -> PartialSample:
+        unseen = [name for name in self._spec.annotations or () if tree.find(sample, name) is None]
+        sample = self._apply_ops(self.boxes.convert(sample, trace), key, id, trace, range(ops))
+        return PartialSample(sample, ops, unseen, trace.resized, trace.has_corners)
+
+    def _apply_ops(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: range) -> Any:
+        """Boxes that an op brings into the sample, by renaming or parsing a field, are converted right after it."""
+        if not self.boxes.is_due(trace):
+            return self._chain.apply(sample, key, id, trace, ops.start, ops.stop) if ops else sample
+        for at in ops:
+            sample = self.boxes.convert(self._chain.apply(sample, key, id, trace, at, at + 1), trace)
+        return sample
+
+    def finish(self, partial_sample: PartialSample, key: Key, id: int, trace: SampleTrace) -> Any:
+        trace.resized, trace.has_corners, unseen = (
+            partial_sample.resized,
+            partial_sample.has_corners,
+            partial_sample.unseen,
+        )
+        sample = self._apply_ops(partial_sample.sample, key, id, trace, range(partial_sample.ops, len(self._chain.ops)))
+        self.boxes.check_found(sample, trace)
+        if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
+            trace.stage = "annotations"  # a slip here would leave the real field behind in silence
+            tree.path_to(sample, unseen[0])
+        if not self._outputs:
+            return sample
+        trace.stage = "outputs"
+        if not isinstance(sample, Mapping) or "image" not in sample:
+            raise ConfigError("they are made from the field `image`, which the sample lacks. Name it with `rename`.")
+        made = {output.name: output.make(sample, key, id, trace) for output in self._outputs}
+        for output in self._outputs if trace.resized else ():
+            trace.resized |= {field for field, own in output.made_of().items() if own in trace.resized}
+        if taken := [name for name in made if name in sample and name != "image" and name not in self._spec.followers]:
+            raise ConfigError(f"the sample has a field {taken[0]!r} already. Give the output another name.")
+        return made | {name: leaf for name, leaf in sample.items() if name != "image" and name not in made}
+
+    def to_row(self, sample: Any, trace: SampleTrace) -> Any:
+        trace.stage = "serializing it"
+        clock.switch("collate")
+        if self._collate:
+            return tree.writable(self._empty_boxes.shaped(sample, also_lists=False))
+        sample = self._empty_boxes.shaped(self._empty_boxes.json_as_arrays(sample, self._array_fields))
+        row = collate.to_row(sample, self._array_fields)
+        return row._replace(resized=trace.resized) if trace.resized else row
+
+    def weigh(self, row: Any) -> int:
+        """About what a row adds to a frame. A user's `collate` may yet shrink it."""
+        return tree.weigh(row) // 8 if self._collate else tree.weigh(row.leaves)
+
+    def from_rows(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
+        try:
+            if not self._collate:
+                collate.check_ragged(self._spec.ragged, rows[0].leaves)
+                return collate.stack(rows, ids, self.ragged - {n for n in self.may_stack if _was_padded(n, rows)})
+            batch = self._collate(key.draws(COLLATE_STAGE), rows)
+            if batch is None:
+                raise ConfigError(f"{self._spec.collate} returned None; it must return the batch.")
+            return self._checked(collate.adopt(self._empty_boxes.shaped(batch), ids, self._spec.ragged))
+        except Error as error:
+            raise type(error)(f"stream {self._name!r}: {error}", error.code) from error
+        except (Exception, SystemExit) as error:
+            message = f"stream {self._name!r}: collating ids {ids!s:.200} failed with {describe_failure(error)}"
+            raise SampleError(message, "collate_failed") from error
+
+    def _checked(self, collated: Collated) -> Collated:
+        collate.check_ragged(self._spec.ragged, collated.fields)
+        return collated

@@ -1,0 +1,55 @@
+"""A worker's ties to its service: the files that it inherits, and the line on which they talk."""
+
+import contextlib
+import gc
+import mmap
+import os
+import socket
+import sys
+
+import msgspec
+
+from batchwell_workers.protocol import messages
+from batchwell_workers.runtime import parent_watch
+from batchwell_workers.runtime.status import Status
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._reader = os.fdopen(descriptor, "rb", closefd=False)  # a socket's own file reads through Python
+        self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
+
+    def receive(self) -> messages.ToWorker:
+        (size,) = messages.LENGTH.unpack(self._read(messages.LENGTH.size))
+        message: messages.ToWorker = self._decoder.decode(self._read(size))
+        return message
+
+    def send(self, message: messages.FromWorker) -> None:
+        try:
+            self._socket.sendall(messages.pack(message))
+        except ConnectionError:
+            sys.exit()
+
+    def _read(self, size: int) -> bytes:
+        with contextlib.suppress(ConnectionError):
+            if len(data := self._reader.read(size)) == size:
+                return data
+        sys.exit()
+
+
+class WorkerResources:
+    def __init__(self) -> None:
+        gc.freeze()  # our own modules last for ever; the user's objects come later, and are collected as usual
+        given = sys.argv.pop()  # user code may parse the rest
+        self.descriptors = msgspec.json.decode(given, type=messages.Descriptors)
+        for descriptor in msgspec.structs.astuple(self.descriptors):
+            if descriptor is not None:
+                os.set_inheritable(descriptor, False)
+        parent_watch.hold(self.descriptors.lifeline)
+        self.channel = Channel(self.descriptors.channel)
+        self.status = Status(self.descriptors.status)
+        self.status.own()
+        self.arena = mmap.mmap(self.descriptors.arena, 0)
+        if hasattr(mmap, "MADV_DONTFORK"):
+            self.arena.madvise(mmap.MADV_DONTFORK)  # a child of user code must not be able to write there

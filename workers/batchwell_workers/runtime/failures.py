@@ -1,0 +1,79 @@
+"""What an exception in a sample means: a bad sample, or a failure that may pass."""
+
+import errno
+import re
+import socket
+import urllib.error
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from batchwell._wire.leaves import is_instance
+from batchwell.errors import ConfigError, Error, RequestError, SampleError
+from batchwell_workers.protocol.units import show_size
+from batchwell_workers.usercode.library import describe_failure
+
+PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try of a failure that may pass
+
+_LASTING = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
+_PASSING = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)
+
+
+def is_transient_status(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether the same sample might succeed later or elsewhere. Replacing it would make batches differ."""
+    for _ in range(16):  # libraries wrap the network's errors in their own
+        if error is None:
+            break
+        if isinstance(error, urllib.error.HTTPError):
+            return is_transient_status(error.code)
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return is_transient_status(status)
+        if isinstance(error, _PASSING) or is_instance(error, "http.client", "IncompleteRead"):
+            return True
+        if isinstance(error, urllib.error.URLError) and re.match("timed out|retrieval incomplete", str(error.reason)):
+            return True
+        if isinstance(error, OSError) and error.errno not in _LASTING:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def name_sample(stream: str, id: int, file: str | None) -> str:
+    return f"stream {stream!r}, sample id {id}" + (f" ({file})" if file else "")
+
+
+def explain(
+    error: BaseException, stream: str, id: int, file: str | None, stage: str, tries: int = len(PAUSES) + 1
+) -> Error:
+    sample = name_sample(stream, id, file)
+    if isinstance(error, ConfigError):
+        return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
+    if isinstance(error, Error):
+        return type(error)(f"{sample}: {error}", error.code, id=id, file=error.file or file)
+    if is_transient(error) and tries > 1:
+        message = f"{sample}: {stage} failed {tries} times, last with {describe_failure(error)}"
+        return SampleError(message, "read_failed", id=id, file=file)
+    return SampleError(f"{sample}: {stage} failed with {describe_failure(error)}", id=id, file=file)
+
+
+def too_large(size: int, limit: int) -> RequestError:
+    return RequestError(
+        f"this batch takes {show_size(size)} or more, and the limit for a frame is {show_size(limit)}, half of its "
+        f'share of memory. Use a smaller batch_size, or set memory = "{-(-size * 2.1 // 2**20):.0f}MiB" or more.',
+        "frame_too_large",
+    )
+
+
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    """Start a config error with the key that it is about."""
+    try:
+        yield
+    except ConfigError as error:
+        if str(error).startswith(where):
+            raise
+        raise ConfigError(f"{where}: {error}") from error.__cause__

@@ -1,0 +1,96 @@
+"""A page that a worker shares with the service: the sample it is on, and its stack when it hangs or crashes."""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+import time
+from collections.abc import Iterator
+
+from batchwell._wire.address import MAX_POSITION
+
+NO_SAMPLE = -1
+DUMP_STACK = signal.SIGUSR1
+
+_SLOT = struct.Struct("<dq")  # since when, by the machine's monotonic clock, and which id
+_TASK = struct.Struct("256s")  # what start-up code of the user's is running, in words
+_HEAD = _SLOT.size + _TASK.size
+_MAX_STACK = 16_384
+
+_own: "Status | None" = None
+
+
+def mark(origin: int, id: int) -> int:
+    """One number for a sample of one of a mix's children. Outside a mix, it is the id."""
+    return origin * MAX_POSITION + id
+
+
+def unmark(number: int) -> tuple[int, int]:
+    return divmod(number, MAX_POSITION)
+
+
+def beat() -> None:
+    """Long work of our own, with limits of its own, says that it is no hang."""
+    if _own:
+        _own.begin(_own.current()[1])
+
+
+@contextlib.contextmanager
+def running(task: str) -> Iterator[None]:
+    """Publish what start-up code is running, so that the service can name it if it takes long."""
+    outer = _own.task() if _own else ""
+    try:
+        if _own:
+            _own.set_task(task)
+        yield
+    finally:
+        if _own:
+            _own.set_task(outer)
+
+
+class Status:
+    """The file holds the slot, the start-up task, and after them whatever faulthandler has written."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        if not os.fstat(descriptor).st_size:
+            os.write(descriptor, _SLOT.pack(0, NO_SAMPLE) + _TASK.pack(b""))
+        self._slot = mmap.mmap(descriptor, _HEAD)
+        self._stack_start = _HEAD
+
+    def own(self) -> None:
+        """This process is the worker."""
+        global _own
+        _own = self
+        faulthandler.enable(self.descriptor)
+        faulthandler.register(DUMP_STACK, self.descriptor)
+
+    def begin(self, id: int) -> None:
+        self._slot[: _SLOT.size] = _SLOT.pack(time.monotonic(), id)
+
+    def current(self) -> tuple[float, int]:
+        since, id = _SLOT.unpack_from(self._slot)
+        return since, id
+
+    def set_task(self, task: str) -> None:
+        _TASK.pack_into(self._slot, _SLOT.size, task.encode(errors="replace"))
+
+    def task(self) -> str:
+        return self._slot[_SLOT.size :].rstrip(b"\0").decode(errors="ignore")
+
+    def forget_stack(self) -> None:
+        """Leave what has been dumped so far out of later stacks."""
+        self._stack_start = os.fstat(self.descriptor).st_size
+
+    def stack(self) -> str:
+        """The frames of the user's code and what it called, innermost first."""
+        lines = os.pread(self.descriptor, _MAX_STACK, self._stack_start).decode(errors="replace").splitlines()
+        ours = ("/batchwell_workers/", "<frozen runpy>", "Extension modules:")
+        theirs = [line for line in lines if line and not any(mark in line for mark in ours)]
+        return "\n".join(theirs if any("File " in line for line in theirs) else lines)
+
+    def close(self) -> None:
+        self._slot.close()
+        os.close(self.descriptor)

@@ -1,0 +1,62 @@
+"""What a source or an op may ask of its surroundings while it is being set up."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from batchwell._wire.frame import MAX_FRAME
+from batchwell.errors import ConfigError
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime import failures
+from batchwell_workers.storage import placeholders
+from batchwell_workers.usercode.library import Library, UserFunction
+
+
+class Context:
+    """One stream's view of a worker. It remembers the user code that was asked for."""
+
+    def __init__(self, library: Library, spec: StreamSpec) -> None:
+        self._library = library
+        self.deterministic, self.skips = spec.deterministic, spec.on_error == "skip"
+        self.annotations: Mapping[str, str] = spec.followers
+        self.names_annotations = spec.annotations is not None
+        self.window = spec.source.get("window", 1 if spec.kind == "frames" else None)
+        self.annotated = "image"  # the field that they follow
+        self.code: list[str] = []
+        self.frame_limit = MAX_FRAME
+
+    def check_size(self, size: int) -> None:
+        """Refuse a batch before the worker has filled its own memory with it. Ops may yet shrink it."""
+        if size > self.frame_limit * 8:
+            raise failures.too_large(size, self.frame_limit)
+
+    def path(self, text: str) -> Path:
+        """An existing file or folder, named as the config names it."""
+        if not text.strip() or "\0" in text:
+            raise ConfigError(f"path is {text!r}; it must name a file or a folder.")
+        path = self.locate(text)
+        try:
+            path.stat()
+        except OSError as error:
+            if description := placeholders.describe_absent(path):
+                raise ConfigError(f"{path} {description}.") from None
+            hint = "" if Path(text).is_absolute() else f" A relative path starts at {self._library.root}."
+            hint += " Write / between folders." if "\\" in text else ""
+            raise ConfigError(f"cannot open path {text!r}: {error.strerror}.{hint}") from None
+        return path
+
+    def locate(self, text: str) -> Path:
+        return self._library.root / os.path.expanduser(text)
+
+    def resolve(self, call: str) -> Any:
+        target, identity = self._library.resolve(call)
+        self.code.append(identity)
+        return target
+
+    def sent(self, name: str) -> Any:
+        """Data that `local()` has sent. Unlike code, it enters the fingerprint by what is made of it."""
+        return self._library.resolve(name)[0]
+
+    def function(self, call: str, args: Mapping[str, Any], arity: int) -> UserFunction:
+        return UserFunction(call, self.resolve(call), args, arity)
