@@ -14,8 +14,8 @@ from batchwell._wire import compression
 from batchwell._wire.address import Address, Series
 from batchwell_service.metrics.meter import Meter
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.pipeline.base import BuildHooks
 from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.usercode.library import Library

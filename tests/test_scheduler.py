@@ -132,21 +132,21 @@ def test_a_slow_trainer_slows_nobody():
 
 
 def test_trainers_get_equal_worker_time():
-    world = World(cost=lambda key: {"a": 0.002, "b": 0.006}[key.stream])
+    world = World(cost=lambda key: {"a": 0.002, "b": 0.006}[key.fingerprint])
     a, b = Trainer(world, "a"), Trainer(world, "b")
     world.run(10, [a, b])
     assert 2.5 < a.taken / b.taken < 3.5
 
 
 def test_a_slow_stream_does_not_starve_a_quick_one():
-    world = World(cost=lambda key: {"slow": 2.0, "quick": 0.001}[key.stream])
+    world = World(cost=lambda key: {"slow": 2.0, "quick": 0.001}[key.fingerprint])
     slow, quick = [Trainer(world, "slow", seed) for seed in range(3)], Trainer(world, "quick")
     world.run(60, [*slow, quick], pause=0.01)
     assert quick.taken > 0.9 * 6000 and sum(trainer.taken for trainer in slow) >= 28
 
 
 def test_an_idle_quick_stream_costs_a_slow_one_no_worker():
-    world = World(cost=lambda key: {"slow": 1.0, "quick": 0.001}[key.stream])
+    world = World(cost=lambda key: {"slow": 1.0, "quick": 0.001}[key.fingerprint])
     slow, quick = Trainer(world, "slow"), Trainer(world, "quick")
     world.run(1, [quick])
     world.run(60, [slow])
@@ -233,12 +233,12 @@ def test_a_read_that_failed_in_the_queue_is_tried_again_when_it_is_asked_for():
 
 def test_a_frame_that_waits_for_a_stuck_builds_space_blocks_no_small_one():
     sizes = {"stuck": 1500, "large": 2000, "small": 64}
-    world = World(4096, 4, size=lambda key: sizes[key.stream])
+    world = World(4096, 4, size=lambda key: sizes[key.fingerprint])
     world.run(1, first := [Trainer(world, name) for name in sizes])
     for trainer in first:
         world.scheduler.close(trainer.account)
     world.run(1)
-    world.cost = lambda key: 1000 if key.stream == "stuck" else 0.01
+    world.cost = lambda key: 1000 if key.fingerprint == "stuck" else 0.01
     world.run(2, [Trainer(world, "stuck", seed=1)])
     large, small = Trainer(world, "large", seed=1), Trainer(world, "small", seed=1)
     world.run(10, [large, small])

@@ -3,6 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
+from batchwell import _moved
 from batchwell._wire.batch import Info
 from batchwell.errors import (
     ConfigError,
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from batchwell.report import Reporter
 
 __version__ = "0.1.0"
+
+_moved.install()
 
 __all__ = [
     "AsyncGraph",

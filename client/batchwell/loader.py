@@ -78,7 +78,7 @@ class _BaseLoader:
         if transport not in TRANSPORTS:
             raise ConfigError(f"transport is {transport!r}; it must be 'auto', 'http' or 'ws'.")
         if not isinstance(stream, str) or not stream:
-            fix = f" For a batch size, write batch_size={stream}." * isinstance(stream, int)
+            fix = f" For a batch size, write batch_size={stream}." if isinstance(stream, int) else ""
             raise ConfigError(f"stream is {stream!r}; it must be a stream's name.{fix}")
         given: dict[str, Any] = {"batch_size": batch_size, "rank": rank, "world_size": world_size}
         given |= {"seed": seed, "shuffle": shuffle, "last": last}

@@ -91,7 +91,7 @@ class Reporter:
         destinations = self._open()
         if self._stdout:
             with self._borne("stdout"):
-                print("\n" * self.after_progress_bar + lines, end="", flush=True)
+                print(("\n" if self.after_progress_bar else "") + lines, end="", flush=True)
         if destinations.events:
             with self._borne("the event file"):
                 destinations.events.scalars(numbers, next(iter(place.values())))

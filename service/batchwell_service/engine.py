@@ -28,6 +28,7 @@ class Engine:
     def __init__(self, config: Config, progress: Progress) -> None:
         self.config, server = config, config.server
         self.streams: dict[str, ServedStream] = {}
+        self.by_fingerprint: dict[str, ServedStream] = {}
         self.feeds: dict[str, GeneratorFeed] = {}
         generators = sum(spec.kind == "generator" for spec in config.streams.values())
         # What a generator has made cannot be evicted, so each has a part of its own: a stream's even share.
@@ -42,7 +43,7 @@ class Engine:
         worker_setup = WorkerSetup(
             config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor
         )
-        dispatcher = Dispatcher(self, server, server.worker_count * bool(config.streams), worker_setup, progress)
+        dispatcher = Dispatcher(self, server, (server.worker_count if config.streams else 0), worker_setup, progress)
         self.pool, self.dispatch = dispatcher.pool, dispatcher.dispatch
         self.graphs = {name: Graph(name, spec, worker_setup) for name, spec in config.graphs.items()}
         self._spawn_for: Callable[[GeneratorFeed], Worker] = lambda feed: Worker(
@@ -63,9 +64,10 @@ class Engine:
         for plan in scanned.plans:
             if plan.spec.graph:
                 plan.pass_through(self.graphs[plan.spec.graph].fingerprint)
-        await self.pool.open(replace(scanned, plans=[plan for plan in scanned.plans if plan.samples]))  # no generators
+        await self.pool.open(replace(scanned, plans=[plan for plan in scanned.plans if not plan.is_generator]))
         self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
-        for at, plan in enumerate(plan for plan in scanned.plans if not plan.samples):
+        self.by_fingerprint = {stream.plan.fingerprint: stream for stream in self.streams.values()}
+        for at, plan in enumerate(plan for plan in scanned.plans if plan.is_generator):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
             limits = (self.pool.size, server.queue, self.pool.time_to_open)
             setup = FeedSetup(

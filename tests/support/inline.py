@@ -10,8 +10,8 @@ from PIL import Image
 
 from batchwell._wire.address import Address, Position, Series
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.pipeline.base import BuildHooks
 from batchwell_workers.pipeline.catalog import Catalog
+from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec

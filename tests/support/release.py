@@ -21,7 +21,7 @@ from batchwell_service.http.routes import routes
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
 from batchwell_workers.ops import OPS, op_class
 from batchwell_workers.order.mix import MixParams
-from batchwell_workers.pipeline.generator import GeneratorParams
+from batchwell_workers.pipeline.generator_stream import GeneratorParams
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.sources import SOURCES, source_class
 from support.service import Served

@@ -15,9 +15,10 @@ from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.encode import Encoded, describe_fields, encode
 from batchwell_workers.graphs import teacher
 from batchwell_workers.pipeline.audit import audit
-from batchwell_workers.pipeline.base import BuildHooks, Stream
 from batchwell_workers.pipeline.catalog import Catalog
-from batchwell_workers.pipeline.generator import GeneratorStream
+from batchwell_workers.pipeline.generator_stream import GeneratorStream
+from batchwell_workers.pipeline.protocols import BuildHooks
+from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import (
     Ask,
@@ -105,17 +106,16 @@ class Worker:
             self._status.begin(mark)
 
         clock.start(build.stream, started := time.monotonic())
-        sample_cache.use(
-            build.format not in messages.PROBES
-        )  # or code that is wrongly marked deterministic would pass for it
+        # A probe makes its samples afresh, so that it can catch code that is wrongly marked deterministic.
+        sample_cache.use(build.purpose == "serve")
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
-        if build.format == "audit":
-            encoded = Encoded.of(audit(self._catalog.child(build.stream), build.address, hooks))
+        if build.purpose == "audit":
+            encoded = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks))
         else:
             batch: Batch | None = stream.build(build.address, hooks)
-            if batch and stream.spec.graph:
+            if batch and stream.plan.spec.graph:
                 batch = self._through_graph(batch, build)
             if batch is None:
                 return None

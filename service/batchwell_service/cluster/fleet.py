@@ -124,7 +124,7 @@ class Fleet:
             except self._ray.exceptions.RayError as error:
                 last = str(error).strip().splitlines()[-1]
                 is_final = "creation task" in str(error)
-                hint = " Is this version of batchwell installed on every node?" * is_final
+                hint = " Is this version of batchwell installed on every node?" if is_final else ""
                 member.node = member.node or "".join(re.findall(r"ip=([^,)]+)", str(error))[:1]) or None
                 self._note(member, f"its actor was lost: {last}{hint}", is_final)
             except (aiohttp.ClientError, TimeoutError) as error:

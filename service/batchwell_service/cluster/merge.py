@@ -78,7 +78,7 @@ def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
     return busiest | {
         **{key: sum(stream[key] for stream in same) for key in _SUMMED},
         "verdict": verdict
-        | {"text": verdict["text"] + " (Workers are counted for each replica.)" * bool(verdict["workers_needed"])},
+        | {"text": verdict["text"] + (" (Workers are counted for each replica.)" if verdict["workers_needed"] else "")},
         "stages": combine_all(stream["stages"] for stream in same),
         "subscriptions": max(len(trainers), *(stream["subscriptions"] for stream in same)),
         "trainers": list(trainers.values())[:MAX_TRAINERS],

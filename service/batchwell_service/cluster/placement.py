@@ -60,6 +60,6 @@ def fit(nodes: list[dict[str, Any]], replicas: int, workers: int | str) -> int:
         if sum(own // count for own in cpus.values()) >= replicas:
             return count
     raise ConfigError(
-        f"{replicas} replicas of {count} CPU{'s' * (count > 1)} each do not fit on the cluster's nodes: "
+        f"{replicas} replicas of {count} CPU{'s' if count > 1 else ''} each do not fit on the cluster's nodes: "
         f"{', '.join(f'{node} has {own}' for node, own in cpus.items()):.2000}. Use fewer replicas or workers."
     )

@@ -108,7 +108,7 @@ class ClusterRoutes:
         with _reaching(member := fleet.any_live()):
             async with fleet.session.get(_at(member, request), headers=WITH_SAMPLE_DIGEST) as response:
                 body = await response.json()
-        for description in (body if isinstance(body, list) else [body]) * response.ok:
+        for description in (body if isinstance(body, list) else [body]) if response.ok else []:
             description["replicas"] = len(fleet.members)
         return web.json_response(body, status=response.status)
 

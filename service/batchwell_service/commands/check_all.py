@@ -34,7 +34,9 @@ class _Audit:
         series = Series(self._plan.members, size, 0, 1, self._plan.spec.seed, False, "keep")
         try:
             found = json.loads(
-                await build_one(self._engine, self._findings.stream, Address(series, Position(0, start)), "audit")
+                await build_one(
+                    self._engine, self._findings.stream, Address(series, Position(0, start)), "json", purpose="audit"
+                )
             )
         except SampleError as error:  # a sample has killed its workers, and its neighbours are still unread
             if size > 1:

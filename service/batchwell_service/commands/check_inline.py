@@ -19,10 +19,10 @@ from batchwell_service.streams.subscription import AddressRange
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
 from batchwell_workers.order.rng import Key, name_key
-from batchwell_workers.pipeline.base import BuildHooks, Pick, Stream
 from batchwell_workers.pipeline.catalog import Catalog
-from batchwell_workers.pipeline.generator import GeneratorStream
-from batchwell_workers.pipeline.source import SourceStream
+from batchwell_workers.pipeline.generator_stream import GeneratorStream
+from batchwell_workers.pipeline.protocols import BuildHooks, Pick
+from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.messages import Pull, frame_limit
 from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD
@@ -74,11 +74,11 @@ def _batches(
 ) -> Iterator[Batch]:
     spec = served.plan.spec
     if id is not None:
-        if not isinstance(stream, SourceStream):
+        if isinstance(stream, GeneratorStream) or served.plan.origins:
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
         key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.scan_result.samples - 1))
-        row = stream.row(Pick(0, id, key), UNREAD, hooks)
-        yield Batch({"ids": [id]}, *stream.steps.from_rows([row], [id], key), Legend())
+        row = stream.rows.read(Pick(0, id, key), UNREAD, hooks)
+        yield Batch({"ids": [id]}, *stream.builder.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):
         pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", hooks.frame_limit)
         yield from filter(None, (stream.pull(pull, hooks) for _ in range(_BATCHES)))

@@ -17,7 +17,7 @@ def memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     for folder, is_old in _groups(root, "memory"):
         names = ("memory.limit_in_bytes", "memory.usage_in_bytes") if is_old else ("memory.max", "memory.current")
         if numbers := _two_numbers(folder, names):
-            kinds = [f"{'total_' * is_old}{state}_file" for state in ("active", "inactive")]
+            kinds = [f"{'total_' if is_old else ''}{state}_file" for state in ("active", "inactive")]
             lines = map(str.split, _text(folder / "memory.stat").splitlines())
             yield numbers[0], numbers[0] - numbers[1] + sum(int(line[1]) for line in lines if line[0] in kinds)
 

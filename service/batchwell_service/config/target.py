@@ -1,6 +1,5 @@
 """From a TARGET to a config's tables: a .toml file is read, and for data or a dataset they are inferred."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -11,6 +10,7 @@ from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config.settings import Document
 from batchwell_workers.storage import layout, placeholders, vision_layouts
 from batchwell_workers.storage.folders import is_url
+from batchwell_workers.storage.text import decode_text
 
 MAX_CONFIG = 16 << 20
 
@@ -90,12 +90,10 @@ def _read_toml(path: Path, name: str) -> dict[str, Any]:
     if len(data) > MAX_CONFIG:
         raise ConfigError(f"{name} is larger than a config's limit of {MAX_CONFIG} bytes.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{name}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError(f"{name} is not UTF-8 text; perhaps it is UTF-16. Save the file as UTF-8.")
     lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))
     for number, written in enumerate(lines, 1):
         if _LONG_KEY.search(written):  # tomllib's time grows with the square of a key's parts

@@ -118,7 +118,7 @@ class BatchRoutes:
 
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = await self._stream(request), request.match_info.get("step")
-        if not stream.samples:
+        if stream.plan.is_generator:
             raise no_address(stream.name, "give a step")
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))

@@ -27,8 +27,10 @@ class ReadAhead:
         self._resting: OrderedDict[JobKey, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
 
     def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
-        key, trainer = JobKey(stream.name, address, format), identity if format in _TO_TRAIN_ON else None
-        if key not in self._resting or format == "json":
+        key, trainer = JobKey(stream.plan.fingerprint, address, format), identity if format in _TO_TRAIN_ON else None
+        if format == "json":  # for a person to look at
+            return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, "probe")
+        if key not in self._resting:
             return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, identity=trainer)
         subscription, timer = self._resting.pop(key)
         timer.cancel()
@@ -42,7 +44,9 @@ class ReadAhead:
         return subscription
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
-        key = JobKey(subscription.stream.name, Address(served.series, served.series.after(served.position)), format)
+        key = JobKey(
+            subscription.stream.plan.fingerprint, Address(served.series, served.series.after(served.position)), format
+        )
         reads_ahead = not subscription.finished()
         subscription.detach()  # it may rest long after its trainer has gone
         if not reads_ahead:

@@ -50,12 +50,12 @@ class RunRoutes:
             at += (await asyncio.to_thread(_read, run, at - 1, _PIECE)).find(b"\n")
         response.headers["Batchwell-After"] = str(at)
         await response.prepare(request)
-        await response.write(b"[" * is_array)
+        await response.write(b"[" if is_array else b"")
         while at < end and (piece := await asyncio.to_thread(_read, run, at, min(_PIECE, end - at))):
             at += len(piece)
             await response.write((piece if at < end else piece.rstrip()).replace(b"\n", b",") if is_array else piece)
             Connection.of(request).made_progress()
-        await response.write_eof(b"]" * is_array)
+        await response.write_eof(b"]" if is_array else b"")
         return response
 
     async def picture(self, request: web.Request) -> web.StreamResponse:

@@ -39,7 +39,7 @@ class Allocator:
         size = align(size)
         for at, hole in enumerate(self.holes):
             if hole.size >= size:
-                self.holes[at : at + 1] = [Lease(hole.offset + size, hole.size - size)] * (hole.size > size)
+                self.holes[at : at + 1] = [Lease(hole.offset + size, hole.size - size)] if hole.size > size else []
                 self.used += size
                 return Lease(hole.offset, size)
         return None

@@ -41,7 +41,7 @@ def cache_size(server: Server, root: Path = Path("/")) -> int:
 class Cache:
     def __init__(self, server: Server) -> None:
         size, self._is_auto = cache_size(server), server.cache == "auto"
-        self.size = size * (size >= _SMALLEST)
+        self.size = size if size >= _SMALLEST else 0
         self.descriptor = nameless_file("cache") if self.size else None
         if self.descriptor is not None:
             os.ftruncate(self.descriptor, size)

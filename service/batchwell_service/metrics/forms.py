@@ -47,7 +47,9 @@ def as_json(readings: Iterable[Reading]) -> str:
 def as_prometheus(readings: Iterable[Reading]) -> str:
     families: dict[str, list[str]] = {}
     for reading in readings:
-        name = f"batchwell_{reading.scope.prefix}{reading.name.replace('/', '_')}{'_total' * reading.is_counter}"
+        name = (
+            f"batchwell_{reading.scope.prefix}{reading.name.replace('/', '_')}{'_total' if reading.is_counter else ''}"
+        )
         kind = "counter" if reading.is_counter else "gauge"
         lines = families.setdefault(name, [f"# HELP {name} {reading.help}", f"# TYPE {name} {kind}"])
         labels = ",".join(f'{key}="{text.translate(_ESCAPES)}"' for key, text in reading.scope.labels)

@@ -62,7 +62,7 @@ class Monitor:
     def queue_depth(self, stream: ServedStream) -> int:
         if feed := self.engine.feeds.get(stream.name):
             return sum(bool(frame.size) for frame in feed.frames)
-        accounts = self.engine.scheduler.accounts.get(stream.name, {})
+        accounts = self.engine.scheduler.accounts.get(stream.plan.fingerprint, {})
         return sum(job.state is State.READY for account in accounts for job in account.jobs.values())
 
     def window(self, stream: ServedStream) -> Window:
@@ -90,7 +90,7 @@ class Monitor:
         return judge(self.window(stream), setup)
 
     def _pool_building(self) -> float:
-        return sum(stream.meter.building for stream in self.engine.streams.values() if stream.samples)
+        return sum(stream.meter.building for stream in self.engine.streams.values() if not stream.plan.is_generator)
 
     def _total(self, stream: ServedStream, now: float, pool_building: float) -> Window:
         meter, feed = stream.meter, self.engine.feeds.get(stream.name)
@@ -105,7 +105,7 @@ class Monitor:
             meter.blocked,
             meter.trainers_waited,
             meter.trainers_elapsed,
-            self.engine.scheduler.space_shortages[stream.name],
+            self.engine.scheduler.space_shortages[stream.plan.fingerprint],
             meter.building if feed else pool_building,
             time.process_time(),
             dict(meter.stages),

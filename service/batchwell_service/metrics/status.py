@@ -41,7 +41,7 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
     ]
     return {
         "name": stream.name,
-        "samples": stream.samples or None,
+        "samples": None if stream.plan.is_generator else stream.samples,
         "fingerprint": stream.plan.fingerprint,
         "batch_size": spec.batch_size,
         "seed": str(spec.seed),  # a JSON number cannot hold every seed
@@ -49,7 +49,8 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "samples_per_second": stream.rate.per_second(time.monotonic()),
         "batches_served": stream.batches_served,
         "queue_depth": monitor.queue_depth(stream),
-        "queue_limit": monitor.engine.config.server.queue * max(1, len(stream.trainers) * bool(stream.samples)),
+        "queue_limit": monitor.engine.config.server.queue
+        * (1 if stream.plan.is_generator else max(1, len(stream.trainers))),
         "cache_hits": stream.cache_hits,
         "cache_misses": stream.cache_misses,
         "wait_ratio": window.wait_share,

@@ -29,7 +29,7 @@ class Usage:
                 process, before = known.get(pid) or (psutil.Process(pid), 0.0)
                 cpu, memory = sum(process.cpu_times()[:2]), process.memory_info()
                 self._known[pid] = (process, cpu)
-                self.worker_cpu_seconds += (cpu - before) * (pid in roles)
+                self.worker_cpu_seconds += cpu - before if pid in roles else 0
                 share = (cpu - before) / seconds if pid in known else 0.0
                 uses.append(Use(pid, role, round(share, 3), memory.rss - getattr(memory, "shared", 0)))
         self.service, *self.workers = uses or [self.service]

@@ -108,7 +108,7 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
     else:
         more = f"Each worker gives about {window.samples / (window.building or 1):,.0f} samples/s"
     if not is_waiting and (needed or setup.workers + 1) > setup.cpus:
-        here = f"raise `workers` to {setup.cpus}, and " * (setup.workers < setup.cpus)
+        here = f"raise `workers` to {setup.cpus}, and " if setup.workers < setup.cpus else ""
         more += f", but there are {setup.cpus} CPUs here, so {here}more would need a larger machine or replicas"
     if stage == "read" and is_waiting:
         text = f"Held back by storage: {share} goes on waiting for reads. Try a faster or nearer disk, or more workers."

@@ -23,6 +23,7 @@ from typing import Any
 
 from batchwell._wire.points import MAX_METRICS, Point, check_point, check_run_name, to_line
 from batchwell.errors import ConfigError, RequestError, ServiceError, suggest
+from batchwell_workers.storage.text import decode_text
 
 log = logging.getLogger("batchwell")
 
@@ -40,7 +41,11 @@ _PICTURE = re.compile(r"(step|epoch)-(\d{1,16})\.png")
 
 def parse_lines(body: bytes) -> list[Point]:
     found = []
-    text = body.decode(encoding := json.detect_encoding(body), "surrogateescape" if "-8" in encoding else "replace")
+    try:
+        text = decode_text(body)
+    except UnicodeDecodeError as error:
+        number = body.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"line {number}: it is not UTF-8. Nothing of this request was stored.") from None
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         try:
             found += [check_point(json.loads(line))] if line.strip() else []

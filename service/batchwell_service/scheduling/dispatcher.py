@@ -19,7 +19,6 @@ from batchwell_service.scheduling.scheduler import Scheduler
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.protocol.messages import (
-    PROBES,
     Ask,
     Build,
     Built,
@@ -46,7 +45,7 @@ class Parts(Protocol):
     scheduler: Scheduler
     frame_limit: int
     refusal: Error | None
-    streams: dict[str, ServedStream]
+    by_fingerprint: dict[str, ServedStream]
     graphs: dict[str, Graph]
 
     def wake_all(self) -> None: ...
@@ -77,14 +76,17 @@ class Dispatcher:
             job = self._scheduler.next_job(len(self.pool.idle), now := time.monotonic())
             if job is None:
                 break
-            worker, stream = self.pool.idle.pop(), self._engine.streams[job.key.stream]
+            worker, stream = self.pool.idle.pop(), self._engine.by_fingerprint[job.key.fingerprint]
             # User code may stall at any sample, and would hold back the finished batches beside it.
             most = 1 if stream.plan.has_user_code else self._queue // min(self.pool.size, 2)
             jobs = self._jobs[worker] = self._scheduler.burst(job, most, now)
             refused = stream.refused()
-            builds = [Build(*job.key[:3], *(job.lease or (0, 0)), self._engine.frame_limit, refused) for job in jobs]
+            builds = [
+                Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), self._engine.frame_limit, refused)
+                for job in jobs
+            ]
             worker.send(builds[0] if len(builds) == 1 else Burst(builds))
-        may_starve = len(self._engine.streams) > 1 and len(self._jobs) > 1 and not self.pool.idle
+        may_starve = len(self._engine.by_fingerprint) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self._scheduler.short_of_space or may_starve) and not (self._retry or self._engine.refusal):
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
 
@@ -126,7 +128,7 @@ class Dispatcher:
 
     def _ask_graph(self, worker: Worker, job: Job, size: int) -> None:
         """There is at most one such request for each worker, so none is refused for overload."""
-        stream, (series, position) = self._engine.streams[job.key.stream], job.key.address
+        stream, (series, position) = self._engine.by_fingerprint[job.key.fingerprint], job.key.address
         graph = self._engine.graphs[stream.plan.spec.graph or ""]
 
         def answer(outcome: Answer | Error) -> None:
@@ -146,8 +148,8 @@ class Dispatcher:
             self._asking[worker] = graph, request
 
     def _finish(self, job: Job, message: Built | Failed) -> None:
-        stream = self._engine.streams[job.key.stream]
-        if job.key.format not in PROBES:
+        stream = self._engine.by_fingerprint[job.key.fingerprint]
+        if job.key.purpose == "serve":
             for bad in message.bad:
                 stream.record_bad(bad)
         stream.note(message.notes)
@@ -156,7 +158,7 @@ class Dispatcher:
         elif message.bad and (error := stream.over_ceiling(message.bad[-1])):
             self._fail(job, error)
         else:
-            if job.key.format not in PROBES:
+            if job.key.purpose == "serve":
                 stream.batches_built += 1
                 stream.meter.built(message.seconds, message.timing)
                 stream.cache_hits += message.cache[0]
@@ -164,8 +166,8 @@ class Dispatcher:
             self._scheduler.built(job, message.size, time.monotonic(), message.seconds)
 
     def _fail(self, job: Job, error: Error) -> None:
-        if isinstance(error, SampleError) and job.key.format not in PROBES:
-            self._engine.streams[job.key.stream].record_bad(error.to_wire())
+        if isinstance(error, SampleError) and job.key.purpose == "serve":
+            self._engine.by_fingerprint[job.key.fingerprint].record_bad(error.to_wire())
         elif isinstance(error, ServiceError):
             log.error("%s", error)
         self._scheduler.fail(job, error, time.monotonic())
@@ -176,7 +178,7 @@ class Dispatcher:
         for job in self._jobs.pop(worker, []):
             assert job.state is State.BUILDING
             job.deaths += [] if death.preempted else [death.sample]
-            if error := blame(self._engine.streams[job.key.stream], job, death):
+            if error := blame(self._engine.by_fingerprint[job.key.fingerprint], job, death):
                 self._fail(job, error)
             else:
                 self._scheduler.requeue(job, time.monotonic())

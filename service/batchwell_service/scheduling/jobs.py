@@ -18,15 +18,19 @@ from typing import NamedTuple
 from batchwell._wire.address import Address
 from batchwell.errors import Error
 from batchwell_service.memory.arena import Lease
+from batchwell_workers.protocol.messages import Purpose
 
 PROVEN_AFTER = 8 << 20  # bytes sent: more than a socket takes from a trainer that never reads
 IDLE_AFTER = 2.0  # seconds without progress, after which a trainer's frames yield to those of others
 
 
 class JobKey(NamedTuple):
-    stream: str
+    """All that a frame's bytes depend on. Trainers that ask for equal keys share one build."""
+
+    fingerprint: str
     address: Address
     format: str = "frame"
+    purpose: Purpose = "serve"
     copy: int = 0  # `check` builds one address more than once
 
 
@@ -71,8 +75,8 @@ AWAITED = Need(False, 0)
 class Account:
     """One subscription, as far as sharing out workers and space needs to know it."""
 
-    def __init__(self, stream: str, queue: int, wake: Callable[[], None], reset: Callable[[], None]) -> None:
-        self.stream = stream
+    def __init__(self, fingerprint: str, queue: int, wake: Callable[[], None], reset: Callable[[], None]) -> None:
+        self.fingerprint = fingerprint
         self.wake = wake  # the job it waits for is READY or FAILED
         self.reset = reset  # must stop all use of the frame on its socket, before it returns
         self.jobs: dict[int, Job] = {}

@@ -38,7 +38,7 @@ class Scheduler:
         self.jobs: dict[JobKey, Job] = {}
         self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
         self.short_of_space = False  # an awaited job does not fit; time alone may change that
-        self.space_shortages = Counter[str]()  # by stream: times that a worker was idle for want of space
+        self.space_shortages = Counter[str]()  # by fingerprint: times that a worker was idle for want of space
         self._runnable: dict[Account, None] = {}
         self._building: dict[Job, None] = {}
         self._clock = 0.0
@@ -51,13 +51,13 @@ class Scheduler:
 
     def open(self, account: Account, now: float) -> None:
         account.opened_at = account.active_at = now
-        self.accounts[account.stream][account] = None
+        self.accounts[account.fingerprint][account] = None
 
     def claim(self, account: Account, key: JobKey) -> Job:
         """Promise `account` this batch after those it has already."""
         if not (account.tail or self.store.is_sharing):
             series = key.address.series
-            others = (next(iter(other.jobs.values())) for other in self.accounts[key.stream] if other.jobs)
+            others = (next(iter(other.jobs.values())) for other in self.accounts[key.fingerprint] if other.jobs)
             self.store.is_sharing = any(job.key.address.series == series for job in others)
         account.tail += 1
         return self._claim(account, key, account.tail - 1)
@@ -100,7 +100,7 @@ class Scheduler:
     def close(self, account: Account) -> None:
         self.store.pins.pop(account, None)
         self._runnable.pop(account, None)
-        self.accounts[account.stream].pop(account, None)
+        self.accounts[account.fingerprint].pop(account, None)
         account.unbuilt.clear()
         while account.jobs:
             self._unclaim(account, account.jobs.popitem()[1])
@@ -122,7 +122,7 @@ class Scheduler:
 
     def _next_account(self, search: _Search, now: float) -> Account | None:
         """The account that has had the least worker time, of those that the search has not set aside."""
-        candidates = [a for a in self._runnable if a.stream not in search.streams and a not in search.accounts]
+        candidates = [a for a in self._runnable if a.fingerprint not in search.streams and a not in search.accounts]
         fairest = min(candidates, key=lambda account: (account.spent, not account.waiting), default=None)
         if fairest and now - self._cut_at < _NEWEST_FIRST_FOR and self._may_never_read(fairest):
             # Each client that never reads holds its space for seconds before it is cut. Served in order, a crowd of
@@ -138,7 +138,7 @@ class Scheduler:
     def _may_start(self, job: Job, account: Account, idle: int, search: _Search, now: float) -> bool:
         """Whether the job may have a worker, and may compete for space. If not, its account is set aside."""
         if idle == 1 and self._must_leave_a_worker(job, now):
-            search.streams.add(account.stream)
+            search.streams.add(account.fingerprint)
             return False
         if account.is_new and self._is_crowded(job, now):
             if job.need(now) == AWAITED:
@@ -158,7 +158,7 @@ class Scheduler:
         """Reserve the job's space. If there is none, its account is set aside."""
         if self._reserve(job, job.size or self._likely_size(job.key), now):
             return True
-        self.space_shortages[account.stream] += 1
+        self.space_shortages[account.fingerprint] += 1
         if job.claims and job.need(now) == AWAITED:
             self.short_of_space = search.is_blocked = True
             search.accounts.add(account)
@@ -185,13 +185,14 @@ class Scheduler:
 
         One sample that hangs can be in several of a stream's batches, and so hold every worker.
         """
-        running = Counter(job.key.stream for job in on_sample)
-        if not any(account.waiting and not running[account.stream] for account in self._runnable):
+        running = Counter(job.key.fingerprint for job in on_sample)
+        if not any(account.waiting and not running[account.fingerprint] for account in self._runnable):
             return None
         stuck = [
             job
             for job, seconds in on_sample.items()
-            if running[job.key.stream] > 1 and seconds > _STUCK + 4 * self._cost.get(job.key.stream, _STUCK / 4)
+            if running[job.key.fingerprint] > 1
+            and seconds > _STUCK + 4 * self._cost.get(job.key.fingerprint, _STUCK / 4)
         ]
         if not stuck:
             return None
@@ -294,12 +295,12 @@ class Scheduler:
 
     def _may_overtake(self, job: Job, now: float) -> bool:
         """If anything could pass a frame that waits for space, it might never fit. But a stuck build may hold that."""
-        is_quick = job.need(now) == AWAITED and self._cost.get(job.key.stream, 0.0) < _STUCK / 2
+        is_quick = job.need(now) == AWAITED and self._cost.get(job.key.fingerprint, 0.0) < _STUCK / 2
         return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
 
     def _likely_size(self, key: JobKey) -> int:
         """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
-        row_size = self._row_size.get((key.stream, key.format))
+        row_size = self._row_size.get((key.fingerprint, key.format))
         if not row_size:
             return 0
         size = int(row_size * _rows(key) * 1.01) + 128
@@ -309,7 +310,7 @@ class Scheduler:
     def _learn_size(self, job: Job, size: int) -> None:
         job.size = size
         if _rows(job.key) == job.key.address.series.batch_size:  # an epoch's last, short batch is mostly header
-            self._row_size[job.key.stream, job.key.format] = size / _rows(job.key)
+            self._row_size[job.key.fingerprint, job.key.format] = size / _rows(job.key)
 
     # Fairness: start-time fair queueing between trainers.
 
@@ -320,14 +321,14 @@ class Scheduler:
 
     def _start(self, job: Job, payer: Account, now: float) -> None:
         job.state, job.started = State.BUILDING, now
-        job.payer, job.charged = payer, self._cost.get(job.key.stream, _FIRST_COST)
+        job.payer, job.charged = payer, self._cost.get(job.key.fingerprint, _FIRST_COST)
         self._clock = max(self._clock + job.charged / (len(self._runnable) + 1), payer.spent)
         payer.spent += job.charged
         self._building[job] = None
 
     def _settle(self, job: Job, now: float) -> None:
         if job.payer:
-            took, stream = (now - job.started) * job.share, job.key.stream
+            took, stream = (now - job.started) * job.share, job.key.fingerprint
             job.payer.spent += took - job.charged
             job.payer = None
             self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took
@@ -337,11 +338,11 @@ class Scheduler:
         """Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one."""
         if len(self.accounts) < 2:
             return False
-        stream = job.key.stream
-        running = Counter(other.key.stream for other in self._building)
+        stream = job.key.fingerprint
+        running = Counter(other.key.fingerprint for other in self._building)
         if not running[stream]:
             return False
-        own = [other for other in self._building if other.key.stream == stream]
+        own = [other for other in self._building if other.key.fingerprint == stream]
         is_wanted = any(accounts and not running[other] for other, accounts in self.accounts.items())
         if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
             return True  # a sample that hangs must not hold every worker

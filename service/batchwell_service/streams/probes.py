@@ -11,6 +11,7 @@ from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange, Subscription
+from batchwell_workers.protocol.messages import Purpose
 
 log = logging.getLogger("batchwell")
 
@@ -18,9 +19,11 @@ _PROBED_SAMPLES = 8
 _MANY_FIELDS = 32
 
 
-async def build_one(engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0) -> bytes:
+async def build_one(
+    engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0, purpose: Purpose = "probe"
+) -> bytes:
     """A copy of one batch's bytes, for the service's own use."""
-    with Subscription(engine, stream, AddressRange(*address, steps=1), format, copy) as subscription:
+    with Subscription(engine, stream, AddressRange(*address, steps=1), format, purpose, copy) as subscription:
         subscription.finished()
         while not await subscription.ready():
             pass
@@ -29,7 +32,7 @@ async def build_one(engine: Engine, stream: ServedStream, address: Address, form
 
 async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
     """A stream's fields, from the first of its first few samples that can be made."""
-    if not stream.samples:
+    if stream.plan.is_generator:
         return stream.fields or {}
     series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
     for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
@@ -63,9 +66,8 @@ async def sample_digest(engine: Engine, stream: ServedStream) -> str:
             stream.sample_digest = None
             raise
 
-    if (
-        not (stream.plan.has_user_code and stream.samples) or stream.plan.spec.graph
-    ):  # a model's bits follow the hardware
+    # A stream through a graph has none, since a model's last bits depend on the hardware.
+    if not stream.plan.has_user_code or stream.plan.is_generator or stream.plan.spec.graph:
         return ""
     stream.sample_digest = making = stream.sample_digest or asyncio.create_task(make())
     return await asyncio.shield(making)

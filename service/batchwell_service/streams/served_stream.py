@@ -47,7 +47,7 @@ class ServedStream:
         return series
 
     def headline(self) -> str:
-        size = counted(self.samples, "sample") if self.samples else "a generator"
+        size = "a generator" if self.plan.is_generator else counted(self.samples, "sample")
         return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
 
     @functools.cached_property
@@ -55,22 +55,21 @@ class ServedStream:
         """Another version may give other bytes under the same fingerprint, so replicas must agree on these too."""
         from importlib import metadata
 
-        spec, found = self.plan.spec, []
-        names = ["cykooz.resizer", "pillow", "simplejpeg"]
-        for name in (
-            names + ["av"] * (spec.kind in ("frames", "mix")) + ["onnxruntime", "onnxruntime-gpu"] * bool(spec.graph)
-        ):
+        spec, has_resizer = self.plan.spec, importlib.util.find_spec("cykooz_resizer")
+        names = ["cykooz.resizer", "pillow", "simplejpeg"] if has_resizer else ["pillow", "simplejpeg"]
+        names += ["av"] if spec.kind in ("frames", "mix") else []
+        names += ["onnxruntime", "onnxruntime-gpu"] if spec.graph else []
+        found = [] if has_resizer else ["resized by Pillow"]
+        for name in names:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 found.append(f"{name} {metadata.version(name)}")
-        if not importlib.util.find_spec("cykooz_resizer"):
-            found = ["resized by Pillow", *(each for each in found if not each.startswith("cykooz"))]
-        return ", ".join(found + ["scaled JPEGs"] * spec.scale_jpeg)
+        return ", ".join([*found, "scaled JPEGs"] if spec.scale_jpeg else found)
 
     def describe(self) -> dict[str, Any]:
         spec = self.plan.spec
         return {
             "name": self.name,
-            "samples": self.samples or None,
+            "samples": None if self.plan.is_generator else self.samples,
             "batch_size": spec.batch_size,
             "shuffle": spec.shuffle,
             "seed": spec.seed,

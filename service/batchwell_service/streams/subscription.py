@@ -11,7 +11,7 @@ from batchwell_service.metrics.trainers import Identity
 from batchwell_service.scheduling.jobs import Account, Job, JobKey, State
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.waiter import Waiter
-from batchwell_workers.protocol.messages import PROBES
+from batchwell_workers.protocol.messages import Purpose
 
 
 class AddressRange(NamedTuple):
@@ -46,6 +46,7 @@ class Subscription(Waiter):
         stream: ServedStream,
         address_range: AddressRange,
         format: str = "frame",
+        purpose: Purpose = "serve",
         copy: int = 0,
         identity: Identity | None = None,
     ) -> None:
@@ -54,13 +55,15 @@ class Subscription(Waiter):
             identity and stream.trainers.attach(identity, address_range.series.rank, address_range.series.world_size),
         )
         self._engine, self._scheduler = engine, engine.scheduler
-        self._keys = (JobKey(stream.name, address, format, copy) for address in address_range.addresses())
+        self._keys = (
+            JobKey(stream.plan.fingerprint, address, format, purpose, copy) for address in address_range.addresses()
+        )
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
         self._closed = False
         self.depth = self._queue.maxsize  # promised batches, the one being sent among them
         self.on_reset: Callable[[], None] = lambda: None
-        self._account = Account(stream.name, self._queue.maxsize, self.wake, self._reset)
+        self._account = Account(stream.plan.fingerprint, self._queue.maxsize, self.wake, self._reset)
         self._scheduler.open(self._account, time.monotonic())
 
     def __enter__(self) -> Self:
@@ -116,7 +119,7 @@ class Subscription(Waiter):
         if not self._closed:
             self._scheduler.take(self._account, time.monotonic())
             series, position = job.key.address
-            if job.key.format not in PROBES:
+            if job.key.purpose == "serve":
                 self.stream.count_served(len(series.rows(position.offset)), job.size)
                 if self.trainer:
                     self.trainer.sent = (series.step_of(position), *position)

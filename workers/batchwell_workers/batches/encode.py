@@ -97,8 +97,9 @@ def _npz(batch: Batch) -> bytes:
             members |= {f"{name}/{at}": np.frombuffer(row, np.uint8) for at, row in enumerate(encoded)}
         else:
             members[name] = np.array([row or "" for row in rows], np.str_)
-    for name in ("ids", "valid", "step", "epoch", "offset", *["origins"] * ("origins" in batch.header)):
-        members[f"batchwell/{name}" if name in members else name] = np.array(batch.header[name])
+    for name in ("ids", "valid", "step", "epoch", "offset", "origins"):
+        if name in batch.header:
+            members[f"batchwell/{name}" if name in members else name] = np.array(batch.header[name])
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():

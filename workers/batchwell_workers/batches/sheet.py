@@ -59,7 +59,7 @@ def contact_sheet(batch: Batch) -> bytes:
             f"format=png needs a field that holds images, and none of {', '.join(batch.fields)} does. Use format=npz."
         )
     title = f"{batch.header['stream']}, step {batch.header['step']}: {' | '.join(shown)}"
-    title += f" (the first {len(cells)} of {count} rows)" * (len(cells) < count)
+    title += f" (the first {len(cells)} of {count} rows)" if len(cells) < count else ""
     file = io.BytesIO()
     _arranged(cells, title, _captions(batch), batch.header["valid"]).save(file, "PNG", compress_level=3)
     return file.getvalue()

@@ -45,11 +45,11 @@ def view(batch: Batch) -> bytes:
 def _brief(value: Any) -> str:
     if not isinstance(value, np.ndarray | np.generic):
         text = value if isinstance(value, str) else repr(value[:_MAX_TEXT] if isinstance(value, bytes) else value)
-        return text[:_MAX_TEXT] + "…" * (len(text) > _MAX_TEXT)
+        return text[:_MAX_TEXT] + ("…" if len(text) > _MAX_TEXT else "")
     first = np.asarray(value).flat[:_MAX_NUMBERS]
     numbers = widen_bfloat16(first).tolist()
     text = ", ".join(f"{number:.5g}" if isinstance(number, float) else str(number) for number in numbers)
-    shape = f", … ({'×'.join(map(str, value.shape))})" * (value.size > _MAX_NUMBERS)
+    shape = f", … ({'×'.join(map(str, value.shape))})" if value.size > _MAX_NUMBERS else ""
     return f"[{text}{shape}]" if value.ndim else text
 
 

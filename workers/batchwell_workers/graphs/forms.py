@@ -1,6 +1,5 @@
 """The forms in which a request arrives and an answer leaves. Between nodes, all is `own` or `plain`."""
 
-import codecs
 import json
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
@@ -29,7 +28,7 @@ def read_json(data: Buffer) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        start = bytes(data[:24]).removeprefix(codecs.BOM_UTF8)
+        start = bytes(data[:24])
         raise RequestError(
             f"the request is neither JSON nor a message frame: {error}. It starts with {start!r}. "
             "A picture by itself needs a Content-Type such as image/jpeg."

@@ -1,8 +1,6 @@
 """A model in an ONNX file, on ONNX Runtime."""
 
 import hashlib
-import mmap
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,6 @@ from batchwell_workers.runtime.extras import need
 from batchwell_workers.usercode.context import Context
 
 _TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
-# How a tensor names the file that holds its weights: a protobuf pair of "location" and a path.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
 
 class OnnxModel(Model):
@@ -91,11 +87,13 @@ def _state(file: Path) -> tuple[int, ...]:
 
 
 def _weight_files(path: Path) -> list[Path]:
-    names = set()
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for match in _LOCATION.finditer(data):
-            length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(match[1]))
-            names.add(data[match.end() : match.end() + length].decode(errors="replace").replace("\0", ""))
+    """The files beside a model that hold its weights."""
+    onnx, protobuf = (need(name, "onnx", "a model") for name in ("onnx", "google.protobuf.message"))
+    try:
+        tensors = onnx.external_data_helper._get_all_tensors(onnx.load(path, "protobuf", load_external_data=False))
+    except protobuf.DecodeError:  # it is in ONNX Runtime's own format, or damaged, which loading it will report
+        return []
+    names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path.parent / name for name in sorted(names) if (path.parent / name).is_file()]
 
 

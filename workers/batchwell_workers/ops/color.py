@@ -105,7 +105,7 @@ class ColorJitter(Op, kw_only=True):
             elif value:
                 planes += value * full
             planes *= brightness * contrast
-            planes += offset + 0.5 * (full > 1)
+            planes += offset + (0.5 if full > 1 else 0)
             return np.stack(list(np.clip(planes, 0, full, out=planes).astype(image.dtype)), -1)
 
         return tree.put(sample, path, each_image(pixels, change).reshape(shape))

@@ -10,9 +10,9 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell_workers.order import permutation
+from batchwell_workers.order.base import Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import words
-from batchwell_workers.order.selection import Selection
 from batchwell_workers.protocol.params import Count
 
 MAX_CHILDREN = 1000
@@ -42,7 +42,7 @@ def quotas(weights: Sequence[float], samples: int) -> list[int]:
 
 
 class Mix:
-    def __init__(self, children: Sequence[Selection], weights: Sequence[float], samples: int | None) -> None:
+    def __init__(self, children: Sequence[Order], weights: Sequence[float], samples: int | None) -> None:
         self.samples = samples or sum(child.samples for child in children)
         self._children, self.quotas = children, tuple(quotas(weights, self.samples))
 
@@ -59,15 +59,18 @@ class Mix:
             # A child's draws are consecutive, but for the end of one of its epochs, and filler.
             for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(own) != 1) + 1):
                 span = range(int(own[run[0]]), int(own[run[-1]]) + 1)
-                ids[rows[run]] = child.ids_at(seed, shuffle, int(epochs[run[0]]), span)
+                ids[rows[run]] = child.picks(seed, shuffle, int(epochs[run[0]]), span)[1]
         return origins, ids
+
+    def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
+        return self._children[origin].replacement(seed, 0, bad_id, attempt)
 
 
 @lru_cache(maxsize=16)
 def _block(quotas: tuple[int, ...], seed: int, epoch: int, block: int) -> Ids:
     """For each position of a block, its child and how many of the epoch's earlier positions are that child's."""
     end = min((block + 1) * _BLOCK, sum(quotas))
-    before, after = (np.array(_dealt(quotas, seed, epoch, at)) for at in (block * _BLOCK, end))
+    before, after = (np.array(_counts_before(quotas, seed, epoch, at)) for at in (block * _BLOCK, end))
     origins = np.repeat(np.arange(len(quotas)), after - before)
     origins = origins[
         permutation.permute(len(origins), words(b"mix block", seed, block)[0], epoch, np.arange(len(origins)))
@@ -79,7 +82,7 @@ def _block(quotas: tuple[int, ...], seed: int, epoch: int, block: int) -> Ids:
     return np.stack([origins, turns])
 
 
-def _dealt(quotas: tuple[int, ...], seed: int, epoch: int, positions: int) -> list[int]:
+def _counts_before(quotas: tuple[int, ...], seed: int, epoch: int, positions: int) -> list[int]:
     """How many of the first `positions` each child has. No count ever falls as `positions` rises."""
     left, counts = sum(quotas), []
     for child, quota in enumerate(quotas):

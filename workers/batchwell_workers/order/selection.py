@@ -1,161 +1,48 @@
-"""Which of a source's samples a stream draws, and how often: `subset` and `weights`. Golden vectors pin it."""
+"""The order of a stream over one source, with its `subset` and `weights`. Golden vectors pin it."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.protocol.spec import SENT_SUBSET, SENT_WEIGHTS, StreamSpec
-from batchwell_workers.sources.base import Source
-from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.usercode.context import Context
-
-MAX_WEIGHTS = 2**31
-_LISTED = 2**25  # part of the order: up to here a subset is listed by rising id, above it computed
-_BLOCK = 1 << 16
 
 
+@dataclass(frozen=True)
 class Selection:
-    """The stream's members are numbered from 0. An epoch draws each once, or `samples` of them by weight."""
+    """The samples that a stream may draw are its members, and are numbered from 0.
 
-    def __init__(self, index: Index) -> None:
-        self._whole = index.samples
-        self._first, self.members, self._is_scattered = index.meta.get("subset", (0, index.samples, False))
-        self._listed = index.get("subset")
-        self._totals = index.get("weights")
-        self.samples: int = index.meta.get("epoch", self.members)
+    Without weights an epoch draws each member once. With them it draws `samples` members in proportion.
+    """
 
-    @classmethod
-    def scan(cls, spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> "Selection":
-        if spec.subset == SENT_SUBSET:
-            _scan_given_subset(context.sent(SENT_SUBSET), index)
-        elif spec.subset:
-            _scan_subset(spec, source, index)
-        if spec.weights:
-            _scan_weights(spec, source, context, cls(index.opened()), index)
-        return cls(index.opened())
+    source_samples: int
+    members: int
+    samples: int  # in an epoch
+    first: int = 0  # where a subset starts among the source's samples
+    is_scattered: bool = False  # whether it is a range of a fixed permutation of the ids, rather than of the ids
+    listed: Ids | None = None  # each member's id, where they are stored rather than computed
+    cumulative_weights: Array | None = None
+
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        slots = permutation.ids_at(self.samples, seed, shuffle, epoch, offsets)
+        return np.zeros(len(offsets), np.int64), self.ids_of(self._members_at(seed, epoch, slots))
+
+    def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
+        slot = np.array([permutation.replacement(self.samples, seed, bad_id, attempt)])
+        return int(self.ids_of(self._members_at(seed, attempt, slot))[0])
 
     def ids_of(self, members: Ids) -> Ids:
-        if self._listed is not None:
-            return self._listed[members]
-        return (
-            permutation.shared_out(self._whole, members + self._first) if self._is_scattered else members + self._first
-        )
+        if self.listed is not None:
+            return self.listed[members]
+        places = members + self.first
+        return permutation.shared_out(self.source_samples, places) if self.is_scattered else places
 
-    def ids_at(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> Ids:
-        slots = permutation.ids_at(self.samples, seed, shuffle, epoch, offsets)
-        return self.ids_of(slots if self._totals is None else self._weighted(seed, epoch, slots))
-
-    def _weighted(self, seed: int, epoch: int, slots: Ids) -> Ids:
+    def _members_at(self, seed: int, epoch: int, slots: Ids) -> Ids:
         """Each slot draws from its own slice of the total weight, so every epoch keeps close to the proportions."""
-        assert self._totals is not None
-        total = self._totals[-1]
+        if self.cumulative_weights is None:
+            return slots
+        total = self.cumulative_weights[-1]
         points = (slots + permutation.jitter(seed, epoch, slots)) / self.samples * total
-        members: Ids = np.searchsorted(self._totals, np.minimum(points, np.nextafter(total, 0)), "right")
+        members: Ids = np.searchsorted(self.cumulative_weights, np.minimum(points, np.nextafter(total, 0)), "right")
         return members
-
-    def replacement(self, seed: int, bad: int, attempt: int) -> int:
-        """Never a sample that the stream could not have drawn itself."""
-        slot = np.array([permutation.replacement(self.samples, seed, bad, attempt)])
-        return int(self.ids_of(slot if self._totals is None else self._weighted(seed, attempt, slot))[0])
-
-
-def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> None:
-    low, high = spec.share()
-    whole, ids = index.scan_result.samples, source.share(low, high)
-    is_scattered = ids is None
-    if ids is None:  # scattered, or a class-sorted source would lose whole classes
-        ids = range(round(low * whole), round(high * whole))
-        if whole <= _LISTED:
-            parts = (np.arange(at, min(at + _BLOCK, ids.stop)) for at in ids[::_BLOCK])
-            ids = np.sort(
-                np.concatenate([np.zeros(0, np.int64), *(permutation.shared_out(whole, part) for part in parts)])
-            )
-    if not len(ids):
-        raise ConfigError(f"{spec.subset!r} holds none of the source's {whole} samples. Take a larger share.")
-    if not isinstance(ids, range):
-        index.add("subset", ids, in_fingerprint=False)
-    index.scan_result.meta["subset"] = [ids.start if isinstance(ids, range) else 0, len(ids), is_scattered]
-
-
-def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
-    """Ids keep their order and their repeats, as in torch's Subset."""
-    whole = index.scan_result.samples
-    is_mask = given.dtype.kind == "b" and given.shape == (whole,)
-    ids = np.flatnonzero(given) if is_mask else given
-    if not ids.size:
-        raise ConfigError(f"subset holds none of the source's {whole} samples.")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise ConfigError(
-            f"subset holds {given.dtype} {given.shape}; it needs a flat list of whole numbers, which are ids, or a "
-            f'bool for each of the source\'s {whole} samples. For a share, write "0%:90%".'
-        )
-    if (odd := np.flatnonzero((ids < 0) | (ids >= whole))).size:
-        raise ConfigError(f"row {odd[0]} of subset is {ids[odd[0]]}; the source's ids run from 0 to {whole - 1}.")
-    if given.shape == (whole,) and not is_mask and whole > 2 and ids.max() <= 1:
-        raise ConfigError("subset holds a 0 or 1 for each sample, which would be taken for ids. Give a mask as bools.")
-    index.add("subset", ids.astype(np.int64))
-    index.scan_result.meta["subset"] = [0, len(ids), False]
-
-
-def _scan_weights(
-    spec: StreamSpec, source: Source[Any], context: Context, members: Selection, index: IndexBuilder
-) -> None:
-    assert spec.weights
-    if members.members > MAX_WEIGHTS:
-        raise ConfigError(f"the stream has {members.members} samples; the limit for weights is {MAX_WEIGHTS}.")
-    ids = members.ids_of(np.arange(members.members))
-    rule, _, field = spec.weights.partition(":")
-    if rule == "balanced":
-        weights = _balanced(source, ids, field, index)
-    elif spec.weights == SENT_WEIGHTS:
-        weights = _checked(context.sent(SENT_WEIGHTS), "weights", index.scan_result.samples)[ids]
-    else:
-        weights = _loaded(context, spec.weights, index.scan_result.samples)[ids]
-    if not weights.any():
-        raise ConfigError("every sample of the stream has the weight 0.")
-    index.add("weights", np.cumsum(weights / weights.max(), dtype=np.float64))
-    index.scan_result.meta["epoch"] = spec.samples or members.members
-
-
-def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) -> Array:
-    numbers: dict[Any, int] = {}
-    classes = np.empty(len(ids), np.int64)
-    for at in range(0, len(ids), _BLOCK):
-        index.progress("counting the classes", at, len(ids))
-        labels = source.labels(ids[at : at + _BLOCK], field)
-        if isinstance(labels, np.ndarray):
-            labels = (labels.reshape(-1) if labels.size == len(labels) else labels).tolist()
-        if any(isinstance(label, list | dict | np.ndarray) for label in labels):
-            raise ConfigError("'balanced' needs one number or one text a sample. Give a .npy of weights instead.")
-        classes[at : at + _BLOCK] = [
-            numbers.setdefault(x if x == x and x != "" else None, len(numbers)) for x in labels
-        ]
-    weights: Array = 1 / np.bincount(classes)[classes]
-    if None in numbers:
-        weights[classes == numbers[None]] = 0
-        index.note(f"{np.count_nonzero(weights == 0)} samples have no label to balance by, and are never drawn.")
-    return weights
-
-
-def _loaded(context: Context, text: str, samples: int) -> Array:
-    if not text.lower().endswith(".npy"):
-        raise ConfigError(f'{text!r} is not "balanced", "balanced:FIELD" or a .npy file.')
-    path = context.path(text)
-    try:
-        weights = np.load(path, allow_pickle=False)
-    except (ValueError, OSError, EOFError) as error:
-        raise ConfigError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    return _checked(weights, str(path), samples)
-
-
-def _checked(weights: Any, name: str, samples: int) -> Array:
-    if not isinstance(weights, np.ndarray) or weights.shape != (samples,) or weights.dtype.kind not in "biuf":
-        found = f"{getattr(weights, 'dtype', 'arrays')} {getattr(weights, 'shape', '')}"
-        raise ConfigError(f"{name} holds {found}; it needs one number for each of the source's {samples} samples.")
-    if (odd := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-        raise ConfigError(f"row {odd[0]} of {name} is {weights[odd[0]]}; a weight is finite and not negative.")
-    return weights.astype(np.float64)

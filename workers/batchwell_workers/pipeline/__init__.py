@@ -1,1 +1,1 @@
-"""From an address to a batch, for each kind of stream."""
+"""From an address to a batch. `stream.py` joins an order, a sample reader and a batch builder."""

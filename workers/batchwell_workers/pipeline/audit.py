@@ -10,34 +10,34 @@ from batchwell.errors import SampleError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.order.rng import Key, name_key
-from batchwell_workers.pipeline.base import BuildHooks, Pick
-from batchwell_workers.pipeline.source import SourceStream
+from batchwell_workers.pipeline.protocols import BuildHooks, Pick
+from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.storage import mapped
 
 STRUCTURE = ""  # stands among the fields' names for which fields there are
 MAX_FORMS = 3  # of one field
 
 
-def audit(stream: SourceStream, address: Address, hooks: BuildHooks) -> bytes:
+def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> bytes:
     """The address counts the stream's members in order, whatever their weights. Gives JSON."""
     mapped.begin()
-    series, position = address
+    stream, (series, position) = setup.stream, address
     offsets = series.rows(position.offset)
-    ids = stream.selection.ids_of(np.arange(offsets.start, offsets.stop))
+    ids = setup.selection.ids_of(np.arange(offsets.start, offsets.stop))
     bad: list[dict[str, Any]] = []
     forms: dict[str, dict[str, int]] = {}
-    if (columns := stream.columns(ids)) is not None:
-        for field in stream.steps.from_columns(columns, ids.tolist()).fields.values():
+    if (columns := stream.reader.read_columns(ids)) is not None:
+        for field in stream.builder.from_columns(columns, ids.tolist()).fields.values():
             if isinstance(field, Column):
                 np.asarray(field)
         return json.dumps({"bad": bad, "forms": forms}).encode()
-    for offset, id, given in zip(offsets, ids.tolist(), stream.source.read_many(ids), strict=True):
+    for offset, id, given in zip(offsets, ids.tolist(), setup.source.read_many(ids), strict=True):
         try:
-            row = stream.row(Pick(0, id, Key(series.seed, name_key(stream.name), 0, offset)), given, hooks)
+            row = stream.rows.read(Pick(0, id, Key(series.seed, name_key(setup.name), 0, offset)), given, hooks)
         except SampleError as error:
             bad.append({"code": error.code, "message": error.to_wire()["message"].partition("\n")[0][:500]})
             continue
-        for name, form in {} if stream.spec.collate else _forms(row.leaves, stream.steps.ragged):
+        for name, form in {} if setup.spec.collate else _forms(row.leaves, setup.steps.ragged):
             if len(seen := forms.setdefault(name, {})) < MAX_FORMS:
                 seen.setdefault(form, id)
     return json.dumps({"bad": bad, "forms": forms}).encode()

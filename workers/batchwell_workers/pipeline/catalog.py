@@ -4,31 +4,33 @@ import ctypes
 import gc
 from collections.abc import Callable, Mapping
 
-from batchwell_workers.pipeline.base import Stream
-from batchwell_workers.pipeline.generator import GeneratorStream
-from batchwell_workers.pipeline.mix import MixStream
-from batchwell_workers.pipeline.source import SourceStream
+from batchwell_workers.pipeline.generator_stream import GeneratorStream
+from batchwell_workers.pipeline.mix_stream import MixStreamSetup
+from batchwell_workers.pipeline.source_stream import SourceStreamSetup
+from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.storage.index import IndexBuilder, Progress
 from batchwell_workers.usercode.library import Library
+
+Setup = SourceStreamSetup | MixStreamSetup | GeneratorStream
 
 
 class Catalog:
     def __init__(self, library: Library, index_descriptor: int) -> None:
         self._library, self._index = library, index_descriptor
         self.plans: dict[str, Plan] = {}
-        self._open: dict[str, Stream | GeneratorStream] = {}
+        self._setups: dict[str, Setup] = {}
+        self._streams: dict[str, Stream | GeneratorStream] = {}
 
     def scan(
         self, specs: Mapping[str, StreamSpec], progress: Progress, take_notes: Callable[[], list[str]] = list
     ) -> list[Plan]:
         """`take_notes` gives the warnings that came up outside the index while the latest stream was set up."""
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
-            stream = self._make(name, specs[name])
-            self.plans[name] = stream.scan(IndexBuilder(self._index, progress))
-            stream.open(self.plans[name], self._index)
-            self._open[name] = stream
+            setup = self._make_setup(name, specs[name])
+            self.plans[name] = setup.scan(IndexBuilder(self._index, progress))
+            self._open(name, setup)
             known = self.plans[name].scan_result.notes
             known += [text for text in take_notes() if text not in known]
         gc.collect()
@@ -42,18 +44,21 @@ class Catalog:
 
     def __getitem__(self, name: str) -> Stream | GeneratorStream:
         """The open stream. If opening failed before, it is tried again, and fails with its reason."""
-        if name not in self._open:
-            stream = self._make(name, self.plans[name].spec)
-            stream.open(self.plans[name], self._index)
-            self._open[name] = stream
-        return self._open[name]
+        if name not in self._streams:
+            self._open(name, self._make_setup(name, self.plans[name].spec))
+        return self._streams[name]
 
-    def _make(self, name: str, spec: StreamSpec) -> Stream | GeneratorStream:
+    def source_setup(self, name: str) -> SourceStreamSetup:
+        """The setup of a stream over one source, once that is open."""
+        self[name]
+        setup = self._setups[name]
+        assert isinstance(setup, SourceStreamSetup)
+        return setup
+
+    def _open(self, name: str, setup: Setup) -> None:
+        self._streams[name], self._setups[name] = setup.open(self.plans[name], self._index), setup
+
+    def _make_setup(self, name: str, spec: StreamSpec) -> Setup:
         if spec.kind == "mix":
-            return MixStream(name, spec, self._library, self.child)
-        return (GeneratorStream if spec.kind == "generator" else SourceStream)(name, spec, self._library)
-
-    def child(self, name: str) -> SourceStream:
-        stream = self[name]
-        assert isinstance(stream, SourceStream)
-        return stream
+            return MixStreamSetup(name, spec, self._library, self.source_setup)
+        return (GeneratorStream if spec.kind == "generator" else SourceStreamSetup)(name, spec, self._library)

@@ -1,26 +1,22 @@
-"""What a stream does with the samples it is given: its ops, its outputs, and then collation."""
+"""What a stream does to each sample: `box_format`, then its ops, then its outputs."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from batchwell.errors import ConfigError, Error, SampleError
-from batchwell_workers.batches import collate, tree
-from batchwell_workers.batches.batch import DisplayHints, Legend
-from batchwell_workers.batches.collate import Collated
-from batchwell_workers.batches.empty_boxes import EmptyBoxes
+from batchwell.errors import ConfigError
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.formats.images.hints import Lines, Shrink
 from batchwell_workers.ops.call import Call
 from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.order.rng import COLLATE_STAGE, Key
+from batchwell_workers.order.rng import Key
 from batchwell_workers.pipeline.box_format import BoxConversion
 from batchwell_workers.pipeline.chain import Chain, SampleTrace
 from batchwell_workers.pipeline.outputs import Output
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
-from batchwell_workers.runtime.clock import clock
 from batchwell_workers.usercode.context import Context
-from batchwell_workers.usercode.library import describe_failure
 
 _PROBED = 8  # samples that are tried, at most, to find a good one
 
@@ -31,14 +27,8 @@ class PartialSample(NamedTuple):
     sample: Any
     ops: int
     unseen: list[str]  # annotations that its source did not give
-    resized: frozenset[str]  # this and the next are those of its Trail
+    resized: frozenset[str]  # this and the next are those of its SampleTrace
     has_corners: bool
-
-
-def _was_padded(name: str, rows: list[collate.Row]) -> bool:
-    """Whether user code has made a ragged field anew, with one shape in all rows. It is then stacked."""
-    shapes = {getattr(row.leaves.get(name), "shape", ()) for row in rows}
-    return len(shapes) == 1 and any(name in row.resized for row in rows)
 
 
 class Steps:
@@ -50,12 +40,12 @@ class Steps:
         display_hints: Mapping[str, DisplayHints] = {},
         where: str = "",
     ) -> None:
-        self._name, self._spec, where = name, spec, where or f"streams.{name}"
+        self._spec, where = spec, where or f"streams.{name}"
         self._chain = Chain([] if isinstance(spec.ops, str) else spec.ops, where)
         self._outputs = [Output(output, tables, where) for output, tables in spec.outputs.items()]
         self.named = [entry for chain in (self._chain, *self._outputs) for entry in chain.named]
         moved = [op.field for _, op in self.named if isinstance(op, GeometricOp)]
-        self._annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
+        self.annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
         self._chain.open(
             context, {**{field: DisplayHints(kind) for field, kind in spec.followers.items()}, **display_hints}
         )
@@ -66,16 +56,15 @@ class Steps:
                 field: output.display_hints.get(own, DisplayHints()) for field, own in output.made_of().items()
             }
         with failures.at(f"{where}.collate"):
-            self._collate = context.function(spec.collate, {}, 1) if spec.collate else None
-            if self._collate and any(op.waits_for_batch for _, op in self.named):
+            self.collate = context.function(spec.collate, {}, 1) if spec.collate else None
+            if self.collate and any(op.waits_for_batch for _, op in self.named):
                 raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
         self._named_by_ops = {field for _, op in self.named for field in op.new_fields}
         self.ragged = set(spec.ragged)
         self.may_stack: set[str] = set()  # those of `ragged` that user code gets, and might pad to one length
-        self.boxes = BoxConversion(spec, self._annotated)
-        annotations = self._chain.context.annotations
-        self._empty_boxes = EmptyBoxes([name for name, kind in annotations.items() if kind == "boxes"])
-        self._array_fields = {*spec.ragged}  # in which a list is one array, not a branch
+        self.boxes = BoxConversion(spec, self.annotated)
+        self.annotations = self._chain.context.annotations  # under their names after the ops
+        self.array_fields = {*spec.ragged}  # in which a list is one array, not a branch
         self._torchvision = [op.torchvision for _, op in self.named if isinstance(op, Call) and op.torchvision]
         self.converts_for_torchvision = bool(self._torchvision)
 
@@ -104,23 +93,15 @@ class Steps:
             self.ragged |= {field for field, own in output.made_of().items() if own in own_ragged}
             self.may_stack |= {field for field, own in output.made_of().items() if own in own_unsure}
         self.may_stack -= set(self._spec.ragged)
-        annotations = {*self._chain.context.annotations, "box_labels"}
-        self._array_fields = self.ragged - (self.may_stack - annotations)
-
-    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
-        return Legend(classes, self.display_hints, self._annotated, locate)
+        annotations = {*self.annotations, "box_labels"}
+        self.array_fields = self.ragged - (self.may_stack - annotations)
 
     @property
     def takes_columns(self) -> bool:
-        return not (self._collate or self._outputs or self.boxes.fields) and all(op.batched for op in self._chain.ops)
-
-    def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
-        columns = self._chain.apply_batch(columns)
-        clock.switch("read")  # most columns are gathered only as they are written
-        return self._checked(collate.adopt(self._empty_boxes.shaped(columns), ids, self.ragged))
+        return not (self.collate or self._outputs or self.boxes.fields) and all(op.batched for op in self._chain.ops)
 
     @property
-    def fixed_ops(self) -> int:
+    def cacheable_ops(self) -> int:
         """How many of the first ops give the same in every epoch, less the cheap ones at their end."""
         fixed = list(itertools.takewhile(lambda op: not op.random, self._chain.ops))
         return max((at + 1 for at, op in enumerate(fixed) if op.costly), default=0)
@@ -180,34 +161,12 @@ class Steps:
             raise ConfigError(f"the sample has a field {taken[0]!r} already. Give the output another name.")
         return made | {name: leaf for name, leaf in sample.items() if name != "image" and name not in made}
 
-    def to_row(self, sample: Any, trace: SampleTrace) -> Any:
-        trace.stage = "serializing it"
-        clock.switch("collate")
-        if self._collate:
-            return tree.writable(self._empty_boxes.shaped(sample, also_lists=False))
-        sample = self._empty_boxes.shaped(self._empty_boxes.json_as_arrays(sample, self._array_fields))
-        row = collate.to_row(sample, self._array_fields)
-        return row._replace(resized=trace.resized) if trace.resized else row
+    def apply_to_columns(self, columns: Any) -> Any:
+        return self._chain.apply_batch(columns)
 
-    def weigh(self, row: Any) -> int:
-        """About what a row adds to a frame. A user's `collate` may yet shrink it."""
-        return tree.weigh(row) // 8 if self._collate else tree.weigh(row.leaves)
-
-    def from_rows(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
-        try:
-            if not self._collate:
-                collate.check_ragged(self._spec.ragged, rows[0].leaves)
-                return collate.stack(rows, ids, self.ragged - {n for n in self.may_stack if _was_padded(n, rows)})
-            batch = self._collate(key.draws(COLLATE_STAGE), rows)
-            if batch is None:
-                raise ConfigError(f"{self._spec.collate} returned None; it must return the batch.")
-            return self._checked(collate.adopt(self._empty_boxes.shaped(batch), ids, self._spec.ragged))
-        except Error as error:
-            raise type(error)(f"stream {self._name!r}: {error}", error.code) from error
-        except (Exception, SystemExit) as error:
-            message = f"stream {self._name!r}: collating ids {ids!s:.200} failed with {describe_failure(error)}"
-            raise SampleError(message, "collate_failed") from error
-
-    def _checked(self, collated: Collated) -> Collated:
-        collate.check_ragged(self._spec.ragged, collated.fields)
-        return collated
+    def describe_cached(self, is_shrunk: bool) -> str:
+        """All that a PartialSample depends on besides its source. With `is_shrunk`, JPEGs are decoded smaller."""
+        spec, count = self._spec, max(self.cacheable_ops, is_shrunk)
+        tables = [] if isinstance(spec.ops, str) else spec.ops[:count]
+        keys = (spec.annotations, spec.ragged, self.boxes.fields and spec.box_format, self.annotated)
+        return repr((tables, self.cacheable_ops, is_shrunk, keys))

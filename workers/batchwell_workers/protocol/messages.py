@@ -2,7 +2,7 @@
 
 import math
 import struct
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,6 +14,9 @@ from batchwell_workers.runtime.clock import Timing
 from batchwell_workers.storage.index import ScanResult, to_fingerprint
 
 Wire = dict[str, Any]  # an error, as Error.to_wire gives it
+# Why a batch is built. Only "serve" counts in the metrics and uses the sample cache. A "probe" lets the service or a
+# person look at a batch. An "audit" builds no batch, but reports which of its samples are bad.
+Purpose = Literal["serve", "probe", "audit"]
 
 LENGTH = struct.Struct("<I")
 
@@ -38,9 +41,13 @@ class Plan(msgspec.Struct):
     fingerprint: str
     scan_result: ScanResult
     has_user_code: bool
-    samples: int  # of an epoch; 0 for a generator
+    samples: int  # that have an address in each epoch
     members: int  # different samples of its own source that it can draw
     origins: list[str] = []  # a mix's children
+
+    @property
+    def is_generator(self) -> bool:
+        return self.spec.kind == "generator"
 
     def pass_through(self, graph_fingerprint: str) -> None:
         """A graph is opened after the scan, since its nodes may want a scanned stream's ops."""
@@ -81,7 +88,8 @@ class Build(_Message):
 
     stream: str
     address: Address
-    format: str
+    format: str  # how the batch is encoded
+    purpose: Purpose
     offset: int
     capacity: int
     frame_limit: int
@@ -216,8 +224,6 @@ class Ran(_Message):
 def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
-
-PROBES = ("fields", "digests", "audit", "json")  # formats that only look at a batch, and count as nobody's
 
 Opening = Scan | Open | OpenNode
 Work = Build | Burst | Pull | Space | Done | Run

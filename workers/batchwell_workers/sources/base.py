@@ -29,7 +29,7 @@ class Source(ABC, Generic[P]):
 
     Params: ClassVar[type[msgspec.Struct]]
     random = False
-    is_made_up = False  # whether a sample comes from its draws alone, whatever its id
+    is_synthetic = False  # whether a sample comes from its draws alone, whatever its id
     costly = False  # whether a sample is worth the cache's room
     decoded: Collection[str] | None = None  # all of a sample's fields, where it decodes one `image` by the hint
     ragged: Collection[str] = ()  # fields whose rows differ in length, once it is open
@@ -54,7 +54,7 @@ class Source(ABC, Generic[P]):
             self.expect(ids[start : start + 2 * AHEAD].tolist())  # the next part too, so that it is there in time
             yield from [UNREAD] * len(ids[start : start + AHEAD])
 
-    def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
+    def cache_parts(self, source_key: str, is_kept_whole: bool) -> bool:
         """Cache the parts that samples share, in place of samples? `is_kept_whole` says that ops would be spared."""
         return False
 

@@ -113,7 +113,7 @@ class FramesSource(Source[FramesParams]):
                 holes += [f"{where}/{clip.names[end - 1]}" for end in np.cumsum(clip.runs[:-1])]
                 yield _Clip(name if folder or len(found) > 1 else ".", [items[own] for own in clip.names], clip.runs)
         if notes:
-            index.note(notes[0] + f" The same goes for {len(notes) - 1} more folders." * (len(notes) > 1))
+            index.note(notes[0] + (f" The same goes for {len(notes) - 1} more folders." if len(notes) > 1 else ""))
         if holes:
             index.note(f"the numbering has {len(holes)} holes, which no window crosses: after {some(holes)}.")
 
@@ -159,9 +159,9 @@ class FramesSource(Source[FramesParams]):
             first + at * gap for at in range(self.params.window or 1) for gap in range(low, min(high, low + 64) + 1)
         }
 
-    def keep_parts(self, name: str, is_kept_whole: bool) -> bool:
+    def cache_parts(self, source_key: str, is_kept_whole: bool) -> bool:
         overlap = self.params.stride < self.params.reach
-        self._cache_section = None if is_kept_whole and not overlap else CacheSection(f"{name}/frames")
+        self._cache_section = None if is_kept_whole and not overlap else CacheSection(f"{source_key}/frames")
         return self._cache_section is not None
 
     def _number(self, clip: int, place: int) -> int:

@@ -25,7 +25,7 @@ class FunctionSource(Source[FunctionParams]):
 
     def __init__(self, params: FunctionParams, context: Context) -> None:
         super().__init__(params, context)
-        self.random = self.is_made_up = not (params.deterministic or context.deterministic)
+        self.random = self.is_synthetic = not (params.deterministic or context.deterministic)
         self._function = context.function(params.call, params.args, 0)
 
     def scan(self, index: IndexBuilder) -> int:

@@ -129,7 +129,7 @@ class ImagesSource(Source[ImagesParams]):
             if unknown := sorted(found - set(given)):
                 raise ConfigError(f"the folder {unknown[0]!r} is not in classes. {suggest(unknown[0], given)}")
             return given
-        if parts := layout.splits(root) or sorted(found) * all(map(layout.split_of, found)):
+        if parts := layout.splits(root) or (sorted(found) if all(map(layout.split_of, found)) else []):
             raise ConfigError(
                 f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
                 f"in {os.path.join(self.params.path, parts[0])}. If they are classes, list them in `classes`."

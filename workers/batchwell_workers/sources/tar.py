@@ -63,7 +63,7 @@ class TarSource(Source[TarParams]):
             found.add(contents, at)
             ways.append(way)
             copies.append(copy)
-            size += contents.size * (way == _GZIP)
+            size += contents.size if way == _GZIP else 0
         if reason:
             index.note(compressed.cost("gzipped data", reason, compressed.chunk_size(size)))
         Listed.save_items(items, index)

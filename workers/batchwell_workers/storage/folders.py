@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -184,11 +184,3 @@ def local_item(path: Path) -> Item:
 
 def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][\w+.-]+://", text) is not None
-
-
-def folder_at(text: str, options: Mapping[str, Any] = {}, retry: float = DEFAULT_RETRY) -> Folder:
-    if not is_url(text):
-        return LocalFolder(Path(text))
-    from batchwell_workers.storage.remote import RemoteFolder
-
-    return RemoteFolder.connect(text, options, retry)

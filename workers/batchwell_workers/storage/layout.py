@@ -7,7 +7,8 @@ from typing import Any
 
 from batchwell.errors import ConfigError, some
 from batchwell_workers.storage import placeholders
-from batchwell_workers.storage.folders import Folder, folder_at, is_url
+from batchwell_workers.storage.folders import Folder, is_url
+from batchwell_workers.storage.remote import folder_at
 
 
 def _suffixes(words: str) -> frozenset[str]:

@@ -17,8 +17,9 @@ from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell_workers.protocol.units import parse_duration, parse_size
 from batchwell_workers.storage import files, layout, placeholders, saved_datasets
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, folder_at, is_url
+from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.remote import folder_at
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
 from batchwell_workers.usercode.context import Context
 

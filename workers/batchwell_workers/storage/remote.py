@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from batchwell.errors import ConfigError
 from batchwell_workers.runtime import extras, status
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.folders import Entries, Folder, Item, Span
+from batchwell_workers.storage.folders import DEFAULT_RETRY, Entries, Folder, Item, LocalFolder, Span, is_url
 from batchwell_workers.storage.stores import open_store
 from batchwell_workers.storage.stores.base import CONCURRENCY, Answer, Entry, Store
 
@@ -65,11 +66,6 @@ class RemoteFolder(Folder):
         self._path = store.pin(path.rstrip("/"))
         self._is_web = store.scheme in ("http", "https")
         self.name = self._path.rpartition("/")[2]
-
-    @classmethod
-    def connect(cls, url: str, options: Mapping[str, Any], retry: float) -> "RemoteFolder":
-        scheme, _, path = url.partition("://")
-        return cls(open_store(scheme, options, retry), path, {})
 
     def __str__(self) -> str:
         return f"{self._store.scheme}://{self._path}"
@@ -240,3 +236,11 @@ class _Reader(io.RawIOBase):
             buffer[span.start - start : span.start - start + span.size] = span.read()
         self._at = max(start, end)
         return self._at - start
+
+
+def folder_at(text: str, options: Mapping[str, Any] = {}, retry: float = DEFAULT_RETRY) -> Folder:
+    """The folder at a path or a URL."""
+    if not is_url(text):
+        return LocalFolder(Path(text))
+    scheme, _, path = text.partition("://")
+    return RemoteFolder(open_store(scheme, options, retry), path, {})

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from batchwell._local import pickled_objects
-from batchwell.errors import ConfigError, some, suggest
+from batchwell.errors import ConfigError, counted, some, suggest
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.runtime import notes, status
 from batchwell_workers.usercode import seeding, snapshot
@@ -195,7 +195,8 @@ def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) 
         return None  # some built-ins have no signature
     problem, spare = None, "".join(list(signature.parameters)[arity : arity + 1])
     # Not just any spare parameter: that one may be an argument that `args` forgot.
-    for way in ["rng"] * ("rng" in signature.parameters) + [None] + [""] * bool(_RNG_NAME.fullmatch(spare)):
+    ways = ["rng", None] if "rng" in signature.parameters else [None]
+    for way in [*ways, ""] if _RNG_NAME.fullmatch(spare) else ways:
         try:
             signature.bind(*[None] * (arity + (way == "")), **args, **({way: None} if way else {}))
         except TypeError as error:
@@ -203,6 +204,6 @@ def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) 
         else:
             return way
     raise ConfigError(
-        f"{call}{signature} cannot be called with {arity} argument{'s' * (arity != 1)}, an optional rng and "
+        f"{call}{signature} cannot be called with {counted(arity, 'argument')}, an optional rng and "
         f"args = {dict(args)}: {problem}."
     )

@@ -22,6 +22,7 @@ from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Folder, Item, Span, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.text import decode_text
 from batchwell_workers.usercode.context import Context
 
 FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # by key
@@ -239,7 +240,7 @@ def _rows(item: Item, key: str, even: bool = True) -> list[list[float]]:
         array = _array(item)
         return np.atleast_2d(array).tolist() if array.size else []
     data = _contents(item)
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\x1a")
+    text = decode_text(data).rstrip("\x1a")
     if suffix != ".json":
         return parse_rows(text, key, even)
     rows = json.loads(text)

@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from batchwell_workers.batches import tree
 from batchwell_workers.formats.images.decode import MAX_FILE, decode_image
 from batchwell_workers.storage import layout, placeholders
+from batchwell_workers.storage.text import decode_text
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
 
@@ -43,9 +44,9 @@ def decode(extension: str, data: bytes, read_image: Callable[[bytes], Any] = dec
         case "image":
             return read_image(data)
         case "cls" | "cls2" | "class" | "count" | "index" | "inx" | "id":
-            return int(data.decode("utf-8-sig"))
+            return int(decode_text(data))
         case "txt" | "text" | "transcript":
-            return data.decode("utf-8-sig")
+            return data.decode("utf-8-sig")  # not `decode_text`: a NUL may start a text
         case "json" | "jsn":
             return tree.as_value(json.loads(data))
         case "mp" | "msgpack" | "msg":

@@ -18,7 +18,7 @@ _SPACES = " \u00a0\u202f\u2009'’"
 
 
 def _number(whole: str, point: str, groups: str) -> str:
-    grouped = rf"|[1-9]\d{{0,2}}([{groups}]\d{{3}})+" * bool(groups)
+    grouped = rf"|[1-9]\d{{0,2}}([{groups}]\d{{3}})+" if groups else ""
     return rf"^[-+]?((({whole}{grouped})([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
 
 

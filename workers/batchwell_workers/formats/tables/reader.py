@@ -1,6 +1,5 @@
 """What a reader of one table format is, and how text files are opened."""
 
-import codecs
 import contextlib
 import io
 import itertools
@@ -18,13 +17,12 @@ from batchwell_workers.sources.stored import named_fields
 from batchwell_workers.storage import compressed
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Progress
+from batchwell_workers.storage.text import encoding_of
 
 MAX_BAD_ROWS = 100_000
 MAX_LINE = 256 << 20  # characters
 BLOCK = 1 << 20  # of text, parsed at a time
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _NOT_TEXT = {b"PK\x03\x04": "a zip file or an Excel workbook", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 
 
@@ -32,7 +30,7 @@ def undecodable(item: Item, number: int, line: str, at: int, encoding: str) -> C
     """The error for a line with a byte that its encoding lacks, at the index `at`."""
     shown = line[max(at - 20, 0) : at + 20].strip().encode(errors="surrogateescape")
     return ConfigError(
-        f"line {number} of {item} is not {encoding.upper()}: {shown!r}. Save the file as UTF-8, "
+        f"line {number} of {item} is not {encoding.removesuffix('-sig').upper()}: {shown!r}. Save the file as UTF-8, "
         'or name its encoding, as in encoding = "cp1252".'
     )
 
@@ -136,9 +134,7 @@ class Reader(ABC):
             file.seek(0)
             if what := _NOT_TEXT.get(head[:4]):
                 raise ConfigError(f"{item} is {what}, not text. Save it as CSV.")
-            marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-            wide = "utf-16-le" if head[1:4:2] == b"\0\0" else "utf-16-be" if head[0:4:2] == b"\0\0" else "utf-8"
-            encoding = marked or self.params.encoding or wide
+            encoding = encoding_of(head, self.params.encoding)
             try:
                 with io.TextIOWrapper(file, encoding, "surrogateescape", newline="") as text:
                     yield text

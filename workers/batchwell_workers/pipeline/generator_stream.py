@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 
@@ -11,9 +11,10 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.order.rng import SOURCE_STAGE, Key, name_key
-from batchwell_workers.pipeline.base import BuildHooks
 from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.collator import Collator
 from batchwell_workers.pipeline.fingerprint import fingerprint
+from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.protocol.messages import Plan, Pull
 from batchwell_workers.protocol.params import parse
@@ -40,6 +41,7 @@ class GeneratorStream:
         self.name, self._spec, self._context = name, spec, Context(library, spec)
         self._params = parse(spec.source, GeneratorParams, f"streams.{name}.source", also=["type"])
         self._steps = Steps(name, spec, self._context)
+        self._collator = Collator(name, spec, self._steps)
         with failures.at(f"streams.{name}.source"):
             self._function = self._context.function(self._params.call, self._params.args, 2)
         self._samples: Iterator[Any] | None = None
@@ -49,8 +51,9 @@ class GeneratorStream:
         digest = fingerprint(self.name, self._spec, self._params, self._steps, self._context.code, index)
         return Plan(self.name, self._spec, digest, index.scan_result, True, 0, 0)
 
-    def open(self, plan: Plan, index_descriptor: int) -> None:
+    def open(self, plan: Plan, index_descriptor: int) -> Self:
         self.plan = plan
+        return self
 
     def pull(self, pull: Pull, hooks: BuildHooks) -> Batch | None:
         """The next batch, without its place among those of all workers. None when the generator has finished."""
@@ -66,12 +69,12 @@ class GeneratorStream:
                 if (sample := next(self._samples, _END)) is _END:
                     break
                 sample = self._steps.apply(sample, first._replace(offset=self._count), id, trace)
-                rows.append(self._steps.to_row(sample, trace))
+                rows.append(self._collator.to_row(sample, trace))
             except (Exception, SystemExit) as error:
                 raise failures.explain(error, self.name, id, None, trace.stage, tries=1) from error
             ids.append(id)
             self._count += 1
-            if (size := size + self._steps.weigh(rows[-1])) > hooks.frame_limit:
+            if (size := size + self._collator.weigh(rows[-1])) > hooks.frame_limit:
                 raise failures.too_large(size * pull.batch_size // len(rows), hooks.frame_limit)
         hooks.begin(NO_SAMPLE)
         real = len(rows)
@@ -87,7 +90,7 @@ class GeneratorStream:
             "ids": ids,
         }
         header |= {"valid": [at < real for at in range(count)], "replaced": []}
-        return Batch(header, *self._steps.from_rows(rows, ids, first), Legend())
+        return Batch(header, *self._collator.from_rows(rows, ids, first), Legend())
 
     def _run(self, pull: Pull, key: Key) -> Iterator[Any]:
         made = self._function(key.draws(SOURCE_STAGE), pull.worker, pull.workers)

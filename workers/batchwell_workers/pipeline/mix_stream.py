@@ -1,0 +1,100 @@
+"""A stream whose rows are those of other streams: its setup, and its sample reader."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from batchwell.errors import ConfigError
+from batchwell_workers.order.mix import Mix, MixParams
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.rng import name_key
+from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.collator import Collator
+from batchwell_workers.pipeline.fingerprint import fingerprint
+from batchwell_workers.pipeline.protocols import Origin, Pick, SampleReader
+from batchwell_workers.pipeline.source_stream import SourceStreamSetup
+from batchwell_workers.pipeline.steps import Steps
+from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.params import parse
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.sources.base import UNREAD
+from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.usercode.context import Context
+from batchwell_workers.usercode.library import Library
+
+
+class MixReader:
+    """Reads a sample with its child's reader, and then runs the mix's own ops."""
+
+    def __init__(self, name: str, children: Mapping[str, SampleReader], steps: Steps, skips: bool) -> None:
+        self._readers, self._steps = list(children.values()), steps
+        self.origins: Sequence[Origin] = [
+            own._replace(label=f"{name}/{child}", child=child, skips=skips or own.skips)
+            for child, reader in children.items()
+            for own in reader.origins
+        ]
+
+    def set_frame_limit(self, limit: int) -> None:
+        for reader in self._readers:
+            reader.set_frame_limit(limit)
+
+    def read_columns(self, ids: Ids) -> None:
+        return None
+
+    def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
+        by_child = [
+            reader.prefetch(origins[origins == at], ids[origins == at]) for at, reader in enumerate(self._readers)
+        ]
+        return (next(by_child[origin]) for origin in origins.tolist())
+
+    def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
+        child_key = pick.key._replace(stream=name_key(self.origins[pick.origin].label))
+        sample = self._readers[pick.origin].read(Pick(0, pick.id, child_key), prefetched, trace)
+        return self._steps.apply(sample, pick.key, pick.id, trace)
+
+
+class MixStreamSetup:
+    """`child` gives the open setup of a child stream, by its name."""
+
+    def __init__(
+        self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup]
+    ) -> None:
+        self.name, self.spec, self.where, self.context = name, spec, f"streams.{name}", Context(library, spec)
+        self._params = params = parse(spec.source, MixParams, f"{self.where}.source", also=["type"])
+        self.children = [child(name) for name in params.streams]
+        if odd := [child.name for child in self.children if child.spec.collate not in (None, spec.collate)]:
+            raise ConfigError(
+                f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
+            )
+        self._mix = Mix([child.stream.order for child in self.children], list(params.streams.values()), params.samples)
+        self.context.window = self.children[0].context.window
+        self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints)
+        ragged = {name for child in self.children for name in child.steps.ragged}
+        always = {name for child in self.children for name in child.steps.ragged - child.steps.may_stack}
+        self.steps.inherit(ragged, may_stack=ragged - always)
+
+    def scan(self, index: IndexBuilder) -> Plan:
+        plans = [child.stream.plan for child in self.children]
+        index.add_to_fingerprint(*(plan.fingerprint for plan in plans))
+        index.scan_result.samples = samples = self._mix.samples
+        classes = {tuple(plan.scan_result.classes) for plan in plans if plan.scan_result.classes}
+        if len(classes) > 1:
+            index.note("its children have different classes, so one label may mean two. Give them the same `classes`.")
+        index.scan_result.classes = list(classes.pop()) if len(classes) == 1 else None
+        for (name, weight), quota in zip(self._params.streams.items(), self._mix.quotas, strict=True):
+            if weight and not quota:
+                index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
+        first = self.children[0].stream
+        self.steps.probe_torchvision(
+            lambda id, key, trace: first.reader.read(Pick(0, id, key), UNREAD, trace), first.plan.samples
+        )
+        digest = fingerprint(self.name, self.spec, self._params, self.steps, self.context.code, index)
+        has_user_code = bool(self.context.code) or any(plan.has_user_code for plan in plans)
+        return Plan(
+            self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, list(self._params.streams)
+        )
+
+    def open(self, plan: Plan, index_descriptor: int) -> Stream:
+        readers = {child.name: child.stream.reader for child in self.children}
+        reader = MixReader(self.name, readers, self.steps, self.context.skips)
+        return Stream(plan, self._mix, reader, Collator(self.name, self.spec, self.steps))

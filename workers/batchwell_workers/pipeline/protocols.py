@@ -1,0 +1,74 @@
+"""The sample reader and the batch builder, as a stream uses them. Its third part is `order.base.Order`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from batchwell.errors import Error
+from batchwell_workers.batches.batch import Legend
+from batchwell_workers.batches.collate import Collated
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.rng import Key
+from batchwell_workers.pipeline.chain import SampleTrace
+
+
+class BuildHooks(NamedTuple):
+    """The frame limit of a batch build, and the callbacks that it uses to report to its worker."""
+
+    frame_limit: int
+    begin: Callable[[int], None]  # called with each sample's `status.mark` before it is read; may refuse it by raising
+    bad: Callable[[Error], None]  # called for each sample that is replaced
+
+
+class Pick(NamedTuple):
+    """One row of a batch: its sample, and the key of its random draws."""
+
+    origin: int
+    id: int
+    key: Key
+
+
+class Origin(NamedTuple):
+    """What error handling needs to know about one of the sources of a stream's samples."""
+
+    label: str  # for messages: the stream's name, or "mix/child"
+    child: str | None  # the child's name, in a mix
+    skips: bool  # whether its bad samples are replaced
+    is_synthetic: bool  # whether a sample comes from its random draws alone, whatever its id
+    locate: Callable[[int], str | None]  # the file of an id
+
+
+class SampleReader(Protocol):
+    """Turns an id and a random key into one sample, after all its ops."""
+
+    origins: Sequence[Origin]
+
+    def set_frame_limit(self, limit: int) -> None:
+        """Let sources refuse a batch that is too large before they have read it."""
+
+    def read_columns(self, ids: Ids) -> Any:
+        """All these samples at once, a column for each field. None if they have to be read one by one."""
+
+    def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
+        """For each row in turn, what could be read ahead for it, to be passed to `read`."""
+
+    def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
+        """One sample. `prefetched` is from `prefetch`, or else UNREAD."""
+
+
+class BatchBuilder(Protocol):
+    """Turns samples into the fields of one batch."""
+
+    def to_row(self, sample: Any, trace: SampleTrace) -> Any:
+        """Check and prepare one sample. If this fails, the sample is bad."""
+
+    def weigh(self, row: Any) -> int:
+        """About how many bytes a row adds to the frame."""
+
+    def from_rows(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
+        """A batch of rows from `to_row`. `key` is the first row's."""
+
+    def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
+        """A batch of what `SampleReader.read_columns` gave."""
+
+    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
+        """What is needed to show the batch as a picture."""

@@ -1,0 +1,65 @@
+"""Reading one row of a batch: a transient failure is retried, and a bad sample may be replaced."""
+
+import time
+from typing import Any
+
+from batchwell._wire.address import MAX_POSITION
+from batchwell.errors import Error, SampleError
+from batchwell_workers.order.base import Order
+from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
+from batchwell_workers.runtime import failures
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.runtime.status import mark
+from batchwell_workers.sources.base import UNREAD
+
+_MAX_REPLACEMENTS = 32  # that are tried for one bad sample
+
+
+class RowReader:
+    def __init__(self, order: Order, reader: SampleReader, builder: BatchBuilder) -> None:
+        self._order, self._reader, self._builder = order, reader, builder
+
+    def read(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> Any:
+        """The row for `pick`. Raises an Error that names the sample and the stage at which it failed."""
+        pauses = iter(failures.PAUSES)
+        while True:
+            hooks.begin(mark(pick.origin, pick.id))
+            trace = SampleTrace()
+            try:
+                return self._builder.to_row(self._reader.read(pick, prefetched, trace), trace)
+            except (Exception, SystemExit) as error:
+                pause = next(pauses, None) if failures.is_transient(error) and not isinstance(error, Error) else None
+                if pause is None:
+                    origin = self._reader.origins[pick.origin]
+                    explained = failures.explain(error, origin.label, pick.id, origin.locate(pick.id), trace.stage)
+                    explained.origin = origin.child
+                    raise explained from error
+            prefetched = UNREAD
+            clock.switch("read")
+            time.sleep(pause)
+
+    def read_or_replace(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> tuple[Any, int | None]:
+        """The row, and the id of the sample that took its place if it was bad and the stream skips."""
+        try:
+            return self.read(pick, prefetched, hooks), None
+        except SampleError as error:
+            if not self._reader.origins[pick.origin].skips or error.code != "sample_failed":
+                raise
+            hooks.bad(error)
+            return self._replace(pick, error, hooks)
+
+    def _replace(self, bad: Pick, error: SampleError, hooks: BuildHooks) -> tuple[Any, int]:
+        key = bad.key
+        for attempt in range(_MAX_REPLACEMENTS):
+            id = self._order.replacement(key.seed, bad.origin, bad.id, attempt)
+            if self._reader.origins[bad.origin].is_synthetic:  # the same draws would make the same bad sample
+                key = key._replace(offset=key.offset + MAX_POSITION)
+            try:
+                return self.read(Pick(bad.origin, id, key), UNREAD, hooks), id
+            except SampleError as other:
+                if other.code != "sample_failed":
+                    raise
+                hooks.bad(other)
+        message = f"{_MAX_REPLACEMENTS} replacements for a bad sample were bad too. The first: {error}"
+        raise SampleError(message, "too_many_bad_samples", id=error.id, file=error.file)

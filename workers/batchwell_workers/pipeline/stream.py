@@ -1,0 +1,82 @@
+"""A stream in a worker. It builds the batch at an address from three parts, and knows nothing of their kinds."""
+
+from typing import Any
+
+from batchwell._wire.address import Address
+from batchwell_workers.batches.batch import Batch
+from batchwell_workers.order.base import Order
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
+from batchwell_workers.pipeline.row_reader import RowReader
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.runtime import failures
+from batchwell_workers.runtime.clock import clock
+from batchwell_workers.runtime.status import NO_SAMPLE
+from batchwell_workers.storage import mapped
+
+_ROWS_TO_ESTIMATE = 256  # that are read before a batch may be refused for its likely size
+
+
+class Stream:
+    def __init__(self, plan: Plan, order: Order, reader: SampleReader, builder: BatchBuilder) -> None:
+        self.plan, self.order, self.reader, self.builder = plan, order, reader, builder
+        self.rows = RowReader(order, reader, builder)
+
+    def build(self, address: Address, hooks: BuildHooks) -> Batch:
+        mapped.begin()
+        series, position = address
+        offsets = series.rows(position.offset)
+        origins, ids = self.order.picks(series.seed, series.shuffle, position.epoch, offsets)
+        header = self._header(address, origins, ids)
+        legend = self.builder.legend(
+            self.plan.scan_result.classes, lambda row: self.reader.origins[origins[row]].locate(header["ids"][row])
+        )
+        self.reader.set_frame_limit(hooks.frame_limit)
+        clock.switch("read")
+        if (columns := self.reader.read_columns(ids)) is not None:
+            return Batch(header, *self.builder.from_columns(columns, header["ids"]), legend)
+        stream_key = name_key(self.plan.name)
+        keys = [Key(series.seed, stream_key, position.epoch, offset % series.samples) for offset in offsets]
+        rows = self._read_rows(header, origins, ids, keys, hooks)
+        return Batch(header, *self.builder.from_rows(rows, header["ids"], keys[0]), legend)
+
+    def _header(self, address: Address, origins: Ids, ids: Ids) -> dict[str, Any]:
+        series, position = address
+        real_rows = max(0, min(len(ids), series.samples - series.rows(position.offset).start))
+        header = {
+            "type": "batch",
+            "stream": self.plan.name,
+            "fingerprint": self.plan.fingerprint,
+            "step": series.step_of(position),
+            "epoch": position.epoch,
+            "offset": position.offset,
+            "next": series.after(position)._asdict(),
+            "ids": ids.tolist(),
+            "valid": [True] * real_rows + [False] * (len(ids) - real_rows),
+            "replaced": [],
+        }
+        if self.plan.origins:
+            header["origins"] = [self.plan.origins[origin] for origin in origins.tolist()]
+        return header
+
+    def _read_rows(
+        self, header: dict[str, Any], origins: Ids, ids: Ids, keys: list[Key], hooks: BuildHooks
+    ) -> list[Any]:
+        """The batch's rows. Each replacement of a bad sample is recorded in `header`."""
+        rows, size, prefetched = [], 0, self.reader.prefetch(origins, ids)
+        for at, pick in enumerate(map(Pick, origins.tolist(), ids.tolist(), keys)):
+            hooks.begin(NO_SAMPLE)  # a crash while many samples are prefetched is not this one's fault
+            clock.switch("read")
+            row, replacement = self.rows.read_or_replace(pick, next(prefetched), hooks)
+            if replacement is not None:
+                header["ids"][at], header["valid"][at] = replacement, False
+                header["replaced"].append(at)
+            rows.append(row)
+            # A batch that is too large is refused before the worker has filled its own memory with it.
+            size += self.builder.weigh(row)
+            likely_size = size * len(keys) // len(rows)
+            if size > hooks.frame_limit or (len(rows) >= _ROWS_TO_ESTIMATE and likely_size > 8 * hooks.frame_limit):
+                raise failures.too_large(likely_size, hooks.frame_limit)
+        hooks.begin(NO_SAMPLE)
+        return rows

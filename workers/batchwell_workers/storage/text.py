@@ -1,0 +1,18 @@
+"""Turning the bytes of a user's file into text."""
+
+import json
+
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+
+
+def encoding_of(head: bytes, stated: str | None = None) -> str:
+    """The encoding of a text that starts with `head`: the stated one, else its byte-order mark's, else UTF-8.
+
+    A legacy encoding is never guessed. A mark overrules a stated encoding, since no legacy text starts with one.
+    """
+    found = json.detect_encoding(head[:4])  # it also knows UTF-16 without a mark, by its zero bytes
+    return stated if stated and found not in _MARKED else found
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    return data.decode(encoding_of(data), errors)
