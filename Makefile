@@ -3,12 +3,15 @@ BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Twice the cores of a small machine, since the tests often wait for other processes.
 PYTEST = $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
-LOWEST_TESTS = arrow_tables compressed frame hdf5 image_values images ops released routes tables transports video web
+LOWEST_TESTS = tests/unit $(foreach name,released routes transports web,tests/system/test_$(name).py)
 
-.PHONY: demo test integration dependencies lint compiled
+.PHONY: demo quick test integration dependencies lint compiled
 
 demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
+
+quick: .venv/installed compiled
+	$(BIN)/pytest -q -n 2 tests/unit
 
 test: .venv/installed compiled
 	$(PYTEST) -m "not slow"
@@ -21,7 +24,7 @@ integration: .venv/integration .venv/programs/bin/weed compiled
 # That the base install needs no compiler anywhere, and that the lowest versions allowed work. It needs a package index.
 dependencies: .venv/installed .venv/lowest/installed
 	$(BIN)/python tools/dependencies.py wheels
-	.venv/lowest/bin/pytest -q -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS:%=tests/test_%.py)
+	.venv/lowest/bin/pytest -q -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS)
 
 # The tests start hundreds of processes. Where Python may write no bytecode, each would compile the source again.
 compiled: .venv/installed

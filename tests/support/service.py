@@ -18,6 +18,7 @@ import psutil
 
 CAST = Path(__file__).with_name("cast.py")
 COMMAND = [sys.executable, "-m", "batchwell_service"]
+SHORT_TIMERS = {"read retry": 0.02, "wait frame": 0.1, "respawn": 0.2, "idle": 1.0, "send check": 0.2}
 
 
 def cast(name, **args):
@@ -70,12 +71,13 @@ def is_gone(process):
 
 
 class Served:
-    def __init__(self, folder, streams, *, flags=(), env=None, prefix=(), **server):
-        """`streams` is a dict of them, or a TARGET."""
+    def __init__(self, folder, streams, *, flags=(), env=None, prefix=(), timers=None, **server):
+        """`streams` is a dict of them, or a TARGET. `timers` shortens the service's fixed waits, by name."""
+        env = {"BATCHWELL_TEST_TIMERS": json.dumps(SHORT_TIMERS | (timers or {})), **(env or {})}
         server = {"workers": 2, "port": 0, **server}
         self.target = write_config(folder, streams, **server) if isinstance(streams, dict) else streams
         self.log_path = folder / f"service-{time.monotonic_ns()}.log"
-        self._prefix, self._env = prefix, {**os.environ, **(env or {})}
+        self._prefix, self._env = prefix, {**os.environ, **env}
         self._flags = flags if isinstance(streams, dict) else ("--port", 0, "--workers", server["workers"], *flags)
         self.start()
 

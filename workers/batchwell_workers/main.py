@@ -1,5 +1,7 @@
 """A worker process: it answers one message at a time until its line closes."""
 
+import ctypes
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -85,7 +87,11 @@ class Worker:
         if isinstance(message, Pull):
             return self._pull(message)
         if isinstance(message, Scan):
-            return Open(self._catalog.scan(message.specs, self._progress, notes.take), snapshot.sources, time.time())
+            plans = self._catalog.scan(message.specs, self._progress, notes.take)
+            gc.collect()
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)  # glibc would keep the memory that a large index took to build
+            return Open(plans, snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
         snapshot.taken_at = message.code_time

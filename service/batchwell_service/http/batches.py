@@ -26,8 +26,9 @@ from batchwell_service.streams.generator_feed import FeedSubscription
 from batchwell_service.streams.probes import sample_digest
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import Subscription
+from batchwell_workers.protocol.timers import timer
 
-WAIT_INTERVAL = 0.5
+WAIT_INTERVAL = timer("wait frame", 0.5)
 MAX_TEXT_MESSAGE = 1024
 
 _CLOSE_TIME = 0.2  # for the end of a closing handshake

@@ -20,13 +20,14 @@ from aiohttp import web
 from batchwell_service.http import frame_writer
 from batchwell_service.http.listener import Listener
 from batchwell_service.scheduling.jobs import IDLE_AFTER
+from batchwell_workers.protocol.timers import timer
 
 log = logging.getLogger("batchwell")
 
-FIRST_REQUEST_TIMEOUT = 10.0  # for the TLS handshake and the first request's headers
+FIRST_REQUEST_TIMEOUT = timer("first request", 10.0)  # for the TLS handshake and the first request's headers
 KEEP_ALIVE = 75.0
 PROGRESS = 64 << 10  # bytes of a body or an answer that restart its timeout, so that a dribble does not
-PROGRESS_TIMEOUT = 30.0
+PROGRESS_TIMEOUT = timer("progress", 30.0)
 STALLED_AFTER = 0.5  # seconds of waiting after which a connection may lose its descriptor or its place to another
 # Bytes of later requests that may arrive while one is being answered. The start of a large body may come that early.
 MAX_PIPELINED = 2 << 20

@@ -16,9 +16,11 @@ from aiohttp import web
 
 from batchwell_service.streams.generator_feed import FeedSubscription
 from batchwell_service.streams.subscription import Subscription
+from batchwell_workers.protocol.timers import timer
 
 _SLICE = 2 << 20
-_CHECK_INTERVAL = 0.5  # at a send that is blocked: the kernel does not announce a slow reader's progress
+# A blocked send is polled, since the kernel does not announce a slow reader's progress.
+_CHECK_INTERVAL = timer("send check", 0.5)
 _TLS_SLICE = 256 << 10  # encrypting copies, and those copies are outside the arena's bound
 _NORMAL_CLOSE = struct.pack("!BBH", 0x88, 2, 1000)
 

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterable
 
 from batchwell_service.pool.process import WorkerProcess
+from batchwell_workers.protocol.timers import timer
 from batchwell_workers.runtime.status import DUMP_STACK
 
 log = logging.getLogger("batchwell")
 
-NAME_AFTER = 4.0  # seconds; importing torch usually takes less
-STACK_AFTER = 20.0
+NAME_AFTER = timer("slow start", 4.0)  # seconds; importing torch usually takes less
+STACK_AFTER = timer("slow start stack", 20.0)
 _INTERVAL = 0.25
 
 

@@ -12,12 +12,14 @@ from batchwell_service.pool.worker import Death, Worker, WorkerOwner, stop_all
 from batchwell_service.runtime.tasks import cancel_all, gather_all
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Failed
+from batchwell_workers.protocol.timers import timer
 from batchwell_workers.runtime.status import NO_SAMPLE, unmark
 from batchwell_workers.storage.index import Progress
 
 log = logging.getLogger("batchwell")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before a respawn; none after a worker that had finished a build
+# The pause before a respawn. There is none after a worker that had finished a build.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, timer("respawn", 5.0)
 _BROKEN_AFTER = 4  # starts in a row that fail
 _OPEN_MARGIN = 10  # times what the first workers took
 

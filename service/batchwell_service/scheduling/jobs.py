@@ -19,9 +19,10 @@ from batchwell._wire.address import Address
 from batchwell.errors import Error
 from batchwell_service.memory.arena import Lease
 from batchwell_workers.protocol.messages import Purpose
+from batchwell_workers.protocol.timers import timer
 
 PROVEN_AFTER = 8 << 20  # bytes sent: more than a socket takes from a trainer that never reads
-IDLE_AFTER = 2.0  # seconds without progress, after which a trainer's frames yield to those of others
+IDLE_AFTER = timer("idle", 2.0)  # without progress, after which a trainer's frames yield to those of others
 
 
 class JobKey(NamedTuple):

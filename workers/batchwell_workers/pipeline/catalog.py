@@ -1,7 +1,5 @@
 """The streams of one process: scanned by one worker, and then opened by each."""
 
-import ctypes
-import gc
 from collections.abc import Callable, Mapping
 
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
@@ -33,8 +31,6 @@ class Catalog:
             self._open(name, setup)
             known = self.plans[name].scan_result.notes
             known += [text for text in take_notes() if text not in known]
-        gc.collect()
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc would keep what a large index took to build
         return [self.plans[name] for name in specs]
 
     def open(self, plans: list[Plan]) -> None:

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError, Error, RequestError, SampleError
+from batchwell_workers.protocol.timers import timer
 from batchwell_workers.protocol.units import show_size
 from batchwell_workers.usercode.library import describe_failure
 
-PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try of a failure that may pass
+PAUSES = [timer("read retry", seconds) for seconds in (0.1, 0.5, 2.0)]  # before each retry of a transient failure
 
 _LASTING = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
 _PASSING = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from batchwell import Loader
 from batchwell_service.config.target import read_target
 from support.inline import Inline
 from support.layouts import RESIZED_MASK, advised_config, first_batches, make
@@ -26,13 +25,6 @@ def test_yolo(tmp_path, pattern, streams):
     assert list(batches) == streams
     for batch in batches.values():
         assert "label" not in batch and batch["boxes"][0].tolist() == BOX and batch["box_labels"][0].tolist() == [3]
-
-
-def test_the_advised_config_is_served_as_it_is_printed(serve, tmp_path):
-    root = make(tmp_path / "data", "images/train/a.jpg", "labels/train/a.txt")
-    (tmp_path / "advised.toml").write_text(advised_config(root, "a YOLO data set"))
-    with Loader(serve(tmp_path / "advised.toml").url) as loader:
-        assert loader[0]["boxes"][0].tolist() == BOX
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import av
 import numpy as np
 import pytest
 
-from batchwell import ConfigError, Loader, SampleError, StreamChanged
+from batchwell import ConfigError, SampleError, StreamChanged
 from batchwell_workers.formats.video import frames as video
 from batchwell_workers.formats.video.reader import Reader
 from support.inline import Inline
@@ -113,17 +113,6 @@ def test_a_video_is_indexed_once_and_a_change_is_an_error(tmp_path, monkeypatch)
     os.truncate(tmp_path / "a.avi", 99)
     with pytest.raises(StreamChanged, match="a.avi"):
         first.all()
-
-
-def test_keypoints_for_a_video_and_a_folder_of_videos_as_the_target(serve, tmp_path):
-    (tmp_path / "videos").mkdir()
-    for name in "ab":
-        write_video(tmp_path / "videos" / f"{name}.mp4", count=4)
-        np.save(tmp_path / "videos" / f"{name}.npy", np.arange(4.0)[:, None, None] + np.zeros((3, 2)))
-    batch = Inline("frames", tmp_path / "videos", window=2, keypoints="{stem}.npy").all()
-    assert batch["keypoints"].shape == (6, 2, 3, 2) and (batch["keypoints"][..., 0, 0] == batch["frame"]).all()
-    with Loader(serve(tmp_path / "videos").url) as loader:
-        assert loader[0]["image"].shape == (8, 1, 224, 224, 3)
 
 
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):

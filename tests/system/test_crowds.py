@@ -27,7 +27,7 @@ GRAPHS = {"g": graph(only=node("inflate")) | {"memory": "32MiB"}}
 
 
 def with_constants(module, **values):
-    """A prefix for the service's command that sets a module's timers."""
+    """A prefix for the service's command that replaces names in a module."""
     code = f"import runpy, sys, {module} as m; vars(m).update({values}); del sys.argv[:3]; "
     return [sys.executable, "-c", code + "runpy.run_module('batchwell_service', run_name='__main__')"]
 
@@ -65,8 +65,8 @@ def test_running_out_of_descriptors_only_delays_connections(serve):
 
 
 def test_every_wait_for_a_client_has_a_timeout_but_a_paused_trainers(serve):
-    timers = with_constants("batchwell_service.http.connections", FIRST_REQUEST_TIMEOUT=0.5, PROGRESS_TIMEOUT=0.5)
-    served = serve(STREAMS, graphs=GRAPHS, prefix=timers)
+    timers = {"first request": 0.5, "progress": 0.5}
+    served = serve(STREAMS, graphs=GRAPHS, timers=timers)
     unread = request("POST", "/v1/graphs/g", b'{"size": 12000000}')
     with (
         served.stall("/v1/streams/s/batches") as paused,
@@ -153,9 +153,9 @@ def test_an_array_member_that_expands_to_gigabytes_is_a_bad_sample(tmp_path):
 
 
 def test_start_up_code_that_blocks_is_named_and_then_its_stack_is_shown(serve):
-    timers = with_constants("batchwell_service.pool.slow_start", NAME_AFTER=0.2, STACK_AFTER=0.5)
+    timers = {"slow start": 0.2, "slow start stack": 0.5}
     source = {"type": "dataset", "call": f"{CAST}:WaitsForLog"}
-    served = serve({"s": {"source": source}}, prefix=timers, workers=1)
+    served = serve({"s": {"source": source}}, timers=timers, workers=1)
     assert f"busy with: calling {CAST}:WaitsForLog" in served.log and "in wait_for_own_stack" in served.log
 
 

@@ -64,7 +64,7 @@ def test_names_that_differ_by_case_lie_in_the_same_folders_for_all(tmp_path):
 
 
 def test_a_run_that_0_1_0_split_over_two_folders_can_be_read_whole(tmp_path, caplog):
-    (saved,) = (Path(__file__).parent / "released" / "0.1.0" / "runs").iterdir()
+    (saved,) = (Path(__file__).parents[1] / "released" / "0.1.0" / "runs").iterdir()
     for folder in ("first", "second"):
         shutil.copytree(saved, tmp_path / folder)
     runs = Runs(tmp_path)

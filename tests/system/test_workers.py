@@ -143,9 +143,9 @@ def test_a_worker_that_is_stopped_as_it_starts_dies_with_the_service(serve, tmp_
     assert eventually(lambda: is_gone(second), timeout=5)
 
 
-def test_the_lifeline_works_without_linuxs_signal():
+def test_a_worker_dies_with_its_service_without_linuxs_signal():
     script = "import fcntl, time; del fcntl.F_SETSIG\n"
-    script += "from batchwell_workers import lifeline; lifeline.hold(0); time.sleep(99)"
+    script += "from batchwell_workers.runtime import parent_watch; parent_watch.hold(0); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, start_new_session=True) as worker:
         worker.stdin.close()
         assert worker.wait(30) == -signal.SIGKILL

@@ -81,7 +81,7 @@ def test_a_silent_peer_raises_after_the_timeout():
 
 @both_transports
 def test_wait_frames_keep_a_batch_alive_for_longer_than_the_timeout(serve, tmp_path, transport):
-    served = serve({"s": cast("Gated", gate=tmp_path / "gate") | {"shuffle": False}})
+    served = serve({"s": cast("Gated", gate=tmp_path / "gate") | {"shuffle": False}}, timers={"wait frame": 0.4})
     with ThreadPoolExecutor() as pool, Loader(served.url, transport=transport, timeout=1.5) as loader:
         batch = pool.submit(next, iter(loader))
         with served.request("/v1/streams/s/batches?steps=1") as response:
@@ -196,6 +196,6 @@ def test_a_slow_reader_is_cut_only_once_it_stops(serve):
         stack.callback(stop.set)
         eventually(lambda: served.metric("streams/s/queue_depth") == 2)
         starved = stack.enter_context(served.request("/v1/streams/s/batches?seed=3"))
-        assert [Frame(starved.read).type for _ in range(8)] == ["wait"] * 8  # twice the time that a stall is borne
+        assert [Frame(starved.read).type for _ in range(20)] == ["wait"] * 20  # twice the time that a stall is borne
         stop.set()
         assert is_right(next_frame(starved.read).data) and served.metric("connections/reset") > 0

@@ -16,7 +16,7 @@ from support.service import CAST, Served, cast
 from support.shards import encoded, write_tar
 from support.video import write_video
 
-DATA = Path(__file__).parents[1] / "examples" / "data"
+DATA = Path(__file__).parents[2] / "examples" / "data"
 CROP = [{"op": "random_resized_crop", "size": 16}]
 MIXED = {"type": "mix", "streams": {"tar": 1, "table": 2}}
 

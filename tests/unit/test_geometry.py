@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
-import batchwell
 from batchwell import ConfigError, SampleError
 from batchwell_workers.ops import make_op
 from batchwell_workers.order.rng import Key
@@ -212,17 +211,6 @@ def test_input_target_mask_and_keypoints_line_up(clip):
         assert_aligned(np.moveaxis(row["target"], 1, -1)[..., ::-1], row["mask"], row["keypoints"])
         assert np.abs(centre(row["hull"][0]) - row["keypoints"][0].mean(0)).max() < 0.5
         assert "image" not in row and (row["mask"].dtype, row["target"].shape) == (np.int64, (3, 3, 96, 96))
-
-
-def test_outputs_draw_apart_and_cannot_spoil_each_other():
-    def blank(sample):
-        sample["image"][:] = 0
-        return sample
-
-    view = [{"op": "random_crop", "size": 20}]
-    with batchwell.local([{"image": photo()}], outputs={"none": [blank], "a": view, "b": view}, workers=1) as loader:
-        batch = loader[0]
-    assert not batch["none"].any() and batch["a"].any() and (batch["a"] != batch["b"]).any()
 
 
 def test_outputs_enter_the_fingerprint_and_mistakes_in_them_are_named(clip):

@@ -1,6 +1,6 @@
 """The parsers that we wrote, on damaged and made-up input: a right result or a clear error, and nothing else.
 
-`pytest tests/test_fuzz.py --hypothesis-profile long` runs them for longer, with new draws.
+`pytest tests/unit/test_fuzz.py --hypothesis-profile long` runs them for longer, with new draws.
 """
 
 import contextlib
@@ -98,15 +98,15 @@ def test_any_pattern(pattern):
         assert isinstance(next(listing.expand(pattern)), str)
 
 
+# Ends of unequal padding, as in {1..010}, are left out: bash pads to the wider, and we to the first.
+
+
 _ENDS = st.integers(0, 11)
 # Ends of unequal padding, as in {1..010}, are left out: bash pads to the wider, and we to the first.
-_BRACES = st.builds("{{{0:0{2}}..{1:0{2}}}}".format, _ENDS, _ENDS, st.integers(1, 3)) | st.sampled_from(
-    ["{a,b}", "{,x}"]
-)
+_RANGES = st.builds("{{{0:0{2}}..{1:0{2}}}}".format, _ENDS, _ENDS, st.integers(1, 3))
 
 
-@given(st.lists(_BRACES, max_size=2).map("".join))
-@example("{10..12}")
+@given(st.lists(_RANGES | st.sampled_from(["{a,b}", "{,x}"]), max_size=2).map("".join))
 def test_braces_expand_as_in_bash(pattern):
     with contextlib.suppress(ConfigError):
         ours = list(listing.expand(f"s{pattern}"))

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 
-import batchwell
 from batchwell import ConfigError, SampleError
 from batchwell_workers.runtime import notes
-from support.detection import BOXES, LABELS, SOURCES, Detections, code, hugging_face
+from support.detection import BOXES, LABELS, SOURCES, code, hugging_face
 from support.inline import Inline, photo, save
 from support.shards import encoded, write_tar
 
@@ -84,12 +83,6 @@ def test_boxes_that_are_renamed_are_converted_once(tmp_path, annotations):
     ops = [{"op": "rename", "fields": {"objects/bbox": "boxes"}}, FLIP]
     stream = Inline("table", hugging_face(tmp_path, XYWH), ops, {"annotations": annotations, "box_format": "xywh"})
     assert listed(stream.all()["boxes"]) == FLIPPED
-
-
-def test_box_format_in_local_where_the_second_epoch_comes_from_the_cache():
-    keys = {"box_format": "xywh", "ragged": ["boxes", "box_labels"], "deterministic": True, "workers": 1}
-    with batchwell.local(Detections(XYWH), 3, False, ops=[{"op": "resize", "size": 60}, FLIP], **keys) as loader:
-        assert [listed(batch["boxes"]) for _ in range(2) for batch in loader] == [FLIPPED, FLIPPED]
 
 
 @pytest.mark.parametrize("box_format", ["xywh", "cxcywh"])

@@ -239,12 +239,3 @@ def test_a_held_out_split_with_other_folders(tmp_path):
     photo_folder(tmp_path / "val", 2, ["Bus"])
     with pytest.raises(ConfigError, match="both 'bus' and 'Bus'"):
         Inline("images", tmp_path / "val")
-
-
-def test_another_resizer_is_named_in_decoders_and_leaves_the_fingerprint(tmp_path, serve):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['cykooz_resizer'] = None\n")
-    streams = {"s": {"source": {"path": photo_folder(tmp_path / "photos")}, "ops": "train"}}
-    without = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    usual, other = (serve(streams, env=env, workers=1).json("/v1/streams/s") for env in ({}, without))
-    assert usual["fingerprint"] == other["fingerprint"] and usual["fields"] == other["fields"]
-    assert "cykooz" in usual["decoders"] and "cykooz" not in other["decoders"] and "by Pillow" in other["decoders"]

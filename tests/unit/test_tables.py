@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwell import ConfigError, Loader, SampleError, StreamChanged
+from batchwell import ConfigError, SampleError, StreamChanged
 from support.inline import Inline, photo, save
-from support.shards import encoded
 
 CLEAN = "name,mass,year\nAnn,1.5,2007\nBø,1200.25,2008\nCy,NA,2009\n"
 ROWS = {"name": ["Ann", "Bø", "Cy"], "mass": [1.5, 1200.25, None], "year": [2007, 2008, 2009]}
@@ -103,13 +102,6 @@ def test_an_ambiguous_file_is_refused_with_the_key_that_settles_it(table, conten
 def test_a_broken_file_is_refused_with_its_line(table, name, content, complaint):
     with pytest.raises(ConfigError, match=complaint):
         table(content, name)
-
-
-def test_a_column_that_is_empty_in_every_row_is_missing(table):
-    stream = table("n,gap,file\n1,,1.png\n2, ,2.png\n")
-    assert stream.lists() == {"n": [1, 2], "gap": [None, None], "file": ["1.png", "2.png"]}
-    assert stream.notes == "column 'gap' is empty in every row, and is served as NaN. `fields` can leave it out."
-    assert table("n,gap\n1,\n", types={"gap": "text"}).lists()["gap"] == [""]
 
 
 def test_text_is_kept_as_typed(table):
@@ -248,20 +240,6 @@ def test_a_small_table_needs_no_cache_folder(table, tmp_path, monkeypatch):
     monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path / "file" / "cache"))
     stream = table(CLEAN)
     assert stream.lists() == ROWS and "BATCHWELL_CACHE_DIR" in stream.notes
-
-
-def test_images_as_hugging_face_stores_them(tmp_path, serve):
-    images = [photo(20 + at, 30, at) for at in range(3)]
-    columns = {"img": [{"bytes": encoded(image), "path": None} for image in images], "label": [1, 0, 1]}
-    columns["audio"] = [{"bytes": b"RIFF", "path": "a.wav"}] * 3
-    features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["cat", "dog"]}}}}
-    pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps(features)}), tmp_path / "a.parquet")
-    stream = Inline("table", tmp_path / "a.parquet", stream={"ragged": ["img"]})
-    assert all(map(np.array_equal, stream.all()["img"], images)) and stream.classes == ["cat", "dog"]
-    assert stream.all()["audio/bytes"] == [b"RIFF"] * 3
-    assert Inline("table", tmp_path / "a.parquet", images=[]).all()["img/bytes"][0] == encoded(images[0])
-    with Loader(serve(tmp_path / "a.parquet").url) as loader:
-        assert loader[0]["img"].shape == (3, 224, 224, 3)
 
 
 def test_a_column_of_image_paths(table, tmp_path):

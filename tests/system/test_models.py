@@ -186,6 +186,6 @@ def test_code_and_models_enter_the_fingerprint_and_may_not_change(serve, tmp_pat
 
 @pytest.mark.slow
 def test_the_ensemble_example_tells_the_shapes_apart():
-    script = Path(__file__).parents[1] / "examples" / "ensemble.py"
+    script = Path(__file__).parents[2] / "examples" / "ensemble.py"
     lines = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     assert [line.split()[1] for line in lines] == ["circle", "circle", "square", "square"]

@@ -13,7 +13,7 @@ from support.inline import photo_folder
 
 LEFT_OUT = "left out files that are not named as images"
 NOTING = """
-from batchwell_workers import notes
+from batchwell_workers.runtime import notes
 
 class Rows:
     def __init__(self, early=False, fails=False):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchwell import ConfigError, Loader, SampleError
+from batchwell import ConfigError, SampleError
 from support.inline import Inline
 
 SKIP = {"on_error": "skip"}
@@ -135,14 +135,6 @@ def test_a_file_in_another_format_is_not_skipped_line_by_line(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"n": 1}\n' + json.dumps(RECORDS[0], indent=2))
     with pytest.raises(ConfigError, match="4 rows cannot be read, which is too many.*line 2"):
         Inline("table", path, stream=SKIP)
-
-
-def test_chat_data_with_a_broken_line_reaches_a_trainer(tmp_path, serve):
-    chats = [[{"role": "assistant", "tool_calls": [{"arguments": {key: 1}}]}] for key in "abc"]
-    path = write_lines(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats])
-    path.write_text(path.read_text() + '{"messages": [')
-    with Loader(serve({"a": {"source": {"path": str(path)}, **SKIP}}).url, batch_size=4, shuffle=False) as loader:
-        assert json.dumps(loader[0]["messages"][:3]) == json.dumps(chats)
 
 
 def test_numbers_that_other_loaders_round_or_retype(tmp_path):

@@ -268,3 +268,45 @@ def test_only_brief_builds_go_out_in_bursts():
         world.scheduler.built(first, 1000, 0, seconds)
         burst = world.scheduler.burst(world.scheduler.next_job(1, 0), 4, 0)
         assert [job.key.address.position.epoch for job in burst] == [1, 2, 3][:count]
+
+
+def stuck_world():
+    """Both workers are on batches of one stream that never end."""
+    world = World(cost=lambda key: 1000 if key.fingerprint == "stuck" else 0.01)
+    trainer = Trainer(world, "stuck")
+    trainer.pin()
+    world.dispatch()
+    return world, trainer, [job for *_, job in sorted(world.running)]
+
+
+def test_preemption_needs_a_waiting_stream_and_spares_the_awaited_batch():
+    world, _, (awaited, prefetched) = stuck_world()
+    assert world.scheduler.preempt({awaited: 60, prefetched: 60}, 60) is None
+    other = Trainer(world, "other")
+    assert world.scheduler.preempt({awaited: 60, prefetched: 60}, 60) is None  # its trainer does not wait yet
+    other.pin()
+    assert world.scheduler.preempt({awaited: 0.5, prefetched: 0.5}, 60) is None  # slow, but not stuck on one sample
+    assert world.scheduler.preempt({awaited: 60}, 60) is None  # a stream keeps its only worker
+    assert world.scheduler.preempt({awaited: 60, prefetched: 60}, 60) is prefetched
+
+
+def test_a_preempted_batch_does_not_take_the_last_worker_back():
+    world, _, (awaited, prefetched) = stuck_world()
+    (other := Trainer(world, "other")).pin()
+    world.scheduler.requeue(world.scheduler.preempt({awaited: 60, prefetched: 60}, 0), 0)
+    world.running = [entry for entry in world.running if entry[2] is awaited]
+    world.run(1, [other])
+    assert other.taken > 50 and prefetched.state is State.WAITING
+
+
+def test_a_new_trainer_does_not_wait_for_a_crowd_that_never_reads():
+    world = World(256 << 20, size=lambda key: 8 << 20)
+    crowd = [Trainer(world, seed=seed) for seed in range(200)]
+    world.now = 0.1
+    trainer = Trainer(world, seed=1000)
+    while not trainer.take():
+        for client in crowd:
+            if not client.was_cut:
+                client.pin()
+        world.run(0.05)
+    assert world.now < 3

@@ -4,9 +4,7 @@ import bz2
 import functools
 import gzip
 import hashlib
-import http.server
 import lzma
-import threading
 
 import pyarrow as pa
 import pytest
@@ -97,40 +95,6 @@ def test_two_names_for_one_file_have_an_entry_each(tmp_path):
     (tmp_path / "b.csv").symlink_to("a.csv")
     streams = [Inline("table", tmp_path / name) for name in ("a.csv", "b.csv")]
     assert [stream.lists() for stream in streams] == [{"n": [1]}] * 2
-
-
-class ByQuery(http.server.BaseHTTPRequestHandler):
-    """Serves a table of the digit after `id=`. All have one size and no version, so only the link tells them apart."""
-
-    def do_GET(self):
-        body = f"n\n{self.path.partition('id=')[2][0]}\n".encode()
-        start, _, end = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-        part = body[int(start) : int(end or len(body)) + 1]
-        self.send_response(206 if "Range" in self.headers else 200)
-        self.send_header("Content-Length", str(len(part)))
-        self.send_header("Content-Range", f"bytes {start}-{int(start) + len(part) - 1}/{len(body)}")
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(part)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *args):
-        pass
-
-
-def test_links_that_differ_in_their_query_have_an_entry_each_whatever_their_signature(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ByQuery) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            link = f"http://127.0.0.1:{server.server_port}/a.csv"
-            queries = ["id=1&X-Amz-Signature=a", "id=2&X-Amz-Signature=b", "id=1&X-Amz-Signature=c"]
-            streams = [Inline("table", f"{link}?{query}") for query in queries]
-            assert [stream.lists()["n"] for stream in streams] == [[1], [2], [1]]
-        finally:
-            server.shutdown()
-    assert len([path for path in (tmp_path / "unpacked-v1").iterdir() if not path.suffix]) == 2
 
 
 @pytest.mark.parametrize(("row", "is_reused"), [('{"n": 1, "s": "a"}', True), ('{"calls": [{"a": 1}]}', False)])

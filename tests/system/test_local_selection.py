@@ -40,7 +40,7 @@ def stream(monkeypatch):
 
     def make(**given):
         objects = {"dataset": ROWS} | {key: _to_array(key, value) for key, value in given.items()}
-        monkeypatch.setattr(Library, "unpack_parcel", lambda self: objects)
+        monkeypatch.setattr(Library, "unpickle_objects", lambda self: objects)
         keys = {key: {"subset": SENT_SUBSET, "weights": SENT_WEIGHTS}[key] for key in given}
         return Inline("dataset", None, stream=keys, call=f"{pickled_objects.MODULE}:dataset")
 

@@ -3,7 +3,9 @@
 import hashlib
 import io
 import json
+import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,3 +93,11 @@ def test_a_run_opens_whole_and_goes_on(release):
     assert served.get(f"/v1/runs/a%20run/pictures/{about['pictures'][0]['file']}") == picture.read_bytes()
     served.post("/v1/runs/a%20run/metrics", line := b'{"metric": "loss", "value": 0, "step": 23}\n')
     assert served.get("/v1/runs/a%20run/metrics") == log.read_bytes() + line
+
+
+def test_a_loader_that_the_first_release_pickled_goes_on(release):
+    """It had taken two batches of 8 with the seed 3, from port 54321."""
+    saved = (Path(__file__).parents[1] / "support" / "loader-0.1.0.pickle").read_bytes()
+    with pickle.loads(saved.replace(b"54321", b"%d" % release[1].port)) as loader:
+        next(iter(loader))
+        assert type(loader) is Loader and loader.info.ids == [3, 25, 17, 2, 33, 22, 6, 39]

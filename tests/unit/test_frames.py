@@ -4,10 +4,9 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell import ConfigError, Loader, SampleError
+from batchwell import ConfigError, SampleError
 from batchwell_workers.formats.images.decode import decode_image
 from support.inline import Inline, photo, save
-from support.service import frames
 
 
 def write_frames(folder, names, first=0, size=(6, 8)):
@@ -159,24 +158,6 @@ def test_a_key_that_changes_where_a_block_ends_and_one_that_is_missing(tmp_path)
     np.savez(tmp_path / "a.npz", key=[1, 1, np.nan])
     with pytest.raises(ConfigError, match="missing in row 2"):
         Inline("arrays", tmp_path / "a.npz", window=2, key="key")
-
-
-def test_the_same_bytes_for_any_workers(serve, tmp_path):
-    rng = np.random.default_rng(0)
-    for at in range(24):
-        save(tmp_path / "clips" / f"{at // 8}" / f"{at}.jpg", rng.integers(0, 256, (40, 48, 3), np.uint8))
-        np.save(tmp_path / "clips" / f"{at // 8}" / f"{at}.npy", rng.uniform(5, 35, (5, 2)))
-    stream = {
-        "source": {"type": "frames", "path": "clips", "window": 3, "gap": [1, 2], "keypoints": "{stem}.npy"},
-        "ops": [{"op": "random_crop", "size": 32}, {"op": "affine"}, {"op": "flip"}, {"op": "color_jitter"}],
-        "outputs": {"input": [{"op": "warp"}, {"op": "gray"}], "target": [], "mask": [{"op": "hull_mask"}]},
-        "batch_size": 5,
-    }
-    one, three = (serve({"s": stream}, workers=workers) for workers in (1, 3))
-    ours, theirs = ([f.bytes for f in frames(served.get("/v1/streams/s/batches?epochs=3"))] for served in (one, three))
-    assert ours == theirs and len(set(ours)) == 10
-    with Loader(one.url) as loader:
-        assert list(loader[0]) == ["input", "target", "mask", "frame", "clip", "keypoints"]
 
 
 def test_jpeg_frames_of_changing_sizes_are_each_their_own_pixels(tmp_path):

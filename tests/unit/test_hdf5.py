@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell import ConfigError, Loader, StreamChanged
+from batchwell import ConfigError, StreamChanged
 from support.inline import Inline
 
 X, Y = np.arange(50 * 12, dtype=np.float32).reshape(50, 3, 4), np.arange(50)
@@ -135,17 +135,6 @@ def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[hdf5\]"'):
         Inline("hdf5", tmp_path / "a.h5")
-
-
-def test_files_named_for_splits_become_streams(serve, tmp_path):
-    (tmp_path / "data").mkdir()
-    write(tmp_path / "data" / "mnist_train.h5", y=Y)
-    write(tmp_path / "data" / "mnist_test.h5", y=Y[:7] + 100)
-    with pytest.raises(ConfigError, match="splits test, train, which would be mixed"):
-        Inline("hdf5", tmp_path / "data")
-    served = serve(tmp_path / "data")
-    with Loader(served.url) as train, Loader(served.url, "test") as test:
-        assert sorted(train[0]["y"]) == Y.tolist() and test[0]["y"].tolist() == list(range(100, 107))
 
 
 def packed(path, values, **attributes):

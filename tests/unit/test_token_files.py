@@ -109,13 +109,6 @@ def test_a_npy_file_named_bin_is_read_by_its_header(tmp_path):
         Inline("tokens", tmp_path, dtype="uint16", length=4)
 
 
-@pytest.mark.parametrize("start", [b"PK", b"\x1f\x8b\x08\0", b"\x80\x04\x95\0", b"BZh9", b"PAR1", b"  a,"])
-def test_tokens_that_start_like_another_format_are_served(tmp_path, start):
-    (tmp_path / "a.bin").write_bytes(data := start + TOKENS.tobytes())
-    served = Inline("tokens", tmp_path, dtype="uint16", length=len(data) // 2).all()["tokens"]
-    assert served.astype("<u2").tobytes() == data
-
-
 def write_megatron(prefix, tokens, code):
     """One document. The index has a magic, a version, a dtype code, two counts, and then sizes, offsets and bounds."""
     tokens.tofile(prefix.with_suffix(".bin"))

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchwell import Graph, Loader, StreamChanged
+from batchwell import StreamChanged
 from batchwell_service.config.settings import Server
 from batchwell_service.memory.sample_cache_file import Cache, cache_size
 from batchwell_workers.runtime import sample_cache
 from support.inline import Inline, photo, photo_folder, save
-from support.service import CAST, cast, eventually
+from support.service import CAST
 from support.shards import encoded, write_tar
 
-CLIPS = Path(__file__).parents[1] / "examples" / "data" / "clips"
+CLIPS = Path(__file__).parents[2] / "examples" / "data" / "clips"
 CROP, RESIZE = {"op": "random_resized_crop", "size": 24}, {"op": "resize", "size": 40}
 SCRIBBLE = {"op": "call", "call": f"{CAST}:scribble"}
 JITTER = {"op": "color_jitter", "contrast": 0.5}
@@ -127,18 +127,6 @@ def test_random_code_is_never_cached_and_records_come_back_read_only():
         )
 
 
-def test_a_worker_killed_as_it_writes_spoils_nothing(serve, tmp_path):
-    streams = {
-        "s": cast("DiesWritingTheCache", marker="died", n=40, size=5000) | {"deterministic": True, "batch_size": 8}
-    }
-    found = []
-    for size in ("0", "4MiB"):
-        served = serve(streams, cache=size)
-        found.append([served.get(f"/v1/streams/s/batches/{step}") for step in range(15)])
-    assert found[0] == found[1] and (tmp_path / "died").exists() and served.metric("workers/restarts") == 1
-    assert served.metric("streams/s/cache_hits") >= 70 and 200_000 < served.metric("cache/bytes") < 260_000
-
-
 @pytest.mark.parametrize(
     "files",
     [
@@ -193,26 +181,11 @@ def test_a_large_photo_is_scaled_in_the_dct_to_nearly_the_same_pixels(tmp_path, 
         assert all(np.array_equal(scaled.all()["image"], ours) for _ in range(2))
 
 
-def test_scaling_spares_small_or_annotated_photos_and_is_the_same_in_a_graph(serve, tmp_path):
-    ops, large = [{"op": "resize", "size": 64}], save(tmp_path / "large" / "a.jpg", photo(1200, 1800))
-    save(tmp_path / "small" / "a.jpg", photo(1000, 1500))
-    save(tmp_path / "masks" / "a.png", np.zeros((1200, 1800), np.uint8))
-    for folder, keys in (("small", {}), ("large", {"masks": "../masks/{stem}.png"})):
-        assert np.array_equal(
-            *(
-                Inline("images", tmp_path / folder, ops, {"scale_jpeg": flag}, **keys).all()["image"]
-                for flag in (True, False)
-            )
-        )
-    served = serve(
-        {"s": {"source": {"path": "large"}, "ops": ops}}, graphs={"g": {"nodes": {"a": {"stream": "s"}}}}, workers=1
-    )
-    with Loader(served.url) as loader, Graph(served.url, "g") as prepare:
-        assert np.array_equal(prepare({"image": large.read_bytes()})["image"], loader[0]["image"][0])
+def test_streams_share_cached_samples_only_if_they_hold_the_same(data):
+    def hits(*ops, **stream):
+        Inline("images", data / "photos", ops, stream).encoded(batch_size=2)
+        return sample_cache.take_counts()[0]
 
-
-def test_the_cache_does_not_hide_code_that_is_wrongly_marked_deterministic(serve, tmp_path):
-    code = "import time\nclass Rows(list):\n  __getitem__ = lambda self, id: time.time_ns()\nrows = Rows([0] * 8)"
-    (tmp_path / "clock.py").write_text(code)
-    served = serve({"s": {"source": {"type": "dataset", "call": "clock.py:rows"}, "deterministic": True}}, workers=1)
-    eventually(lambda: "not reproducible" in served.log)
+    small, other = ({"op": "resize", "size": [side, side]} for side in (16, 24))
+    with cache_of("8MiB"):
+        assert [hits(small), hits(small, {"op": "flip"}), hits(other), hits(small, version="2")] == [0, 2, 0, 0]

@@ -1,8 +1,6 @@
 import contextlib
 import io
 import struct
-import subprocess
-import sys
 import tracemalloc
 
 import msgpack
@@ -11,15 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import batchwell
 from batchwell import ProtocolError
 from batchwell._loader.presenter import Presenter
 from batchwell._wire.address import Address, Position, Series
 from batchwell._wire.batch import accept
 from batchwell._wire.frame import DTYPES, pack_head, read_frame
+from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.collate import stack, to_row
 from batchwell_workers.batches.encode import encode
-from batchwell_workers.pipeline.base import Batch
 from support.service import frames
 
 ADDRESS = Address(Series(10, 2, 0, 1, 0, False, "keep"), Position(0, 0))
@@ -135,32 +132,3 @@ def test_a_batch_for_another_address_is_never_handed_on():
 def test_a_small_field_does_not_keep_a_large_one_alive():
     batch = present(encoded([{"image": np.zeros(10_000), "label": 1}] * 2))
     assert batch["label"].base is None
-
-
-def test_the_public_names():
-    loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service", "Graph", "AsyncGraph", "Reporter"}
-    errors = {"Error", "ConfigError", "RequestError", "StreamChanged", "SampleError", "Unavailable"}
-    assert set(batchwell.__all__) == loaders | errors | {"NodeError", "ServiceError", "NoAddress", "ProtocolError"}
-    assert all(issubclass(getattr(batchwell, name), batchwell.Error) for name in set(batchwell.__all__) - loaders)
-
-
-@pytest.mark.parametrize(
-    ("module", "absent"),
-    [
-        (
-            "batchwell.graph, batchwell._local.local_loader, batchwell.report",
-            "batchwell_service batchwell_workers aiohttp uvloop PIL msgspec psutil cloudpickle rich torch",
-        ),
-        ("batchwell_workers.main", "batchwell_service aiohttp uvloop asyncio ssl http.client"),
-        ("batchwell_service.http.server, batchwell_service.app", "PIL simplejpeg batchwell_workers.usercode"),
-    ],
-)
-def test_imports_run_one_way(module, absent):
-    script = f"import sys, {module}; print(*set({absent.split()}) & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
-
-
-def test_the_client_imports_without_the_modules_that_windows_lacks():
-    script = "import sys; sys.modules.update(fcntl=None, resource=None, uvloop=None, termios=None)"
-    script += "; from batchwell import *"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

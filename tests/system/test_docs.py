@@ -1,6 +1,7 @@
 """Every example in the README, the docs and config/ runs."""
 
 import contextlib
+import os
 import re
 import shlex
 import shutil
@@ -19,7 +20,7 @@ from batchwell_workers.ops import OPS, op_class
 from batchwell_workers.protocol.spec import StreamSpec
 from support.service import Served
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -97,6 +98,11 @@ def test_the_contributors_op_and_source_each_take_a_file_and_a_line(tmp_path):
         table = (package / path).with_name("__init__.py")
         table.write_text(table.read_text().replace(" = {\n", f" = {{\n    {line}\n", 1))
     stream = {"source": {"type": "ramp", "samples": 3}, "ops": [{"op": "invert", "field": "x"}], "shuffle": False}
-    served = Served(tmp_path, {"s": stream}, workers=1, env={"PYTHONPATH": str(package.parent)})
+    served = Served(
+        tmp_path,
+        {"s": stream},
+        workers=1,
+        env={"PYTHONPATH": os.pathsep.join([str(package.parent), os.environ.get("PYTHONPATH", "")])},
+    )
     with contextlib.closing(served), Loader(served.url) as loader:
         assert loader[0]["x"].tolist() == [255, 254, 253]
