@@ -1,15 +1,19 @@
 """`loader.sampler`, for training loops that were written for a DataLoader."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from batchwell.loader import _BaseLoader
+from batchwell._wire.address import Series
+
+
+class _Loader(Protocol):
+    def _series(self) -> Series: ...
+    def set_epoch(self, epoch: int) -> None: ...
 
 
 class Sampler:
     """Stands in for a DistributedSampler. It lists no ids, since the service decides the order."""
 
-    def __init__(self, loader: "_BaseLoader") -> None:
+    def __init__(self, loader: _Loader) -> None:
         self._loader = loader
 
     def __len__(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from batchwell.errors import ConfigError, some
 from batchwell_workers.storage import placeholders
 from batchwell_workers.storage.folders import Folder, is_url
-from batchwell_workers.storage.remote import folder_at
+from batchwell_workers.storage.locations import folder_at
 
 
 def _suffixes(words: str) -> frozenset[str]:

@@ -19,7 +19,7 @@ from batchwell_workers.storage import files, layout, placeholders, saved_dataset
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.remote import folder_at
+from batchwell_workers.storage.locations import folder_at
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
 from batchwell_workers.usercode.context import Context
 

@@ -3,18 +3,16 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from batchwell.errors import ConfigError
 from batchwell_workers.runtime import extras, status
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.folders import DEFAULT_RETRY, Entries, Folder, Item, LocalFolder, Span, is_url
-from batchwell_workers.storage.stores import open_store
+from batchwell_workers.storage.folders import Entries, Folder, Item, Span
 from batchwell_workers.storage.stores.base import CONCURRENCY, Answer, Entry, Store
 
 T = TypeVar("T")
@@ -236,11 +234,3 @@ class _Reader(io.RawIOBase):
             buffer[span.start - start : span.start - start + span.size] = span.read()
         self._at = max(start, end)
         return self._at - start
-
-
-def folder_at(text: str, options: Mapping[str, Any] = {}, retry: float = DEFAULT_RETRY) -> Folder:
-    """The folder at a path or a URL."""
-    if not is_url(text):
-        return LocalFolder(Path(text))
-    scheme, _, path = text.partition("://")
-    return RemoteFolder(open_store(scheme, options, retry), path, {})
