@@ -1,4 +1,4 @@
-"""A worker process: it answers one message at a time until its line closes."""
+"""A stream worker process. It answers the service's messages, one at a time, until its channel closes."""
 
 import ctypes
 import gc
@@ -71,6 +71,11 @@ class Worker:
                 self._channel.send(reply)
 
     def _caught(self, work: Callable[[], Any]) -> Any:
+        """Return the result of `work`, or a Failed message if it raises an Exception.
+
+        Any other BaseException ends the worker. The status page then still names the sample, so the service can blame
+        the exit on that sample.
+        """
         self._bad = []
         try:
             outcome = work()
@@ -78,7 +83,7 @@ class Worker:
             outcome = Failed(error.to_wire(), self._bad, notes.take())
         except Exception as error:
             outcome = Failed(ServiceError(f"a worker failed with {describe_failure(error)}").to_wire())
-        self._status.begin(NO_SAMPLE)  # not after anything else, which ends the worker and is charged to its sample
+        self._status.begin(NO_SAMPLE)  # not in a `finally`: see the docstring
         return outcome
 
     def _answer(self, message: messages.ToWorker) -> messages.FromWorker | None:
@@ -90,13 +95,13 @@ class Worker:
             plans = self._catalog.scan(message.specs, self._progress, notes.take)
             gc.collect()
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)  # glibc would keep the memory that a large index took to build
+                trim(0)  # otherwise glibc keeps the memory that was used to build a large index
             return Open(plans, snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
         snapshot.taken_at = message.code_time
         self._catalog.open(message.plans)
-        # The worker that scanned has reported these, and the next batch may be another stream's.
+        # The scanning worker already reported these notes. Do not attach them to another stream's batch.
         notes.discard(text for plan in message.plans for text in plan.scan_result.notes)
         return Opened()
 
@@ -106,13 +111,18 @@ class Worker:
             self._channel.send(messages.Progress(what, done, total))
 
     def _build(self, build: Build, may_ask: bool) -> Built | NeedSpace | None:
+        """Build a batch and write it into the arena. Return None if the service drops the batch.
+
+        If the batch needs more space, the worker asks for it when `may_ask` is true, and otherwise returns NeedSpace.
+        """
+
         def begin(mark: int) -> None:
             if mark in build.refused:
                 raise from_wire(build.refused[mark])
             self._status.begin(mark)
 
         clock.start(build.stream, started := time.monotonic())
-        # A probe makes its samples afresh, so that it can catch code that is wrongly marked deterministic.
+        # A probe bypasses the cache, so that it can detect code that is wrongly marked deterministic.
         sample_cache.use(build.purpose == "serve")
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
@@ -138,6 +148,7 @@ class Worker:
         )
 
     def _make_room(self, build: Build, size: int) -> bool:
+        """Make sure that the build has `size` bytes of the arena. Return False if the service drops the batch."""
         if size > build.frame_limit:
             raise too_large(size, build.frame_limit)
         if size > build.capacity:
@@ -147,6 +158,7 @@ class Worker:
         return True
 
     def _through_graph(self, batch: Batch, build: Build) -> Batch | None:
+        """Send the batch through its stream's graph, and return it with the answer's fields (None if dropped)."""
         request = teacher.request_for(batch)
         if not self._make_room(build, request.size):
             return None
@@ -162,16 +174,17 @@ class Worker:
         return teacher.with_answer(batch, unpack_message(done.output.data))
 
     def _pull(self, pull: Pull) -> Built | Finished:
+        """Build a generator stream's next batch and write it into the arena."""
         stream = self._catalog[pull.stream]
         assert isinstance(stream, GeneratorStream)
         clock.start(pull.stream, started := time.monotonic())
         batch = stream.pull(pull, BuildHooks(pull.frame_limit, self._status.begin, lambda error: None))
         if batch is None:
             return Finished()
-        batch.header.update(messages.generator_place(MAX_POSITION, MAX_POSITION, 0))  # the longest that it can be
+        batch.header.update(messages.generator_place(MAX_POSITION, MAX_POSITION, 0))  # the largest possible header
         if (size := encode(batch, "frame").size) > pull.frame_limit:
             raise too_large(size, pull.frame_limit)
-        seconds, timing = time.monotonic() - started, clock.stop(pull.stream, started)  # space may be long in coming
+        seconds, timing = time.monotonic() - started, clock.stop(pull.stream, started)  # excludes the wait for space
         space = self._space(NeedSpace(size, sum(batch.header["valid"])))
         assert space.offset is not None
         batch.header.update(space.place)

@@ -1,1 +1,1 @@
-"""From samples to a batch, and from a batch to its bytes."""
+"""Collates samples into a batch, and encodes the batch as bytes."""

@@ -1,4 +1,4 @@
-"""A built batch, and what a person needs to know to look at it."""
+"""A built batch, and the information that is needed to display it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from batchwell_workers.batches.columns import Field
 
 
 class DisplayHints(NamedTuple):
-    """What a field is, and what has to be undone before a person can look at it."""
+    """A field's kind, and the ops to undo before the field is displayed."""
 
     kind: str = "image"
     undo: tuple[Callable[[Array], Array], ...] = ()
@@ -21,8 +21,8 @@ class DisplayHints(NamedTuple):
 class Legend(NamedTuple):
     classes: list[str] | None = None
     display_hints: Mapping[str, DisplayHints] = {}
-    annotated: str | None = None  # the field that keypoints and boxes lie on
-    locate: Callable[[int], str | None] = lambda row: None  # a row's file
+    annotated: str | None = None  # the field that keypoints and boxes are drawn on
+    locate: Callable[[int], str | None] = lambda row: None  # returns the file that a row came from
 
 
 class Batch(NamedTuple):

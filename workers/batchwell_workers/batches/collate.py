@@ -1,4 +1,4 @@
-"""From samples to a batch's fields."""
+"""Collates samples into the fields of a batch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
@@ -21,7 +21,7 @@ class Collated(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One sample, flat. A leaf is an array, a Python number or a value."""
+    """One flattened sample. Each leaf is an array, a Python number, or a header value (see `tree.is_value`)."""
 
     structure: Any
     leaves: dict[str, Any]
@@ -70,7 +70,7 @@ def stack(rows: Sequence[Row], ids: Sequence[int], ragged: Collection[str]) -> C
 def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Field:
     if isinstance(leaves[0], Unpadded):
         return _padded(name, leaves, ids)
-    if any(isinstance(leaf, list) for leaf in leaves):  # ragged text, in which an empty list has become an array
+    if any(isinstance(leaf, list) for leaf in leaves):  # ragged text: turn empty arrays back into empty lists
         leaves = [tree.ListValue() if getattr(leaf, "size", 1) == 0 else leaf for leaf in leaves]
     values = [tree.is_value(leaf) for leaf in leaves]
     if all(values):
@@ -84,7 +84,7 @@ def _field(name: str, leaves: list[Any], ids: Sequence[int], ragged: bool) -> Fi
     if not ragged and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
         return Whole(_numbers(name, leaves))
     arrays: list[Array] = [np.asarray(leaf) for leaf in leaves]
-    # `np.array([])` and a bare 0 have a dtype only by default, so they take that of the other rows.
+    # The dtype of `np.array([])` or a bare 0 is only a default, so such rows take the dtype of the other rows.
     typed = [at for at, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and leaf.size] or [0]
     dtype = arrays[typed[0]].dtype
     for at, array in enumerate(arrays):
@@ -116,18 +116,18 @@ def _numbers(name: str, leaves: list[Any]) -> Array:
 
 def _padded(name: str, leaves: list[Unpadded], ids: Sequence[int]) -> Field:
     filled = [(id, leaf.row) for id, leaf in zip(ids, leaves, strict=True) if len(leaf.row)]
-    if filled:  # their items must agree as whole rows would
+    if filled:  # check that the rows' items have the same dtype and shape
         _field(name, [row[:1] for _, row in filled], [id for id, _ in filled], False)
     return Whole(leaves[0].padding.stack([leaf.row for leaf in leaves]))
 
 
 def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
-    """The fields of what is a batch already: a source's columns, or the result of a user's `collate`."""
+    """Return the fields of data that is already batched: a source's columns, or the result of a user's `collate`."""
 
     if type(batch) is dict and not ragged and all(type(k) is str and isinstance(v, Field) for k, v in batch.items()):
-        return Collated({name: name for name in batch}, batch)  # the usual case, where a batch costs microseconds
+        return Collated({name: name for name in batch}, batch)  # fast path: such a batch costs microseconds
 
-    kept_apart: list[str] = []  # the branches that have a part for each sample
+    kept_apart: list[str] = []  # the branches that hold a separate part for each sample
 
     def is_leaf(name: str, node: Any) -> bool:
         if len(node) == len(ids) and _are_alike(node):
@@ -152,7 +152,10 @@ def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
 
 
 def _are_alike(parts: Sequence[Any]) -> bool:
-    """As the targets of `tuple(zip(*samples))` are, and a batch's inputs and labels are not."""
+    """Return whether the parts look like one item for each sample.
+
+    That is true of the targets from `tuple(zip(*samples))`, and false of a batch's (inputs, labels) pair.
+    """
     if len({type(part) for part in parts}) != 1 or any(map(tree.is_value, parts)):
         return False
     if isinstance(parts[0], Mapping):

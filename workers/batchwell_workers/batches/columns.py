@@ -1,4 +1,4 @@
-"""A batch's fields before they are written. Each knows its size, and copies itself once, into the frame."""
+"""A batch's fields before they are written. Each field knows its size, and is copied only once, into the frame."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from batchwell.errors import ConfigError
 
 
 class Column:
-    """Rows of one shape. `shape` counts the rows too. No ABC, whose isinstance is slow."""
+    """A field whose rows all have one shape. `shape` includes the batch axis.
+
+    This class is not an ABC, because isinstance checks on an ABC are slow.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -69,7 +72,7 @@ class Values:
     """Text, bytes and None, which travel in the header."""
 
     def __init__(self, rows: list[Any], is_lone: bool = False) -> None:
-        self.rows, self.is_lone = rows, is_lone  # a lone one is repeated for each row, and handed over once
+        self.rows, self.is_lone = rows, is_lone  # a lone value is repeated for each row, but the trainer gets it once
 
 
 class Padding(NamedTuple):
@@ -88,7 +91,7 @@ class Padding(NamedTuple):
 
 
 class Unpadded:
-    """A row that is to be padded once the batch's longest is known."""
+    """A row that will be padded once the batch's longest row is known."""
 
     def __init__(self, row: Array, padding: Padding) -> None:
         self.row, self.padding, self.nbytes = row, padding, row.nbytes

@@ -1,7 +1,7 @@
-"""The arrays of an image with no boxes.
+"""Gives the right shape and dtype to the boxes and labels of an image that has no boxes.
 
-`[]` and `np.array([])` carry neither the columns nor the dtype that they would have if they were filled. Detectors
-need both: torchvision's refuse boxes that are not N×4, and labels that are not int64.
+`[]` and `np.array([])` have neither the columns nor the dtype of a filled array. Detectors need both: torchvision's
+detectors reject boxes that are not N×4, and labels that are not int64.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ from batchwell._wire.leaves import is_instance
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Ragged, Values
 
-_LABELS = ("box_labels", "labels")  # beside boxes; the second is torchvision's name
+_LABELS = ("box_labels", "labels")  # the label fields next to boxes; "labels" is torchvision's name
 
 
 def no_boxes() -> Array:
-    return np.zeros((0, 4))  # of the dtype that a list of Python's floats gets
+    return np.zeros((0, 4))  # float64, like a list of Python floats
 
 
 def no_labels() -> Array:
@@ -37,7 +37,11 @@ class EmptyBoxes:
         self._keys = {"boxes", *(name.rpartition("/")[2] for name in fields)}
 
     def shaped(self, node: Any, also_lists: bool = True, depth: int = 0) -> Any:
-        """`node`, or a changed copy. User code is to be given its own lists back, so `also_lists` is false for it."""
+        """Return `node`, or a copy in which empty boxes and labels are fixed.
+
+        With `also_lists` false, empty lists stay lists. Use that for data that goes to user code, which expects its own
+        lists back.
+        """
         if tree.is_value(node) or depth > tree.MAX_DEPTH:
             return node
         if isinstance(node, Mapping):
@@ -59,7 +63,7 @@ class EmptyBoxes:
         return node
 
     def json_as_arrays(self, sample: Any, ragged: Collection[str]) -> Any:
-        """Boxes and labels that were read from JSON become arrays, if they are ragged."""
+        """Convert ragged boxes and labels that were read from JSON into arrays."""
         for name in ragged:
             key = name.rpartition("/")[2]
             if key in (*self._keys, "box_labels") and (path := tree.find(sample, name)):
@@ -73,7 +77,7 @@ class EmptyBoxes:
 
 
 def _shaped(leaf: Any, blank: Array, also_lists: bool) -> Any:
-    """One sample's boxes or labels, or those of all the rows of a batch."""
+    """Give the shape and dtype of `blank` to the empty boxes or labels of one sample, or of each row of a batch."""
     if isinstance(leaf, Values):  # a column that is `[]` in every row has no type
         is_empty = [] in leaf.rows and not any(leaf.rows)
         return Ragged([blank] * len(leaf.rows), blank.dtype) if is_empty else leaf

@@ -1,4 +1,4 @@
-"""A built batch as the bytes that were asked for. Their size is known before any is written."""
+"""Encodes a built batch in the requested format. The size is known before any byte is written."""
 
 import io
 import json
@@ -63,7 +63,7 @@ def _frame(batch: Batch) -> Encoded:
         body, written = out[len(head) :], 0
         for offset, size, field in placed:
             if written < offset:
-                body[written:offset] = 0  # the space has held other batches
+                body[written:offset] = 0  # clear the padding, which may hold bytes of earlier batches
             written = offset + size
             shape = field.shape if isinstance(field, Column) else size // field.dtype.itemsize
             field.write(np.ndarray(shape, field.dtype, body, offset))
@@ -72,7 +72,11 @@ def _frame(batch: Batch) -> Encoded:
 
 
 def _compressed(plain: Encoded, limit: int) -> Encoded:
-    """The plain frame if that is no larger, or if it is over the limit, to which a client holds it too."""
+    """Compress a frame.
+
+    Return the plain frame if compression does not shrink it. Also return it if it is over `limit`, because a client
+    applies the limit to the uncompressed size too.
+    """
     if plain.size > limit:
         return plain
     plain.write(data := np.empty(plain.size, np.uint8))
@@ -103,7 +107,7 @@ def _npz(batch: Batch) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:  # no clock in it
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:  # no timestamp
                 np.save(member, frame.widen_bfloat16(array), allow_pickle=False)
     return file.getvalue()
 
@@ -121,7 +125,7 @@ def _json(batch: Batch) -> bytes:
 
 
 def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
-    """Each field's dtype and the shape of one row."""
+    """Return each field's dtype and the shape of one row."""
     fields: dict[str, dict[str, Any]] = {}
     for name, field in batch.fields.items():
         if isinstance(field, Values):
@@ -139,7 +143,7 @@ def _value_kind(row: Any) -> str:
 
 
 def _digests(batch: Batch) -> bytes:
-    """A hash of each field, to compare two builds by."""
+    """Return JSON with a hash of each field, for comparing two builds of a batch."""
 
     def digest(field: Field) -> str:
         hasher = blake2b()

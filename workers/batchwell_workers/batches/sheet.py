@@ -1,4 +1,4 @@
-"""A batch as a contact sheet, for a person to look at: a window as a strip, and fields side by side."""
+"""Draws a batch as a contact sheet, with each window as a strip and the fields side by side."""
 
 import io
 import math
@@ -23,7 +23,7 @@ _DRAWN = ("keypoints", "boxes")
 
 
 def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
-    """The fields that hold images, and for each of the first rows a picture of them all."""
+    """Return the names of the image fields, and for each of the first rows one picture that shows those fields."""
     count, display_hints = len(batch.header["ids"]), batch.legend.display_hints
     columns = {
         name: rows_of(field)
@@ -82,7 +82,7 @@ def _beside(pictures: list[Image.Image], gap: int) -> Image.Image:
 
 
 def _frames(row: Array, kind: str) -> Array | None:
-    """A row as T×H×W×C, if it can be an image or a window."""
+    """Return a row as T×H×W×C, or None if it cannot be an image or a window."""
     if row.ndim not in (2, 3, 4) or not row.size or row.dtype.kind == "c":
         return None
     if row.ndim == 2 or (row.ndim == 3 and row.shape[-1] > 4 and (kind == "mask" or len(row) not in (1, 3, 4))):
@@ -117,7 +117,10 @@ def _draw(picture: Image.Image, kind: str, rows: Array, scale: float) -> None:
 
 
 def _to_bytes(frames: Array, hints: DisplayHints) -> Array:
-    """One scale for all frames. What cannot be brought back to [0, 1] is stretched to it."""
+    """Convert frames to uint8, with one scale for all.
+
+    Values that cannot be restored to [0, 1] are stretched to fit.
+    """
     values = np.nan_to_num(widen_bfloat16(frames).astype(np.float32))
     for undo in hints.undo:
         values = undo(values)

@@ -10,7 +10,7 @@ from batchwell._wire.leaves import is_instance, to_key
 from batchwell._wire.leaves import to_array as to_array
 from batchwell.errors import ConfigError, some, suggest
 
-LONE = "data"  # the name of a sample that is one leaf
+LONE = "data"  # the field name of a sample that is a single leaf
 MAX_FIELDS = 65_536
 
 
@@ -19,7 +19,7 @@ class ListValue(list[Any]):
 
 
 class DictValue(dict[Any, Any]):
-    """A dict that is one value, so it may have other keys in the next sample."""
+    """A dict that is one value, not a branch, so its keys may differ between samples."""
 
 
 def as_value(value: Any) -> Any:
@@ -27,7 +27,7 @@ def as_value(value: Any) -> Any:
 
 
 def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict[str, Any]]:
-    """A sample's structure, and its leaves by name. `is_leaf` may stop the walk at a list or a tuple."""
+    """Return a sample's structure, and its leaves by name. `is_leaf` may stop the walk at a list or a tuple."""
     leaves: dict[str, Any] = {}
 
     def walk(node: Any, name: str, depth: int) -> Any:
@@ -50,12 +50,12 @@ def flatten(sample: Any, is_leaf: Callable[[str, Any], bool]) -> tuple[Any, dict
 
 
 def leaves_of(sample: Any, in_lists: bool = True) -> dict[str, Any]:
-    """By name. Without `in_lists`, a list or a tuple is one leaf."""
+    """Return a sample's leaves by name. With `in_lists` false, a list or a tuple counts as one leaf."""
     return flatten(sample, lambda name, node: not in_lists)[1]
 
 
 def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """The same tree in new containers, with `change` applied to each leaf."""
+    """Return a copy of the tree, with `change` applied to each leaf."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
     if isinstance(node, Mapping):
@@ -66,7 +66,7 @@ def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 
 
 def like(node: Any, children: Any) -> Any:
-    """`children`, a list or a dict, in the kind of container that `node` is."""
+    """Return `children`, a list or a dict, in the same kind of container as `node`."""
     if is_value(node):
         return as_value(children)
     if hasattr(node, "_make"):
@@ -75,12 +75,15 @@ def like(node: Any, children: Any) -> Any:
 
 
 def private_copy(sample: Any) -> Any:
-    """A sample that shares no memory with its maker, who may reuse a buffer or hand out its own data."""
+    """Return a deep copy of a sample, since the code that made it may reuse a buffer or return its own data."""
     return map_leaves(sample, _copy_leaf)
 
 
 def writable(sample: Any) -> Any:
-    """A sample for user code, which may write in place or hand an array to a library that needs plain strides."""
+    """Return the sample with writable, C-contiguous arrays.
+
+    User code may write to an array in place, or pass it to a library that needs plain strides.
+    """
     return map_leaves(sample, lambda leaf: np.require(leaf, None, ["C", "W"]) if type(leaf) is np.ndarray else leaf)
 
 
@@ -95,7 +98,7 @@ def _copy_leaf(leaf: Any) -> Any:
 
 
 def weigh(node: Any) -> int:
-    """About how many bytes a sample's leaves hold."""
+    """Estimate how many bytes a sample's leaves hold."""
     if isinstance(node, dict | list | tuple):
         return sum(map(weigh, node.values() if isinstance(node, dict) else node))
     return len(node) if isinstance(node, str | bytes) else int(getattr(node, "nbytes", 1))
@@ -107,7 +110,7 @@ def is_value(leaf: Any) -> bool:
 
 
 def find(sample: Any, name: str) -> list[Any] | None:
-    """The keys that lead to the field or branch called `name`."""
+    """Return the keys that lead to the field or branch called `name`, or None if there is none."""
     if isinstance(sample, Mapping):
         if name in sample:
             return [name]
@@ -133,7 +136,7 @@ def path_to(sample: Any, name: str) -> list[Any]:
 
 
 def nest(leaves: Iterable[tuple[Sequence[str], Any]]) -> dict[str, Any]:
-    """A tree of dicts from its leaves and their paths."""
+    """Build nested dicts from pairs of a path and a leaf."""
     root: dict[str, Any] = {}
     for path, leaf in leaves:
         node = root
@@ -158,7 +161,7 @@ def get(sample: Any, path: list[Any]) -> Any:
 
 
 def put(sample: Any, path: list[Any], value: Any) -> Any:
-    """A sample with one field set. The given one is left as it was."""
+    """Return a copy of the sample with the field at `path` set to `value`. The original is not changed."""
     if not path:
         return value
     children: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)

@@ -1,4 +1,4 @@
-"""A batch as JSON for a person to look at: each row's picture, its file, and the start of its other fields."""
+"""Describes a batch as JSON for display: each row's picture, its file, and a preview of its other fields."""
 
 import base64
 import io
@@ -35,14 +35,14 @@ def view(batch: Batch) -> bytes:
                 "file": (file := legend.locate(at)) and printable(file),
                 "class": classes.get(int(label)) if isinstance(label, np.integer) else None,
                 "picture": _data_url(pictures[at]) if pictures else None,
-                "fields": {name: _brief(rows[at]) for name, rows in columns.items()},
+                "fields": {name: _preview(rows[at]) for name, rows in columns.items()},
             }
         )
     place = {key: header[key] for key in ("stream", "step", "epoch", "offset")}
     return json.dumps(place | {"size": count, "pictured": shown, "rows": rows}).encode()
 
 
-def _brief(value: Any) -> str:
+def _preview(value: Any) -> str:
     if not isinstance(value, np.ndarray | np.generic):
         text = value if isinstance(value, str) else repr(value[:_MAX_TEXT] if isinstance(value, bytes) else value)
         return text[:_MAX_TEXT] + ("…" if len(text) > _MAX_TEXT else "")

@@ -1,1 +1,1 @@
-"""What runs in a graph's node, and the forms in which requests reach it."""
+"""The code that runs in a graph's nodes, and the encodings (forms) in which requests reach them."""

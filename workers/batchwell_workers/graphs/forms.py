@@ -1,4 +1,4 @@
-"""The forms in which a request arrives and an answer leaves. Between nodes, all is `own` or `plain`."""
+"""The encodings, called forms, of requests and answers. Between nodes, only `own` and `plain` are used."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ def read_json(data: Buffer) -> dict[str, Any]:
     try:
         try:
             request = msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeError):  # Python's own writes NaN, and Windows a BOM or UTF-16
+        except (msgspec.DecodeError, UnicodeError):  # Python's json writes NaN; Windows adds a BOM or uses UTF-16
             request = json.loads(bytes(data))
     except RecursionError:
         raise _too_deep() from None
@@ -46,6 +46,7 @@ def _read_frame(data: Buffer) -> dict[str, Any]:
 
 
 def _shallow(request: dict[str, Any]) -> dict[str, Any]:
+    """Return the request, or raise RequestError if it is nested too deeply."""
     level: list[Any] = [request]
     for _ in range(MAX_DEPTH):
         children = (node.values() if type(node) is dict else node for node in level)
@@ -70,7 +71,10 @@ def _plain(leaf: Any) -> Any:
 
 
 def write_between(output: Mapping[str, Any]) -> tuple[str, Packed]:
-    """Bare msgpack where there is no array, which halves what a small hop costs a worker."""
+    """Encode an output for the next node, and return its form and its bytes.
+
+    An output without arrays is plain msgpack, which halves a worker's cost for a small message.
+    """
     try:
         data = _PACKER.pack(output)
     except (TypeError, ValueError, OverflowError):

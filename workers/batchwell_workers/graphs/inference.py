@@ -1,4 +1,7 @@
-"""The Open Inference Protocol's bodies, with its binary tensor extension: JSON, and then the tensors' raw bytes."""
+"""Reads and writes Open Inference Protocol bodies.
+
+With the protocol's binary tensor extension, a body is JSON followed by the tensors' raw bytes.
+"""
 
 import json
 import math
@@ -23,7 +26,7 @@ DATATYPES: dict[str, np.dtype[Any]] = {
 } | {"BYTES": np.dtype(object)}
 DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
-_MAX_ELEMENTS = 2**31  # of the sides that are not 0, so that an empty tensor cannot stand for endless empty lists
+_MAX_ELEMENTS = 2**31  # limits the product of non-zero sides, so an empty tensor cannot expand to endless lists
 
 Parameters = dict[str, str | float | int | bool | None]
 
@@ -47,7 +50,7 @@ class _Wanted(msgspec.Struct):
 
 
 class Envelope(msgspec.Struct):
-    """A request without its inputs: all that its response depends on."""
+    """A request without its inputs: the options that shape its response."""
 
     id: str | None = None
     parameters: Parameters | None = None
@@ -60,14 +63,14 @@ def _decode(data: Buffer, kind: Any) -> Any:
             return msgspec.json.decode(data, type=kind)
         except msgspec.ValidationError:
             raise
-        except msgspec.DecodeError:  # Python's own writes NaN
+        except msgspec.DecodeError:  # Python's json module writes NaN, which msgspec rejects
             return msgspec.convert(json.loads(bytes(data)), kind)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise RequestError(f"this is not the Open Inference Protocol's JSON: {error!s:.300}.") from None
 
 
 def read_envelope(data: Buffer) -> bytes:
-    """The checked envelope of a request, encoded for the node that will write the response."""
+    """Check a request's envelope, and return it encoded for the node that will write the response."""
     envelope: Envelope = _decode(data, Envelope)
     for wanted in envelope.outputs or []:
         if unknown := [key for key, value in (wanted.parameters or {}).items() if value and key != "binary_data"]:
@@ -76,7 +79,10 @@ def read_envelope(data: Buffer) -> bytes:
 
 
 def read_request(data: Buffer, json_length: int) -> dict[str, Any]:
-    """Numbers become arrays, and BYTES nested lists of bytes."""
+    """Return a request's inputs by name.
+
+    Numeric tensors become arrays, and BYTES tensors become nested lists of bytes.
+    """
     if not (inputs := _decode(data[:json_length], _Tensors).inputs):
         raise RequestError("the request has no `inputs`.")
     return _read_tensors(inputs, memoryview(data)[json_length:])
@@ -134,7 +140,10 @@ def _from_json(data: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
-    """`value` in `dtype`. A number may be rounded to a float, and changes in no other way."""
+    """Convert `value` to `dtype`.
+
+    Rounding to a float is allowed, and any other change of a number raises ValueError.
+    """
     array = np.asarray(value) if isinstance(value, list | str | bytes) else to_array(value, "given")
     if array.dtype == dtype:
         return array
@@ -144,7 +153,7 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
         return np.array(value, object)
     array = widen_bfloat16(array)
     if dtype == np.uint64 and isinstance(value, list) and array.dtype.kind == "f" and not (array % 1).any():
-        return np.array(value, dtype)  # NumPy takes large and small integers together for floats
+        return np.array(value, dtype)  # NumPy infers floats for a mix of large and small integers
     if array.dtype.kind not in "biuf":
         raise ValueError("it holds something other than numbers")
     with np.errstate(all="ignore"):
@@ -177,7 +186,7 @@ def write_response(answer: Mapping[str, Any], detail: Any) -> tuple[Packed, int 
 
 
 def _write(head: dict[str, Any], key: str, tensors: list[tuple[str, Any, Any]]) -> tuple[Packed, int | None]:
-    """The body, and the length of its JSON if more follows that."""
+    """Return the body, and the length of its JSON part if binary data follows (otherwise None)."""
     listed: list[dict[str, Any]] = []
     tail: list[bytes | memoryview] = []
     for name, leaf, is_binary in tensors:
@@ -204,7 +213,10 @@ def _data(array: Array, name: str) -> dict[str, Any]:
 
 
 def _as_tensor(leaf: Any, name: str) -> Array:
-    """What is no tensor, such as a list of dicts, goes as one BYTES element of JSON."""
+    """Convert a leaf to an array.
+
+    A leaf that is not a tensor, such as a list of dicts, becomes one BYTES item of JSON.
+    """
     is_python = leaf is None or isinstance(leaf, list | tuple | str | bytes)
     try:
         array = np.asarray(leaf) if is_python or isinstance(leaf, np.ndarray) else to_array(leaf, name)
@@ -213,7 +225,7 @@ def _as_tensor(leaf: Any, name: str) -> Array:
             raise
         array = np.array(None)
     if array.dtype.kind == "f" and isinstance(leaf, list) and set(map(type, np.array(leaf, object).flat)) == {int}:
-        array = np.array(leaf, np.uint64)  # NumPy takes large and small integers together for floats
+        array = np.array(leaf, np.uint64)  # NumPy infers floats for a mix of large and small integers
     if array.dtype.kind not in "SUOT":
         if (array := to_array(array, name)).dtype not in DATATYPE_NAMES:
             raise ValueError(f"field {name!r} is {array.dtype}, which the protocol has no datatype for")

@@ -1,4 +1,4 @@
-"""A worker of a graph's node: it runs one call at a time until its line closes."""
+"""A worker process for a graph's node. It runs one call at a time until its channel closes."""
 
 import os
 import time
@@ -71,7 +71,7 @@ class NodeWorker:
             else:
                 each.append(_PENDING)
                 ats.append(at)
-        if self._was_seeded and not place:  # or all workers would draw the same numbers
+        if self._was_seeded and not place:  # otherwise all workers would draw the same numbers
             seeding.seed_globals(Draws(os.urandom(16)))
         self._was_seeded = bool(place)
         try:
@@ -106,7 +106,7 @@ class NodeWorker:
                 (form, packed), detail = write_between(output), None
         except RequestError as error:
             return _failure(error)
-        except Exception as error:  # the output's own methods run here
+        except Exception as error:  # encoding runs the output's own methods, which may raise anything
             return _failure(NodeError(f"its output cannot be sent: {error!s:.500}."))
         if packed.size > (limit := self._opening.message_limit):
             sizes = f"{show_size(packed.size)}, and the limit is {show_size(limit)}, half of the graph's memory"
@@ -121,7 +121,7 @@ _PENDING = Done()
 
 
 def _failure(error: BaseException) -> Done:
-    """User code may raise RequestError to blame the request."""
+    """Convert an exception into a Done. User code may raise RequestError to blame the request instead of the node."""
     if isinstance(error, RequestError):
         return Done(error=RequestError(str(error)).to_wire())
     message = str(error) if isinstance(error, Error) else f"it failed with {describe_failure(error)}"

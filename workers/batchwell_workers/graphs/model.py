@@ -1,4 +1,4 @@
-"""What local and remote models share: finding their inputs in a request, and running several requests as one."""
+"""The base of local and remote models. It finds a model's inputs in a request, and batches several requests."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -22,22 +22,22 @@ class Tensor(NamedTuple):
 
 class _Fed(NamedTuple):
     tensors: dict[str, Array]
-    is_lone: bool  # it came without a batch axis, and its outputs leave without one
+    is_lone: bool  # the request had no batch axis, so its outputs get none
 
 
 class Model(ABC):
-    """Takes a dict and gives one, or takes a list of them and gives a list."""
+    """A callable model. It maps a dict to a dict, or a list of dicts to a list of dicts."""
 
     digest = ""
 
     def __init__(self, spec: NodeSpec) -> None:
         self.spec = spec
-        self.inputs: list[Tensor] = []  # empty where they are not known
+        self.inputs: list[Tensor] = []  # empty if the inputs are unknown
         self.outputs: list[Tensor] = []
 
     @abstractmethod
     def infer(self, tensors: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
-        """With no `outputs`, all of them."""
+        """Run the model and return the named outputs, or all outputs if `outputs` is empty."""
 
     def check_names(self) -> None:
         for key, names, tensors in (
@@ -54,7 +54,7 @@ class Model(ABC):
         fed = [self._feed(request) for request in given]
         groups: dict[Any, list[int]] = {}
         for at, (tensors, _) in enumerate(fed):
-            groups.setdefault(self._likeness(tensors) or at, []).append(at)
+            groups.setdefault(self._batching_key(tensors) or at, []).append(at)
         answers = {
             at: answer
             for ats in groups.values()
@@ -62,8 +62,8 @@ class Model(ABC):
         }
         return [answers[at] for at in range(len(given))]
 
-    def _likeness(self, tensors: dict[str, Array]) -> Any:
-        """Equal for requests that can share a run. None if this one cannot."""
+    def _batching_key(self, tensors: dict[str, Array]) -> Any:
+        """Return a key that is equal for requests that can share a model run, or None if it must run alone."""
         if not self.inputs or any(tensor.shape[:1] != [-1] for tensor in (*self.inputs, *self.outputs)):
             return None
         if len({array.shape[:1] for array in tensors.values()}) > 1:
@@ -120,5 +120,6 @@ class Model(ABC):
 
 
 def _lone(outputs: dict[str, Any]) -> dict[str, Any]:
+    """Remove the batch axis from the outputs that have exactly one row."""
     has_one_row = {name: isinstance(rows, list) or getattr(rows, "ndim", 0) for name, rows in outputs.items()}
     return {name: rows[0] if has_one_row[name] and len(rows) == 1 else rows for name, rows in outputs.items()}

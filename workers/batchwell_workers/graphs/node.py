@@ -1,4 +1,4 @@
-"""A node as one function of its requests, whichever kind it is."""
+"""Wraps every kind of graph node as one function from requests to outputs."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ class Node:
         self.model: Model | None = None
         self._prepare: Prepare | None = None
         self._stages: list[Callable[[Any], Any]] = []
-        self._postprocess: Callable[[Any, Any], Any] | None = None  # one that also wants the request
+        self._postprocess: Callable[[Any, Any], Any] | None = None  # set if postprocess also takes the request
         target = None
         with failures.at(where):
             if spec.model is not None or spec.url is not None:
@@ -53,6 +53,7 @@ class Node:
         self.digest = blake2b(json.dumps(definition, sort_keys=True, default=str).encode()).hexdigest()
 
     def _adopt(self, call: str, target: Any, args: Mapping[str, Any]) -> Any:
+        """Set up the node's stages from the user's function or class. Return the function, or the class's instance."""
         if inspect.isclass(target):
             target, args = construct(f"building {call}", functools.partial(target, **args)), {}
         stages = {name: getattr(target, name) for name in _STAGES if hasattr(target, name)}
@@ -75,7 +76,7 @@ class Node:
         return target
 
     def __call__(self, requests: list[dict[str, Any]], place: Key | None) -> list[Any]:
-        """An output for each request, or the exception that stands for it."""
+        """Return an output for each request. The output of a failed request may be an exception."""
         place = place and place._replace(stream=place.stream ^ self._key)
         if self._prepare:
             return [self._prepare(request, place) for request in requests]
@@ -95,7 +96,10 @@ class Node:
 
 
 def _without_failures(value: Any) -> Any:
-    """An exception that one stage lists for a request is raised, and so reaches that request when it runs alone."""
+    """Return `value`, or raise the first exception that the previous stage put in it as a request's result.
+
+    The requests are then run one by one, so the exception reaches only the request that caused it.
+    """
     for item in value if isinstance(value, list) else ():
         if isinstance(item, Exception):
             raise item

@@ -36,11 +36,11 @@ class OnnxModel(Model):
     def infer(self, tensors: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
         outputs = outputs or [tensor.name for tensor in self.outputs]
         for name, array in tensors.items():
-            if array.dtype.hasobject:  # ONNX Runtime would take bytes for their repr
+            if array.dtype.hasobject:  # ONNX Runtime would convert bytes to their repr
                 tensors[name] = array = array.copy()
                 array.flat = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
         found = self._session.run(outputs, tensors)
-        for file, was in self._weights.items():  # ONNX Runtime maps them, so writing to one changes the model
+        for file, was in self._weights.items():  # ONNX Runtime maps these files, so a write changes the model
             if (now := _state(file))[:1] == was[:1] and now != was:
                 raise NodeError(f"the weights in {file.name} have changed since the service started. Restart it.")
         return dict(zip(outputs, found, strict=True))
@@ -57,16 +57,16 @@ def _load(path: Path, spec: NodeSpec) -> Any:
             'onnxruntime, or set device = "cpu".'
         )
     if kind == "cuda" and hasattr(runtime, "preload_dlls"):  # since version 1.21
-        runtime.preload_dlls()  # CUDA and cuDNN from pip lie where the system's loader does not look
+        runtime.preload_dlls()  # pip installs CUDA and cuDNN where the system's loader does not look
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = spec.threads or 1, 3
     # By default cuDNN picks its algorithms by timing them, so that two workers may differ in the last bits.
     settings = {"device_id": int(number or 0), "cudnn_conv_algo_search": "HEURISTIC"} if kind == "cuda" else {}
     try:
         session = runtime.InferenceSession(str(path), options, [(provider, settings)])
-    except Exception as error:  # its own classes derive from nothing narrower
+    except Exception as error:  # ONNX Runtime's exceptions have no narrower base class
         raise ConfigError(f"ONNX Runtime cannot load {spec.model}: {error!s:.1000}") from None
-    if provider not in session.get_providers():  # it falls back to the CPU with no more than a warning
+    if provider not in session.get_providers():  # ONNX Runtime falls back to the CPU with only a warning
         raise ConfigError(f'device is {spec.device!r}, which ONNX Runtime could not open. Check it, or use "cpu".')
     session.disable_fallback()
     return session
@@ -87,11 +87,11 @@ def _state(file: Path) -> tuple[int, ...]:
 
 
 def _weight_files(path: Path) -> list[Path]:
-    """The files beside a model that hold its weights."""
+    """Return the external files that hold a model's weights."""
     onnx, protobuf = (need(name, "onnx", "a model") for name in ("onnx", "google.protobuf.message"))
     try:
         tensors = onnx.external_data_helper._get_all_tensors(onnx.load(path, "protobuf", load_external_data=False))
-    except protobuf.DecodeError:  # it is in ONNX Runtime's own format, or damaged, which loading it will report
+    except protobuf.DecodeError:  # the file is in ONNX Runtime's own format, or is damaged, which loading reports
         return []
     names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path.parent / name for name in sorted(names) if (path.parent / name).is_file()]

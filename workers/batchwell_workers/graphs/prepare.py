@@ -38,7 +38,10 @@ class Prepare:
             self.definition.append("torchvision")
 
     def __call__(self, request: dict[str, Any], place: Key | None) -> Any:
-        """A stream's batch, which has a `place`, is prepared row by row, and so is a list of encoded images."""
+        """Apply the ops to a request.
+
+        A stream's batch (which has a `place`) and a list of encoded images are both prepared row by row.
+        """
         if place:
             leaves = tree.leaves_of(request, in_lists=False)
             rows = [self._row(request, at) for at in range(len(next(iter(leaves.values()))))]
@@ -90,7 +93,7 @@ class Prepare:
 
 
 def _encoded(image: str | bytes) -> bytes:
-    """JSON has no bytes, so there an image is base64, or a data URL."""
+    """Return an image file's bytes. JSON has no bytes, so an image in JSON is base64 text or a data URL."""
     data = image.encode() if isinstance(image, str) else image
     if not data[:64].isascii() or data[:2] in (b"P1", b"P2", b"P3", b"P5", b"P6", b"BM", b"II", b"MM"):
         return data

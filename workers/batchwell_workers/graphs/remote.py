@@ -17,11 +17,11 @@ from batchwell_workers.graphs.spec import NodeSpec
 from batchwell_workers.usercode.context import Context
 
 _URL = re.compile(r"(.*)(/v1/graphs/([^/?#]+)|(/v2/models/[\w.%~-]+(?:/versions/[\w.%~-]+)?)(?:/infer)?)/?", re.A)
-_ABSENCE = 0.8  # of the node's timeout: giving up in time spares its worker, and says why
+_TIMEOUT_SHARE = 0.8  # of the node's timeout: giving up first keeps the worker alive and gives a clearer error
 
 
 class RemoteModel(Model):
-    """It first connects at its first request, so that services can start in any order."""
+    """A model on another server. It connects at its first request, so that services can start in any order."""
 
     def __init__(self, spec: NodeSpec, context: Context) -> None:
         super().__init__(spec)
@@ -32,7 +32,7 @@ class RemoteModel(Model):
             raise ConfigError(
                 f"token_env is {spec.token_env!r}, which is not set for workers. They never see BATCHWELL_TOKEN."
             )
-        ca, timeout = context.path(spec.ca) if spec.ca else None, spec.timeout_seconds * _ABSENCE
+        ca, timeout = context.path(spec.ca) if spec.ca else None, spec.timeout_seconds * _TIMEOUT_SHARE
         self._graph = Graph(parts[1], unquote(parts[3]), token=token, timeout=timeout, ca=ca) if parts[3] else None
         self._caller, self._path = HttpClient(Endpoint(parts[1], token, ca), timeout), parts[4]
         self._takes_binary: bool | None = None
@@ -40,7 +40,7 @@ class RemoteModel(Model):
     def __call__(self, given: Any) -> Any:
         try:
             if not self._graph and self._takes_binary is None:
-                self._meet()
+                self._fetch_metadata()
             return super().__call__(given)
         except Error as error:
             is_theirs = isinstance(error, RequestError) and error.status in (400, 413)
@@ -54,7 +54,7 @@ class RemoteModel(Model):
         headers = kind if length else {"Content-Type": "application/json"}
         return self._caller.ask("POST", f"{self._path}/infer", _read_outputs, headers, body.parts)
 
-    def _meet(self) -> None:
+    def _fetch_metadata(self) -> None:
         try:
             model, server = (json.loads(self._caller.ask("GET", path, read_body)) for path in (self._path, "/v2"))
             self.inputs, self.outputs = (

@@ -1,4 +1,4 @@
-"""A graph's keys, as the config spells them, and the shapes that a graph may have."""
+"""The config keys of a graph and its nodes, and the checks on a graph's structure."""
 
 import graphlib
 import re
@@ -69,7 +69,7 @@ class NodeSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def fetched(self) -> dict[str, str]:
-        """For each field of the node's output, the model's name for it. Empty for all."""
+        """Maps each field of the node's output to the model's name for it. Empty means all of the model's outputs."""
         return self.fetch if isinstance(self.fetch, dict) else {name: name for name in self.fetch}
 
     @property
@@ -106,7 +106,7 @@ class GraphSpec(msgspec.Struct, frozen=True, kw_only=True):
             )
 
     def order(self) -> list[str]:
-        """Each node after those that it follows."""
+        """Return the nodes' names in topological order: each node comes after the nodes in its `after`."""
         try:
             return list(graphlib.TopologicalSorter({name: n.after for name, n in self.nodes.items()}).static_order())
         except graphlib.CycleError as error:

@@ -1,4 +1,4 @@
-"""A stream's batch on its way through a graph, and back with the answer's fields."""
+"""Sends a stream's batch to a graph as a request, and merges the answer's fields into the batch."""
 
 from typing import Any
 
@@ -24,13 +24,13 @@ def request_for(batch: Batch) -> Packed:
 
 
 def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
-    """A field of the answer replaces the batch's field of that name, and the others are added."""
+    """Merge a graph's answer into the batch. Its fields replace batch fields of the same name, or are added."""
     ids = batch.header["ids"]
     ragged = [name for name, leaf in tree.leaves_of(answer, in_lists=False).items() if isinstance(leaf, list)]
     ragged = [name for name in ragged if not _is_numbers(tree.get(answer, tree.path_to(answer, name)))]
     added = collate.adopt(answer, ids, ragged)
     for name, field in added.fields.items():
-        usual = _length(batch.fields[name]) if name in batch.fields else len(ids)  # a `collate` may give others
+        usual = _length(batch.fields[name]) if name in batch.fields else len(ids)  # `collate` may change the count
         if _length(field) != usual:
             raise NodeError(
                 f"stream {batch.header['stream']!r}: its graph's answer {name!r} has {_length(field)} rows for a batch "

@@ -1,4 +1,4 @@
-"""The ops by name. A new one is a file and a line here; each is imported only when it is used."""
+"""The registry of ops by name. To add an op, add a file and a line here. Each op is imported only when it is used."""
 
 import importlib
 from typing import Any
@@ -29,7 +29,7 @@ OPS = {
 
 
 def usual_ops(purpose: str, field: str) -> list[dict[str, Any]]:
-    """What `ops = "train"` and `ops = "val"` stand for."""
+    """Return the op tables that `ops = "train"` or `ops = "val"` stands for."""
     train: list[dict[str, Any]] = [{"op": "random_resized_crop", "size": 224}, {"op": "flip"}]
     val = [{"op": "resize", "size": 256}, {"op": "center_crop", "size": 224}]
     return [{**table, "field": field} for table in (train if purpose == "train" else val)]

@@ -1,4 +1,4 @@
-"""Turning, scaling and shifting about the centre."""
+"""The `affine` op: random rotation, scaling and shifting about the image's centre."""
 
 import math
 
@@ -13,7 +13,7 @@ from batchwell_workers.order.rng import Draws
 
 class Turn(Remap):
     def __init__(self, size: tuple[int, int], border: Fill | None, factor: complex, shift: complex) -> None:
-        """Places are complex numbers, x + iy, so that one product turns and scales them."""
+        """Points are complex numbers, x + iy, so one multiplication by `factor` both rotates and scales them."""
         super().__init__(*size, border)
         self._factor, self._shift, self._centre = factor, shift, complex(self.width, self.height) / 2
 
@@ -44,6 +44,6 @@ class Affine(RemapOp, kw_only=True):
 
     def draw(self, draws: Draws, height: int, width: int) -> Turn:
         degrees, scale, across, down = (draws.uniform(*limits) for limits in self._ranges)
-        angle = -math.radians(degrees)  # y runs down
+        angle = -math.radians(degrees)  # the y axis points down
         factor = scale * complex(math.cos(angle), math.sin(angle))
         return Turn((height, width), self._border, factor, complex(across * width, down * height))

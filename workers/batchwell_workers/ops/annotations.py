@@ -15,7 +15,7 @@ _FORMS = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, width, height", "cxcywh": "ce
 
 
 def annotation_array(leaf: Any, name: str, kind: str) -> Array:
-    """A field that is to move as `kind`, as an array."""
+    """Return an annotation field as an array, or raise an error that says why it cannot move as `kind`."""
     if isinstance(leaf, str | bytes | dict):
         raise ConfigError(f"field {name!r} is a {type(leaf).__name__}, so it cannot move as {kind}. {OPT_OUT}")
     try:
@@ -30,13 +30,13 @@ def annotation_array(leaf: Any, name: str, kind: str) -> Array:
 
 
 def put_annotation(sample: Any, path: list[Any], array: Array) -> Any:
-    """As `tree.put`. Inside a JSON value, which cannot hold arrays, it becomes lists again."""
+    """Set a field, as `tree.put` does. Inside a JSON value, which cannot hold arrays, store nested lists instead."""
     is_in_json = any(tree.is_value(tree.get(sample, path[:depth])) for depth in range(len(path)))
     return tree.put(sample, path, array.tolist() if is_in_json else array)
 
 
 def checked_keypoints(leaf: Any, name: str, size: tuple[int, int]) -> Array:
-    """A float32 copy of keypoints on an image of this height and width."""
+    """Check keypoints against an image of `size` (height, width), and return a float32 copy."""
     points = _rows_of(annotation_array(leaf, name, "keypoints"), name, 2)
     if points.shape[-1] > (4 if points.ndim > 1 else 3):
         raise ValueError(f"field {name!r} has shape {points.shape}; give each keypoint a row, as K×2 or K×3. {OPT_OUT}")
@@ -46,7 +46,7 @@ def checked_keypoints(leaf: Any, name: str, size: tuple[int, int]) -> Array:
 
 
 def checked_boxes(leaf: Any, name: str, size: tuple[int, int], box_format: BoxFormat = "xyxy") -> Array:
-    """A float32 copy of boxes that are written in `box_format`, as x1, y1, x2, y2."""
+    """Check boxes that are written in `box_format`, and return a float32 copy as x1, y1, x2, y2."""
     if is_instance(leaf, "torchvision.tv_tensors", "BoundingBoxes") and (own := leaf.format.name.lower()) != box_format:
         fix = f'Set box_format = "{own}" on the stream' if own in _FORMS else "Move them with torchvision's transforms"
         raise ConfigError(f"field {name!r} is a BoundingBoxes in the format {own}, not {box_format}. {fix}.")
@@ -72,7 +72,7 @@ def checked_boxes(leaf: Any, name: str, size: tuple[int, int], box_format: BoxFo
 
 
 def _rows_of(array: Array, name: str, columns: int) -> Array:
-    """A float32 copy, whose last axis starts with the coordinates."""
+    """Check that the last axis has at least `columns` numbers, and return a float32 copy."""
     if array.shape == (0,):
         return np.zeros((0, columns), np.float32)
     if not array.ndim or array.shape[-1] < columns or array.dtype.kind not in "iuf":
@@ -81,5 +81,6 @@ def _rows_of(array: Array, name: str, columns: int) -> Array:
 
 
 def _are_shares(places: Array, size: tuple[int, int]) -> bool:
+    """Return whether coordinates look normalized to [0, 1] rather than given in pixels."""
     known = places[np.isfinite(places)]
     return bool(min(size) > 8 and (known % 1).any() and 0 <= known.min() <= known.max() <= 1)

@@ -1,4 +1,4 @@
-"""What an op is. Its Struct fields are its config keys, and it runs without a stream."""
+"""The base classes of ops. An op's Struct fields are its config keys, and an op can run without a stream."""
 
 import math
 from collections.abc import Callable, Collection
@@ -24,11 +24,11 @@ Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.M
 
 
 class Op(msgspec.Struct, kw_only=True, dict=True):
-    batched: ClassVar[bool] = False  # whether `apply_batch` exists
-    costly: ClassVar[bool] = True  # whether its result is worth the cache's room
+    batched: ClassVar[bool] = False  # whether the op implements `apply_batch`
+    costly: ClassVar[bool] = True  # whether the op is slow enough that its result is worth caching
     takes_picture: ClassVar[bool] = False  # whether its `field` must be an image, which a request may send encoded
     runs_user_code: ClassVar[bool] = False
-    _window = -1  # the frames of a sample, where its source gives windows
+    _window = -1  # the number of frames in a sample, if the source gives windows
 
     @property
     def random(self) -> bool:
@@ -36,12 +36,12 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
 
     @property
     def new_fields(self) -> Collection[str]:
-        """Those that it names itself, which may be annotations."""
+        """The fields that the op creates or renames to. They may be annotations."""
         return ()
 
     @property
     def waits_for_batch(self) -> bool:
-        """Whether stacking finishes its work."""
+        """Whether the op's work is completed only when the batch is stacked."""
         return False
 
     @property
@@ -54,30 +54,30 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         self._window = context.window or -1
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
-        """Change the looks of the fields that it changes, or refuse one that it cannot take."""
+        """Update the display hints of the fields that the op changes. Raise ConfigError if it cannot take a field."""
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
-        """The changed sample. A ConfigError blames the op; any other exception blames the sample."""
+        """Return the changed sample. A ConfigError blames the op, and any other exception blames the sample."""
         raise NotImplementedError
 
     def lacks_channels(self, shape: tuple[int, ...]) -> bool:
-        """Whether this is T×H×W, which only the stream's `window` tells from H×W×C."""
+        """Return whether `shape` is T×H×W. Only the stream's `window` distinguishes that from H×W×C."""
         return len(shape) == 3 and shape[0] == self._window and shape[-1] > 4
 
     def renamed(self, name: str) -> str | None:
-        """What a field that its source made ragged is called afterwards. None if it may no longer be ragged."""
+        """Return the name that a ragged field has after this op, or None if the field may no longer be ragged."""
         return name
 
     def lines(self, draws: Draws) -> Lines | None:
-        """How much of `image` this op would look at, for a decoder that can stop early."""
+        """Return a hint of how many lines of `image` this op reads, so that a decoder can stop early."""
         return None
 
     def shrink(self) -> Shrink | None:
-        """How this op makes `image` smaller whatever the draws, for a decoder that can do part of that."""
+        """Return a hint of how this op always shrinks `image`, so that a decoder can do part of the shrinking."""
         return None
 
     def apply_batch(self, columns: Any) -> Any:
-        """The same for a whole batch of a ColumnSource, with no Python work per row."""
+        """Apply the op to a whole batch from a ColumnSource, with no Python work per row."""
         raise NotImplementedError
 
 
@@ -91,14 +91,14 @@ def array_at(sample: Any, field: str) -> tuple[list[Any], Array]:
 
 
 class ArrayOp(Op, kw_only=True):
-    """Changes one array, the same way whatever else is in the sample or the batch."""
+    """An op that changes one array, independently of the rest of the sample and of the batch."""
 
     batched: ClassVar[bool] = True
     costly: ClassVar[bool] = False
     field: str = "image"
 
     def change(self, rows: Array) -> Array:
-        """`rows` has the batch as its first axis."""
+        """Return the changed array. The first axis of `rows` is the batch."""
         raise NotImplementedError
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
@@ -143,7 +143,7 @@ def each_image(pixels: Array, change: Callable[[Array], Array]) -> Array:
 
 
 def ends(name: str, spread: Spread, centre: float, least: float = -math.inf) -> tuple[float, float]:
-    """A number is that much either side of `centre`, and a pair is the range itself."""
+    """Return a config value as a range (low, high). A number means `centre` ± that number, and a pair is the range."""
     low, high = (spread[0], spread[1]) if isinstance(spread, list) else (centre - spread, centre + spread)
     if not least <= low <= high:
         floor = f", from {least:g} up" if least > -math.inf else ""

@@ -1,4 +1,4 @@
-"""The user's own function of a sample."""
+"""The `call` op, which runs the user's own function on a sample."""
 
 import sys
 from collections.abc import Collection
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Call(Op, kw_only=True):
-    """With `field`, the function is given that field alone and its result replaces it."""
+    """Calls a user's function. With `field`, the function receives only that field, and its result replaces it."""
 
     runs_user_code: ClassVar[bool] = True
     call: str
@@ -32,7 +32,7 @@ class Call(Op, kw_only=True):
         self._annotations = {*context.annotations, "box_labels"}
         self.torchvision: TorchvisionCall | None = None
         self._image, self._watches_v2 = self.field or context.annotated, False
-        if "torchvision.transforms" in sys.modules:  # otherwise the function cannot be one of its transforms
+        if "torchvision.transforms" in sys.modules:  # otherwise the function cannot be a torchvision transform
             from batchwell_workers.ops import torchvision_call
 
             steps = torchvision_call.steps_of(self._function.target)
@@ -53,7 +53,7 @@ class Call(Op, kw_only=True):
         return self.run(sample, draws, ())[0]
 
     def run(self, sample: Any, draws: Draws, ragged: Collection[str]) -> tuple[Any, set[str]]:
-        """The changed sample, and those of the `ragged` fields that the function may have brought to a fixed length."""
+        """Return the changed sample, and the `ragged` fields that the function may have brought to a fixed length."""
         if self.torchvision:
             self._function.seed(draws)
             return tree.private_copy(self.torchvision(tree.writable(sample))), set()
@@ -64,14 +64,17 @@ class Call(Op, kw_only=True):
         if result is None:
             raise ConfigError(f"{self.call} returned None; it must return the changed sample.")
         if self._watches_v2:
-            self._watches_v2 = False  # one sample in each worker tells
+            self._watches_v2 = False  # checking one sample in each worker is enough
             self._warn_if_untouched(tree.put(sample, path, given), tree.put(sample, path, result))
         after = _fields(tree.put(sample, path, result), ragged) if ragged else {}
         resized = {name for name, leaf in after.items() if not self._is_kept(name, before.get(name), leaf)}
         return tree.put(sample, path, tree.private_copy(result)), resized
 
     def _warn_if_untouched(self, given: Any, result: Any) -> None:
-        """A v2 transform inside the user's function is out of our reach, and returns an array as it came."""
+        """Warn if the function returned the image array unchanged.
+
+        We cannot convert the input of a v2 transform that the user's function calls, and v2 transforms ignore arrays.
+        """
         before, after = (_fields(sample, [self._image]).get(self._image) for sample in (given, result))
         if after is before and isinstance(before, np.ndarray):
             notes.add(
@@ -80,7 +83,11 @@ class Call(Op, kw_only=True):
             )
 
     def _is_kept(self, name: str, before: Any, after: Any) -> bool:
-        """Many rows of tokens have the very length that they are padded to, so there an equal length proves nothing."""
+        """Return whether the function left a ragged field's length alone.
+
+        An unchanged length counts only for annotations. For other fields it proves nothing, because many rows of tokens
+        already have the length that they are padded to.
+        """
         return after is before or (name in self._annotations and _length(after) == _length(before))
 
 

@@ -11,7 +11,7 @@ from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
 from batchwell_workers.order.rng import Draws
 
-_LUMA = (19595, 38470, 7471)  # in 65536ths, as Pillow weighs red, green and blue
+_LUMA = (19595, 38470, 7471)  # Pillow's weights for red, green and blue, in 65536ths
 _USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
 _TINY = np.float32(1e-12)
 
@@ -95,7 +95,7 @@ class ColorJitter(Op, kw_only=True):
             raise ConfigError(f"field {self.field!r} has floats outside [0, 1]. Put color_jitter before normalize.")
         full = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
         hue, saturation, value, brightness, contrast = (draws.uniform(*limits) for limits in self._ranges)
-        # About the whole window's mean, so that a colour becomes the same in all its frames.
+        # Contrast scales around the mean of the whole window, so that a colour changes alike in all frames.
         offset = (1 - contrast) * brightness * float(pixels.mean()) if contrast != 1 else 0.0
 
         def change(image: Array) -> Array:
@@ -112,7 +112,7 @@ class ColorJitter(Op, kw_only=True):
 
 
 def _shift_hsv(planes: Array, hue: float, saturation: float, value: float, full: float) -> None:
-    """In place, on red, green and blue."""
+    """Shift the hue and the value, and scale the saturation, of red, green and blue planes in place."""
     red, green, blue = planes
     high = np.maximum(np.maximum(red, green), blue)
     chroma = high - np.minimum(np.minimum(red, green), blue)

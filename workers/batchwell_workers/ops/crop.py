@@ -13,7 +13,7 @@ from batchwell_workers.order.rng import Draws
 
 
 class Box(NamedTuple):
-    """A rectangle to cut out. What lies outside the image gets `fill`."""
+    """A rectangle to cut out. Any part of it that lies outside the image is padded with `fill`."""
 
     top: int
     left: int

@@ -1,4 +1,4 @@
-"""Ops on which fields a sample has."""
+"""The ops that select and rename a sample's fields."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
@@ -21,7 +21,7 @@ class _FieldsOp(Op, kw_only=True):
 
 
 class Select(_FieldsOp, kw_only=True):
-    """Keeps the named fields or branches. A tuple stays a tuple, of what is kept, in the order given."""
+    """Keeps the named fields or branches. A tuple stays a tuple, with the kept parts in the order given."""
 
     fields: Annotated[list[str], msgspec.Meta(min_length=1)]
 

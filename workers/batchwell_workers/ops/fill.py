@@ -1,4 +1,4 @@
-"""What the ops that pad put outside the image: their keys `fill` and `mask_fill`."""
+"""The keys `fill` and `mask_fill`, which set the values that ops use for padding outside the image."""
 
 from collections.abc import Collection
 from typing import Annotated, NamedTuple
@@ -15,13 +15,16 @@ Color = float | Annotated[list[float], msgspec.Meta(min_length=1)]
 
 
 class Fill(NamedTuple):
-    """The values of an image's padding and of a mask's. Ask for them only when something is padded."""
+    """The padding values for an image and for a mask.
+
+    The methods may warn or raise, so call them only when something really is padded.
+    """
 
     image: Color = 0
     mask: int | float | None = None
 
     def for_image(self, pixels: Array) -> Array:
-        """The padding of an H×W×C image, as one number or one pixel of its dtype."""
+        """Return the padding for an H×W×C image, as one number or one pixel of the image's dtype."""
         if isinstance(self.image, list) and len(self.image) != pixels.shape[2]:
             raise ConfigError(
                 f"fill is {self.image}, but an image that it pads has {pixels.shape[2]} channels. "
@@ -30,7 +33,7 @@ class Fill(NamedTuple):
         return _in_dtype("fill", self.image, pixels)
 
     def for_mask(self, pixels: Array) -> Array:
-        """The padding of a mask, in its dtype. Warns if the user has not chosen it, since 0 is usually a class."""
+        """Return the padding for a mask, in its dtype. Warn if `mask_fill` is not set, since 0 is usually a class."""
         if self.mask is None:
             notes.add(
                 "an op pads a mask with 0, which a loss takes for class 0. Set mask_fill on each op that pads: to the "
@@ -62,4 +65,4 @@ class PaddingOp(GeometricOp, kw_only=True):
 
     @property
     def keys_without_effect(self) -> Collection[str]:
-        return ("mask_fill",) if self.mask_fill == 0 else ()  # it only ends the warning
+        return ("mask_fill",) if self.mask_fill == 0 else ()  # mask_fill = 0 only silences the warning

@@ -1,4 +1,4 @@
-"""Mirroring."""
+"""The `flip` op, which mirrors an image."""
 
 import sys
 from functools import lru_cache
@@ -15,7 +15,7 @@ from batchwell_workers.protocol.params import Probability
 
 class Mirror(NamedTuple):
     axis: int | None
-    side: int  # the image's, along that axis
+    side: int  # the image's length along `axis`
 
     @property
     def bottom(self) -> int:
@@ -36,7 +36,7 @@ class Mirror(NamedTuple):
 
 
 def _mirror_rgb(pixels: Array) -> Array:
-    """np.flip(pixels, 1) at a tenth of the cost: NumPy is slow at copying three bytes at a time."""
+    """Compute np.flip(pixels, 1) at a tenth of the cost. NumPy is slow at copying three bytes at a time."""
     words = np.ascontiguousarray(pixels).reshape(len(pixels), -1).view("<u8")
     backwards = words[:, ::-1].astype(">u8").view(np.uint8).reshape(-1)  # mirrored, but as BGR
     red, green, blue = _channel_masks(backwards.size)

@@ -1,4 +1,4 @@
-"""Ops that move pixels: one draw moves an image, every frame of a window, and its annotations."""
+"""The base of ops that move pixels. One random draw moves an image, every frame of a window, and the annotations."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
@@ -22,25 +22,25 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.spec import USUAL_ANNOTATIONS
 from batchwell_workers.usercode.context import Context
 
-# Places on a box's outline, as shares of its sides: its corners would not do, since a warp bends the edges.
+# Points on a box's outline, as fractions of its sides. The corners are not enough, since a warp bends the edges.
 _OUTLINE = np.array([xy for t in np.linspace(0, 1, 9) for xy in ((t, 0), (t, 1), (0, t), (1, t))])
 
 
 class Move(Protocol):
-    """A geometric op's parameters, once drawn."""
+    """One concrete transformation, which a geometric op has drawn for a sample."""
 
     def image(self, pixels: Array) -> Array:
         """Move one H×W×C image."""
 
     def mask(self, pixels: Array) -> Array:
-        """The same by nearest neighbour."""
+        """Move one H×W×C mask, by nearest neighbour."""
 
     def points(self, xy: Array) -> Array:
-        """Move …×2 places, counted from the first pixel's corner."""
+        """Move …×2 points, whose coordinates are measured from the first pixel's corner."""
 
     @property
     def bottom(self) -> int:
-        """It looks at no line from this one down."""
+        """The number of image lines, from the top, that the move may read."""
 
 
 class GeometricOp(Op, kw_only=True):
@@ -101,7 +101,10 @@ class GeometricOp(Op, kw_only=True):
 
 
 def _move_plane(array: Array, name: str, change: Callable[[Array], Array], image: Array) -> Array:
-    """A mask is H×W, with frames or instances before that, or channels after it."""
+    """Move a mask or a second image.
+
+    The array is H×W, with optional axes for frames or instances before those, or for channels after them.
+    """
     size = size_of(image)
     is_window = image.ndim == 4 and array.ndim == 3 and len(array) == len(image)
     if array.ndim in (3, 4) and array.shape[-3:-1] == size and not (is_window and array.shape[1:] == size):
@@ -115,7 +118,7 @@ def _move_plane(array: Array, name: str, change: Callable[[Array], Array], image
 def _move_boxes(boxes: Array, move: Move, after: tuple[int, int]) -> Array:
     low, high = boxes[..., None, :2].astype(np.float64), boxes[..., None, 2:4].astype(np.float64)
     outline = move.points(low + (high - low) * _OUTLINE)
-    is_empty = (high <= low).any(-1)  # one that a crop has cut away must not come back as a sliver
+    is_empty = (high <= low).any(-1)  # a box that a crop has cut away must not come back as a sliver
     low, high = (np.clip(ends, 0, after[::-1]) for ends in (outline.min(-2), outline.max(-2)))
     boxes[..., :2], boxes[..., 2:4] = low, np.where(is_empty, low, high)
     return boxes

@@ -12,11 +12,14 @@ from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import Op, array_at, image_size
 from batchwell_workers.order.rng import Draws
 
-_SLACK = 1e-3  # of a pixel, so that a centre on the outline is inside
+_SLACK = 1e-3  # in pixels, so that a pixel centre on the outline counts as inside
 
 
 class HullMask(Op, kw_only=True):
-    """Keypoints are K×2, or N×K×2 for several hulls. In a window, they may have the frames before that."""
+    """Makes a mask from the convex hull of keypoints.
+
+    Keypoints are K×2, or N×K×2 for several hulls. In a window, they may have an axis of frames in front.
+    """
 
     field: str = "image"
     keypoints: str = "keypoints"
@@ -38,7 +41,7 @@ class HullMask(Op, kw_only=True):
         if points.ndim < 2 or points.shape[-1] < 2:
             raise ConfigError(f"field {self.keypoints!r} has shape {points.shape}; keypoints are K×2.")
         if points.shape[-1] == 3 and points[..., 2].any() and np.isin(points[..., 2], (0, 1, 2)).all():
-            points = np.where(points[..., 2:] > 0, points, np.nan)  # as COCO marks a point that is not labelled
+            points = np.where(points[..., 2:] > 0, points, np.nan)  # COCO marks an unlabelled point with 0
         if pixels.ndim < 4:
             mask = _hulls(points, *size)
         elif points.ndim == 2 or len(points) == len(pixels):
@@ -60,7 +63,10 @@ def _hulls(points: Array, height: int, width: int) -> Array:
 
 
 def _side(points: list[tuple[float, float]], rows: Array) -> Array:
-    """The hull's least x in each row, from points (y, x) in rising order: one half of a monotone chain."""
+    """Return the hull's smallest x in each row.
+
+    `points` are (y, x) pairs in ascending order. This is one half of the monotone chain algorithm.
+    """
     ys: list[float] = []
     xs: list[float] = []
     for y, x in points:

@@ -9,7 +9,10 @@ from batchwell_workers.ops.base import ArrayOp, check_channels_last
 
 
 class Normalize(ArrayOp, kw_only=True):
-    """To float32. uint8 and uint16 are first brought to [0, 1], the scale that `mean` and `std` are on."""
+    """Converts to float32 and normalizes.
+
+    uint8 and uint16 are first scaled to [0, 1], the scale of `mean` and `std`.
+    """
 
     mean: float | list[float] | None = None
     std: float | list[float] | None = None
@@ -27,7 +30,7 @@ class Normalize(ArrayOp, kw_only=True):
         self._scale, self._shift = np.broadcast_arrays((high - low) / std, low - mean / std)
 
     def factors(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-        """What a value of this dtype is multiplied by, and what is then added."""
+        """Return the scale to multiply a value of this dtype by, and the shift to add afterwards."""
         full = {"uint8": 255, "uint16": 65535}.get(dtype.name, 1)
         if dtype.kind == "c" or (full == 1 and dtype.kind in "iu" and self.mean is None and self.std is None):
             raise ConfigError(f"field {self.field!r} is {dtype}, which has no natural range. Give mean and std.")
@@ -45,7 +48,7 @@ class Normalize(ArrayOp, kw_only=True):
             self._check_scale(rows)
         out = flat = rows.astype(np.float32, order="C")
         if scale.size > 1:
-            if rows.ndim > 2 and rows.shape[-1] == scale.size:  # whole lines at a time: a last axis of 3 is slow
+            if rows.ndim > 2 and rows.shape[-1] == scale.size:  # merge the last two axes: an axis of 3 is slow
                 flat = out.reshape(*rows.shape[:-2], rows.shape[-2] * scale.size)
                 scale, shift = np.tile(scale, rows.shape[-2]), np.tile(shift, rows.shape[-2])
             elif rows.ndim > 3 and rows.shape[-3] == scale.size:
@@ -62,13 +65,16 @@ class Normalize(ArrayOp, kw_only=True):
         display_hints[self.field] = display_hints.get(self.field, DisplayHints()).undone_by(self._undo)
 
     def _undo(self, pixels: Array) -> Array:
-        """Channels-last values back on the scale they came from, which for bytes is [0, 1]."""
+        """Undo the normalization of channels-last values. Values that were uint8 come back in [0, 1]."""
         fits = self._scale.size in (1, pixels.shape[-1])
         restored: Array = (pixels - self._shift) / self._scale if fits else pixels
         return restored
 
     def _check_scale(self, rows: Array) -> None:
-        """Floats are taken as they are, so pixels that were cast first would come out 255 times too large."""
+        """Reject floats that look like pixels in [0, 255].
+
+        Floats are not rescaled, so pixels that were cast to float first would come out 255 times too large.
+        """
         expects_unit = np.max(np.abs(self.mean or 0)) <= 1 and np.max(self.std or 1) <= 1
         is_image = rows.ndim > 2 and rows.size > 0
         if expects_unit and is_image and 32 < (high := rows.max()) <= 255 and rows.min() >= 0:
@@ -107,7 +113,7 @@ class Cast(ArrayOp, kw_only=True):
 
 
 def _to_bfloat16(rows: Array) -> Array:
-    """To the nearest, ties to even, as torch rounds."""
+    """Round to the nearest bfloat16, with ties to even, as torch does."""
     values = rows.astype(np.float32)
     bits = values.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
@@ -115,7 +121,7 @@ def _to_bfloat16(rows: Array) -> Array:
 
 
 class ChannelsFirst(ArrayOp, kw_only=True):
-    """H×W×C to C×H×W, a window to T×C×H×W, and H×W to 1×H×W."""
+    """Transposes H×W×C to C×H×W, a window to T×C×H×W, and H×W to 1×H×W."""
 
     def change(self, rows: Array) -> Array:
         if rows.ndim not in (3, 4, 5):

@@ -1,4 +1,4 @@
-"""Bringing rows of varying length to one length, with their true lengths beside them."""
+"""The `pad` op, which brings rows of varying length to one length and adds their true lengths as a field."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -19,7 +19,7 @@ Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 
 
 class Pad(Op, kw_only=True):
-    """Pads a field's first axis to `length`, or without one to the longest row of the batch."""
+    """Pads a field's first axis to `length`, or to the batch's longest row if `length` is not set."""
 
     field: str = "tokens"
     length: Length | None = None

@@ -1,4 +1,7 @@
-"""Moves that look each pixel up somewhere else. The look-ups are worked out once, for all frames of a window."""
+"""Moves that read each output pixel from a computed position in the input.
+
+The positions are computed once for all frames of a window.
+"""
 
 import sys
 from abc import ABC, abstractmethod
@@ -15,7 +18,7 @@ _EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)
 
 
 class RemapOp(PaddingOp, kw_only=True):
-    """An op that draws a Remap. Outside the image it sees the nearest edge, or with `border = "zero"` its fills."""
+    """An op that draws a Remap. Outside the image it repeats the nearest edge, or pads if `border = "zero"`."""
 
     border: Literal["edge", "zero"] = "edge"
 
@@ -27,7 +30,7 @@ class RemapOp(PaddingOp, kw_only=True):
 
 
 class Remap(ABC):
-    """`border` is what lies outside the image. With None, its edge is repeated."""
+    """A move that is defined by `origins`. `border` is the padding outside the image, or None to repeat the edge."""
 
     bottom = sys.maxsize
 
@@ -36,26 +39,29 @@ class Remap(ABC):
 
     @abstractmethod
     def origins(self) -> tuple[Array, Array]:
-        """For each pixel, the x and y at which it is looked up, with (0, 0) the first pixel's centre."""
+        """Return the input x and y that each output pixel is read from. (0, 0) is the first pixel's centre."""
 
     @abstractmethod
     def points(self, xy: Array) -> Array: ...
 
     @cached_property
     def _places(self) -> tuple[Array, Array]:
-        """The origins in an image that has a border of one pixel, in 256ths of a pixel."""
+        """The origins in 256ths of a pixel, in the coordinates of an image with a border of one pixel."""
         x, y = self.origins()
         return _fixed(x, self.width), _fixed(y, self.height)
 
     @cached_property
     def _corners(self) -> tuple[Array, Array, Array]:
-        """The first of the four pixels round each origin, and the weights of the right and the lower ones."""
+        """The index of the top left of the four pixels around each origin, and the right and lower ones' weights."""
         x, y = self._places
         first = ((y >> 8) * (self.width + 3) + (x >> 8)).astype(np.intp)
         return first, (x & 255).view(np.uint32), (y & 255).view(np.uint32)
 
     def _bordered(self, pixels: Array, padding: Array | None) -> Array:
-        """As a list of pixels. A second line below and to the right keeps every look-up inside."""
+        """Add a border to the image, and return it as a flat list of pixels.
+
+        A second border line below and to the right keeps every lookup in bounds.
+        """
         out = np.zeros((self.height + 3, self.width + 3, pixels.shape[2]), pixels.dtype)
         out[1:-2, 1:-2] = pixels
         if padding is None:
@@ -91,7 +97,10 @@ class Remap(ABC):
         return (out if pixels.dtype.kind == "f" else np.rint(out)).astype(pixels.dtype).reshape(pixels.shape)
 
     def _bytes(self, pixels: Array, source: Array) -> Array:
-        """A pixel as one 32-bit word, of which two channels are blended at once: NumPy is slow on an axis of 3."""
+        """Interpolate a uint8 image.
+
+        NumPy is slow on an axis of 3, so each pixel is read as one 32-bit word, and two channels are blended at once.
+        """
         (first, right, below), channels, line = self._corners, pixels.shape[2], self.width + 3
         words = np.ndarray(len(source) - 3, "<u4", source, strides=(channels,)).copy()
         corners = [words[at:].take(first, mode="clip") for at in (0, 1, line, line + 1)]
@@ -111,7 +120,7 @@ def _fixed(places: Array, side: int) -> Array:
 
 
 def _blend(one: Array, other: Array, weight: Array, other_weight: Array) -> Array:
-    """It overwrites both."""
+    """Return the weighted average of two arrays of packed channels. Both arrays are overwritten."""
     one *= weight
     other *= other_weight
     one += other

@@ -20,7 +20,7 @@ Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
 
 class Scale(NamedTuple):
-    """A box inside the image, brought to a size."""
+    """A move that cuts out a box inside the image and resizes it."""
 
     box: Box
     height: int
@@ -35,7 +35,7 @@ class Scale(NamedTuple):
 
     def mask(self, pixels: Array) -> Array:
         sides = ((self.box.height, self.height), (self.box.width, self.width))
-        rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides)  # under each pixel's centre
+        rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides)  # nearest to each centre
         return self.box.inside(pixels).take(rows, 0).take(columns, 1)
 
     def points(self, xy: Array) -> Array:
@@ -49,11 +49,9 @@ class Resize(GeometricOp, kw_only=True):
         return Scale(Box(0, 0, height, width), *self._size_for(height, width))
 
     def shrink(self) -> Shrink | None:
-        return (
-            Shrink(self._size_for, lambda pixels, part, size: resample(pixels, *size, part))
-            if self.field == "image"
-            else None
-        )
+        if self.field != "image":
+            return None
+        return Shrink(self._size_for, lambda pixels, part, size: resample(pixels, *size, part))
 
     def _size_for(self, height: int, width: int) -> tuple[int, int]:
         if isinstance(self.size, int):
@@ -69,7 +67,10 @@ class Resize(GeometricOp, kw_only=True):
 
 
 class RandomResizedCrop(GeometricOp, kw_only=True):
-    """With torchvision's distribution: ten tries at a random area and aspect, then the centre."""
+    """Crops a random part and resizes it.
+
+    As in torchvision, it tries a random area and aspect ratio ten times, and then falls back to a centre crop.
+    """
 
     size: Size
     scale: tuple[Positive, Positive] = (0.08, 1.0)

@@ -13,7 +13,7 @@ from batchwell_workers.ops.annotations import OPT_OUT, annotation_array, checked
 
 
 class WrappedAnnotation:
-    """One annotation as the tv_tensor that v2 transforms know, and the way back to an array.
+    """Wraps one annotation as a tv_tensor for v2 transforms, and converts the result back to an array.
 
     `size` is the image's height and width. `formats` holds the format of each field of boxes that an earlier step has
     converted, and `unwrap` keeps it up to date.

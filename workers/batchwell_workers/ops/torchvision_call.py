@@ -43,9 +43,9 @@ def steps_of(transform: Any) -> list[Any]:
 
 
 def is_torchvision(step: Any) -> bool:
-    """Whether it is one of torchvision's transforms, or the user's subclass of v2.Transform.
+    """Return whether a step is one of torchvision's transforms, or the user's subclass of v2.Transform.
 
-    A Lambda is not, nor is a container of nothing but the user's own functions: those may be written for arrays.
+    A Lambda does not count, nor does a container of only the user's own functions, since those may expect arrays.
     """
     if isinstance(step, v1.Lambda | v2.Lambda):
         return False
@@ -68,7 +68,7 @@ def _is_v2(step: Any) -> bool:
 
 
 def _moves(step: Any) -> bool:
-    """Whether a step may move pixels. One of the user's own may."""
+    """Return whether a step may move pixels. A step that the user wrote is assumed to do so."""
     if not type(step).__module__.startswith("torchvision"):
         return True
     return bool(_MOVES.search(type(step).__name__)) or any(map(_moves, getattr(step, "transforms", ())))
@@ -80,7 +80,7 @@ def _takes_annotations(step: Any) -> bool:
 
 
 class _Hidden:
-    """Keeps an array from a converter, which would take it for an image."""
+    """Hides an array from a converter such as v2.ToImage, which would treat the array as an image."""
 
     def __init__(self, array: Array) -> None:
         self.array = array
@@ -90,7 +90,7 @@ class TorchvisionCall:
     """A pipeline of torchvision's transforms, as a function of a sample.
 
     Attributes:
-        has_converted: Whether any sample so far came out other than the pipeline alone would have given it.
+        has_converted: Whether any sample so far needed a conversion, and so differs from the plain pipeline's result.
     """
 
     def __init__(self, steps: list[Any], field: str | None, context: Context) -> None:
@@ -106,9 +106,9 @@ class TorchvisionCall:
         return self._run(sample, self._field)
 
     def _run(self, sample: Any, field: str | None) -> Any:
-        """With a `field`, the steps see that image, and its annotations where they need them, but nothing else."""
-        source: Array | None = None  # the array that the image was made from, while it is to become one again
-        formats: dict[str, Any] = {}  # of boxes, which a step may change
+        """Run the steps. With a `field`, they see only that image and, where they need them, its annotations."""
+        source: Array | None = None  # the image's original array, if the result must be converted back to one
+        formats: dict[str, Any] = {}  # the format of each field of boxes, which a step may change
         is_image_alone = field is not None
         for at, step in enumerate(self._steps):
             if (path := self._image_path(sample, field)) is None:
@@ -154,7 +154,7 @@ class TorchvisionCall:
         return step(sample)
 
     def _from_array(self, pixels: Array, name: str, steps: list[Any]) -> Any:
-        """A PIL image if the `steps` to come are written for one, and otherwise a tensor."""
+        """Convert an array to a PIL image if the remaining `steps` expect one, and otherwise to a tensor."""
         if self._annotations.get(name) == "mask":
             return tv_tensors.Mask(_channels_first(pixels))
         image_size(pixels, name)
@@ -164,7 +164,7 @@ class TorchvisionCall:
         return (tv_tensors.Video if pixels.ndim == 4 else tv_tensors.Image)(_channels_first(pixels))
 
     def _followers(self, sample: Any, image: str) -> dict[str, list[Any]]:
-        """The paths of the annotations of the field `image`, by name."""
+        """Return the paths of the annotations of the field `image`, by name."""
         if image in self._annotations or (image != self._annotated and tree.find(sample, self._annotated)):
             return {}
         paths = {name: tree.find(sample, name) for name in self._annotations}
@@ -178,7 +178,7 @@ class TorchvisionCall:
             )
 
     def _convert(self, step: Any, sample: Any, image: list[Any]) -> Any:
-        """Apply v2.ToImage or the like to a sample's images. Left alone, it would take every array for one."""
+        """Apply a converter such as v2.ToImage to a sample's images only. By itself it would convert every array."""
         size = np.shape(tree.get(sample, image))[:2]
         kept = [tree.get(sample, path) for name in self._annotations if (path := tree.find(sample, name))]
 
@@ -196,7 +196,7 @@ class TorchvisionCall:
     def _run_annotated(
         self, step: Any, sample: Any, path: list[Any], image_name: str, has_field: bool, formats: dict[str, Any]
     ) -> Any:
-        """Run a v2 step on the image and its annotations. They are tv_tensors for this step alone."""
+        """Run a v2 step on the image and its annotations. The annotations are tv_tensors only during this step."""
         image, followers = tree.get(sample, path), self._followers(sample, image_name)
         height, width = v2.functional.get_size(image)
         known = (tv_tensors.TVTensor,) if has_field else (tv_tensors.TVTensor, Image.Image)
@@ -217,7 +217,7 @@ class TorchvisionCall:
         if not (has_field or wrapped):
             return step(sample)
         if wrapped and type(image) is torch.Tensor:
-            image = tv_tensors.Image(image)  # beside a tv_tensors.Image, a plain tensor would not count as one
+            image = tv_tensors.Image(image)  # next to a tv_tensors.Image, a plain tensor is not treated as an image
         # Annotations go beside the sample, not inside it, since torchvision does not look into JSON values.
         beside = {name: tree.get(sample, place) for name, place in followers.items() if has_field}
         beside |= {name: annotation.tensor for name, annotation in wrapped.items()}
@@ -231,7 +231,7 @@ class TorchvisionCall:
         return sample
 
     def _sanitize(self, step: Any, sample: Any, boxes: WrappedAnnotation) -> Any:
-        """Drop the boxes that SanitizeBoundingBoxes would, with their rows of the fields that describe them."""
+        """Drop the boxes that SanitizeBoundingBoxes would drop, and their rows in the per-box fields."""
         _, is_kept = v2.functional.sanitize_bounding_boxes(boxes.tensor, min_size=step.min_size, min_area=step.min_area)
         branch = boxes.name.rpartition("/")[0]
         names = {boxes.name, *_PER_BOX, *self._annotations}
@@ -254,12 +254,12 @@ class TorchvisionCall:
 
 
 def _channels_first(pixels: Array) -> Any:
-    """A tensor that shares no memory with `pixels`, which may be a read-only view of the cache."""
+    """Return a channels-first tensor. It is a copy, because `pixels` may be a read-only view of the cache."""
     return torch.from_numpy(np.array(pixels if pixels.ndim == 2 else np.moveaxis(pixels, -1, -3), order="C"))
 
 
 def _to_array(image: Any, source: Array) -> Any:
-    """A transformed image in the layout of the array that it was made from."""
+    """Convert a transformed image back to the layout of `source`, the array that it was made from."""
     if isinstance(image, torch.Tensor) and image.ndim > 2:
         pixels = np.moveaxis(tree.to_array(image, "image"), -3, -1)
         return pixels[..., 0] if source.ndim == 2 and pixels.shape[-1] == 1 else pixels

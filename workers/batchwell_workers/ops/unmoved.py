@@ -1,6 +1,6 @@
-"""The warning about fields that look like annotations, but that stay where they are when the image moves.
+"""Warns about fields that look like annotations but are not moved with the image.
 
-They are not moved on a guess: one may be meant to stay, such as the boxes to evaluate against.
+Such fields are not moved on a guess, because a field may be meant to stay, such as the boxes to evaluate against.
 """
 
 import contextlib
@@ -14,26 +14,26 @@ from batchwell_workers.batches import tree
 from batchwell_workers.runtime import notes
 from batchwell_workers.usercode.context import Context
 
-_SEARCHED = 8  # samples in each worker
-_LISTED = 8  # fields in one warning
+_SEARCHED = 8  # how many samples each worker inspects
+_LISTED = 8  # the most fields that one warning lists
 _WORDS = {
     "boxes": re.compile(r"b?box(es)?|rects?|rois?"),
     "keypoints": re.compile(r"keypoints?|kpts?|landmarks?|joints"),
     "mask": re.compile(r"masks?|seg|segmentations?|polygons?"),
 }
 _MASK_WORDS = re.compile(r"mask|seg|label|annotation|class|instance|depth|disparity", re.IGNORECASE)
-_NEEDS_CODE = "needs code"  # in place of a kind: it cannot move in the form that it has
+_NEEDS_CODE = "needs code"  # a pseudo kind, for a field that cannot be moved in its present form
 
 
 class UnmovedSearch:
-    """Looks through an op's first few samples, unless the stream sets `annotations`."""
+    """Searches an op's first few samples for such fields, unless the stream sets `annotations`."""
 
     def __init__(self, context: Context) -> None:
         self._followers = context.annotations
         self._samples_left = 0 if context.names_annotations else _SEARCHED
 
     def warn(self, sample: Any, field: str, size: tuple[int, int]) -> None:
-        """`field` is the image that is about to move, and `size` its height and width."""
+        """Warn about unmoved fields. `field` is the image that is about to move, and `size` its height and width."""
         if not self._samples_left:
             return
         self._samples_left -= 1
@@ -58,7 +58,10 @@ class UnmovedSearch:
 
 
 def _fields(node: Any, name: str, is_in_list: bool = False, depth: int = 0) -> Iterator[tuple[str, Any, bool]]:
-    """Each field, also inside JSON values, and whether it is in a list of records, of which the first is read."""
+    """Yield each field's name, its value, and whether it is inside a list of records.
+
+    Fields inside JSON values are included. Of a list of records, only the first record is read.
+    """
     prefix = f"{name}/" if name else ""
     if depth > tree.MAX_DEPTH:
         return
@@ -72,7 +75,7 @@ def _fields(node: Any, name: str, is_in_list: bool = False, depth: int = 0) -> I
 
 
 def _kind(name: str, leaf: Any, size: tuple[int, int]) -> str | None:
-    """The kind of annotation that a field seems to be, by its shape, and where that says too little by its name."""
+    """Guess which kind of annotation a field is from its shape, or from its name if the shape is not enough."""
     if leaf is None or isinstance(leaf, str | bytes):
         return None
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
@@ -93,7 +96,7 @@ def _kind_of_array(array: Array, name: str, named: str | None, size: tuple[int, 
         return "boxes" if columns >= 4 or not columns else None
     if named == "keypoints":
         return "keypoints" if columns <= 4 else _NEEDS_CODE
-    if named == "mask":  # polygons, or a mask of another size; but a mask of tokens has one axis
+    if named == "mask":  # polygons or a mask of another size, unless it is a token mask, which has one axis
         return _NEEDS_CODE if array.ndim > 1 or "mask" not in name.lower() else None
     if array.ndim > 1 and columns in (2, 3, 4) and array.size and _lies_on_image(array[..., :2], size):
         is_small_image = array.ndim > 2 and columns > 2 and array.dtype == "uint8"
@@ -102,5 +105,5 @@ def _kind_of_array(array: Array, name: str, named: str | None, size: tuple[int, 
 
 
 def _lies_on_image(xy: Array, size: tuple[int, int]) -> bool:
-    """Whether these could be places in pixels. Numbers within [0, 1] are more likely something else."""
+    """Return whether these could be pixel coordinates. Numbers within [0, 1] are more likely something else."""
     return bool((xy >= 0).all() and (xy <= size[::-1]).all() and xy.max() > 1)

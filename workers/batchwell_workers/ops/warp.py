@@ -11,12 +11,12 @@ from batchwell_workers.ops.fill import Fill
 from batchwell_workers.ops.remap import Remap, RemapOp
 from batchwell_workers.order.rng import Draws
 
-_STEEPEST = 0.4  # of grid × amount: each displacement then changes by less than 0.8 pixels a pixel
+_STEEPEST = 0.4  # the limit for grid × amount, at which displacement changes by under 0.8 pixels per pixel
 _ROUNDS = 200
 
 
 class Bend(Remap):
-    """Each pixel is looked up at its own place plus a displacement, which is a cubic B-spline over the grid."""
+    """Reads each pixel from its own position plus a displacement, which is a cubic B-spline over the grid."""
 
     def __init__(self, size: tuple[int, int], border: Fill | None, knots: Array) -> None:
         super().__init__(*size, border)
@@ -37,7 +37,7 @@ class Bend(Remap):
         return dx + x, dy + y[:, None]
 
     def points(self, xy: Array) -> Array:
-        """The place whose look-up lands on each point, found by going there again and again."""
+        """Return where each point moves to, by inverting the displacement with fixed-point iteration."""
         moved = xy
         for _ in range(_ROUNDS):
             across, down = self._weights(moved[..., 0], self.width), self._weights(moved[..., 1], self.height)

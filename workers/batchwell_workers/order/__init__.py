@@ -1,1 +1,4 @@
-"""Which sample stands at a position: the shuffle, subsets, weights and mixes. Golden vectors pin all of it."""
+"""Decides which sample is at each position: shuffling, subsets, weights and mixes.
+
+Tests compare all of it with recorded results (golden vectors), so it must not change.
+"""

@@ -1,4 +1,4 @@
-"""What an order is: a pure function from positions to samples. An order does no I/O."""
+"""The Order protocol. An order is a pure function from positions to samples, and does no I/O."""
 
 from typing import Protocol
 
@@ -6,9 +6,10 @@ from batchwell_workers.order.permutation import Ids
 
 
 class Order(Protocol):
-    """Decides which sample stands at each position of an epoch.
+    """Decides which sample is at each position of an epoch.
 
-    A sample is named by its origin and its id. The origin is the number of a mix's child, and 0 in any other stream.
+    A sample is identified by its origin and its id. In a mix, the origin is the number of the child stream. In any
+    other stream it is 0.
     """
 
     @property
@@ -16,7 +17,7 @@ class Order(Protocol):
         """The number of positions in an epoch."""
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
-        """The origin and the id at each offset. An offset from `samples` up is filler, and wraps round."""
+        """Return the origin and the id at each offset. Offsets from `samples` up are padding, and wrap around."""
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
-        """The id, from the same origin, to try in place of a bad sample. It is one that the order could give itself."""
+        """Return the id to try in place of a bad sample: an id of the same origin that this order can draw."""

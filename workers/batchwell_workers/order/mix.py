@@ -1,4 +1,4 @@
-"""A mix: which child stands at each position, and which of that child's draws it is. Golden vectors pin it."""
+"""The order of a mix: which child fills each position, and with which of its samples. Golden vectors pin it."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -16,7 +16,7 @@ from batchwell_workers.order.rng import words
 from batchwell_workers.protocol.params import Count
 
 MAX_CHILDREN = 1000
-_BLOCK = 4096  # part of the order: children are dealt to blocks of positions in proportion, and shuffled in each
+_BLOCK = 4096  # changing this changes the order: each block holds the children in proportion, shuffled
 
 
 class MixParams(msgspec.Struct, frozen=True):
@@ -32,7 +32,10 @@ class MixParams(msgspec.Struct, frozen=True):
 
 
 def quotas(weights: Sequence[float], samples: int) -> list[int]:
-    """By largest remainder, with the weights taken as the decimals that were written."""
+    """Divide `samples` among the weights by the largest remainder method.
+
+    Each weight counts as the decimal that the user wrote, not as its binary approximation.
+    """
     exact = [Fraction(str(weight)) for weight in weights]
     shares = [weight * samples / sum(exact) for weight in exact]
     counts = [int(share) for share in shares]
@@ -47,7 +50,7 @@ class Mix:
         self._children, self.quotas = children, tuple(quotas(weights, self.samples))
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
-        """Each offset's child and id. An offset from `samples` up is filler, and wraps round."""
+        """Return the child and the id at each offset. Offsets from `samples` up are padding, and wrap around."""
         places, slots_key = np.arange(offsets.start, offsets.stop) % self.samples, (seed, epoch) if shuffle else (0, 0)
         origins, turns, ids = (np.empty(len(places), np.int64) for _ in range(3))
         for block in np.unique(places // _BLOCK).tolist():
@@ -56,7 +59,7 @@ class Mix:
         for origin in np.unique(origins).tolist():
             child, rows = self._children[origin], np.flatnonzero(origins == origin)
             epochs, own = np.divmod(turns[rows] + epoch * self.quotas[origin], child.samples)
-            # A child's draws are consecutive, but for the end of one of its epochs, and filler.
+            # A child's draws are consecutive, except where one of its epochs ends or padding wraps around.
             for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(own) != 1) + 1):
                 span = range(int(own[run[0]]), int(own[run[-1]]) + 1)
                 ids[rows[run]] = child.picks(seed, shuffle, int(epochs[run[0]]), span)[1]
@@ -68,7 +71,7 @@ class Mix:
 
 @lru_cache(maxsize=16)
 def _block(quotas: tuple[int, ...], seed: int, epoch: int, block: int) -> Ids:
-    """For each position of a block, its child and how many of the epoch's earlier positions are that child's."""
+    """Return, for each position of a block, its child and that child's count of earlier positions in the epoch."""
     end = min((block + 1) * _BLOCK, sum(quotas))
     before, after = (np.array(_counts_before(quotas, seed, epoch, at)) for at in (block * _BLOCK, end))
     origins = np.repeat(np.arange(len(quotas)), after - before)
@@ -83,7 +86,7 @@ def _block(quotas: tuple[int, ...], seed: int, epoch: int, block: int) -> Ids:
 
 
 def _counts_before(quotas: tuple[int, ...], seed: int, epoch: int, positions: int) -> list[int]:
-    """How many of the first `positions` each child has. No count ever falls as `positions` rises."""
+    """Return how many of the first `positions` positions each child has. No count decreases as `positions` grows."""
     left, counts = sum(quotas), []
     for child, quota in enumerate(quotas):
         counts.append((positions * quota + words(b"mix", seed, epoch, child)[0] % left) // left if quota else 0)

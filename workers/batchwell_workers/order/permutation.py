@@ -1,4 +1,4 @@
-"""Which sample stands at a position. Saved states depend on every line: golden vectors pin it."""
+"""The shuffle. Saved states depend on its exact results, so golden vectors pin it."""
 
 import math
 from functools import lru_cache
@@ -13,13 +13,13 @@ ORDER_VERSION = 1
 Ids = NDArray[np.int64]
 Words = NDArray[np.uint64]
 
-_SMALL = 4096  # part of the order: up to here an epoch is sorted by hash, above it enciphered
-_TABLED = 4096  # not part of it: up to this side, a round is looked up rather than computed
-_BLOCK = 4096  # nor is this: offsets computed at a time, to spread NumPy's cost per call
+_SMALL = 4096  # affects the order: an epoch up to this size is sorted by hash, and a larger one is enciphered
+_TABLED = 4096  # affects only speed: up to this side length, a Feistel round is a table lookup
+_BLOCK = 4096  # affects only speed: offsets are computed in blocks, to amortize NumPy's cost per call
 
 
 def ids_at(samples: int, seed: int, shuffle: bool, epoch: int, offsets: range) -> Ids:
-    """The ids at consecutive offsets. An offset from `samples` up is filler, and wraps round."""
+    """Return the ids at consecutive offsets. Offsets from `samples` up are padding, and wrap around."""
     if offsets.stop > samples:
         wrapped = np.arange(offsets.start, offsets.stop, dtype=np.int64) % samples
         return permute(samples, seed, epoch, wrapped) if shuffle else wrapped
@@ -39,25 +39,25 @@ def _block(samples: int, seed: int, epoch: int, block: int) -> Ids:
 
 
 def permute(samples: int, seed: int, epoch: int, offsets: Ids) -> Ids:
-    """One epoch's permutation of range(samples), at `offsets`."""
+    """Return the values at `offsets` of one epoch's permutation of range(samples)."""
     keys = np.array(words(b"order", seed, epoch, samples), np.uint64)
     if samples <= _SMALL:  # a Feistel network is biased on small domains; a sort by hash is not
         hashes = scramble(scramble(np.arange(samples, dtype=np.uint64) + keys[0]) ^ keys[1])
         return np.argsort(hashes, kind="stable").astype(np.int64)[offsets]
     ids = _encipher(offsets.astype(np.uint64), samples, keys)
-    while (outside := np.flatnonzero(ids >= np.uint64(samples))).size:  # cycle walking; under 1 in 32
+    while (outside := np.flatnonzero(ids >= np.uint64(samples))).size:  # cycle walking; needed for under 1 in 32
         ids[outside] = _encipher(ids[outside], samples, keys)
     return ids.astype(np.int64)
 
 
 def _encipher(values: Words, samples: int, keys: Words) -> Words:
-    """Eight Feistel rounds over the smallest square that holds `samples`."""
+    """Apply eight Feistel rounds over the smallest square that holds `samples` values."""
     side = np.uint64(math.isqrt(samples - 1) + 1)
     left, right = np.divmod(values, side)
     tables = _round_tables(int(side), keys.tobytes()) if side <= _TABLED else None
     for at, key in enumerate(keys):
         left += _scramble(right + key, side) if tables is None else tables[at].take(right.view(np.int64))
-        left, right = right, np.minimum(left, left - side)  # modulo `side`: too small a total wraps high
+        left, right = right, np.minimum(left, left - side)  # modulo `side`: the subtraction wraps if left < side
     joined: Words = left * side + right
     return joined
 
@@ -79,16 +79,16 @@ def scramble(values: Words) -> Words:
 
 
 def replacement(samples: int, seed: int, bad: int, attempt: int) -> int:
-    """The sample that stands in for `bad`: any other one."""
+    """Return the id that replaces the sample `bad`. It may be any other id."""
     return (bad + 1 + words(b"replace", seed, bad, attempt)[0] % max(samples - 1, 1)) % samples
 
 
 def shared_out(samples: int, places: Ids) -> Ids:
-    """The one permutation of which a `subset` is a slice. No seed enters it."""
+    """Return the values at `places` of the fixed permutation that every `subset` is a slice of. It uses no seed."""
     return permute(samples, 0, 2**64 - 1, places)
 
 
 def jitter(seed: int, epoch: int, slots: Ids) -> NDArray[np.float64]:
-    """A number in [0, 1) for each slot of a weighted epoch."""
+    """Return a pseudo-random number in [0, 1) for each slot of a weighted epoch."""
     first, second = np.array(words(b"weights", seed, epoch)[:2], np.uint64)
     return (scramble(scramble(slots.astype(np.uint64) + first) ^ second) >> np.uint64(11)) / 2.0**53

@@ -1,4 +1,7 @@
-"""Randomness as a function of a row's place. It rests on BLAKE2b and integers, so no upgrade changes it."""
+"""Random numbers as a pure function of a row's position.
+
+They use only BLAKE2b and integer arithmetic, so no library upgrade changes them.
+"""
 
 import functools
 import struct
@@ -15,7 +18,7 @@ _EIGHT = struct.Struct("<8Q")
 
 
 def words(purpose: bytes, *numbers: int) -> tuple[int, ...]:
-    """Eight 64-bit words from whole numbers. `purpose` keeps different uses of equal numbers apart."""
+    """Hash whole numbers into eight 64-bit words. `purpose` makes different uses of the same numbers independent."""
     return _EIGHT.unpack(blake2b(struct.pack(f"<{len(numbers)}Q", *numbers), person=purpose).digest())
 
 
@@ -25,7 +28,7 @@ def name_key(name: str) -> int:
 
 
 class Key(NamedTuple):
-    """What a row's draws depend on, apart from the stage."""
+    """Everything that a row's random numbers depend on, apart from the stage."""
 
     seed: int
     stream: int
@@ -45,7 +48,7 @@ class Draws:
         self._words: list[int] = []
 
     def again(self) -> "Draws":
-        """The same numbers, from their start."""
+        """Return a new Draws that repeats the same numbers from the start."""
         return Draws(self._key)
 
     def bits(self) -> int:
@@ -60,11 +63,14 @@ class Draws:
         return low + (high - low) * ((self.bits() >> 11) / 2**53)
 
     def integer(self, low: int, high: int) -> int:
-        """From `low` to `high`, both included."""
+        """Return an integer from `low` to `high`, both included."""
         return low + (self.bits() * (high - low + 1) >> 64)
 
     def seed_words(self) -> list[int]:
-        """128 bits for another library's generator. With 32, two of 100,000 samples would likely collide."""
+        """Return 128 bits to seed another library's generator.
+
+        With only 32 bits, two of 100,000 samples would probably get the same seed.
+        """
         return [self.bits() >> 32 for _ in range(4)]
 
     def generator(self) -> np.random.Generator:

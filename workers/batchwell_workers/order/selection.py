@@ -11,17 +11,18 @@ from batchwell_workers.order.permutation import Ids
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples that a stream may draw are its members, and are numbered from 0.
+    """The order of a stream over one source.
 
-    Without weights an epoch draws each member once. With them it draws `samples` members in proportion.
+    The samples that the stream may draw are called its members, and are numbered from 0. Without weights, an epoch
+    draws each member once. With weights, it makes `samples` draws in proportion to them.
     """
 
     source_samples: int
     members: int
-    samples: int  # in an epoch
+    samples: int  # the length of an epoch
     first: int = 0  # where a subset starts among the source's samples
-    is_scattered: bool = False  # whether it is a range of a fixed permutation of the ids, rather than of the ids
-    listed: Ids | None = None  # each member's id, where they are stored rather than computed
+    is_scattered: bool = False  # whether the subset is a range of a fixed permutation of the ids, not of the ids
+    listed: Ids | None = None  # each member's id, if the ids are stored rather than computed
     cumulative_weights: Array | None = None
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
@@ -39,7 +40,11 @@ class Selection:
         return permutation.shared_out(self.source_samples, places) if self.is_scattered else places
 
     def _members_at(self, seed: int, epoch: int, slots: Ids) -> Ids:
-        """Each slot draws from its own slice of the total weight, so every epoch keeps close to the proportions."""
+        """Return the member for each slot of an epoch.
+
+        With weights, each slot draws from its own slice of the total weight, so every epoch stays close to the
+        requested proportions.
+        """
         if self.cumulative_weights is None:
             return slots
         total = self.cumulative_weights[-1]

@@ -1,1 +1,1 @@
-"""From an address to a batch. `stream.py` joins an order, a sample reader and a batch builder."""
+"""Builds the batch at an address. `stream.py` combines an order, a sample reader and a batch builder."""

@@ -1,4 +1,4 @@
-"""Making every sample of a stretch, for `check --all`: which are bad, and which forms the rest take."""
+"""The worker's part of `check --all`: reads a range of samples, and reports the bad ones and the shapes of the rest."""
 
 import json
 from typing import Any
@@ -14,12 +14,15 @@ from batchwell_workers.pipeline.protocols import BuildHooks, Pick
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.storage import mapped
 
-STRUCTURE = ""  # stands among the fields' names for which fields there are
-MAX_FORMS = 3  # of one field
+STRUCTURE = ""  # a pseudo field name, whose form is the list of the sample's fields
+MAX_FORMS = 3  # the most distinct forms that are reported for one field
 
 
 def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> bytes:
-    """The address counts the stream's members in order, whatever their weights. Gives JSON."""
+    """Read the samples at `address`, and return JSON that lists the bad samples and each field's forms.
+
+    The address counts the stream's members in order, and ignores their weights.
+    """
     mapped.begin()
     stream, (series, position) = setup.stream, address
     offsets = series.rows(position.offset)
@@ -44,7 +47,7 @@ def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> byte
 
 
 def _forms(leaves: dict[str, Any], ragged: set[str]) -> list[tuple[str, str]]:
-    """What must be the same in all samples for any of them to share a batch."""
+    """Return each field's form, such as its dtype and shape. Samples can share a batch only if their forms match."""
     forms = [(STRUCTURE, ", ".join(sorted(leaves))[:300])]
     for name, leaf in leaves.items():
         if name not in ragged:

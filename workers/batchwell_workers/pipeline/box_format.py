@@ -1,4 +1,4 @@
-"""The stream key `box_format`: bringing a source's boxes to x1, y1, x2, y2 before any op moves them."""
+"""The stream key `box_format`: converts a source's boxes to x1, y1, x2, y2 before any op moves them."""
 
 from typing import Any
 
@@ -11,9 +11,10 @@ from batchwell_workers.protocol.spec import StreamSpec
 
 
 class BoxConversion:
-    """Converts a sample's boxes once, as soon as it has any. `image` is the field that they lie on.
+    """Converts a sample's boxes once, as soon as the sample has any.
 
-    Boxes that appear in another field later were made from converted ones, so they are left alone.
+    `image` names the field that the boxes refer to. Boxes that appear in another field later were made from converted
+    boxes, so they are left alone.
     """
 
     def __init__(self, spec: StreamSpec, image: str) -> None:
@@ -34,7 +35,10 @@ class BoxConversion:
         return sample
 
     def check_found(self, sample: Any, trace: SampleTrace) -> None:
-        """Refuse a sample in which no boxes ever appeared: they would be served unconverted, under another name."""
+        """Raise ConfigError if the sample never had a field of boxes.
+
+        Its boxes probably have another name, and would be served unconverted.
+        """
         if self.are_required and self.is_due(trace):
             trace.stage = "box_format"
             raise ConfigError(
@@ -43,7 +47,10 @@ class BoxConversion:
             )
 
     def _size(self, sample: Any) -> tuple[int, int]:
-        """Only to tell pixels from shares of a side, for which the two longest axes do in any layout."""
+        """Return the image's two longest axes.
+
+        The size only serves to tell pixel coordinates from normalized ones, so these axes suffice in any layout.
+        """
         image: Any = tree.get(sample, path) if (path := tree.find(sample, self._image)) else None
         sides = image.size if is_instance(image, "PIL.Image", "Image") else getattr(image, "shape", ())
         *_, shorter, longer = sorted([0, 0, *sides])

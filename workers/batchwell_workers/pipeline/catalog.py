@@ -1,4 +1,4 @@
-"""The streams of one process: scanned by one worker, and then opened by each."""
+"""The streams of one worker process. One worker scans them, and then every worker opens them."""
 
 from collections.abc import Callable, Mapping
 
@@ -24,7 +24,10 @@ class Catalog:
     def scan(
         self, specs: Mapping[str, StreamSpec], progress: Progress, take_notes: Callable[[], list[str]] = list
     ) -> list[Plan]:
-        """`take_notes` gives the warnings that came up outside the index while the latest stream was set up."""
+        """Scan and open the streams, and return their plans.
+
+        `take_notes` returns the warnings that arose outside the index while the latest stream was set up.
+        """
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
             setup = self._make_setup(name, specs[name])
             self.plans[name] = setup.scan(IndexBuilder(self._index, progress))
@@ -36,16 +39,16 @@ class Catalog:
     def open(self, plans: list[Plan]) -> None:
         self.plans = {plan.name: plan for plan in plans}
         for plan in plans:
-            self[plan.name].plan = plan  # the worker that scanned has it open, under a fingerprint without its graph
+            self[plan.name].plan = plan  # the scanning worker's own plan lacks the graph's fingerprint
 
     def __getitem__(self, name: str) -> Stream | GeneratorStream:
-        """The open stream. If opening failed before, it is tried again, and fails with its reason."""
+        """Return the open stream. If it failed to open before, try again, so that the caller gets the reason."""
         if name not in self._streams:
             self._open(name, self._make_setup(name, self.plans[name].spec))
         return self._streams[name]
 
     def source_setup(self, name: str) -> SourceStreamSetup:
-        """The setup of a stream over one source, once that is open."""
+        """Open a stream over one source, and return its setup."""
         self[name]
         setup = self._setups[name]
         assert isinstance(setup, SourceStreamSetup)

@@ -18,13 +18,17 @@ from batchwell_workers.usercode.context import Context
 class SampleTrace:
     """What has happened to one sample on its way through the ops."""
 
-    stage = "reading it"  # for the message if it fails there
+    stage = "reading it"  # named in the error message if the sample fails at this point
     resized: frozenset[str] = frozenset()  # ragged fields that user code may have brought to a fixed length
     has_corners = False  # whether `box_format` has been applied
 
 
 def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
-    """What is not random is keyed by its id alone, so that it is the same in every epoch whatever it does."""
+    """Return a stage's random numbers.
+
+    A stage that is not `random` is keyed by the sample's id alone, so even if it draws numbers, its result is the same
+    in every epoch.
+    """
     return (key if random else Key(0, 0, 0, id)).draws(stage)
 
 
@@ -49,20 +53,24 @@ class Chain:
         self._ragged_given: list[list[str]] = [[] for _ in tables]  # for each op, the ragged fields that user code gets
 
     def open(self, context: Context, display_hints: Mapping[str, DisplayHints]) -> None:
-        """`looks` are those of the fields that arrive."""
+        """Open the ops in order. `display_hints` describes the fields that the first op receives."""
         self.display_hints = dict(display_hints)
         for op, place in zip(self.ops, self._places, strict=True):
             with failures.at(place):
                 op.open(context)
                 op.track(self.display_hints)
-            context = copy.copy(context)  # what follows an image goes on following it under another name
+            context = copy.copy(context)  # an annotation that an op renames is still an annotation
             renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
             context.annotations = {**context.annotations, **renamed}
             context.annotated = op.renamed(context.annotated) or context.annotated
         self.context = context
 
     def inherit(self, ragged: Collection[str], may_stack: Collection[str]) -> tuple[set[str], set[str]]:
-        """The names after the ops of the fields that arrive ragged, and of those that have been through user code."""
+        """Track the incoming ragged fields through the ops.
+
+        Return two sets of names, as they are after the last op: the ragged fields, and those of them that have passed
+        through user code, which may have padded them.
+        """
         names, unsure = set(ragged), set(may_stack)
         for at, op in enumerate(self.ops):
             if isinstance(op, Call):
@@ -88,6 +96,7 @@ class Chain:
         return sample
 
     def _acting(self, op: Op, sample: Any) -> Op:
+        """Return the op to run on this sample. A subclass may redirect the op to another field."""
         return op
 
     def apply_batch(self, columns: Any) -> Any:

@@ -18,7 +18,7 @@ from batchwell_workers.usercode.library import describe_failure
 
 class Collator:
     def __init__(self, name: str, spec: StreamSpec, steps: Steps) -> None:
-        """`steps` made the samples, and so knows which of their fields are ragged and which are boxes."""
+        """`steps` makes the samples, so it knows which of their fields are ragged and which are boxes."""
         self._name, self._spec, self._steps = name, spec, steps
         self._empty_boxes = EmptyBoxes([field for field, kind in steps.annotations.items() if kind == "boxes"])
 
@@ -63,6 +63,6 @@ class Collator:
 
 
 def _was_padded(name: str, rows: list[collate.Row]) -> bool:
-    """Whether user code has made a ragged field anew, with one shape in all rows. It is then stacked."""
+    """Return whether user code rebuilt a ragged field with the same shape in all rows. Such a field is stacked."""
     shapes = {getattr(row.leaves.get(name), "shape", ()) for row in rows}
     return len(shapes) == 1 and any(name in row.resized for row in rows)

@@ -1,4 +1,4 @@
-"""A stream's fingerprint. Saved states hold it, so what goes in may never change for an existing config."""
+"""Computes a stream's fingerprint. Saved states hold it, so its inputs must never change for an existing config."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from batchwell_workers.protocol.params import chosen
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.storage.index import IndexBuilder, to_fingerprint
 
-# A trainer may override the first four; the rest enter in another form, or change no byte.
+# A trainer may override the first four keys. The others are included in another form, or do not affect a batch.
 _STREAM_KEYS_LEFT_OUT = (
     "batch_size",
     "shuffle",
@@ -27,7 +27,7 @@ _STREAM_KEYS_LEFT_OUT = (
     "weights",
     "outputs",
 )
-# The index and the code's digest stand for what these lead to.
+# The index and the code's digest already represent the data and code that these keys select.
 _SOURCE_KEYS_LEFT_OUT = (
     "path",
     "root",
@@ -51,7 +51,7 @@ def fingerprint(
 ) -> str:
     definition = {
         "order": ORDER_VERSION,
-        "name": name,  # it keys the draws
+        "name": name,  # the random draws depend on the name
         "stream": {key: value for key, value in chosen(spec).items() if key not in _STREAM_KEYS_LEFT_OUT},
         "steps": describe_steps([(spec.kind, source), *steps.named]),
         "code": code,
@@ -74,7 +74,7 @@ def _left_out(step: msgspec.Struct) -> tuple[str, ...]:
 
 
 def portable(value: Any) -> Any:
-    """Without the absolute paths in `args`, which differ between replicas."""
+    """Shorten the absolute paths in `args` to their last part, because they differ between replicas."""
     if isinstance(value, dict):
         return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""A generator stream in one of its workers: what user code yields, regrouped into batches."""
+"""One worker's part of a generator stream. It groups the samples that user code yields into batches."""
 
 import inspect
 import itertools
@@ -56,7 +56,10 @@ class GeneratorStream:
         return self
 
     def pull(self, pull: Pull, hooks: BuildHooks) -> Batch | None:
-        """The next batch, without its place among those of all workers. None when the generator has finished."""
+        """Return the next batch, or None when the generator has finished.
+
+        The header lacks the batch's position in the stream, which the service assigns across all workers.
+        """
         first = Key(self._spec.seed, name_key(self.name), pull.worker, self._count)
         self._samples = self._samples or self._run(pull, first)
         rows: list[Any] = []

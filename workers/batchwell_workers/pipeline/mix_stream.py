@@ -1,4 +1,4 @@
-"""A stream whose rows are those of other streams: its setup, and its sample reader."""
+"""The setup and the sample reader of a mix, which is a stream that takes its rows from other streams."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ class MixReader:
 
 
 class MixStreamSetup:
-    """`child` gives the open setup of a child stream, by its name."""
+    """Sets up a mix. The argument `child` takes a child stream's name and returns its open setup."""
 
     def __init__(
         self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup]

@@ -15,7 +15,10 @@ from batchwell_workers.usercode.context import Context
 
 
 class Output(Chain):
-    """Makes the field `name`. Its draws are keyed by that name, so other outputs may come and go."""
+    """The ops that make the output field `name`.
+
+    Their random draws are keyed by that name, so adding or removing other outputs does not change them.
+    """
 
     def __init__(self, name: str, tables: list[Any], stream: str) -> None:
         super().__init__(tables, stream, f"outputs.{name}", name_key(name))
@@ -30,10 +33,10 @@ class Output(Chain):
         )
         self._calls = any(op.runs_user_code for op in self.ops)
         is_plain = all(getattr(op, "field", None) == "image" and not op.new_fields for op in self.ops)
-        self._needs_all = self._is_annotation or not is_plain  # otherwise no annotation is moved for nothing
+        self._needs_all = self._is_annotation or not is_plain  # if false, skip moving annotations that go unused
 
     def made_of(self) -> dict[str, str]:
-        """For each field that this makes, the field of the branch's sample that it is."""
+        """Map each field that this output produces to the field of the branch's sample that it comes from."""
         if self._selected and len(self._selected) > 1:
             return {f"{self.name}/{field}": field for field in self._selected}
         return {self.name: self._selected[0] if self._selected else self.name if self._is_annotation else "image"}
@@ -50,7 +53,7 @@ class Output(Chain):
         )
 
     def _acting(self, op: Op, sample: Any) -> Op:
-        """In the branch of an annotation, what changes numbers or layout is meant for it."""
+        """In a branch that outputs an annotation, redirect ops that change values or layout to that annotation."""
         (field, *others) = self.made_of().values()
         is_aimed = (
             not others and self.display_hints.get(field, DisplayHints()).kind != "image" and tree.find(sample, field)

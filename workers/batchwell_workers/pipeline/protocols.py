@@ -1,4 +1,4 @@
-"""The sample reader and the batch builder, as a stream uses them. Its third part is `order.base.Order`."""
+"""The interfaces of a stream's sample reader and batch builder. A stream's third part is `order.base.Order`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
     child: str | None  # the child's name, in a mix
     skips: bool  # whether its bad samples are replaced
     is_synthetic: bool  # whether a sample comes from its random draws alone, whatever its id
-    locate: Callable[[int], str | None]  # the file of an id
+    locate: Callable[[int], str | None]  # returns the file that holds a sample id
 
 
 class SampleReader(Protocol):
@@ -46,13 +46,13 @@ class SampleReader(Protocol):
         """Let sources refuse a batch that is too large before they have read it."""
 
     def read_columns(self, ids: Ids) -> Any:
-        """All these samples at once, a column for each field. None if they have to be read one by one."""
+        """Return all these samples at once, with a column for each field, or None if they must be read one by one."""
 
     def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
-        """For each row in turn, what could be read ahead for it, to be passed to `read`."""
+        """Yield, for each row in turn, the data that could be read ahead. The caller passes it to `read`."""
 
     def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
-        """One sample. `prefetched` is from `prefetch`, or else UNREAD."""
+        """Return one sample. `prefetched` is a value from `prefetch`, or UNREAD."""
 
 
 class BatchBuilder(Protocol):
@@ -62,13 +62,13 @@ class BatchBuilder(Protocol):
         """Check and prepare one sample. If this fails, the sample is bad."""
 
     def weigh(self, row: Any) -> int:
-        """About how many bytes a row adds to the frame."""
+        """Estimate how many bytes a row adds to the frame."""
 
     def from_rows(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
-        """A batch of rows from `to_row`. `key` is the first row's."""
+        """Build a batch from the results of `to_row`. `key` is the random key of the first row."""
 
     def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
-        """A batch of what `SampleReader.read_columns` gave."""
+        """Build a batch from the result of `SampleReader.read_columns`."""
 
     def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
-        """What is needed to show the batch as a picture."""
+        """Return the information that is needed to show the batch as a picture."""

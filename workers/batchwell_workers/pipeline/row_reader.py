@@ -13,7 +13,7 @@ from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import mark
 from batchwell_workers.sources.base import UNREAD
 
-_MAX_REPLACEMENTS = 32  # that are tried for one bad sample
+_MAX_REPLACEMENTS = 32  # the most replacements that are tried for one bad sample
 
 
 class RowReader:
@@ -21,7 +21,7 @@ class RowReader:
         self._order, self._reader, self._builder = order, reader, builder
 
     def read(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> Any:
-        """The row for `pick`. Raises an Error that names the sample and the stage at which it failed."""
+        """Return the row for `pick`, or raise an Error that names the sample and the stage at which it failed."""
         pauses = iter(failures.PAUSES)
         while True:
             hooks.begin(mark(pick.origin, pick.id))
@@ -40,7 +40,7 @@ class RowReader:
             time.sleep(pause)
 
     def read_or_replace(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> tuple[Any, int | None]:
-        """The row, and the id of the sample that took its place if it was bad and the stream skips."""
+        """Return the row, and the id of the replacement if the sample was bad and was skipped (otherwise None)."""
         try:
             return self.read(pick, prefetched, hooks), None
         except SampleError as error:

@@ -15,7 +15,7 @@ from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
 
 MAX_WEIGHTS = 2**31
-_LISTED = 2**25  # part of the order: up to here a subset is listed by rising id, above it computed
+_LISTED = 2**25  # affects the order: up to this source size a subset is stored as sorted ids; above, it is computed
 _BLOCK = 1 << 16
 
 
@@ -39,7 +39,7 @@ def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> 
     low, high = spec.share()
     whole, ids = index.scan_result.samples, source.share(low, high)
     is_scattered = ids is None
-    if ids is None:  # scattered, or a class-sorted source would lose whole classes
+    if ids is None:  # take a slice of a permutation, or a source that is sorted by class would lose whole classes
         ids = range(round(low * whole), round(high * whole))
         if whole <= _LISTED:
             parts = (np.arange(at, min(at + _BLOCK, ids.stop)) for at in ids[::_BLOCK])
@@ -54,7 +54,10 @@ def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> 
 
 
 def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
-    """Ids keep their order and their repeats, as in torch's Subset."""
+    """Store a subset that `local()` sent as ids or as a mask.
+
+    Ids keep their order and repeats, as in torch's Subset.
+    """
     whole = index.scan_result.samples
     is_mask = given.dtype.kind == "b" and given.shape == (whole,)
     ids = np.flatnonzero(given) if is_mask else given

@@ -16,19 +16,19 @@ from batchwell_workers.sources.base import UNREAD, ColumnSource, Source
 
 
 def read_raw(source: Source[Any], id: int, key: Key, hint: Hint | None = None) -> Any:
-    """A sample as its source gives it."""
+    """Return a sample as its source gives it, before any op."""
     return source.read(id, draws_for(source.random, key, id, SOURCE_STAGE), hint)
 
 
 class SourceReader:
     def __init__(self, name: str, source: Source[Any], steps: Steps, source_key: str) -> None:
-        """`source` is open. `source_key` differs between any two sources that may give different samples."""
+        """`source` must be open. `source_key` must differ between any two sources that may give different samples."""
         self._source, self._steps = source, steps
         self.origins: Sequence[Origin] = [Origin(name, None, source.context.skips, source.is_synthetic, source.locate)]
         self._shrink, self._cached_ops = steps.shrink(source.decoded), steps.cacheable_ops
         is_cacheable = not source.random and (source.costly or self._cached_ops > 0)
         caches_parts = source.cache_parts(source_key, is_cacheable and self._cached_ops > 0)
-        # The section is named for what it holds, so streams that differ only in later ops share it.
+        # The section's name describes its contents, so streams that differ only in later ops share the section.
         section = f"{source_key} {steps.describe_cached(bool(self._shrink))}"
         self._cache = CacheSection(section) if is_cacheable and not caches_parts else None
 
@@ -43,7 +43,7 @@ class SourceReader:
         return self._steps.apply_to_columns(columns)
 
     def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
-        """A PartialSample for each id that the cache has. The source is asked only for the others."""
+        """Yield a PartialSample for each cached id, and read only the other ids from the source."""
         cached = list(map(self._cache.get, ids.tolist())) if self._cache else [None] * len(ids)
         fresh = self._source.read_many(ids[[sample is None for sample in cached]] if any(cached) else ids)
         return (sample or next(fresh) for sample in cached)
@@ -54,12 +54,12 @@ class SourceReader:
         return self._steps.finish(prefetched, pick.key, pick.id, trace)
 
     def _begin(self, id: int, key: Key, sample: Any, trace: SampleTrace) -> PartialSample:
-        """Read a sample if it is UNREAD, run the ops that draw nothing, and cache the result."""
+        """Read the sample if it is UNREAD, run the leading deterministic ops, and cache the result."""
         should_cache = self._cache is not None and self._cache.has_room
         if sample is UNREAD and should_cache and not self._cached_ops and self._steps.lines(key, id):
             try:
-                sample = read_raw(self._source, id, key)  # the whole image, since other epochs crop other parts
-            except ValueError:  # the damage may lie below this crop, and the cache must not change the result
+                sample = read_raw(self._source, id, key)  # decode the whole image: other epochs crop other parts
+            except ValueError:  # the file may be damaged only below this crop; caching must not change the result
                 should_cache = False
         if sample is UNREAD:
             sample = read_raw(self._source, id, key, self._shrink or self._steps.lines(key, id))

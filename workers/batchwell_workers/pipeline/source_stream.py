@@ -19,7 +19,7 @@ from batchwell_workers.usercode.library import Library
 
 
 class SourceStreamSetup:
-    """Made in every worker. One of them calls `scan`, and all of them then `open` the plan that it returned."""
+    """Sets up a stream over one source. One worker calls `scan`, and every worker then calls `open` with that plan."""
 
     def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
         self.name, self.where, self.context = name, f"streams.{name}", Context(library, spec)
@@ -70,7 +70,7 @@ class SourceStreamSetup:
         with failures.at(f"{self.where}.source"):
             self.source.open(index)
         self.steps.inherit(self.source.ragged)
-        # The digest covers only a sample of the data, so the source's own keys, with its path, are needed too.
+        # The digest hashes only part of the data, so the key also needs the source's config, including its path.
         source_key = repr((spec.source, index.meta["source digest"], spec.version, spec.deterministic, spec.on_error))
         reader = SourceReader(self.name, self.source, self.steps, source_key)
         self.selection = load_selection(index)

@@ -18,16 +18,16 @@ from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.usercode.context import Context
 
-_PROBED = 8  # samples that are tried, at most, to find a good one
+_PROBED = 8  # the most samples that `probe_torchvision` tries in order to find a good one
 
 
 class PartialSample(NamedTuple):
     """A sample after its first few ops, as the cache keeps it."""
 
     sample: Any
-    ops: int
-    unseen: list[str]  # annotations that its source did not give
-    resized: frozenset[str]  # this and the next are those of its SampleTrace
+    ops: int  # how many ops have been applied
+    unseen: list[str]  # the annotations that the source did not provide
+    resized: frozenset[str]  # `resized` and `has_corners` are saved from the sample's SampleTrace
     has_corners: bool
 
 
@@ -61,18 +61,18 @@ class Steps:
                 raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
         self._named_by_ops = {field for _, op in self.named for field in op.new_fields}
         self.ragged = set(spec.ragged)
-        self.may_stack: set[str] = set()  # those of `ragged` that user code gets, and might pad to one length
+        self.may_stack: set[str] = set()  # the ragged fields that user code receives and might pad to one length
         self.boxes = BoxConversion(spec, self.annotated)
         self.annotations = self._chain.context.annotations  # under their names after the ops
-        self.array_fields = {*spec.ragged}  # in which a list is one array, not a branch
+        self.array_fields = {*spec.ragged}  # fields in which a list is one array, not a branch of the sample
         self._torchvision = [op.torchvision for _, op in self.named if isinstance(op, Call) and op.torchvision]
         self.converts_for_torchvision = bool(self._torchvision)
 
     def probe_torchvision(self, read: Callable[[int, Key, SampleTrace], Any], samples: int) -> None:
-        """Find out from a sample whether torchvision's transforms need any field converted.
+        """Run one sample to find out whether torchvision's transforms need any field converted.
 
-        Release 0.1.0 converted nothing, so the streams that need it have another fingerprint, and the others keep
-        theirs. `read` gives the sample that has an id, before any of these ops.
+        Release 0.1.0 converted nothing. A stream that needs conversion therefore gets a new fingerprint, and the other
+        streams keep their old one. `read` returns the sample with a given id, before any of these ops.
         """
         for id in range(min(samples, _PROBED) if self._torchvision else 0):
             key, trace = Key(0, 0, 0, id), SampleTrace()
@@ -84,7 +84,7 @@ class Steps:
             return
 
     def inherit(self, ragged: Collection[str], may_stack: Collection[str] = ()) -> None:
-        """Fields that arrive ragged stay so, under the names that the ops give them."""
+        """Record that these incoming fields are ragged. They stay ragged under the names that the ops give them."""
         shared, unsure = self._chain.inherit(ragged, may_stack)
         self.ragged |= shared
         self.may_stack |= unsure
@@ -102,17 +102,23 @@ class Steps:
 
     @property
     def cacheable_ops(self) -> int:
-        """How many of the first ops give the same in every epoch, less the cheap ones at their end."""
+        """How many leading ops have their result cached: the deterministic ones, minus cheap ones at their end."""
         fixed = list(itertools.takewhile(lambda op: not op.random, self._chain.ops))
         return max((at + 1 for at, op in enumerate(fixed) if op.costly), default=0)
 
     def shrink(self, fields: Collection[str] | None) -> Shrink | None:
-        """For samples with these fields. An annotation is in the whole photo's pixels, so that must then be decoded."""
+        """Return the hint for decoding JPEGs at a reduced size, if samples with these fields allow that.
+
+        Annotations use the pixel coordinates of the full photo, so a sample that has any is decoded at full size.
+        """
         holders = {name.partition("/")[0] for name in self._spec.followers}  # such as a shard's `json` member
         return self._shrink_unless({*holders, *self._spec.followers}, fields)
 
     def has_stopped_shrinking(self, fields: Collection[str] | None) -> bool:
-        """Whether release 0.1.0 decoded these photos smaller, since it overlooked an annotation inside a field."""
+        """Return whether release 0.1.0 decoded these photos at a reduced size and this release does not.
+
+        That release overlooked annotations that are nested inside a field.
+        """
         return bool(self._shrink_unless(set(self._spec.followers), fields)) and not self.shrink(fields)
 
     def _shrink_unless(self, annotations: set[str], fields: Collection[str] | None) -> Shrink | None:
@@ -120,18 +126,20 @@ class Steps:
         return self._chain.ops[0].shrink() if may_scale and self._chain.ops else None
 
     def lines(self, key: Key, id: int) -> Lines | None:
+        """Return the hint that says how many lines of the image the first op needs for this sample."""
         return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
 
     def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace) -> Any:
         return self.finish(self.begin(sample, key, id, trace, 0), key, id, trace)
 
     def begin(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: int) -> PartialSample:
+        """Run the first `ops` ops on a sample. `finish` runs the rest."""
         unseen = [name for name in self._spec.annotations or () if tree.find(sample, name) is None]
         sample = self._apply_ops(self.boxes.convert(sample, trace), key, id, trace, range(ops))
         return PartialSample(sample, ops, unseen, trace.resized, trace.has_corners)
 
     def _apply_ops(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: range) -> Any:
-        """Boxes that an op brings into the sample, by renaming or parsing a field, are converted right after it."""
+        """Run a range of ops. If an op adds boxes by renaming or parsing a field, convert them right after that op."""
         if not self.boxes.is_due(trace):
             return self._chain.apply(sample, key, id, trace, ops.start, ops.stop) if ops else sample
         for at in ops:
@@ -139,6 +147,7 @@ class Steps:
         return sample
 
     def finish(self, partial_sample: PartialSample, key: Key, id: int, trace: SampleTrace) -> Any:
+        """Run the ops that `begin` left, and then make the outputs."""
         trace.resized, trace.has_corners, unseen = (
             partial_sample.resized,
             partial_sample.has_corners,
@@ -147,7 +156,7 @@ class Steps:
         sample = self._apply_ops(partial_sample.sample, key, id, trace, range(partial_sample.ops, len(self._chain.ops)))
         self.boxes.check_found(sample, trace)
         if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
-            trace.stage = "annotations"  # a slip here would leave the real field behind in silence
+            trace.stage = "annotations"  # a misspelled name would silently leave the real field unmoved
             tree.path_to(sample, unseen[0])
         if not self._outputs:
             return sample
@@ -165,7 +174,10 @@ class Steps:
         return self._chain.apply_batch(columns)
 
     def describe_cached(self, is_shrunk: bool) -> str:
-        """All that a PartialSample depends on besides its source. With `is_shrunk`, JPEGs are decoded smaller."""
+        """Describe everything that a PartialSample depends on, apart from its source.
+
+        `is_shrunk` says whether JPEGs are decoded at a reduced size.
+        """
         spec, count = self._spec, max(self.cacheable_ops, is_shrunk)
         tables = [] if isinstance(spec.ops, str) else spec.ops[:count]
         keys = (spec.annotations, spec.ragged, self.boxes.fields and spec.box_format, self.annotated)

@@ -1,4 +1,7 @@
-"""A stream in a worker. It builds the batch at an address from three parts, and knows nothing of their kinds."""
+"""A stream in a worker.
+
+It builds the batch at an address from an order, a sample reader and a batch builder, and uses only their protocols.
+"""
 
 from typing import Any
 
@@ -15,7 +18,7 @@ from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import NO_SAMPLE
 from batchwell_workers.storage import mapped
 
-_ROWS_TO_ESTIMATE = 256  # that are read before a batch may be refused for its likely size
+_ROWS_TO_ESTIMATE = 256  # rows to read before a batch may be rejected for its estimated size
 
 
 class Stream:
@@ -63,10 +66,10 @@ class Stream:
     def _read_rows(
         self, header: dict[str, Any], origins: Ids, ids: Ids, keys: list[Key], hooks: BuildHooks
     ) -> list[Any]:
-        """The batch's rows. Each replacement of a bad sample is recorded in `header`."""
+        """Return the batch's rows, and record each replacement of a bad sample in `header`."""
         rows, size, prefetched = [], 0, self.reader.prefetch(origins, ids)
         for at, pick in enumerate(map(Pick, origins.tolist(), ids.tolist(), keys)):
-            hooks.begin(NO_SAMPLE)  # a crash while many samples are prefetched is not this one's fault
+            hooks.begin(NO_SAMPLE)  # prefetching reads many samples, so do not blame this sample for a crash in it
             clock.switch("read")
             row, replacement = self.rows.read_or_replace(pick, next(prefetched), hooks)
             if replacement is not None:

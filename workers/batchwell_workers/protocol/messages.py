@@ -1,4 +1,7 @@
-"""What the service and a worker say to each other: a length, then msgpack. Batches never pass this way."""
+"""The messages between the service and a worker.
+
+Each message is a length followed by msgpack. Batches go through shared memory and never through these messages.
+"""
 
 import math
 import struct
@@ -13,7 +16,7 @@ from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import Timing
 from batchwell_workers.storage.index import ScanResult, to_fingerprint
 
-Wire = dict[str, Any]  # an error, as Error.to_wire gives it
+Wire = dict[str, Any]  # an error in the form that Error.to_wire returns
 # Why a batch is built. Only "serve" counts in the metrics and uses the sample cache. A "probe" lets the service or a
 # person look at a batch. An "audit" builds no batch, but reports which of its samples are bad.
 Purpose = Literal["serve", "probe", "audit"]
@@ -22,7 +25,7 @@ LENGTH = struct.Struct("<I")
 
 
 class Descriptors(msgspec.Struct):
-    """The files that a worker inherits."""
+    """The file descriptors that a worker inherits from the service."""
 
     channel: int
     lifeline: int
@@ -34,23 +37,26 @@ class Descriptors(msgspec.Struct):
 
 
 class Plan(msgspec.Struct):
-    """A scanned stream."""
+    """The result of scanning a stream: all that a worker needs to open it."""
 
     name: str
     spec: StreamSpec
     fingerprint: str
     scan_result: ScanResult
     has_user_code: bool
-    samples: int  # that have an address in each epoch
-    members: int  # different samples of its own source that it can draw
-    origins: list[str] = []  # a mix's children
+    samples: int  # the number of positions in an epoch
+    members: int  # the number of distinct samples that the stream can draw from its own source
+    origins: list[str] = []  # the names of a mix's children
 
     @property
     def is_generator(self) -> bool:
         return self.spec.kind == "generator"
 
     def pass_through(self, graph_fingerprint: str) -> None:
-        """A graph is opened after the scan, since its nodes may want a scanned stream's ops."""
+        """Add the fingerprint of the stream's graph to the stream's own.
+
+        This is a separate step because graphs open after the scan: their nodes may use a scanned stream's ops.
+        """
         self.fingerprint = to_fingerprint(f"{self.fingerprint} {graph_fingerprint}".encode())
         self.has_user_code = True
 
@@ -60,7 +66,10 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Scan(_Message):
-    """Index these streams. Answered by any number of Progress, then Open (for all workers) or Failed."""
+    """Asks a worker to index these streams.
+
+    The worker replies with any number of Progress messages, then with Failed or with an Open for all workers.
+    """
 
     specs: dict[str, StreamSpec]
 
@@ -72,11 +81,14 @@ class Progress(_Message):
 
 
 class Open(_Message):
-    """Get ready to build. Answered by Opened or Failed; after Failed, the other streams still work."""
+    """Asks a worker to open the scanned streams.
+
+    The worker replies with Opened or Failed. If one stream fails to open, the other streams still work.
+    """
 
     plans: list[Plan]
     code: dict[str, bytes]
-    code_time: float = math.inf  # when it was read
+    code_time: float = math.inf  # when `code` was read
 
 
 class Opened(_Message):
@@ -84,7 +96,11 @@ class Opened(_Message):
 
 
 class Build(_Message):
-    """Answered by Built, Failed or NeedSpace. The space is the service's guess, and may be none."""
+    """Asks a worker to build one batch. The worker replies with Built, Failed or NeedSpace.
+
+    `offset` and `capacity` give the arena space that the service reserved from its guess of the batch's size. The
+    capacity may be 0.
+    """
 
     stream: str
     address: Address
@@ -93,17 +109,20 @@ class Build(_Message):
     offset: int
     capacity: int
     frame_limit: int
-    refused: dict[int, Wire]  # by mark: samples that have killed workers
+    refused: dict[int, Wire]  # errors for the samples that have killed workers, keyed by `status.mark`
 
 
 class Burst(_Message):
-    """Several brief builds, answered together by Outcomes. One that does not fit its space is dropped."""
+    """Asks a worker for several quick builds, and gets one Outcomes reply.
+
+    A batch that does not fit its reserved space is dropped, and its outcome is NeedSpace.
+    """
 
     builds: list[Build]
 
 
 class Pull(_Message):
-    """For a generator's next batch. Answered by NeedSpace, Finished or Failed."""
+    """Asks a worker for a generator's next batch. The worker replies with NeedSpace, Finished or Failed."""
 
     stream: str
     worker: int
@@ -119,24 +138,27 @@ class Finished(_Message):
 
 
 class NeedSpace(_Message):
-    """The guess was too small, and is given back. Answered by Space."""
+    """Tells the service that the reserved space was too small, and releases it. The service replies with Space."""
 
     size: int
     rows: int = 0
 
 
 class Space(_Message):
-    """Answered by Built or Failed. With no offset, the worker drops the batch and says nothing."""
+    """Grants arena space to a worker, which replies with Built or Failed.
+
+    If `offset` is None, the worker drops the batch and does not reply.
+    """
 
     offset: int | None
-    place: dict[str, Any] = {}  # of a generator's batch among all of them, as keys of its header
+    place: dict[str, Any] = {}  # header keys that give a generator batch's position in its stream
 
 
 class Built(_Message):
     size: int
     bad: list[Wire]
     seconds: float = 0.0
-    fields: dict[str, Any] | None = None  # of a generator, which cannot be probed
+    fields: dict[str, Any] | None = None  # set only for a generator, whose fields cannot be probed
     timing: Timing | None = None
     cache: tuple[int, int] = (0, 0)  # hits and misses
     notes: list[str] = []
@@ -145,7 +167,7 @@ class Built(_Message):
 class Failed(_Message):
     error: Wire
     bad: list[Wire] = []
-    notes: list[str] = []  # which may explain the error
+    notes: list[str] = []  # warnings, which may explain the error
 
 
 class Outcomes(_Message):
@@ -153,56 +175,65 @@ class Outcomes(_Message):
 
 
 class Ask(_Message):
-    """The build's space holds its batch as a message, for its stream's graph. Answered by Done."""
+    """Asks the service to run a batch through its stream's graph. The service replies with Done.
+
+    The worker has written the batch into the build's arena space, as a message of `size` bytes.
+    """
 
     size: int
 
 
 class OpenNode(_Message):
-    """Get ready to run a graph's node. Answered by NodeOpened or Failed; after Failed, each Run tries again."""
+    """Asks a worker to open a graph's node.
+
+    The worker replies with NodeOpened or Failed. After Failed, each Run tries to open the node again.
+    """
 
     graph: str
     name: str
     spec: NodeSpec
-    stream: StreamSpec | None  # whose ops it applies
+    stream: StreamSpec | None  # the stream whose ops the node applies
     message_limit: int
     code: dict[str, bytes]
-    digest: str = ""  # that the node's first worker found
+    digest: str = ""  # the digest that the node's first worker computed
 
 
 class NodeOpened(_Message):
     digest: str
     code: dict[str, bytes]
-    inputs: list[dict[str, Any]]  # of a model, as the Open Inference Protocol lists them
+    inputs: list[dict[str, Any]]  # the model's inputs, as the Open Inference Protocol lists them
     outputs: list[dict[str, Any]]
 
 
 class Payload(msgspec.Struct, array_like=True, gc=False):
-    """A request, or a node's output: in `data`, or else at `offset` in the graph's arena."""
+    """A request or a node's output. Its bytes are in `data`, or else at `offset` in the graph's arena."""
 
     form: str
     size: int
     data: bytes | None = None
     offset: int = 0
-    room: int = 0  # leased at `offset`
+    room: int = 0  # the number of bytes leased at `offset`
     holders: int = 1
-    detail: Any = None  # what its form needs to be read
+    detail: Any = None  # extra information that the reader of `form` needs
 
 
 class Task(msgspec.Struct, array_like=True, gc=False):
-    """One request at one node."""
+    """One request for one node to process."""
 
     inputs: list[Payload]
-    form: str  # of the output; empty if that goes to other nodes
-    detail: Any  # what that form needs to be written
-    place: Key | None  # of a stream's batch, whose draws it keys
+    form: str  # the output's form; empty if the output goes to other nodes
+    detail: Any  # extra information that the writer of `form` needs
+    place: Key | None  # the random key, if the request is a stream's batch
     offset: int = 0
     room: int = 0
     envelope: bytes | None = None  # from the `Done` of the node that read the inference request
 
 
 class Run(_Message):
-    """Answered by Ran. More may be sent before that, and they are answered in order."""
+    """Asks a node's worker to run some tasks.
+
+    The worker replies with Ran. The service may send more Run messages before that, and the replies come in order.
+    """
 
     number: int
     tasks: list[Task]
@@ -211,17 +242,18 @@ class Run(_Message):
 class Done(_Message, gc=False):
     output: Payload | None = None
     error: Wire | None = None
-    envelope: bytes | None = None  # of an inference request: what it asks of its answer. The service only passes it on
+    envelope: bytes | None = None  # an inference request's options for its response; the service only forwards them
 
 
 class Ran(_Message):
-    """With nothing in `each`, the tasks failed together, and it is not known by whose fault."""
+    """The results of a Run. An empty `each` means that the tasks failed together and the culprit is unknown."""
 
     each: list[Done]
     seconds: float
 
 
 def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
+    """Return the header keys that give a generator batch's position in its stream."""
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
 
@@ -240,5 +272,5 @@ def pack(message: ToWorker | FromWorker) -> bytes:
 
 
 def frame_limit(memory: int) -> int:
-    """Half, so that one frame can be built while another is sent."""
+    """Return the largest allowed frame: half of `memory`, so that one frame can be built while another is sent."""
     return memory // 2

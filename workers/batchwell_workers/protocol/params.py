@@ -27,7 +27,10 @@ _EXAMPLES = {"source": '{ path = "photos" }', "subset": '"0%:80%"', "ops": '[{ o
 
 
 def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:
-    """`table` as a `kind`. `also` are keys that the caller has dealt with."""
+    """Check `table` and return it as an instance of `kind`.
+
+    `where` names the table in errors. `also` lists the extra keys that the caller handles itself.
+    """
     if not isinstance(table, Mapping):
         raise ConfigError(f"{where} is {table!r:.80}; it must be a table of keys and values.")
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
@@ -47,7 +50,7 @@ def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> 
 
 
 def choose(table: Any, key: str, known: Mapping[str, T], where: str) -> T:
-    """What `table[key]` names among `known`: a source's type, or an op."""
+    """Return the entry of `known` that `table[key]` names, such as a source type or an op."""
     if not isinstance(table, Mapping) or key not in table:
         example = f'{{ {key} = "{next(iter(known))}", ... }}'
         raise ConfigError(f"{where} is {table!r:.80}; it must be a table with the key {key!r}, as in {example}.")
@@ -80,7 +83,10 @@ def _in_words(match: re.Match[str]) -> str:
 
 
 def chosen(params: msgspec.Struct) -> dict[str, Any]:
-    """The keys that differ from their defaults, so that a key added later changes no fingerprint."""
+    """Return the keys whose values differ from their defaults.
+
+    Fingerprints use only these keys, so a key that a later release adds does not change them.
+    """
     values = {}
     for field in msgspec.structs.fields(params):
         default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()

@@ -1,4 +1,4 @@
-"""A stream's keys, as the config spells them."""
+"""The config keys of a stream, and their validation."""
 
 import re
 from fractions import Fraction
@@ -11,8 +11,8 @@ from batchwell._wire.address import check_choice
 from batchwell.errors import ConfigError
 from batchwell_workers.protocol.params import Count
 
-MAX_BAD = 1_000_000  # their ids are kept in memory
-# What `local()` writes for these keys when it sends an array.
+MAX_BAD = 1_000_000  # limited because the ids of bad samples are kept in memory
+# The values that `local()` gives `subset` and `weights` when it sends them as arrays.
 SENT_SUBSET, SENT_WEIGHTS = f"{pickled_objects.MODULE}:subset", f"{pickled_objects.MODULE}:weights"
 
 Annotation = Literal["mask", "keypoints", "boxes", "image"]
@@ -74,7 +74,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kind(self) -> str:
-        """The source's type, unless it is left to be inferred."""
+        """The source's `type`, or "" if the type is left to be inferred."""
         return str(self.source.get("type", ""))
 
     @property
@@ -84,9 +84,11 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def followers(self) -> dict[str, Annotation]:
+        """The annotation fields, which geometric ops move together with the image, and the kind of each."""
         return USUAL_ANNOTATIONS if self.annotations is None else self.annotations
 
     def share(self) -> tuple[Fraction, Fraction]:
+        """Return the start and the end of `subset` as fractions of the source."""
         ends = re.fullmatch(f"(?:{_PERCENT})?:(?:{_PERCENT})?", ":" if self.subset is None else self.subset)
         low, high = (Fraction(ends[1] or 0), Fraction(ends[2] or 100)) if ends else (Fraction(), Fraction())
         if not low < high <= 100:
@@ -94,7 +96,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         return low / 100, high / 100
 
     def bad_ceiling(self, samples: int) -> int:
-        """How many different samples `skip` may replace."""
+        """Return how many distinct bad samples `on_error = "skip"` may replace in a stream of this length."""
         if self.max_bad is None:
             return min(max(20, samples // 20), MAX_BAD)
         if isinstance(self.max_bad, int) and 0 <= self.max_bad <= MAX_BAD:

@@ -7,5 +7,5 @@ _OVERRIDES: dict[str, float] = json.loads(os.environ.get("BATCHWELL_TEST_TIMERS"
 
 
 def timer(name: str, seconds: float) -> float:
-    """`seconds`, unless the variable BATCHWELL_TEST_TIMERS, a JSON object, has `name`."""
+    """Return `seconds`, or the override for `name` in the JSON object in the variable BATCHWELL_TEST_TIMERS."""
     return _OVERRIDES.get(name, seconds)

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write them."""
+"""Parsing and formatting of sizes and durations such as "2GiB" and "500ms"."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""A worker's ties to its service: the files that it inherits, and the line on which they talk."""
+"""What a worker inherits from the service: shared memory, the status page and the message channel."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ from batchwell_workers.runtime.status import Status
 class Channel:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
-        self._reader = os.fdopen(descriptor, "rb", closefd=False)  # a socket's own file reads through Python
+        self._reader = os.fdopen(descriptor, "rb", closefd=False)  # socket.makefile would add a slow Python layer
         self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
 
     def receive(self) -> messages.ToWorker:
@@ -40,8 +40,8 @@ class Channel:
 
 class WorkerResources:
     def __init__(self) -> None:
-        gc.freeze()  # our own modules last for ever; the user's objects come later, and are collected as usual
-        given = sys.argv.pop()  # user code may parse the rest
+        gc.freeze()  # our modules are never freed; the user's objects are created later and collected as usual
+        given = sys.argv.pop()  # user code may parse the remaining arguments
         self.descriptors = msgspec.json.decode(given, type=messages.Descriptors)
         for descriptor in msgspec.structs.astuple(self.descriptors):
             if descriptor is not None:
@@ -52,4 +52,4 @@ class WorkerResources:
         self.status.own()
         self.arena = mmap.mmap(self.descriptors.arena, 0)
         if hasattr(mmap, "MADV_DONTFORK"):
-            self.arena.madvise(mmap.MADV_DONTFORK)  # a child of user code must not be able to write there
+            self.arena.madvise(mmap.MADV_DONTFORK)  # a process that user code forks must not write to the arena

@@ -1,4 +1,4 @@
-"""Libraries that only some sources need."""
+"""Importing the optional libraries that only some sources need."""
 
 import importlib
 from typing import Any
@@ -7,6 +7,7 @@ from batchwell.errors import ConfigError
 
 
 def need(module: str, extra: str, what: str) -> Any:
+    """Import `module`, or raise a ConfigError that says which package extra to install for `what`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

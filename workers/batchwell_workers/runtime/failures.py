@@ -1,4 +1,4 @@
-"""What an exception in a sample means: a bad sample, or a failure that may pass."""
+"""Classifies an exception from reading a sample as a bad sample or a transient failure, and words the error."""
 
 import errno
 import re
@@ -15,8 +15,8 @@ from batchwell_workers.usercode.library import describe_failure
 
 PAUSES = [timer("read retry", seconds) for seconds in (0.1, 0.5, 2.0)]  # before each retry of a transient failure
 
-_LASTING = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
-_PASSING = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)
+_PERMANENT_ERRNOS = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
+_TRANSIENT_TYPES = (ConnectionError, TimeoutError, MemoryError, socket.gaierror)
 
 
 def is_transient_status(status: int) -> bool:
@@ -24,8 +24,11 @@ def is_transient_status(status: int) -> bool:
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether the same sample might succeed later or elsewhere. Replacing it would make batches differ."""
-    for _ in range(16):  # libraries wrap the network's errors in their own
+    """Return whether the same sample might succeed later or on another machine.
+
+    Such a sample must not be replaced, because the same batch would then differ between builds.
+    """
+    for _ in range(16):  # follow the chain of causes, since libraries wrap network errors in their own
         if error is None:
             break
         if isinstance(error, urllib.error.HTTPError):
@@ -33,11 +36,11 @@ def is_transient(error: BaseException | None) -> bool:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(status, int):
             return is_transient_status(status)
-        if isinstance(error, _PASSING) or is_instance(error, "http.client", "IncompleteRead"):
+        if isinstance(error, _TRANSIENT_TYPES) or is_instance(error, "http.client", "IncompleteRead"):
             return True
         if isinstance(error, urllib.error.URLError) and re.match("timed out|retrieval incomplete", str(error.reason)):
             return True
-        if isinstance(error, OSError) and error.errno not in _LASTING:
+        if isinstance(error, OSError) and error.errno not in _PERMANENT_ERRNOS:
             return True
         error = error.__cause__ or error.__context__
     return False
@@ -50,6 +53,7 @@ def name_sample(stream: str, id: int, file: str | None) -> str:
 def explain(
     error: BaseException, stream: str, id: int, file: str | None, stage: str, tries: int = len(PAUSES) + 1
 ) -> Error:
+    """Convert an exception into an Error that names the stream, the sample and the stage that failed."""
     sample = name_sample(stream, id, file)
     if isinstance(error, ConfigError):
         return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
@@ -71,7 +75,7 @@ def too_large(size: int, limit: int) -> RequestError:
 
 @contextmanager
 def at(where: str) -> Iterator[None]:
-    """Start a config error with the key that it is about."""
+    """Prefix a ConfigError that is raised in the block with `where`, the config key that it is about."""
     try:
         yield
     except ConfigError as error:

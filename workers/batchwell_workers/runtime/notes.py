@@ -1,6 +1,7 @@
-"""Warnings from code that has no index at hand, such as an op.
+"""Collects warnings from code that has no access to the index builder, such as an op.
 
-They go with the worker's next batch or error, or with the stream's plan during a scan. The service logs each once.
+The warnings are sent with the worker's next batch or error, or with the stream's plan during a scan. The service logs
+each warning once.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Dying with the service, however it ends, and taking along whatever user code has started."""
+"""Kills a worker, and every process that its user code started, when the service exits for any reason."""
 
 import fcntl
 import os
@@ -8,7 +8,10 @@ import threading
 
 
 def arm(descriptor: int, group: int) -> bool:
-    """Have the kernel kill `group` when the pipe's other end closes, even if it is stopped or holds the GIL."""
+    """Have the kernel kill process group `group` when the pipe's other end closes.
+
+    This works even if a process is stopped or holds the GIL. Return False if the platform does not support it.
+    """
     if not hasattr(fcntl, "F_SETSIG"):
         return False
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, -group)
@@ -18,7 +21,7 @@ def arm(descriptor: int, group: int) -> bool:
 
 
 def hold(descriptor: int) -> None:
-    """Kill this process group once the pipe's other end, which only the service has, is closed."""
+    """Arrange for this process group to be killed when the pipe's other end closes. Only the service holds that end."""
     if arm(descriptor, os.getpgrp()):
         poller = select.poll()
         poller.register(descriptor)

@@ -1,11 +1,11 @@
-"""The sample cache: one nameless file that all workers share, filled once and never evicted.
+"""The sample cache: an anonymous file that all workers share. Records are added once and never evicted.
 
-    header   the bytes in use, the records, and whether the service has closed it to more
-    table    open addressing; a slot holds a record's offset
-    records  a key, a flag that is set last, the sizes of what follows, a pickle, and that pickle's arrays
+    header   the bytes in use, the number of records, and whether the service has closed the cache to new records
+    table    a hash table with open addressing, in which each slot holds a record's offset
+    records  each has a key, a ready flag that is set last, the sizes of its parts, a pickle, and the pickle's arrays
 
-Readers take no lock. A writer holds one only to claim a slot and its space, so a writer that is killed leaves at most
-one record that is never ready.
+Readers take no lock. A writer holds the lock only to claim a slot and its space. A writer that is killed therefore
+leaves at most one record that never becomes ready.
 """
 
 import contextlib
@@ -27,10 +27,10 @@ from batchwell_workers.storage import mapped
 
 HEADER = struct.Struct("<QQ?")
 CLOSED_AT = 16
-_RECORD = struct.Struct("<QQI?")  # shelf, number, arrays, ready
+_RECORD = struct.Struct("<QQI?")  # section, number, count of arrays, ready flag
 _BYTES_A_SLOT = 512
-_TRIES = 64  # at the lock: a worker that is stopped may hold it
-_MISFITS = 8  # in a row, after which a shelf is taken to be full
+_TRIES = 64  # attempts to take the lock; limited because a stopped worker may hold it
+_MISFITS = 8  # after this many failed writes in a row, a section counts as full
 _PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath, frozenset)
 
 
@@ -46,14 +46,14 @@ class SampleCache:
         self.hits = self.misses = 0
 
     def _find(self, section: int, number: int) -> int:
-        """The key's slot, or the empty one where it would go."""
+        """Return the slot that holds the key, or the empty slot where the key would go."""
         slot = ((section + number) * 0x9E3779B97F4A7C15 >> 32) % self._count
         while (at := self._table[slot]) and _RECORD.unpack_from(self._memory, at)[:2] != (section, number):
             slot = (slot + 1) % self._count
         return slot
 
     def get(self, section: int, number: int) -> Any:
-        """None if it is not there. Its arrays are read-only views."""
+        """Return the cached value, or None on a miss. The value's arrays are read-only views of the cache."""
         at = self._table[self._find(section, number)]
         *key, count, is_ready = _RECORD.unpack_from(self._memory, at)
         if not (at and is_ready and key == [section, number]):  # another record may have just taken the empty slot
@@ -65,11 +65,11 @@ class SampleCache:
             at += align(size)
         try:
             return pickle.loads(parts[0], buffers=parts[1:])
-        except Exception:  # such as a named tuple of the user's that this worker knows by another name
+        except Exception:  # for example, a user's named tuple that this worker imported under another name
             return None
 
     def put(self, section: int, number: int, value: Any) -> bool:
-        """False if there is no room for it."""
+        """Store a value. Return False if the cache has no room for it."""
         buffers: list[pickle.PickleBuffer] = []
         parts = [memoryview(pickle.dumps(value, 5, buffer_callback=buffers.append)), *(part.raw() for part in buffers)]
         head = _RECORD.pack(section, number, len(buffers), False) + struct.pack(f"<{len(parts)}Q", *map(len, parts))
@@ -84,7 +84,10 @@ class SampleCache:
         return start is not None
 
     def _claim(self, section: int, number: int, head: bytes, size: int) -> int | None:
-        """The record's offset; 0 if it is left to another writer, and None if there is no room."""
+        """Reserve a slot and `size` bytes, and return the record's offset.
+
+        Return 0 if another writer has the record or the lock, and None if the cache has no room.
+        """
         for _ in range(_TRIES):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -106,7 +109,7 @@ class SampleCache:
 
 
 _attached: SampleCache | None = None
-_cache: SampleCache | None = None  # the same, except in a build that must make its samples afresh
+_cache: SampleCache | None = None  # equals `_attached`, or None during a build that must bypass the cache
 
 
 def attach(descriptor: int | None) -> None:
@@ -120,7 +123,7 @@ def use(is_wanted: bool) -> None:
 
 
 def take_counts() -> tuple[int, int]:
-    """The hits and misses since the last call."""
+    """Return the numbers of hits and misses since the last call."""
     if not _cache:
         return 0, 0
     counts, _cache.hits, _cache.misses = (_cache.hits, _cache.misses), 0, 0
@@ -128,7 +131,7 @@ def take_counts() -> tuple[int, int]:
 
 
 class CacheSection:
-    """The part of the cache that holds one kind of thing, by number."""
+    """A named part of the cache that holds one kind of value, keyed by number."""
 
     def __init__(self, name: str) -> None:
         self._key, self._misfits = name_key(name), 0
@@ -148,7 +151,7 @@ class CacheSection:
     def put(self, number: int, value: Any) -> None:
         if not (_cache and self.has_room):
             return
-        mapped.check_unchanged()  # what was read from a file as it changed must not outlast this batch
+        mapped.check_unchanged()  # never cache data that was read from a file while the file changed
         try:
             tree.map_leaves(value, _check_plain)
             fits = _cache.put(self._key, number, value)
@@ -158,7 +161,10 @@ class CacheSection:
 
 
 def _check_plain(leaf: Any) -> None:
-    """An object of the user's own might come back other than it went, or with arrays that it cannot write to."""
+    """Raise TypeError unless the leaf has a type that is safe to cache.
+
+    An object of a user's class might be unpickled differently, or might need to write to its read-only arrays.
+    """
     if not (
         isinstance(leaf, _PLAIN) or is_instance(leaf, "torch", "Tensor") or is_instance(leaf, "PIL.Image", "Image")
     ):

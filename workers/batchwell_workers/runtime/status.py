@@ -1,4 +1,7 @@
-"""A page that a worker shares with the service: the sample it is on, and its stack when it hangs or crashes."""
+"""The status page that a worker shares with the service.
+
+It shows which sample the worker is reading, and holds the worker's stack after a hang or a crash.
+"""
 
 import contextlib
 import faulthandler
@@ -14,8 +17,8 @@ from batchwell._wire.address import MAX_POSITION
 NO_SAMPLE = -1
 DUMP_STACK = signal.SIGUSR1
 
-_SLOT = struct.Struct("<dq")  # since when, by the machine's monotonic clock, and which id
-_TASK = struct.Struct("256s")  # what start-up code of the user's is running, in words
+_SLOT = struct.Struct("<dq")  # the current sample's start time (on the machine's monotonic clock) and id
+_TASK = struct.Struct("256s")  # a description of the user's start-up code that is running
 _HEAD = _SLOT.size + _TASK.size
 _MAX_STACK = 16_384
 
@@ -23,7 +26,7 @@ _own: "Status | None" = None
 
 
 def mark(origin: int, id: int) -> int:
-    """One number for a sample of one of a mix's children. Outside a mix, it is the id."""
+    """Combine the number of a mix's child and a sample id into one number. Outside a mix, the result is the id."""
     return origin * MAX_POSITION + id
 
 
@@ -32,14 +35,17 @@ def unmark(number: int) -> tuple[int, int]:
 
 
 def beat() -> None:
-    """Long work of our own, with limits of its own, says that it is no hang."""
+    """Restart the current sample's timeout.
+
+    Batchwell's own long operations, which have separate time limits, call this so that they do not look like a hang.
+    """
     if _own:
         _own.begin(_own.current()[1])
 
 
 @contextlib.contextmanager
 def running(task: str) -> Iterator[None]:
-    """Publish what start-up code is running, so that the service can name it if it takes long."""
+    """Publish which start-up code is running, so that the service can name it if it is slow."""
     outer = _own.task() if _own else ""
     try:
         if _own:
@@ -51,7 +57,7 @@ def running(task: str) -> Iterator[None]:
 
 
 class Status:
-    """The file holds the slot, the start-up task, and after them whatever faulthandler has written."""
+    """A status file. It holds the current sample, then the start-up task, then the output of faulthandler."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -61,7 +67,7 @@ class Status:
         self._stack_start = _HEAD
 
     def own(self) -> None:
-        """This process is the worker."""
+        """Make this the status page of the current process, and send the process's stack dumps to it."""
         global _own
         _own = self
         faulthandler.enable(self.descriptor)
@@ -81,11 +87,11 @@ class Status:
         return self._slot[_SLOT.size :].rstrip(b"\0").decode(errors="ignore")
 
     def forget_stack(self) -> None:
-        """Leave what has been dumped so far out of later stacks."""
+        """Exclude everything that has been dumped so far from later calls of `stack`."""
         self._stack_start = os.fstat(self.descriptor).st_size
 
     def stack(self) -> str:
-        """The frames of the user's code and what it called, innermost first."""
+        """Return the dumped frames of the user's code and of what it called, innermost first."""
         lines = os.pread(self.descriptor, _MAX_STACK, self._stack_start).decode(errors="replace").splitlines()
         ours = ("/batchwell_workers/", "<frozen runpy>", "Extension modules:")
         theirs = [line for line in lines if line and not any(mark in line for mark in ours)]

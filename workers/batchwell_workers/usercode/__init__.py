@@ -1,1 +1,1 @@
-"""Importing the user's code, the same in every worker, and seeding it."""
+"""Importing the user's code identically in every worker, and seeding its random number generators."""

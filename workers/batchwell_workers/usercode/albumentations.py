@@ -1,4 +1,4 @@
-"""Seeding albumentations, whose pipelines own their generators.
+"""Seeds albumentations pipelines, which have their own random number generators.
 
 A pipeline is seeded when a sample first calls it, so it does not matter where it is kept or when it was built.
 """
@@ -14,7 +14,7 @@ _BUILT_WITH, _SEEDED_IN = "_batchwell_built_with", "_batchwell_seeded_in"
 
 
 class _Turn:
-    """One call of user code."""
+    """The seeding state for one call of user code."""
 
     def __init__(self, seed: int) -> None:
         self.seed, self.unseeded, self.is_inside = seed, 0, False
@@ -25,12 +25,13 @@ _adopted = False
 
 
 def begin(seed: int) -> None:
+    """Start a new call of user code. Pipelines that it calls derive their seeds from `seed`."""
     global _turn
     _turn = _Turn(seed)
 
 
 def adopt() -> None:
-    """Hook the library's classes, once it has been imported."""
+    """Patch the classes of albumentations so that they are seeded on use. Do nothing until the user imports it."""
     global _adopted
     library: Any = sys.modules.get("albumentations")
     # Before version 2, pipelines drew from the global generators.
@@ -53,7 +54,7 @@ def _seeding(call: Callable[..., Any]) -> Callable[..., Any]:
         turn.is_inside = True
         try:
             if vars(pipeline).get(_SEEDED_IN) is not turn:
-                # Two pipelines that were built with one seed are meant to draw alike.
+                # Two pipelines that were built with the same seed must draw the same numbers.
                 built_with = vars(pipeline).get(_BUILT_WITH)
                 turn.unseeded += built_with is None
                 own = (0, turn.unseeded) if built_with is None else (1, int(built_with) % 2**64)
@@ -72,7 +73,7 @@ def _noting(set_seed: Callable[..., Any]) -> Callable[..., Any]:
         if not _turn.is_inside:
             if sys._getframe(1).f_globals.get("__name__", "").startswith("albumentations"):
                 vars(pipeline).setdefault(_BUILT_WITH, seed)
-            elif seed is not None:  # the user's own choice holds for the rest of this sample
+            elif seed is not None:  # a seed that the user sets stays in force for the rest of this sample
                 vars(pipeline)[_SEEDED_IN] = _turn
         return set_seed(pipeline, seed)
 

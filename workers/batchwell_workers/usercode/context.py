@@ -1,4 +1,4 @@
-"""What a source or an op may ask of its surroundings while it is being set up."""
+"""The services that a source or an op can use while it is set up: paths, user code and the stream's settings."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from batchwell_workers.usercode.library import Library, UserFunction
 
 
 class Context:
-    """One stream's view of a worker. It remembers the user code that was asked for."""
+    """One stream's access to its worker. It records which user code the stream loads, for the fingerprint."""
 
     def __init__(self, library: Library, spec: StreamSpec) -> None:
         self._library = library
@@ -22,17 +22,20 @@ class Context:
         self.annotations: Mapping[str, str] = spec.followers
         self.names_annotations = spec.annotations is not None
         self.window = spec.source.get("window", 1 if spec.kind == "frames" else None)
-        self.annotated = "image"  # the field that they follow
+        self.annotated = "image"  # the field whose geometry the annotations follow
         self.code: list[str] = []
         self.frame_limit = MAX_FRAME
 
     def check_size(self, size: int) -> None:
-        """Refuse a batch before the worker has filled its own memory with it. Ops may yet shrink it."""
+        """Reject a huge batch before it fills the worker's memory.
+
+        The threshold is 8 times the frame limit, because ops may still shrink the batch.
+        """
         if size > self.frame_limit * 8:
             raise failures.too_large(size, self.frame_limit)
 
     def path(self, text: str) -> Path:
-        """An existing file or folder, named as the config names it."""
+        """Resolve a path from the config. Raise ConfigError unless it is an existing file or folder."""
         if not text.strip() or "\0" in text:
             raise ConfigError(f"path is {text!r}; it must name a file or a folder.")
         path = self.locate(text)
@@ -55,7 +58,10 @@ class Context:
         return target
 
     def sent(self, name: str) -> Any:
-        """Data that `local()` has sent. Unlike code, it enters the fingerprint by what is made of it."""
+        """Return data that `local()` sent.
+
+        Unlike code, the data is not added to the fingerprint here. The caller adds what it derives from the data.
+        """
         return self._library.resolve(name)[0]
 
     def function(self, call: str, args: Mapping[str, Any], arity: int) -> UserFunction:

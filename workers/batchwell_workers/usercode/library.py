@@ -1,4 +1,4 @@
-"""Finding what a `call` key names, and calling it with its generators seeded."""
+"""Loads the object that a `call` key names, and calls it with seeded random number generators."""
 
 import importlib
 import importlib.util
@@ -26,7 +26,7 @@ _OWN_FOLDER = str(Path(__file__).parents[1])
 
 
 def describe_failure(error: BaseException) -> str:
-    """An exception and its traceback, from where it entered the user's code if it did."""
+    """Format an exception with its traceback. If user code was involved, leave out batchwell's own frames."""
     summary = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in summary.stack if not frame.filename.startswith((_OWN_FOLDER, "<frozen"))]
     if not theirs and summary.stack and isinstance(error, ValueError | OSError):
@@ -39,7 +39,10 @@ def describe_failure(error: BaseException) -> str:
 
 
 def construct(what: str, make: Callable[[], T], args: Mapping[str, Any] | None = None) -> T:
-    """Run start-up code of the user's. All workers and streams seed it alike, so a random split agrees."""
+    """Run the user's start-up code `make`, and convert its failure into a ConfigError.
+
+    All workers and streams use the same seed for it, so they agree on any random split that it makes.
+    """
     seeding.seed_globals(Draws(b"construct"))
     try:
         with status.running(what):
@@ -47,7 +50,7 @@ def construct(what: str, make: Callable[[], T], args: Mapping[str, Any] | None =
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        given = "" if args is None else f" with args = {args}"  # only in an error, since they may hold secrets
+        given = "" if args is None else f" with args = {args}"  # shown only in errors: args may hold secrets
         raise ConfigError(f"{what}{given} failed with {describe_failure(error)}") from error
 
 
@@ -76,7 +79,7 @@ class Library:
         return self._pickled_objects or {}
 
     def resolve(self, call: str) -> tuple[Any, str]:
-        """The object that `call` names, and what stands for it in a fingerprint."""
+        """Return the object that `call` names, and the text that represents it in a fingerprint."""
         place, _, name = call.strip().rpartition(":")
         if not place or not name:
             raise ConfigError(f"{call!r} must be 'file.py:name' or 'module:name'.")
@@ -130,7 +133,10 @@ class Library:
         return self._files[file], files
 
     def _check_names(self, imported: Iterable[Path], roots: list[Path], entry: Path) -> None:
-        """Two files that are only named by `call` may share a name, but nothing that is imported may."""
+        """Raise ConfigError if an imported module has the same name as another file of user code.
+
+        Two files may share a name only if both are named by `call` and neither is imported.
+        """
         for file in imported:
             root = next((root for root in roots if file.is_relative_to(root)), file.parent)
             top = root / file.relative_to(root).parts[0]
@@ -166,7 +172,10 @@ def _run_file(file: Path) -> ModuleType:
 
 
 class UserFunction:
-    """A function of `arity` arguments that may also take `rng`. A class is built once, with `args`."""
+    """A user's function that takes `arity` positional arguments and optionally `rng`.
+
+    If `target` is a class, it is instantiated once with `args`, and the instance is called.
+    """
 
     def __init__(self, call: str, target: Any, args: Mapping[str, Any], arity: int) -> None:
         if inspect.isclass(target):
@@ -188,13 +197,13 @@ class UserFunction:
 
 
 def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) -> str | None:
-    """How the generator is passed: by this name, by position (""), or not at all (None)."""
+    """Return how to pass the random generator: a keyword's name, "" for by position, or None for not at all."""
     try:
         signature = inspect.signature(target)
     except (TypeError, ValueError):
         return None  # some built-ins have no signature
     problem, spare = None, "".join(list(signature.parameters)[arity : arity + 1])
-    # Not just any spare parameter: that one may be an argument that `args` forgot.
+    # An extra parameter gets the generator only if its name suggests so. It may be one that `args` left out.
     ways = ["rng", None] if "rng" in signature.parameters else [None]
     for way in [*ways, ""] if _RNG_NAME.fullmatch(spare) else ways:
         try:

@@ -1,4 +1,4 @@
-"""Seeding every generator that user code may draw from, so that it is reproducible unchanged."""
+"""Seeds every generator that user code may draw from, so that the code is reproducible without changes."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from batchwell_workers.usercode import albumentations
 LIBRARIES = ("torch", "cv2", "albumentations")  # seeded if the user has imported them, and again right after an import
 
 _SEARCH_DEPTH = 6
-_SEARCH_WIDTH = 4096  # a longer list is data, not datasets or transforms
+_SEARCH_WIDTH = 4096  # a longer list is assumed to hold data, not datasets or transforms
 _SEARCH_TOTAL = 50_000
 
 _library_seed = 0
@@ -32,7 +32,7 @@ def seed_globals(draws: Draws) -> None:
 
 
 def seed_libraries() -> None:
-    # torch.manual_seed also visits every device, at 150 times the cost.
+    # torch.manual_seed would also seed every device, which costs 150 times as much.
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         generator.manual_seed(_library_seed)
     if set_seed := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
@@ -41,7 +41,7 @@ def seed_libraries() -> None:
 
 
 class Seeder:
-    """Seeds the global generators, and those that one piece of user code holds."""
+    """Seeds the global generators, and calls the `reseed` methods that one piece of user code holds."""
 
     def __init__(self, target: Any) -> None:
         self._own = [each.reseed for each in search(target, _has_reseed)]
@@ -49,7 +49,7 @@ class Seeder:
     def __call__(self, draws: Draws) -> None:
         seed_globals(draws)
         for reseed in self._own:
-            reseed(draws.bits() >> 32)  # the widest that every library accepts
+            reseed(draws.bits() >> 32)  # 32 bits is the widest seed that every library accepts
 
 
 def _has_reseed(value: Any) -> bool:
@@ -57,7 +57,10 @@ def _has_reseed(value: Any) -> bool:
 
 
 def search(target: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
-    """`target` if it is wanted, or else the wanted objects that it holds, as a Subset or a Compose does."""
+    """Yield `target` if it satisfies `is_wanted`, or else the objects inside it that do.
+
+    The search finds, for example, the dataset in a Subset and the transforms in a Compose.
+    """
     seen: set[int] = set()
     level = [target]
     for _ in range(_SEARCH_DEPTH):

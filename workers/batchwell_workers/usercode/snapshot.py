@@ -17,7 +17,7 @@ from batchwell_workers.runtime import notes
 from batchwell_workers.usercode import seeding
 
 sources: dict[str, bytes] = {}
-taken_at = math.inf  # when the scan had ended
+taken_at = math.inf  # the time at which the scan ended
 
 
 def read(path: Path | str) -> bytes:
@@ -27,7 +27,11 @@ def read(path: Path | str) -> bytes:
 
 
 def _is_edited(file: Path) -> bool:
-    """For one that only a sample imports, by a name that it works out. Libraries write modules into hidden folders."""
+    """Return whether a file of the user's was modified after the snapshot was taken.
+
+    This matters for a module that the snapshot missed, because it is imported by a computed name while a sample is
+    read. Hidden folders are ignored, since libraries write generated modules there.
+    """
     is_users = file.is_relative_to(root := Path.cwd()) and "/." not in f"/{file.relative_to(root)}"
     return is_users and taken_at < file.stat().st_mtime <= time.time()
 
@@ -42,7 +46,7 @@ class SnapshotLoader(SourceFileLoader):
 class _SeedingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        seeding.seed_libraries()  # or a draw right after `import torch` would differ between workers
+        seeding.seed_libraries()  # otherwise a draw right after `import torch` would differ between workers
 
 
 class _Finder:
@@ -63,11 +67,11 @@ def install() -> None:
 
 
 def imports(file: Path) -> Iterator[tuple[int, list[str]]]:
-    """Every import in a file, those inside functions too: its leading dots and the parts of its name."""
+    """Yield each import in a file, even inside functions, as its number of leading dots and the parts of its name."""
     try:
         tree = ast.parse(read(file))
     except (SyntaxError, ValueError):
-        return  # importing it reports that better
+        return  # importing the file will give a better error
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name.split(".")) for alias in node.names)
@@ -77,9 +81,9 @@ def imports(file: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def reachable(file: Path, roots: Sequence[Path]) -> list[Path]:
-    """`file`, and the files under `roots` that it imports, directly or not.
+    """Return `file` and the files under `roots` that it imports, directly or indirectly.
 
-    Read from the text rather than from sys.modules, so that it does not depend on what ran before.
+    The imports are read from the source text, not from sys.modules, so the result does not depend on what ran before.
     """
     found = [file]
     for current in found:
