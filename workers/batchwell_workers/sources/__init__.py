@@ -1,4 +1,7 @@
-"""The sources by `type`. A new one is a file and a line here; each is imported only when it is used."""
+"""The registry of source types, by their `type` key.
+
+To add a type, add a module and an entry in `SOURCES`. Each module is imported only when its type is used.
+"""
 
 import importlib
 from typing import Any
@@ -20,11 +23,11 @@ SOURCES = {
     "dataset": "DatasetSource",
     "function": "FunctionSource",
 }
-_OTHER_TYPES = {"mix": "", "generator": ""}  # streams of their own kind, named here so that a slip finds them
+_OTHER_TYPES = {"mix": "", "generator": ""}  # these are not sources, but a mistyped `type` may suggest them
 
 
 def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
-    """A source's table, with the `type` that its path suggests if it has none."""
+    """Return a source's config table. If it has no `type`, infer one from its path."""
     path, options = table.get("path"), table.get("options", {})
     if "type" in table or not isinstance(path, str) or not isinstance(options, dict):
         return table
@@ -33,7 +36,7 @@ def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
         path = located if layout.split_pattern(located)[1] else str(context.path(path))
     folder, names = layout.first_names(path, options)
     if folder and not layout.commonest_type(names) and vision_layouts.recognise(folder):
-        return {**table, "type": "images"}  # the first names were all of annotations
+        return {**table, "type": "images"}  # the first files listed were all annotations
     return {**table, "type": layout.infer_type(path, names)}
 
 

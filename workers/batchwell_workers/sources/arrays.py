@@ -1,4 +1,4 @@
-"""Rows of .npy and .npz files. Nothing is unpickled."""
+"""The `arrays` source, which serves rows of .npy and .npz files. Nothing is unpickled."""
 
 import math
 import os
@@ -35,7 +35,7 @@ _DAMAGED = (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error, struc
 
 
 class Saved(NamedTuple):
-    """One array in a file."""
+    """The location and the header of one array in a .npy or .npz file."""
 
     path: Path
     member: zipfile.ZipInfo | None
@@ -107,7 +107,11 @@ class ArraysSource(RowSource[RowParams]):
         return lengths
 
     def _numbered(self, arrays: dict[str, Saved]) -> list[dict[str, Saved]]:
-        """x_0.npy and x_1.npy are shards of x where the path is a pattern; in a folder they may as well be a pair."""
+        """Group numbered .npy files into shards.
+
+        If the path is a pattern, x_0.npy and x_1.npy are shards of the field x. In a folder they could also be two
+        fields, so they are refused unless `fields` is set.
+        """
         shards: dict[str, dict[str, Saved]] = {}
         for name, saved in arrays.items():
             if saved.member or not (parts := re.fullmatch(r"(.*?)[-_. ]*([0-9]+)", name)):
@@ -131,7 +135,7 @@ class ArraysSource(RowSource[RowParams]):
 
 
 def _refuse_sparse(arrays: dict[str, Saved], fields: stored.Fields) -> None:
-    """scipy.sparse.save_npz stores a matrix as several arrays, which are served only when `fields` asks for them."""
+    """Refuse the arrays in which scipy.sparse.save_npz stores a matrix, unless `fields` asks for them."""
     has_positions = any(name in arrays for name in ("indptr", "row", "coords", "offsets"))
     if fields is None and has_positions and arrays.keys() >= {"format", "shape", "data"}:
         path = str(arrays["data"].path)
@@ -143,7 +147,7 @@ def _refuse_sparse(arrays: dict[str, Saved], fields: stored.Fields) -> None:
 
 
 def read_outlines(path: Path, index: IndexBuilder) -> dict[str, Saved]:
-    """The arrays of a .npy or .npz file by name, from their headers alone."""
+    """Return the arrays of a .npy or .npz file by name. Only their headers are read."""
     try:
         with open(path, "rb") as file:
             head = os.pread(file.fileno(), formats.HEAD_SIZE, 0)
@@ -207,7 +211,7 @@ def _part(saved: Saved, unpacker: Unpacker, chunk: int, index: IndexBuilder) -> 
             raise ConfigError(
                 f"{member.filename} of {path} must be unpacked to be read by row, but {reason}."
             ) from None
-        for done, _ in enumerate(_blocks(path, member)):  # only its end has a checksum
+        for done, _ in enumerate(_blocks(path, member)):  # read it all, since the checksum is checked at the end
             index.progress(f"checking {printable(path.name)}", done * _BLOCK, member.file_size)
         index.note(compressed.cost(f"the compressed {member.filename}", reason, chunk))
         return _Deflated(File.at(path), start, member.compress_size, saved.header_size, rows, chunk)

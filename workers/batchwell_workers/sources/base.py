@@ -1,4 +1,4 @@
-"""What a source is."""
+"""The base classes of sources."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -25,52 +25,67 @@ AHEAD = 64  # samples that a source fetches together
 
 
 class Source(ABC, Generic[P]):
-    """Gives samples by id. Every worker makes one and opens it; only the first also scans."""
+    """Reads samples by id.
+
+    Every worker creates and opens the source. Only the first worker also scans it.
+    """
 
     Params: ClassVar[type[msgspec.Struct]]
     random = False
-    is_synthetic = False  # whether a sample comes from its draws alone, whatever its id
-    costly = False  # whether a sample is worth the cache's room
-    decoded: Collection[str] | None = None  # all of a sample's fields, where it decodes one `image` by the hint
-    ragged: Collection[str] = ()  # fields whose rows differ in length, once it is open
+    is_synthetic = False  # whether a sample depends only on its random draws, and not on its id
+    costly = False  # whether samples are slow enough to read that caching them pays
+    decoded: Collection[str] | None = None  # all field names, if the source decodes one `image` using the hint
+    ragged: Collection[str] = ()  # fields whose rows differ in length; set by `open`
 
     def __init__(self, params: P, context: Context) -> None:
         self.params, self.context = params, context
 
     @abstractmethod
     def scan(self, index: IndexBuilder) -> int:
-        """Build the index, cover what the samples depend on, and return how many there are."""
+        """Build the index, add what the samples depend on to the fingerprint, and return the number of samples."""
 
     def open(self, index: Index) -> None:
         pass
 
     @abstractmethod
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
-        """One sample, which the caller may change. `hint` says what the first op keeps of its `image`."""
+        """Return one sample, which the caller may modify. `hint` says how much of its `image` the first op keeps."""
 
     def read_many(self, ids: Ids) -> Iterator[Any]:
-        """For each id its sample, where reading many at once is faster, or else UNREAD to have `read` called."""
+        """Yield the sample for each id, or UNREAD to make the caller use `read` for that id.
+
+        A source overrides this if reading many samples at once is faster.
+        """
         for start in range(0, len(ids), AHEAD):
-            self.expect(ids[start : start + 2 * AHEAD].tolist())  # the next part too, so that it is there in time
+            self.expect(ids[start : start + 2 * AHEAD].tolist())  # also prefetch the next group of ids
             yield from [UNREAD] * len(ids[start : start + AHEAD])
 
     def cache_parts(self, source_key: str, is_kept_whole: bool) -> bool:
-        """Cache the parts that samples share, in place of samples? `is_kept_whole` says that ops would be spared."""
+        """Return True if the source will cache the parts that samples share, in place of whole samples.
+
+        `is_kept_whole` says that caching whole samples would also save the work of some ops.
+        """
         return False
 
     def expect(self, ids: list[int]) -> None:
-        """These will be read next, so a source behind a network starts to fetch them."""
+        """Announce the ids that will be read next, so that a remote source can start to fetch them."""
 
     def locate(self, id: int) -> str | None:
-        """The file that a sample comes from, for error messages."""
+        """Return the file that a sample comes from, for error messages."""
         return None
 
     def labels(self, ids: Ids, field: str) -> Sequence[Any] | Array:
-        """For balancing, without reading whole samples. `field` is empty for the usual one."""
+        """Return the labels of `ids` for balanced sampling, without reading whole samples.
+
+        An empty `field` means the source's default label field.
+        """
         raise ConfigError("this source has no labels to balance by. Give a .npy of weights instead.")
 
     def share(self, low: Fraction, high: Fraction) -> Ids | range | None:
-        """The ids of a `subset`, where samples overlap and a scattered one would leak."""
+        """Return the ids of the `subset` from `low` to `high`, or None to let the caller choose them.
+
+        A source whose samples overlap overrides this, because a scattered subset would leak data between subsets.
+        """
         return None
 
 
@@ -78,12 +93,12 @@ class ColumnSource(Source[P]):
     """A source that reads a whole batch at once."""
 
     def can_gather(self, ids: Ids) -> bool:
-        """False if one of these samples needs work or draws of its own, in `read`."""
+        """Return False if any of these samples must go through `read`, for per-sample work or random draws."""
         return True
 
     @abstractmethod
     def gather(self, ids: Ids) -> Any:
-        """A tree shaped like a sample, with a Field or an array of all the rows at each leaf."""
+        """Return a tree shaped like one sample, in which each leaf is a Field or an array with a row for each id."""
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         return split_rows(self.gather(np.array([id], np.int64)), 1)[0]
@@ -98,12 +113,13 @@ class ColumnSource(Source[P]):
 
 
 class _Rows:
-    """Keeps a list of rows from being taken for a branch of the tree."""
+    """Wraps a list of rows, so that tree functions treat the list as a leaf and not as a branch."""
 
     def __init__(self, field: Any) -> None:
         self.rows = rows_of(field)
 
 
 def split_rows(columns: Any, count: int) -> list[Any]:
+    """Split a tree of columns into `count` samples."""
     held = tree.map_leaves(columns, _Rows)
     return [tree.map_leaves(held, lambda leaf: tree.as_value(leaf.rows[at])) for at in range(count)]  # noqa: B023

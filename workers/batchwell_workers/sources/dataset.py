@@ -1,4 +1,4 @@
-"""`obj[id]` of anything with a length: a torch Dataset, a list, a user's own source."""
+"""The `dataset` source, which serves `obj[id]` of any object with a length, such as a torch Dataset or a list."""
 
 import inspect
 import sys
@@ -47,7 +47,7 @@ class _Taken(Column):
 
 
 def _plain_arrays(dataset: Any) -> Array | tuple[Array, ...] | None:
-    """What an array or a TensorDataset holds, if its rows can be gathered with no Python work for each."""
+    """Return the arrays of an ndarray or a TensorDataset, or None if gathering rows needs Python code for each row."""
     is_tensors = type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
     if not (is_tensors or type(dataset) in (np.ndarray, np.memmap)):
         return None
@@ -81,13 +81,13 @@ class DatasetSource(ColumnSource[DatasetParams]):
         self._seed, self._arrays = Seeder(dataset), _plain_arrays(dataset)
         self.costly = self._arrays is None
         self._may_differ = getitems.may_differ(dataset)
-        # A whole batch would share one seed, so only code that draws nothing is asked for many samples at once.
+        # One call has one seed for all its samples, so only deterministic code is asked for many samples at once.
         self._reads_many = not self.random and callable(getattr(dataset, "__getitems__", None))
 
     def scan(self, index: IndexBuilder) -> int:
         if not 0 < self._length < MAX_POSITION:
             raise ConfigError(f"{self.params.call} has {self._length} samples; it needs from 1 to 2^53 - 1.")
-        # Release 0.1.0 took single rows from __getitem__: all rows of random code, and the replacements of any.
+        # Release 0.1.0 used __getitem__ for every row of random code, and for the replacements of skipped samples.
         if self._may_differ and (self.random or self.context.skips):
             index.add_to_fingerprint("__getitems__")
         classes = getattr(self._dataset, "classes", None)
@@ -120,7 +120,10 @@ class DatasetSource(ColumnSource[DatasetParams]):
         return tree.private_copy(sample)
 
     def _from_getitems(self, id: int, draws: Draws) -> Any:
-        """UNREAD where the method collates its samples, as some do for a `collate_fn` that changes nothing."""
+        """Read one sample through `__getitems__`.
+
+        Returns UNREAD if that method collates its samples, as some do for use with an identity `collate_fn`.
+        """
         self._seed(draws)
         samples = self._dataset.__getitems__([id])
         if hasattr(samples, "__len__") and not isinstance(samples, Mapping | str | bytes) and len(samples) <= 1:
@@ -141,7 +144,7 @@ class DatasetSource(ColumnSource[DatasetParams]):
             try:
                 samples = self._dataset.__getitems__(part)
             except (Exception, SystemExit):
-                samples = [None] * len(part)  # one at a time, the guilty id is found
+                samples = [None] * len(part)  # read them again one at a time, to find the id that fails
             if not isinstance(samples, list | tuple) or len(samples) != len(part):
                 raise ConfigError(f"__getitems__ of {self.params.call} must return a list with a sample for each id.")
             yield from [UNREAD if sample is None else tree.private_copy(sample) for sample in samples]

@@ -1,4 +1,4 @@
-"""Windows of consecutive frames, from folders of frames and from videos."""
+"""The `frames` source, which serves windows of consecutive frames from folders of images and from videos."""
 
 import contextlib
 import operator
@@ -50,7 +50,7 @@ class _Clip(NamedTuple):
     name: str
     items: list[Item]  # its frames, or its one video
     runs: list[int]
-    frames: Array | None = None  # of a video
+    frames: Array | None = None  # the frame index of a video; None for a clip of image files
 
 
 class FramesSource(Source[FramesParams]):
@@ -148,12 +148,13 @@ class FramesSource(Source[FramesParams]):
         self.random, self.ragged = self.params.gaps[0] != self.params.gaps[1], self._sidecars.ragged
 
     def _place(self, id: int) -> tuple[int, int]:
-        """A window's clip, and its first frame's place in that."""
+        """Return a window's clip, and the position of the window's first frame in that clip."""
         row = self._windows.first_rows(np.array([id]))[0]
         clip = int(np.searchsorted(self._rows, row, "right")) - 1
         return clip, int(row - self._rows[clip])
 
     def _may_need(self, first: int) -> set[int]:
+        """Return the positions of the frames that a window starting at `first` may need, before its gap is drawn."""
         low, high = self.params.gaps
         return {
             first + at * gap for at in range(self.params.window or 1) for gap in range(low, min(high, low + 64) + 1)
@@ -206,7 +207,11 @@ class FramesSource(Source[FramesParams]):
         return image
 
     def _decode(self, clip: int, kept: dict[int, Array | None], hint: Hint | None) -> Array:
-        """Straight into the window, on the guess that its frames are the size of the last one's."""
+        """Decode the frames that are None in `kept`, and return the whole window.
+
+        Frames are decoded directly into the window's array, on the guess that they have the size of the previous
+        window's frames.
+        """
         window, file = np.empty((len(kept), *self._shape), np.uint8), int(self._first_files[clip])
         outs, images = list(window), []
         for (place, image), out in zip(kept.items(), outs, strict=True):

@@ -1,4 +1,4 @@
-"""Samples that a function makes up."""
+"""The `function` source, which calls a user's function to generate each sample."""
 
 from typing import Any
 

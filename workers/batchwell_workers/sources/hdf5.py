@@ -1,4 +1,4 @@
-"""Rows of HDF5 datasets, also those of NetCDF-4 and MATLAB 7.3 files."""
+"""The `hdf5` source, which serves rows of HDF5 datasets. NetCDF-4 and MATLAB 7.3 files are HDF5 too."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from batchwell_workers.storage.unpack import Unpacker
 
 class Hdf5Params(RowParams, frozen=True, kw_only=True):
     group: str = ""
-    apply_attributes: bool | None = None  # unset is false with a warning
+    apply_attributes: bool | None = None  # None acts as false, but gives a warning
     matlab_samples: SampleAxis | None = None
 
 
@@ -55,7 +55,7 @@ class Hdf5Source(RowSource[Hdf5Params]):
         return lengths
 
     def _as_served(self, shard: dict[str, Found], index: IndexBuilder) -> dict[str, Found]:
-        """A shard's datasets that can be served, each with the way in which it is to be read."""
+        """Return the datasets of a shard that can be served, each with its sample axis and its decoding."""
         shard = datasets.without_structures(shard, self.params.fields, index)
         fields = datasets.expand_groups(self.params.fields, list(shard))
         if fields is None:
@@ -66,25 +66,25 @@ class Hdf5Source(RowSource[Hdf5Params]):
         return shard
 
     def _field(self, new: str, name: str, shards: list[Found], unpacker: Unpacker, index: IndexBuilder) -> _Field:
-        """The field called `new`, from the dataset called `name` in each shard."""
+        """Build the field called `new` from the dataset called `name` in each shard."""
         dtype, shape, ragged = shards[0].served
         if not dtype.hasobject:
             stored.check_dtype(dtype, name, index)
         elif (ragged and len(shape) > 1) or ragged == "":
             raise ConfigError(
-                f"{name} holds references or nested lists, which a batch cannot. Leave it out with `fields`."
+                f"{name} holds references or nested lists, which a batch cannot hold. Leave it out with `fields`."
             )
         _note_attributes(name, shards, self.params.apply_attributes, index)
         _check_enum(name, shards, index)
         parts = [(part_of(found, unpacker, index), stored.dtype_to_text(found.served.dtype)) for found in shards]
         index.add_to_fingerprint(new, name, parts[0][1], str(shape[1:]))
-        # The two keys enter the fingerprint here, and so only where they change what is served.
+        # `apply_attributes` and `matlab_samples` enter the fingerprint only if they change what is served.
         if any(found.decoding or found.sample_axis != "stored" for found in shards):
             index.add_to_fingerprint(msgspec.msgpack.encode([(found.decoding, found.sample_axis) for found in shards]))
         return _Field(printable(new).split("/"), list(shape[1:]), ragged, parts)
 
     def _groups(self, item: Item, index: IndexBuilder) -> list[tuple[str, dict[str, Found]]]:
-        """Each group that `group` names in a file, with its datasets by relative path."""
+        """Return each group of a file that the `group` key matches, with its datasets by relative path."""
         with reading(item), open_file(item) as file:
             groups = [file]
             for pattern in filter(None, self.params.group.split("/")):
@@ -135,7 +135,7 @@ def _note_attributes(name: str, shards: list[Found], apply: bool | None, index: 
 
 
 def _check_enum(name: str, shards: list[Found], index: IndexBuilder) -> None:
-    """An enum is served as its numbers, so they must mean the same in every shard."""
+    """Check that an enum's numbers mean the same in every shard, since only the numbers are served."""
     meanings: dict[tuple[str, int], Item] = {}
     for found in shards:
         for label, number in (h5py().check_enum_dtype(found.stored.dtype) or {}).items():

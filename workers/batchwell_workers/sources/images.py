@@ -1,4 +1,4 @@
-"""A folder of images, labelled by the folders directly under it."""
+"""The `images` source, which serves a folder of images. The folders directly under it are the classes."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ from batchwell_workers.storage.folders import Folder, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 
-_FILES_COVERED, _PIECES_COVERED = 128, 4
+_FINGERPRINT_FILES, _FINGERPRINT_PIECES = 128, 4
 
 
 class ImagesParams(listing.Located, frozen=True, kw_only=True):
@@ -56,7 +56,7 @@ class _Folder:
         self.stamps = array("q")
 
     def leave_out(self, names: set[str]) -> int:
-        """Returns how many are left."""
+        """Remove the images with these names, and return how many are left."""
         kept = [at for at, name in enumerate(self.names) if os.fsdecode(name) not in names]
         self.names = [self.names[at] for at in kept]
         self.stamps = array("q", (number for at in kept for number in self.stamps[2 * at : 2 * at + 2]))
@@ -93,15 +93,18 @@ class ImagesSource(Source[ImagesParams]):
         Listed.save(index, root, names, stamps)
         index.scan_result.uneven_image = "image"
         listed = Listed(index.opened(), self.params)
-        sample = [listed[id] for id in files.evenly(len(names), _FILES_COVERED)]
-        listing.add_bytes_to_fingerprint(index, sample, _PIECES_COVERED)
+        sample = [listed[id] for id in files.evenly(len(names), _FINGERPRINT_FILES)]
+        listing.add_bytes_to_fingerprint(index, sample, _FINGERPRINT_PIECES)
         sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)
 
     def _check_layout(self, root: Folder, index: IndexBuilder) -> None:
-        """A config that names annotation files or sets `classes` has the layout in mind, so it is served."""
+        """Refuse a detection or segmentation data set, whose folders would be mistaken for classes.
+
+        A config that names annotation files or sets `classes` was written with the layout in mind, so it is served.
+        """
         params = self.params
         is_annotated = params.masks or params.keypoints or params.boxes
         if params.classes is True and not is_annotated:
@@ -172,7 +175,10 @@ class ImagesSource(Source[ImagesParams]):
 
 
 def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[_Folder]:
-    """The folders that hold images, in torchvision's order. Other files get a note, unless their suffix is expected."""
+    """List the folders that hold images, in torchvision's order.
+
+    Other files are reported in a note, unless their suffix is in `expected`.
+    """
     folders, others, count = [], Counter[str](), 0
     for prefix, entries in root.walk(lambda name: layout.suffix(name) in layout.IMAGE_SUFFIXES):
         folder = _Folder(prefix)
@@ -196,7 +202,10 @@ def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[
 
 
 def class_list(root: Folder, index: IndexBuilder) -> list[str]:
-    """The class folders by name. Splits share one list: that of `train`, then what only the others have."""
+    """Return the names of the class folders.
+
+    Splits share one list: the classes of `train` come first, and then those that only other splits have.
+    """
     is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
     parts = [root.at("..").at(part) for part in layout.splits(root.at(".."))] if is_split else []
     train, *others = (part.subfolders() for part in [*parts, root])

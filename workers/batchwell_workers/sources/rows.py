@@ -1,4 +1,4 @@
-"""What the sources of rows share: a sample is one row, or with `window` several that follow each other."""
+"""The base class of sources that serve rows. A sample is one row, or with `window` several consecutive rows."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -38,14 +38,14 @@ P = TypeVar("P", bound=RowParams)
 class RowSource(ColumnSource[P]):
     @abstractmethod
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
-        """Build the index, and return the rows of each file."""
+        """Build the index, and return the number of rows in each file."""
 
     @abstractmethod
     def open_rows(self, index: Index) -> None: ...
 
     @abstractmethod
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
-        """As `gather`. With `only`, the other fields may be left out."""
+        """Like `gather`, but takes row numbers. If `only` names a field, the other fields may be left out."""
 
     def scan(self, index: IndexBuilder) -> int:
         lengths = np.array(self.scan_rows(index), np.int64)
@@ -59,7 +59,7 @@ class RowSource(ColumnSource[P]):
         return Windows.save(index, *runs, self.params.reach, self.params.stride, "rows")
 
     def _runs(self, lengths: Array, index: IndexBuilder) -> tuple[Array, Array]:
-        """The length and the clip of each run. One ends with its file, and wherever the key changes."""
+        """Return the length and the clip of each run. A run ends at the end of a file, and wherever the key changes."""
         if not self.params.key:
             return lengths, np.arange(len(lengths))
         edges, firsts, clips = starts(lengths), [], []
@@ -122,6 +122,7 @@ class RowSource(ColumnSource[P]):
         return split_rows(self.folded(self.gather_rows(self.rows_at(np.array([id]), draws))), 1)[0]
 
     def folded(self, columns: Any) -> Any:
+        """Reshape columns of rows into columns of windows, if the source has a `window`."""
         window = self.params.window
         return tree.map_leaves(columns, lambda leaf: _fold(leaf, window)) if window else columns
 

@@ -1,4 +1,4 @@
-"""What the sources of named arrays share: choosing fields, joining shards, and gathering rows."""
+"""Code shared by the sources of named arrays: choosing fields, joining shards, and gathering rows."""
 
 import ast
 import math
@@ -24,11 +24,11 @@ Fields = list[str] | dict[str, str] | None
 
 
 class Outline(NamedTuple):
-    """One array of one file."""
+    """The dtype and shape of one array in one file."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    items: str | None = None  # their dtype, where each row is a list of numbers of its own length
+    items: str | None = None  # the dtype of the numbers, if each row is a variable-length list of numbers
 
     @property
     def is_text(self) -> bool:
@@ -36,12 +36,12 @@ class Outline(NamedTuple):
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """What shards must agree in."""
+        """The properties that must be equal in all shards."""
         return self.dtype.kind == "U" if self.is_text else self.dtype.newbyteorder("<"), self.shape[1:], self.items
 
 
 def named_fields(fields: Fields, known: Iterable[str], where: str) -> dict[str, str]:
-    """The `fields` key as a map of new name to stored name."""
+    """Return the `fields` key as a map of new name to stored name."""
     known = list(known)
     chosen = fields if isinstance(fields, dict) else {name: name for name in (known if fields is None else fields)}
     if not chosen:
@@ -52,7 +52,10 @@ def named_fields(fields: Fields, known: Iterable[str], where: str) -> dict[str, 
 
 
 def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, index: IndexBuilder) -> dict[str, str]:
-    """The arrays that have a row for each sample, by field name. Short ones beside them are only mentioned."""
+    """Choose the arrays that have a row for each sample, and return a map of field name to stored name.
+
+    Much shorter arrays are left out with a note.
+    """
     chosen = named_fields(fields, found, where)
     by_length: dict[int | None, list[str]] = defaultdict(list)
     for name in chosen.values():
@@ -60,7 +63,7 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
     rows = max((length for length in by_length if length is not None), default=0)
 
     def outweigh(names: list[str]) -> bool:
-        """As a few images and labels do a long list of class names."""
+        """Whether these short arrays are the real data, as a few images and labels are beside many class names."""
         short, long = (sum(math.prod(found[name].shape) for name in each) for each in (names, by_length[rows]))
         are_names = all(found[name].is_text for name in by_length[rows])
         return len(names) > len(by_length[rows]) and are_names and short > long
@@ -88,7 +91,10 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
 
 
 def check_shard(first: Mapping[str, Outline], other: Mapping[str, Outline], names: list[str], pair: str) -> int:
-    """The rows of a further shard, which must hold the same arrays as the first. `pair` names the two."""
+    """Check that a shard has the same arrays as the first shard, and return its number of rows.
+
+    `pair` names the two shards in messages.
+    """
     for name in names:
         if name not in other:
             raise ConfigError(f"{pair} differ: only the first has {name!r}. Serve them apart, or set `fields`.")
@@ -118,7 +124,10 @@ def check_dtype(dtype: np.dtype[Any], name: str, index: IndexBuilder) -> None:
 
 
 def as_shards(contents: list[dict[str, T]]) -> list[dict[str, T]]:
-    """Files with different arrays are fields side by side; files with the same arrays are shards."""
+    """Group files into shards.
+
+    If no two files share an array's name, they form one shard with all their arrays. Otherwise each file is a shard.
+    """
     merged = {name: array for content in contents for name, array in content.items()}
     return [merged] if len(merged) == sum(map(len, contents)) else contents
 
@@ -126,7 +135,7 @@ def as_shards(contents: list[dict[str, T]]) -> list[dict[str, T]]:
 def join_shards(
     shards: list[tuple[str, dict[str, Outline]]], fields: Fields, index: IndexBuilder
 ) -> tuple[dict[str, str], list[int]]:
-    """The arrays to serve by field name, and each named shard's rows."""
+    """Check that the named shards agree. Return a map of field name to stored name, and each shard's row count."""
     (first_name, first), *_ = shards
     chosen = choose_arrays(first, fields, first_name, index)
     if fields is None and len(set(filter(None, map(layout.split_of, chosen)))) > 1:
@@ -153,7 +162,7 @@ def dtype_from_text(text: str) -> np.dtype[Any]:
 
 
 class Part(Protocol):
-    """Some of a stored array's rows."""
+    """Consecutive rows of a stored array, such as the rows in one shard."""
 
     rows: int
 
@@ -161,7 +170,7 @@ class Part(Protocol):
 
 
 class Stored:
-    """One array, over all shards. Each has its own dtype, since widths and byte orders may differ."""
+    """One array, joined over all shards. Each shard has its own dtype, since widths and byte orders may differ."""
 
     def __init__(
         self, parts: Sequence[tuple[Part, str]], row_shape: Iterable[int], dtype: np.dtype[Any] | None = None
@@ -176,13 +185,13 @@ class Stored:
         self.shards.take(lambda at, own, rows: self._parts[at][0].take(self._parts[at][1], own, rows), ids, out)
 
     def gather(self, ids: Ids, text: Callable[[bytes], Any] = bytes) -> Any:
-        """`text` is what a byte string becomes."""
+        """Return the rows `ids` as a column. `text` converts each byte string."""
         column = _Gather(self, ids)
         return column if self.dtype in DTYPE_NAMES else _converted(np.asarray(column), text)
 
 
 class _Gather(Column):
-    """Rows that go from their file into the frame in one copy."""
+    """Rows that are copied directly from their file into the batch's frame."""
 
     def __init__(self, stored: Stored, ids: Ids) -> None:
         self._stored, self._ids = stored, ids

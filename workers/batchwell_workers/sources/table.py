@@ -1,4 +1,7 @@
-"""Rows of CSV, TSV, JSON, Parquet and Arrow files, with images in a column or named by one."""
+"""The `table` source, which serves rows of CSV, TSV, JSON, Parquet and Arrow files.
+
+A column may hold encoded images, or the paths of image files.
+"""
 
 import os
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 
 _BLOCK = 1 << 14
-_LOOKED_AT = 16
+_INSPECTED_ROWS = 16
 
 
 class TableSource(RowSource[TableParams]):
@@ -37,7 +40,7 @@ class TableSource(RowSource[TableParams]):
         found = row_store.keep(items, self.params, index, self.context.skips)
         if found.bad_rows:
             first = found.bad_rows[min(found.bad_rows)]
-            if not self.context.skips:  # another stream has unpacked these files
+            if not self.context.skips:  # a stream that skips bad samples unpacked these files
                 raise slots.bad_row_error(first)
             index.note(f"{len(found.bad_rows)} rows cannot be read, and are bad samples. The first: {first}")
         if found.is_corrected:
@@ -54,7 +57,7 @@ class TableSource(RowSource[TableParams]):
         return found.lengths
 
     def _scan_images(self, table: Item, rows: int, index: IndexBuilder) -> None:
-        looked_at, named = np.array(files.evenly(rows, _LOOKED_AT)), self.params.images
+        looked_at, named = np.array(files.evenly(rows, _INSPECTED_ROWS)), self.params.images
         tops = list(dict.fromkeys(path[0] for path, _ in self._fields))
         if unknown := [name for name in named or [] if name not in tops]:
             raise ConfigError(f"images names {unknown[0]!r}, which is no field. {suggest(unknown[0], tops)}")
@@ -87,7 +90,7 @@ class TableSource(RowSource[TableParams]):
             (index.scan_result.uneven_image,) = index.scan_result.meta["images"]
 
     def _cells_to_inspect(self, leaf: str, rows: int, examples: list[bytes]) -> list[bytes]:
-        """As many images of a column as a scan may read, if they are about as large as `examples`."""
+        """Return as many images of a column as a scan may read, assuming that they are about as large as `examples`."""
         places = reader.inspected(rows)
         chosen = [places[at] for at in reader.within_limits([max(map(len, examples), default=0)] * len(places))]
         return [cell for cell in self.field(np.array(chosen, np.int64), leaf) if cell]
@@ -134,7 +137,7 @@ class TableSource(RowSource[TableParams]):
         }
 
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
-        if self._reasons:  # a bad row has no record. It gets its neighbour's here, which `read` never serves
+        if self._reasons:  # a bad row has no record, so it borrows its neighbour's, which `read` never serves
             rows = np.minimum(rows - np.searchsorted(self._bad_rows, rows), self._last_record)
         fields = [(path, at) for path, at in self._fields if only is None or f"{only}/".startswith(f"{path[0]}/")]
         varying = {at: np.empty(len(rows), object) for _, at in fields if self._slots[at].kind != "array"}

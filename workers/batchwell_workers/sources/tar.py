@@ -1,4 +1,4 @@
-"""WebDataset shards, indexed once so that any sample can be read first."""
+"""The `tar` source, which serves WebDataset shards. They are indexed once, so samples can be read in any order."""
 
 import contextlib
 import gzip
@@ -28,7 +28,7 @@ from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.unpack import NoRoom, Unpacker
 
-_SLACK = 16 << 10  # of bytes between members that are still read together
+_SLACK = 16 << 10  # members at most this many bytes apart are fetched in one read
 _PLAIN, _UNPACKED, _GZIP = range(3)
 
 
@@ -87,7 +87,7 @@ class TarSource(Source[TarParams]):
         plain = (place for place in places if self._ways[place[SHARD]] == _PLAIN)
         self._shards.folder.expect(Span(self._shards[at], start, size) for at, _, start, size in plain)
         for at, kind, start, size in places:
-            with contextlib.suppress(ValueError, zlib.error):  # it is reported when a batch needs it
+            with contextlib.suppress(ValueError, zlib.error):  # the error is reported when a batch needs the member
                 yield members.unpacked(self._extensions[kind], self._read(at, start, size))
 
     def _uneven_image(self, count: int) -> str | None:
@@ -113,7 +113,7 @@ class TarSource(Source[TarParams]):
         self._inflated: dict[int, compressed.Inflated] = {}
 
     def _stretches(self, id: int) -> list[list[int]]:
-        """The shard, start and size of each read that a sample takes: one, if its members are adjacent."""
+        """Return the shard, start and size of each read that a sample needs. Adjacent members need only one read."""
         stretches: list[list[int]] = []
         for at, start, size in sorted(self._places[id][:, [SHARD, START, SIZE]].tolist()):
             if size > decode.MAX_FILE:

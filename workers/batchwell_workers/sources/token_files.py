@@ -1,4 +1,4 @@
-"""What a token file holds: its dtype and where its tokens are, or the other format that it really is."""
+"""Finds the dtype and the position of the tokens in a token file, and refuses files of other formats."""
 
 import codecs
 import re
@@ -16,7 +16,7 @@ from batchwell_workers.storage.index import IndexBuilder
 _HEAD = 4096
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "uint16", 20240801: "uint32"}, 1024  # by the file's first int32
 _LIT_MAGIC, _LIT_HEADER = b"LITPKDS", struct.Struct("<15xBQ")  # LitGPT's packed chunks: a dtype code and a count
-_INDEX_MAGICS = {b"MMIDIDX\0\0": 17, b"TNTIDX\0\0": 16}  # Megatron's and fairseq's, with the place of the dtype code
+_INDEX_MAGICS = {b"MMIDIDX\0\0": 17, b"TNTIDX\0\0": 16}  # Megatron's and fairseq's, with the dtype code's offset
 _INDEX_SUFFIXES = (".idx", ".index")
 # Megatron, fairseq and LitGPT number dtypes alike. 6 and 7 are floats.
 _DTYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
@@ -83,9 +83,8 @@ def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | No
     elif head.startswith(_LIT_MAGIC):
         code, count = _LIT_HEADER.unpack_from(head.ljust(_LIT_HEADER.size, b"\0"))
         found = TokenFile(_dtype_of_code(code, item), _LIT_HEADER.size, count)
-        index.add_to_fingerprint(
-            "LitGPT header"
-        )  # a state that was saved with this header read as tokens must not resume
+        # A state that was saved when this header was still read as tokens must not resume.
+        index.add_to_fingerprint("LitGPT header")
     else:
         return None
     if item.stamp.size != found.offset + count * found.dtype.itemsize:
@@ -137,7 +136,10 @@ def _refuse_other_formats(item: Item, head: bytes, given: str | None) -> None:
 
 
 def _is_text(head: bytes) -> bool:
-    """Wider tokens have control characters among their bytes, since every id below 8,192 has one."""
+    """Whether a file starts with text.
+
+    Tokens wider than a byte do not look like text, since every id below 8,192 has a control character among its bytes.
+    """
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(head)  # the head may end inside a character
     except UnicodeDecodeError:
@@ -146,7 +148,7 @@ def _is_text(head: bytes) -> bool:
 
 
 def _other_format(item: Item, head: bytes) -> tuple[str, str] | None:
-    """What a file without a known header is instead of tokens, and what to do about it."""
+    """Return the name of a file's format and advice for the user, or None if the file may hold raw tokens."""
     for signature, what, fix in _SIGNATURES:
         if re.match(signature, head, re.DOTALL):
             return what, fix
@@ -158,7 +160,7 @@ def _other_format(item: Item, head: bytes) -> tuple[str, str] | None:
     first, second = struct.unpack_from("<2I", head.ljust(8, b"\0"))
     if 20240000 < first < 20300000 and second < 16 and head[512:1024] == bytes(512):  # a date, a version and padding
         return f"an llm.c model, tokenizer or evaluation file (its magic number is {first})", _NARROW
-    # A count of samples, then where each starts and where the last ends.
+    # Such a chunk starts with a sample count, then each sample's offset, and then the end of the last sample.
     has_offsets = second == 4 * (first + 2) <= item.stamp.size
     if has_offsets and int.from_bytes(Span(item, second - 4, 4).read(), "little") == item.stamp.size:
         return "a LitData or MosaicML chunk", _OWN_LIBRARY
@@ -166,7 +168,7 @@ def _other_format(item: Item, head: bytes) -> tuple[str, str] | None:
 
 
 def _is_gzip(head: bytes) -> bool:
-    """Its signature is only three bytes long, so the start must also decompress."""
+    """Whether a file is gzip. The signature is only three bytes long, so the start must also decompress."""
     try:
         return head.startswith(b"\x1f\x8b\x08") and bool(zlib.decompressobj(31).decompress(head, 1 << 16))
     except zlib.error:

@@ -1,4 +1,4 @@
-"""Windows of flat token files, for language models."""
+"""The `tokens` source, which serves windows of flat token files for language models."""
 
 from fractions import Fraction
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.mapped import Extent, File
 
-_LOOKED_AT = 1 << 16
+_INSPECTED_BYTES = 1 << 16
 
 
 class TokensParams(listing.Located, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ class TokensSource(ColumnSource[TokensParams]):
             parts.append((Extent(File.at(item.path), offset, rows, stride=stride), dtype_to_text(dtype)))
             counts.append(count)
             if item is items[0] and not offset:
-                _doubt_width(item, dtype, index)
+                _warn_of_wrong_dtype(item, dtype, index)
         index.scan_result.meta["parts"] = msgspec.msgpack.encode(parts)
         return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
 
@@ -65,7 +65,7 @@ class TokensSource(ColumnSource[TokensParams]):
 
 
 def _without_indexes(items: list[Item], index: IndexBuilder) -> list[Item]:
-    """A pattern such as `corpus*` also matches the index that Megatron writes beside each token file."""
+    """Leave out the index that Megatron writes beside each token file, which a pattern such as `corpus*` matches."""
     indexes = dict.fromkeys(item.name for item in items if token_files.is_index(item))
     if len(indexes) == len(items):
         raise ConfigError(f"{items[0]} is an index, and holds no tokens. Give the token file (.bin) beside it.")
@@ -74,9 +74,9 @@ def _without_indexes(items: list[Item], index: IndexBuilder) -> list[Item]:
     return [item for item in items if item.name not in indexes]
 
 
-def _doubt_width(item: Item, dtype: np.dtype[Any], index: IndexBuilder) -> None:
-    """Any width reads without an error, so a wrong one shows only in the values."""
-    tokens = np.frombuffer(item.head(_LOOKED_AT), dtype)
+def _warn_of_wrong_dtype(item: Item, dtype: np.dtype[Any], index: IndexBuilder) -> None:
+    """Warn if the token values suggest a wrong dtype. Any dtype reads without an error, so only the values show it."""
+    tokens = np.frombuffer(item.head(_INSPECTED_BYTES), dtype)
     if len(tokens) < 64:
         return
     if tokens[1::2].max() < 4 <= np.median(tokens[::2]):

@@ -1,4 +1,4 @@
-"""Windows over runs of consecutive rows or frames: numbering them, and sharing them out by clip."""
+"""Numbers the windows over runs of consecutive rows or frames, and divides them into subsets by clip."""
 
 from fractions import Fraction
 from typing import Annotated
@@ -35,17 +35,24 @@ class Windowed(Located, frozen=True, kw_only=True):
 
     @property
     def reach(self) -> int:
-        """The rows that a window needs. With a random gap there is room for the widest, so all are as likely."""
+        """The number of rows that a window spans.
+
+        With a random gap, every window has room for the widest gap, so that all gaps are equally likely.
+        """
         return ((self.window or 1) - 1) * self.gaps[1] + 1
 
     def steps(self, draws: Draws | None) -> Ids:
-        """Where a window's rows lie, counted from its first."""
+        """Return the offsets of a window's rows from its first row."""
         gap = draws.integer(*self.gaps) if draws else self.gaps[0]
         return np.arange(self.window or 1, dtype=np.int64) * gap
 
 
 class Windows:
-    """Runs lie end to end. A clip is one or more of them, and stays on one side of a `subset`."""
+    """Maps window ids to rows.
+
+    A run is a stretch of consecutive rows, and rows are numbered through all runs in order. A clip is one or more runs.
+    A `subset` takes whole clips, unless there is only one.
+    """
 
     def __init__(self, index: Index) -> None:
         self._reach, self._stride = index.meta["windows"]
@@ -53,7 +60,10 @@ class Windows:
 
     @staticmethod
     def save(index: IndexBuilder, lengths: Array, clips: Array, reach: int, stride: int, unit: str) -> int:
-        """`clips` numbers each run's clip. Returns how many windows there are."""
+        """Add the windows to the index, and return their number.
+
+        `lengths` and `clips` give each run's length and clip number. `unit` is the word for rows in messages.
+        """
         counts = np.maximum(lengths - reach + stride, 0) // stride
         if not counts.any():
             raise ConfigError(
@@ -73,7 +83,10 @@ class Windows:
         return rows
 
     def share(self, low: Fraction, high: Fraction) -> Ids | range:
-        """The windows of a share of the clips; or, of a lone clip, those wholly within that share of its length."""
+        """Return the ids of the windows in the share of the clips from `low` to `high`.
+
+        If there is only one clip, return the windows that lie wholly within that share of its length.
+        """
         clips = int(self._clips.max()) + 1
         if clips == 1:
             return self.between(low, high)
@@ -81,6 +94,7 @@ class Windows:
         return np.flatnonzero(np.repeat(chosen, np.diff(self._ids)))
 
     def between(self, low: Fraction, high: Fraction) -> range:
+        """Return the ids of the windows that lie wholly within the share of all rows from `low` to `high`."""
         total = int(self._rows[-1])
         return range(
             self._starting_before(round(low * total)), self._starting_before(round(high * total) - self._reach + 1)

@@ -1,1 +1,1 @@
-"""Finding and reading data files, here or behind a URL, only while they are the files that were listed."""
+"""Finds and reads data files, local or remote. A read fails if the file has changed since it was listed."""

@@ -1,4 +1,4 @@
-"""Reading compressed data where it lies: from its start, or by chunk when `unpack` has no room for it."""
+"""Reads compressed data in place: sequentially, or by chunk when there is no room to unpack it."""
 
 import bz2
 import contextlib
@@ -24,8 +24,8 @@ else:
 
 T = TypeVar("T")
 
-KEPT = 256 << 20  # of decompressed chunks, in each worker
-GZIP, RAW = 31, -15  # zlib's names for the two wrappings
+KEPT = 256 << 20  # bytes of decompressed chunks that each worker caches
+GZIP, RAW = 31, -15  # zlib's `wbits` for a gzip stream and for a raw deflate stream
 
 _CODECS = {
     rb"\x1f\x8b\x08": gzip,
@@ -46,7 +46,7 @@ _UNSUPPORTED = {
 # The largest window of the format, which `zstd --long=31` uses. The library's own limit is 128 MiB.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 _CHUNK = 1 << 20
-_MAX_MARKS = 4096  # of about 40 KB, in each worker
+_MAX_CHECKPOINTS = 4096  # saved zlib states in each worker, of about 40 KB each
 _INPUT = 1 << 16
 
 _recent: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -54,12 +54,15 @@ _recent_size = 0
 
 
 def codec_of(item: Item) -> Any:
-    """The module that decompresses a file, by its content, or None. A compression that is not read is refused."""
+    """Return the module that decompresses a file, chosen by the file's content, or None if it is not compressed.
+
+    Raises ConfigError for an unsupported compression.
+    """
     head = item.head(10)
     if codec := next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None):
         return codec
     by_content = (name for magic, name in _UNSUPPORTED.items() if re.match(magic, head, re.DOTALL))
-    # Brotli and Hadoop's Snappy start with no mark of their own, so the name has to tell. But `.br` may be Breton text.
+    # Brotli and Hadoop's Snappy have no magic number, so the suffix decides. But a `.br` file may be Breton text.
     is_text = head.isascii() and b"\0" not in head
     by_name = None if is_text else layout.unsupported_compression(item.name.partition("?")[0])
     if name := next(by_content, by_name):
@@ -69,7 +72,7 @@ def codec_of(item: Item) -> Any:
 
 @contextlib.contextmanager
 def opened(item: Item) -> Iterator[IO[bytes]]:
-    """A file's content from its start, whether it is compressed or not."""
+    """Open a file for reading, and decompress it if it is compressed."""
     codec = codec_of(item)
     options = {"options": _ZSTD_OPTIONS} if codec is zstd else {}
     try:
@@ -84,7 +87,7 @@ def opened(item: Item) -> Iterator[IO[bytes]]:
 
 
 def recent(key: Hashable, load: Callable[[], tuple[T, int]]) -> T:
-    """A chunk, from memory if it was used lately. `load` gives it and its size."""
+    """Return a chunk from this worker's LRU cache. On a miss, `load` must return the chunk and its size."""
     global _recent_size
     if key not in _recent:
         status.beat()
@@ -98,6 +101,7 @@ def recent(key: Hashable, load: Callable[[], tuple[T, int]]) -> T:
 
 
 def cost(what: str, reason: Exception, chunk: float) -> str:
+    """Return the warning that `what` is read by chunk, with the cost of shuffling it."""
     return (
         f"{what} is read by chunk, since {reason}. Once the data outgrows the {show_size(KEPT)} that each worker "
         f"keeps, every shuffled row costs decompressing about {show_size(chunk)}. Raise `unpack`, or do not shuffle."
@@ -105,16 +109,16 @@ def cost(what: str, reason: Exception, chunk: float) -> str:
 
 
 def chunk_size(total: int) -> int:
-    """For the streams of a source that hold `total` bytes together."""
-    return max(_CHUNK, -(-total // _MAX_MARKS))
+    """Return the chunk size for a source whose compressed streams unpack to `total` bytes in all."""
+    return max(_CHUNK, -(-total // _MAX_CHECKPOINTS))
 
 
 class Inflated:
-    """Random access to a deflate stream. It has no index, so zlib's state is noted at each chunk on the way."""
+    """Random access to a deflate stream. The stream has no index, so zlib's state is saved at each chunk boundary."""
 
     def __init__(self, span: Span, wrapping: int, chunk: int) -> None:
         self._span, self._wrapping, self._chunk = span, wrapping, chunk
-        self._marks: list[tuple[Any, int]] = []  # a state, and how much of the input it has taken
+        self._checkpoints: list[tuple[Any, int]] = []  # zlib's state, and the input bytes consumed so far
 
     def read(self, start: int, size: int) -> bytes:
         return b"".join(self._pieces(start, start + size))
@@ -125,10 +129,10 @@ class Inflated:
             yield chunk[max(start - number * self._chunk, 0) : end - number * self._chunk]
 
     def _load(self, wanted: int) -> tuple[bytes, int]:
-        self._marks = self._marks or [(zlib.decompressobj(self._wrapping), 0)]
-        for number in range(min(wanted, len(self._marks) - 1), wanted + 1):
+        self._checkpoints = self._checkpoints or [(zlib.decompressobj(self._wrapping), 0)]
+        for number in range(min(wanted, len(self._checkpoints) - 1), wanted + 1):
             status.beat()
-            state, taken = self._marks[number]
+            state, taken = self._checkpoints[number]
             state, chunk = state.copy(), bytearray()
             while len(chunk) < self._chunk:
                 data = Span(self._span.item, self._span.start + taken, min(_INPUT, self._span.size - taken)).read()
@@ -140,6 +144,6 @@ class Inflated:
                 taken += len(data) - len(state.unused_data if state.eof else state.unconsumed_tail)
                 if not (data or more):
                     break
-            if number + 1 == len(self._marks):
-                self._marks.append((state, taken))
+            if number + 1 == len(self._checkpoints):
+                self._checkpoints.append((state, taken))
         return bytes(chunk), len(chunk)

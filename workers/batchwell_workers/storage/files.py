@@ -1,4 +1,4 @@
-"""Listing this machine's files, and reading them only while they are the files that were listed."""
+"""Lists local files, and reads them with a check that they have not changed since they were listed."""
 
 import os
 import re
@@ -17,6 +17,8 @@ _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lo
 
 
 class Stamp(NamedTuple):
+    """A file's size and version, by which a change is detected. A local file's version is its modification time."""
+
     size: int
     modified: int
 
@@ -30,7 +32,7 @@ def is_clutter(name: str) -> bool:
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without hidden files and what operating systems leave behind."""
+    """Return a folder's entries sorted by name, without hidden files and system files such as Thumbs.db."""
     try:
         with os.scandir(folder) as listing:
             return sorted((entry for entry in listing if not is_clutter(entry.name)), key=lambda entry: entry.name)
@@ -39,7 +41,7 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """Each folder under `root` as a relative prefix, with its files. Links are followed, but not in a circle."""
+    """Yield each folder under `root` as a relative prefix, with its files. Links are followed, except in cycles."""
     pending: list[tuple[str, frozenset[tuple[int, int]]]] = [("", frozenset())]
     while pending:
         prefix, above = pending.pop()
@@ -61,7 +63,7 @@ def stamp_of(file: os.DirEntry[str] | Path) -> Stamp:
     try:
         if not file.is_file():
             reason = placeholders.describe_absent(os.fspath(file))
-            reason = reason or "is a broken link or not a plain file. Mend it or remove it"
+            reason = reason or "is a broken link or not a plain file. Fix it or remove it"
             raise ConfigError(f"{os.fspath(file)} {reason}.")
         return Stamp.of(file.stat())
     except OSError as error:
@@ -86,7 +88,10 @@ def open_listed(path: str | bytes | Path) -> int:
 
 
 def check_unchanged(descriptor: int, path: str | bytes | Path, stamp: Stamp) -> None:
-    """Call it after reading: only then does it vouch for what was read."""
+    """Raise StreamChanged if an open file no longer has its listed stamp.
+
+    Call this after reading. A check before the read would miss a change during the read.
+    """
     if Stamp.of(os.fstat(descriptor)) != stamp:
         raise changed(path)
 
@@ -104,11 +109,12 @@ def read_listed(path: str, stamp: Stamp, start: int, size: int) -> bytes:
 
 
 def evenly(count: int, most: int) -> list[int]:
-    """At most `most` places spread evenly over range(count), both ends included."""
+    """Return at most `most` evenly spaced indices in range(count), including the first and the last."""
     return list(range(count)) if count <= most else [at * (count - 1) // (most - 1) for at in range(most)]
 
 
 def counted(index: IndexBuilder, what: str, items: Sequence[T]) -> Iterator[T]:
+    """Yield the items, and report progress before each."""
     for done, item in enumerate(items):
         index.progress(f"{what} {len(items)} files", done, len(items))
         yield item

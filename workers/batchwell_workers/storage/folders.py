@@ -1,4 +1,4 @@
-"""Where data files lie: a folder on this machine, or (in remote.py) one behind a URL."""
+"""The interface to a folder of data files, and its local implementation. Remote folders are in `remote.py`."""
 
 import fnmatch
 import os
@@ -18,7 +18,7 @@ Entries = list[tuple[str, Stamp | None]]
 
 
 class Item(NamedTuple):
-    """A file as it was when it was listed. Reading gives those bytes or an error."""
+    """A file as it was when it was listed. A read returns the bytes of that version, or raises."""
 
     folder: "Folder"
     name: str
@@ -36,16 +36,16 @@ class Item(NamedTuple):
         return Span(self, 0, self.stamp.size)
 
     def head(self, size: int) -> bytes:
-        """Its first bytes, or all of a shorter file."""
+        """Return the first `size` bytes, or all of a shorter file."""
         return Span(self, 0, min(size, self.stamp.size)).read()
 
     def tail(self, size: int) -> bytes:
-        """Its last bytes, or all of a shorter file."""
+        """Return the last `size` bytes, or all of a shorter file."""
         size = min(size, self.stamp.size)
         return Span(self, self.stamp.size - size, size).read()
 
     def check(self) -> None:
-        """Raise if it has changed, which vouches for what a library has read from it."""
+        """Raise if the file has changed. Call this after a library has read the file directly."""
         self.head(1)
 
     def open(self) -> IO[bytes]:
@@ -53,6 +53,8 @@ class Item(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file."""
+
     item: Item
     start: int
     size: int
@@ -62,21 +64,21 @@ class Span(NamedTuple):
 
 
 class Folder(ABC):
-    """`str()` of it opens it again, with `folder_at`."""
+    """A local or remote folder. `folder_at(str(folder))` opens the same folder again."""
 
     name: str
 
     @abstractmethod
     def at(self, relative: str) -> "Folder":
-        """A folder in this one, or with ".." the one that holds it."""
+        """Return a subfolder, or the parent folder for ".."."""
 
     @property
     def notes(self) -> list[str]:
-        """What the user should be told of how its files are read."""
+        """Notes for the user on how this folder's files are read."""
         return []
 
     def plain_name(self, name: str) -> str:
-        """A file's name as it may be shown."""
+        """Return a file's name in a form that is safe to show, such as without a signed link's query."""
         return name
 
     def show(self, name: str) -> str:
@@ -87,26 +89,29 @@ class Folder(ABC):
 
     @abstractmethod
     def walk(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entries]]:
-        """Each folder under this one as a relative prefix, with its files by name. Wanted ones have a stamp."""
+        """Yield each folder under this one as a relative prefix, with its files sorted by name.
+
+        Only the files that `wanted` accepts have a stamp.
+        """
 
     @abstractmethod
     def glob(self, pattern: str) -> list[str]: ...
 
     @abstractmethod
     def stamps(self, names: Sequence[str]) -> list[Stamp | None]:
-        """None for what is not a file."""
+        """Return the stamp of each name, or None for a name that is not a file."""
 
     @abstractmethod
     def read(self, span: Span) -> bytes: ...
 
-    def expect(self, spans: Iterable[Span]) -> None:  # noqa: B027 (a disk needs no warning)
-        """These will be read next. Reads that were expected before, and are not among them, are dropped."""
+    def expect(self, spans: Iterable[Span]) -> None:  # noqa: B027 (local files are not prefetched)
+        """Start to prefetch the spans that will be read next. Earlier prefetches of other spans are dropped."""
 
     @abstractmethod
     def open(self, item: Item) -> IO[bytes]: ...
 
     def origin(self, item: Item) -> tuple[Any, ...]:
-        """Differs whenever the file does."""
+        """Return a value that changes whenever the file changes."""
         return tuple(item.stamp)
 
 
@@ -133,13 +138,16 @@ class LocalFolder(Folder):
             yield prefix, [(entry.name, files.stamp_of(entry) if wanted(entry.name) else None) for entry in entries]
 
     def glob(self, pattern: str) -> list[str]:
-        """The standard library's glob takes a folder that cannot be read for an empty one, so it is not used."""
+        """Return the files that match a pattern.
+
+        The standard library's glob is not used, because it treats an unreadable folder as an empty one.
+        """
         if pattern.endswith("/") or not os.path.isdir(self.path):
             return []
         return list(self._matches("", [part for part in pattern.split("/") if part]))
 
     def _matches(self, prefix: str, parts: list[str]) -> Iterator[str]:
-        """The files under the folder `prefix` whose further path matches `parts`."""
+        """Yield the files under the folder `prefix` whose remaining path matches `parts`."""
         if not parts:
             return
         part, *rest = parts

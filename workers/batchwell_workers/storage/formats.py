@@ -6,7 +6,10 @@ HEAD_SIZE = 16  # bytes that `describe` needs
 
 
 def describe(head: bytes, path: Path) -> str | None:
-    """What a file that starts with `head` is and how to read it, as a phrase to put after its name, or None."""
+    """Say what format a file that starts with `head` has, and how to read it.
+
+    Returns a phrase to put after the file's name, or None for an unknown format.
+    """
     name = repr(str(path))
     if head.startswith(b"MATLAB 5.0 MAT"):
         return (

@@ -1,4 +1,4 @@
-"""A source's index: built once by one worker, as packed arrays in a nameless file that all of them map."""
+"""A source's index. One worker builds it as packed arrays in an anonymous file, and all workers map that file."""
 
 import mmap
 import os
@@ -12,22 +12,24 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import printable
 
-Progress = Callable[[str, int, int | None], None]  # what, done, of how many
+Progress = Callable[[str, int, int | None], None]  # arguments: the activity, the amount done, and the total if known
 
 
 class Placed(msgspec.Struct, array_like=True):
+    """The position, dtype and shape of an array in the index file."""
+
     offset: int
     dtype: str
     shape: list[int]
 
 
 class ScanResult(msgspec.Struct):
-    """What a scan found: all that another worker needs to open the source."""
+    """The result of a scan: everything that another worker needs to open the source."""
 
     samples: int = 0
     classes: list[str] | None = None
     notes: list[str] = []
-    uneven_image: str | None = None  # the one image field, where its sizes differ
+    uneven_image: str | None = None  # the name of the only image field, if its images differ in size
     meta: dict[str, Any] = {}
     arrays: dict[str, Placed] = {}
 
@@ -40,7 +42,7 @@ class IndexBuilder:
         self.digest = blake2b()
 
     def note(self, text: str) -> None:
-        """Tell the user of something left out or changed."""
+        """Warn the user at start-up of something that was left out or changed."""
         if printable(text) not in self.scan_result.notes:
             self.scan_result.notes.append(printable(text))
 
@@ -51,7 +53,10 @@ class IndexBuilder:
             self.digest.update(blake2b(data.data if isinstance(data, np.ndarray) else data).digest())
 
     def add(self, name: str, array: Array, in_fingerprint: bool = True) -> None:
-        """Share an array. With `cover` false it stays out of the fingerprint, as a host's own facts must."""
+        """Add an array to the index, which all workers share.
+
+        Set `in_fingerprint` to False for values that differ between hosts, such as modification times.
+        """
         array = np.ascontiguousarray(array)
         offset = -(-os.fstat(self._descriptor).st_size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         self.scan_result.arrays[name] = Placed(offset, array.dtype.str, list(array.shape))
@@ -67,7 +72,7 @@ class IndexBuilder:
         self.add(f"{name}/starts", starts(map(len, texts)), in_fingerprint)
 
     def opened(self) -> "Index":
-        """What has been added so far."""
+        """Return a readable view of what has been added so far."""
         return Index(self._descriptor, self.scan_result)
 
 
@@ -76,7 +81,7 @@ def to_fingerprint(covered: bytes) -> str:
 
 
 def starts(lengths: Iterable[int]) -> Array:
-    """Where each of these lengths starts when they are laid end to end, and then where the last one ends."""
+    """Return the start offset of each length when they are laid end to end, followed by the total."""
     array = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(array, dtype=np.int64)])
 
@@ -104,7 +109,7 @@ class Index:
 
 
 class Texts:
-    """Many byte strings, with no Python object for each."""
+    """A sequence of byte strings, packed into two arrays so that there is no Python object for each."""
 
     def __init__(self, data: Array, starts: Array) -> None:
         self._data, self._starts = data, starts

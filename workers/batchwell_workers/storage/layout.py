@@ -1,4 +1,4 @@
-"""What names say about data: its kind, and the splits of a data set. It opens no file."""
+"""Infers the source type and the splits of a data set from file and folder names. No file is opened."""
 
 import os
 import re
@@ -18,17 +18,17 @@ def _suffixes(words: str) -> frozenset[str]:
 IMAGE_SUFFIXES = _suffixes("jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2")
 ARRAY_SUFFIXES = _suffixes("npy npz")
 HDF5_SUFFIXES = _suffixes("h5 hdf5 hdf he5")
-# Formats that are built on HDF5. Such files often lie beside a data set, so they count only where nothing else does.
+# Formats built on HDF5. Such files often lie beside a data set, so they are used only if there is no other data.
 HDF5_BASED_SUFFIXES = _suffixes("nc nc4 mat h5ad")
 TABLE_SUFFIXES = _suffixes("csv tsv tab jsonl ndjson parquet pq")
-ARROW_SUFFIXES = _suffixes("arrow arrows feather ipc")  # likewise, since they are often a cache of the other files
+ARROW_SUFFIXES = _suffixes("arrow arrows feather ipc")  # also a fallback: they often just cache the other files
 TAR_SUFFIXES = _suffixes("tar tgz tzst")
 COMPRESSED_SUFFIXES = _suffixes("gz bz2 xz zst zstd")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
 TRAIN_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # of a folder beside `train`
-HELD_OUT_WORDS = (*HELD_OUT_NAMES, "eval", "dev", "pred")  # anywhere in a name
+HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # names of a folder beside `train`
+HELD_OUT_WORDS = (*HELD_OUT_NAMES, "eval", "dev", "pred")  # recognised as a word anywhere in a name
 
 _TYPES = {
     "images": IMAGE_SUFFIXES,
@@ -54,11 +54,11 @@ _UNSUPPORTED_COMPRESSIONS = {
     ".zip": "ZIP",
 }
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_FILES_LOOKED_AT = 2000
+_INSPECTED_FILES = 2000
 
 
 def suffix(name: str) -> str:
-    """In lower case, and that of what is inside where a table or a tar file is compressed."""
+    """Return a name's suffix in lower case. For a compressed table or tar file, return the inner suffix."""
     stem, last = os.path.splitext(name.lower())
     if last in COMPRESSED_SUFFIXES and (inner := os.path.splitext(stem)[1]) in TABLE_SUFFIXES | {".tar", ".json"}:
         return inner
@@ -66,12 +66,12 @@ def suffix(name: str) -> str:
 
 
 def fallback_suffixes(suffixes: Collection[str]) -> Collection[str]:
-    """The suffixes that a source takes from a folder that has no file with its usual `suffixes`."""
+    """Return the suffixes that a source falls back to in a folder that has no file with its usual `suffixes`."""
     return next((others for kind, others in _FALLBACK_TYPES.items() if _TYPES[kind] == suffixes), ())
 
 
 def unsupported_compression(name: str) -> str | None:
-    """The compression that a file's name stands for, if it is one that is not read."""
+    """Return the unsupported compression that a file's suffix stands for, or None."""
     return _UNSUPPORTED_COMPRESSIONS.get(suffix(name))
 
 
@@ -83,7 +83,10 @@ def compression_error(file: str, compression: str) -> ConfigError:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a word in a path stands for, as in `seg_train` or `test-00001.parquet`. The outermost counts."""
+    """Return the split that a word in a path names, as in `seg_train` or `test-00001.parquet`.
+
+    The outermost part of the path that has such a word decides.
+    """
     for part in name.split("/"):
         words = {word.lower().removesuffix("set").removesuffix("data") for word in _WORDS.findall(part)}
         if found := words & {*TRAIN_NAMES, *HELD_OUT_WORDS}:
@@ -92,7 +95,10 @@ def split_of(name: str) -> str | None:
 
 
 def splits(folder: Folder) -> list[str]:
-    """A folder's `train`, then its `val` and `test`. Empty unless it has both kinds."""
+    """Return a folder's `train` subfolder, then its `val` and `test` ones.
+
+    The list is empty unless both kinds exist.
+    """
     inside = folder.subfolders()
     train = [name for name in inside if name.lower() in TRAIN_NAMES]
     held_out = [name for known in HELD_OUT_NAMES for name in inside if name.lower() == known]
@@ -100,14 +106,14 @@ def splits(folder: Folder) -> list[str]:
 
 
 def split_pattern(path: str) -> tuple[str, str]:
-    """A path as the folder that it starts in and a glob or brace pattern. With no pattern, itself and nothing."""
+    """Split a path into its base folder and a glob or brace pattern. Without a pattern, return the path and ""."""
     magic = r"\{[^{}]*\}|\*" if path.startswith(("http:", "https:")) else r"\{[^{}]*\}|[*?]|\[[^/]+\]"
     address = without_query(path)
     for found in re.finditer(magic, path):
         if found[0] == "*" and found.start() > len(address):
             continue
         end = f"{path}/".index("/", found.end())
-        if not os.path.lexists(path[:end]):  # a name may have such characters of its own
+        if not os.path.lexists(path[:end]):  # an existing name may contain these characters literally
             start = address.rfind("/", 0, found.start())
             return path[:start] or "/", path[start + 1 :]
     return (path.rstrip("/") or "/") if address == path else path, ""
@@ -118,20 +124,23 @@ def without_query(path: str) -> str:
 
 
 def split_name(path: str) -> tuple[str, str]:
-    """A path as its folder and its last part. That keeps a link's query, which may hold slashes."""
+    """Split a path into its folder and its last part. The last part keeps a URL's query, which may hold slashes."""
     folder = without_query(path).rpartition("/")[0]
     return folder or "/", path[len(folder) + 1 :]
 
 
 def may_be_file(path: str) -> bool:
-    """A web server answers for a folder as for a file, so there the name decides."""
+    """Whether a path may name a file. A web server answers for folders too, so for a web URL the name decides."""
     if is_url(path):
         return path.count("/") > 2 and (not path.startswith("http") or not {".", "?"}.isdisjoint(split_name(path)[1]))
     return not os.path.isdir(path)
 
 
 def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | None, list[str]]:
-    """The folder that an absolute path or a URL names, if it does, and the first of the names it stands for."""
+    """Return the folder that an absolute path or a URL names, and the names of its first files.
+
+    The folder is None if the path is a file or a pattern.
+    """
     base, pattern = split_pattern(path)
     name = without_query(path).rstrip("/").rpartition("/")[2]
     if _kind(name) if pattern or is_url(base) else not os.path.isdir(base):
@@ -141,7 +150,7 @@ def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | No
         return None, folder.glob(re.sub(r"\{[^{}]*\}", "*", pattern))
     for prefix, entries in folder.walk(lambda name: False):
         names += [prefix + name for name, _ in entries]
-        if len(names) > _FILES_LOOKED_AT:
+        if len(names) > _INSPECTED_FILES:
             break
     return folder, names
 
@@ -151,13 +160,13 @@ def _kind(name: str) -> str | None:
 
 
 def commonest_type(names: list[str]) -> str | None:
-    """The source type that most of the names have, or None if none has one."""
+    """Return the source type that most of the names have, or None if no name has a known suffix."""
     kinds = list(filter(None, map(_kind, names)))
     return max(_TYPES, key=kinds.count) if kinds else None
 
 
 def infer_type(path: str, names: list[str]) -> str:
-    """The source type that most of the names suggest."""
+    """Return the source type that most of the names suggest. Raises ConfigError if they suggest none."""
     if kind := commonest_type(names):
         return kind
     for kind, suffixes in _FALLBACK_TYPES.items():
@@ -181,7 +190,7 @@ def infer_type(path: str, names: list[str]) -> str:
 
 
 def file_splits(kind: str, names: list[str]) -> list[str]:
-    """The splits of a folder whose files are all named for one, as in train.csv and test.csv."""
+    """Return the splits of a folder in which every data file is named for a split, as in train.csv and test.csv."""
     own = [name for name in names if _kind(name) == kind]
     found = set(map(split_of, own or [name for name in names if suffix(name) in _FALLBACK_TYPES.get(kind, ())]))
     is_split = len(found) > 1 and None not in found and kind != "images"

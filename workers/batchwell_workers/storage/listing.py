@@ -1,4 +1,4 @@
-"""From a source's `path` to its files: one file, a folder, a glob or a brace pattern, here or behind a URL."""
+"""Resolves a source's `path` to its files. The path is a file, a folder, a glob or a brace pattern, local or remote."""
 
 import heapq
 import itertools
@@ -23,7 +23,7 @@ from batchwell_workers.storage.locations import folder_at
 from batchwell_workers.storage.unpack import DEFAULT_BUDGET
 from batchwell_workers.usercode.context import Context
 
-MAX_NAMES = 1_000_000  # that a brace pattern may stand for
+MAX_NAMES = 1_000_000  # the most names that a brace pattern may expand to
 _PIECE = 4096
 _REMOTE_HEADS = 8  # remote files of one source that are checked for being placeholders
 
@@ -42,7 +42,7 @@ class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         parse_size("unpack", self.unpack)
 
     def folder(self, text: str) -> Folder:
-        """All of a source's folders on one store share it, and what is expected of it."""
+        """Open a folder. A source's folders with the same URL scheme share one store and its prefetched reads."""
         opened = vars(self).setdefault("opened", {})
         scheme, _, path = text.partition("://")
         if is_url(text) and scheme in opened:
@@ -58,7 +58,7 @@ class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 def find(
     where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool = False
 ) -> list[Item]:
-    """The files, in the natural order of their names. `suffixes` choose among those of a folder."""
+    """Return a source's files in the natural order of their names. If the path is a folder, `suffixes` filter them."""
     items = _of_split(where, context, index, suffixes, remote)
     _refuse_placeholders(items, index)
     for note in items[0].folder.notes:
@@ -67,10 +67,11 @@ def find(
 
 
 def _refuse_placeholders(items: Sequence[Item], index: IndexBuilder) -> None:
-    """Images and videos are left to their decoders, since `on_error` may skip one that is bad.
+    """Raise ConfigError if a file is a placeholder for data that was never downloaded.
 
-    The readers of the other kinds open every file anyway, so one more short read costs little on a disk. Behind a URL
-    it costs a request, so only the smallest files are read: a placeholder is nearly always smaller than real data.
+    Images and videos are left to their decoders, since `on_error` may skip a bad one. The readers of other formats open
+    every file anyway, so one more short read costs little on a disk. For a remote file it costs a request, so only the
+    smallest are read: a placeholder is nearly always smaller than real data.
     """
     decoded = layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES
     suspects = [
@@ -156,7 +157,7 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
 
 
 def _note_missing_shards(items: list[Item], index: IndexBuilder) -> None:
-    """Names such as train-00002-of-00008 say how many files there should be."""
+    """Warn if there are fewer files than names such as train-00002-of-00008 announce."""
     named = (re.fullmatch(r"(.*?)[0-9]+-of-([0-9]{1,9})(\D.*)?", item.name) for item in items)
     for (stem, total), count in Counter((found[1], int(found[2])) for found in named if found).items():
         if count < total:
@@ -164,7 +165,10 @@ def _note_missing_shards(items: list[Item], index: IndexBuilder) -> None:
 
 
 def _without_copies(items: list[Item], index: IndexBuilder) -> list[Item]:
-    """zstd keeps the file that it compresses or decompresses, and serving both would repeat every sample."""
+    """Leave out compressed copies of files that are also there uncompressed.
+
+    The zstd command keeps its input file, and serving both files would repeat every sample.
+    """
     names = {item.name for item in items}
     parts = (os.path.splitext(item.name) for item in items)
     copies = {stem + last for stem, last in parts if last.lower() in layout.COMPRESSED_SUFFIXES and stem in names}
@@ -174,7 +178,7 @@ def _without_copies(items: list[Item], index: IndexBuilder) -> list[Item]:
 
 
 def _unpulled(folder: Folder, others: list[str], suffixes: Collection[str]) -> str | None:
-    """Names the first data file of which a local folder holds only the DVC pointer."""
+    """Describe the first data file for which a local folder holds only the DVC pointer, or return None."""
     tracked = [name.removesuffix(".dvc") for name in others if name.endswith(".dvc")]
     for path in (folder.show(name) for name in tracked if layout.suffix(name) in suffixes):
         if not os.path.exists(path) and (description := placeholders.describe_absent(path)):
@@ -195,12 +199,12 @@ def _matching(folder: Folder, pattern: str) -> list[Item]:
     if missing := [name for name, stamp in zip(names, stamps, strict=True) if stamp is None]:
         if description := placeholders.describe_absent(folder.show(missing[0])):
             raise ConfigError(f"{folder.show(missing[0])} {description}.")
-        raise ConfigError(f"{folder} lacks {some(missing)}, which the path names. Fetch it, or mend the pattern.")
+        raise ConfigError(f"{folder} lacks {some(missing)}, which the path names. Fetch it, or fix the pattern.")
     return [Item(folder, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
 
 
 def expand(pattern: str) -> Iterator[str]:
-    """`{000..002}` and `{a,b}`, as a shell expands them. A range is padded to the width of its first number."""
+    """Expand `{000..002}` and `{a,b}` as a shell does. A range is padded to the width of its first number."""
     choices: list[Sequence[int] | Sequence[str]] = []
     widths = []
     for at, part in enumerate(re.split(r"\{([^{}]*)\}", pattern)):
@@ -231,8 +235,8 @@ def add_bytes_to_fingerprint(index: IndexBuilder, items: Sequence[Item], pieces:
 def add_to_fingerprint(index: IndexBuilder, items: Sequence[Item]) -> None:
     """Put the names and sizes of all these files, and a sample of the bytes of some, into the fingerprint."""
     index.add_to_fingerprint(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
-    covered = [items[at] for at in files.evenly(len(items), 32)]
-    add_bytes_to_fingerprint(index, covered, 512 // len(covered))
+    sampled = [items[at] for at in files.evenly(len(items), 32)]
+    add_bytes_to_fingerprint(index, sampled, 512 // len(sampled))
 
 
 class Opener(Protocol):
@@ -240,7 +244,7 @@ class Opener(Protocol):
 
 
 class Listed:
-    """Many files of one folder, in the index: no worker holds an object for each."""
+    """A list of files in one folder. It is stored in the index, so that no worker holds an object for each file."""
 
     def __init__(self, index: Index, where: Opener, key: str = "") -> None:
         self.folder = where.folder(os.fsdecode(index.meta[f"{key}folder"]))
@@ -269,7 +273,7 @@ class Listed:
     def save_items(
         cls, items: Sequence[Item], index: IndexBuilder, key: str = "", folder: Folder | None = None
     ) -> None:
-        """Save files that `cover` has covered."""
+        """Save a list of files without changing the fingerprint. `add_to_fingerprint` does that separately."""
         names, stamps = [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items])
         cls.save(index, folder or items[0].folder, names, stamps, key, in_fingerprint=False)
 

@@ -1,4 +1,4 @@
-"""Arrays that lie in files as they would in memory, read through a bounded set of mappings."""
+"""Reads arrays that are stored in their in-memory layout, through a bounded cache of memory mappings."""
 
 import mmap
 import os
@@ -46,9 +46,9 @@ class File(msgspec.Struct, frozen=True, array_like=True):
             raise files.changed(self.path)
 
     def mapped(self) -> mmap.mmap:
-        """What is read from it counts only once `vouch` has passed."""
+        """Return the file's memory mapping. Data read from it is valid only once `check_unchanged` has passed."""
         if self not in _read:
-            self.check()  # first, because reading past a truncated file's end is a SIGBUS
+            self.check()  # check before reading, because a read past a truncated file's end is a SIGBUS
             _read.add(self)
         return _mapping(self)
 
@@ -77,13 +77,13 @@ def _mapping(file: File) -> mmap.mmap:
 
 
 class Extent(msgspec.Struct, array_like=True, tag=True):
-    """Some of an array's rows, one after another in a file."""
+    """Consecutive rows of an array, stored in one region of a file."""
 
     file: File
     offset: int
     rows: int
     fortran: bool = False
-    stride: int | None = None  # in items, where rows of one axis overlap or leave gaps
+    stride: int | None = None  # items from one row's start to the next, if 1-D rows overlap or leave gaps
 
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         if not out.size:
@@ -101,13 +101,13 @@ class Extent(msgspec.Struct, array_like=True, tag=True):
 
 
 class JoinedParts:
-    """Finds the rows of several parts that are numbered end to end."""
+    """Maps row ids to parts, for several parts whose rows are numbered consecutively."""
 
     def __init__(self, lengths: Iterable[int]) -> None:
         self.starts = starts(lengths)
 
     def split(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
-        """For each part that has some of `ids`: its number, their places in `ids`, and its own ids for them."""
+        """Group `ids` by part. Yields the part's number, the positions in `ids`, and the row ids within the part."""
         parts = np.searchsorted(self.starts, ids, "right") - 1
         by_part = np.argsort(parts, kind="stable")
         for places in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1):

@@ -1,4 +1,4 @@
-"""Folders behind URLs: many reads at once, each retried, and each checked against the version that was listed."""
+"""Remote folders. Reads run concurrently, are retried, and are checked against the version that was listed."""
 
 import io
 import re
@@ -24,7 +24,7 @@ _THREADS = ThreadPoolExecutor(CONCURRENCY, "batchwell-read")
 
 
 def _wait(future: Future[T]) -> Future[T]:
-    """Every request has a time limit of its own, so waiting for one is not a hang."""
+    """Wait for a future while sending heartbeats. Every request has its own timeout, so the wait is not a hang."""
     while not future.done() and wait([future], 0.2).not_done:
         status.beat()
     return future
@@ -47,7 +47,7 @@ def _key(span: Span) -> tuple[Any, ...]:
 
 
 def _by_name(entries: Iterable[Entry], prefix: str = "") -> Listing:
-    """Without hidden files, and without the empty objects that stand for folders in a bucket."""
+    """Index entries by name, leaving out hidden files and the empty objects that stand for folders in a bucket."""
     return {
         prefix + entry.name.rstrip("/"): entry
         for entry in entries
@@ -59,7 +59,7 @@ def _by_name(entries: Iterable[Entry], prefix: str = "") -> Listing:
 
 class RemoteFolder(Folder):
     def __init__(self, store: Store, path: str, expected: Reads) -> None:
-        """`path` is without its scheme. All the folders of one source share `expected`, the reads under way."""
+        """`path` has no scheme. `expected` holds the prefetches in flight, and all folders of a source share it."""
         self._store, self._expected = store, expected
         self._path = store.pin(path.rstrip("/"))
         self._is_web = store.scheme in ("http", "https")
@@ -92,7 +92,7 @@ class RemoteFolder(Folder):
         return _THREADS.submit(self._store.retrying, self.show(name), request)
 
     def _children(self) -> Listing:
-        """Empty for a folder that is not there."""
+        """List this folder's direct entries. A folder that does not exist has none."""
         try:
             return _by_name(_result(self._submit("", partial(self._store.children, str(self)))))
         except FileNotFoundError:
@@ -110,7 +110,10 @@ class RemoteFolder(Folder):
         return {name: found[name] for name in sorted(found) if not found[name].is_folder}
 
     def _tree(self) -> Listing:
-        """Folder by folder, each with its own retries. fsspec's `find` takes a folder that fails for an empty one."""
+        """List everything under this folder, one subfolder at a time, each with its own retries.
+
+        fsspec's `find` is not used, because it treats a folder that fails to list as an empty one.
+        """
 
         def list_folder(name: str) -> Listing:
             try:
@@ -131,7 +134,7 @@ class RemoteFolder(Folder):
 
     def _not_served(self, name: str) -> ConfigError:
         return ConfigError(
-            f"{self.show(name)} is listed, but the server does not give it, so samples would be missing. Mend it or "
+            f"{self.show(name)} is listed, but the server does not give it, so samples would be missing. Fix it or "
             "remove it there, or name the other files in the path, as in {a,b}.tar."
         )
 
@@ -153,16 +156,16 @@ class RemoteFolder(Folder):
         return [name for name in self._files() if matches(name)]
 
     def stamps(self, names: Sequence[str]) -> list[Stamp | None]:
-        def look(name: str) -> Stamp | None:
+        def fetch_stamp(name: str) -> Stamp | None:
             try:
                 return self._store.retrying(self.show(name), partial(self._store.stamp, self._url(name)))
             except FileNotFoundError:
                 return None
 
-        return _results([_THREADS.submit(look, name) for name in names])
+        return _results([_THREADS.submit(fetch_stamp, name) for name in names])
 
     def _start(self, span: Span) -> Future[Answer]:
-        """The first try at a read."""
+        """Start the first attempt at a read."""
         arguments = (self._url(span.item.name), span.start, span.size, span.item.stamp)
         self._store.has_answered = True  # the file was listed
         return self._store.start_read(*arguments) or _THREADS.submit(self._store.read_and_look, *arguments)
@@ -179,7 +182,7 @@ class RemoteFolder(Folder):
 
     def read(self, span: Span) -> bytes:
         item, start, size = span
-        tries = []  # the first, until `fetch` has seen its outcome
+        tries = []  # holds the first attempt until `fetch` has taken its result
         if size:
             tries.append(self._expected.pop(key) if (key := _key(span)) in self._expected else self._start(span))
         if tries and _wait(tries[0]).exception() is None:

@@ -1,4 +1,4 @@
-"""The folders that Hugging Face's `datasets` writes, in which not every Arrow file holds the data set's rows."""
+"""Handles folders written by Hugging Face's `datasets`, in which only some Arrow files hold the data set's rows."""
 
 import posixpath
 
@@ -19,10 +19,10 @@ class _State(msgspec.Struct):
 
 
 def own_files(folder: Folder, items: list[Item], others: list[str]) -> tuple[list[Item], list[str]]:
-    """Sort a folder's files again into data and others, leaving out what only describes a saved data set.
+    """Return `items` and `others`, with stale Arrow files moved to `others` and the data set's metadata files dropped.
 
     `map` and `shuffle` leave their results beside the data as cache-*.arrow, and saving over an earlier data set leaves
-    that one's shards. Serving either would repeat rows.
+    its old shards. Serving either would repeat rows.
     """
     arrow_files = {item.name for item in items if item.name.endswith(".arrow")}
     places = {posixpath.dirname(name) for name in others if posixpath.basename(name) == _INFO}
@@ -42,7 +42,7 @@ def own_files(folder: Folder, items: list[Item], others: list[str]) -> tuple[lis
 
 
 def _listed(folder: Folder, place: str) -> set[str] | None:
-    """The files that `save_to_disk` wrote in a subfolder, or None if it was not written that way."""
+    """Return the files that `save_to_disk` wrote in a subfolder, or None if it did not write that folder."""
     name = posixpath.join(place, _STATE)
     if (stamp := folder.stamps([name])[0]) is None:
         return None

@@ -6,9 +6,10 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 
 def encoding_of(head: bytes, stated: str | None = None) -> str:
-    """The encoding of a text that starts with `head`: the stated one, else its byte-order mark's, else UTF-8.
+    """Return the encoding of a text that starts with `head`.
 
-    A legacy encoding is never guessed. A mark overrules a stated encoding, since no legacy text starts with one.
+    A byte-order mark comes first, since no text in a legacy encoding starts with one. Next is the `stated` encoding,
+    and the default is UTF-8. A legacy encoding is never guessed.
     """
     found = json.detect_encoding(head[:4])  # it also knows UTF-16 without a mark, by its zero bytes
     return stated if stated and found not in _MARKED else found

@@ -1,6 +1,6 @@
-"""What is made once from slow files and kept in the user's cache folder, so that it can be mapped.
+"""The disk cache of data that is unpacked once from slow files, so that it can be memory-mapped.
 
-An entry is those bytes and then a trailer, which says what they were made from and their checksum.
+An entry holds the unpacked bytes and then a trailer. The trailer identifies the source files and has a checksum.
 """
 
 import fcntl
@@ -38,7 +38,7 @@ _SIGNING = re.compile(
 
 
 class NoRoom(Exception):
-    """Says why something is not unpacked."""
+    """Raised when data cannot be unpacked into the cache. The message is the reason."""
 
 
 def cache_folder() -> Path:
@@ -53,7 +53,7 @@ def content_size(entry: File) -> int:
 
 
 class Unpacker:
-    """Unpacks for one source, within its `unpack` budget."""
+    """Unpacks the data of one source into the cache, within the source's `unpack` budget."""
 
     def __init__(self, index: IndexBuilder, budget: int | str | None) -> None:
         self._index = index
@@ -69,10 +69,11 @@ class Unpacker:
         label: str = "",
         is_still_right: Callable[[File], bool] = lambda entry: True,
     ) -> File:
-        """A file that starts with the bytes of `blocks()`, which depend on `sources` and `part` alone.
+        """Return the cache entry that starts with the bytes of `blocks()`, and write it first if need be.
 
-        `size` is their number, where that is known. `label` names them in progress reports. An entry that release
-        0.1.0 stored for the same sources is used if `is_still_right` accepts it.
+        Those bytes must depend only on `sources` and `part`. `size` is their number, if it is known. `label` names them
+        in progress reports. An entry that release 0.1.0 stored for the same sources is used if `is_still_right` accepts
+        it. Raises NoRoom if the entry exceeds the budget or cannot be written.
         """
         self.check_budget(size or 0)
         entry = self._entry(repr([(_place(item), _unsigned(item.name)) for item in sources]), part)
@@ -80,10 +81,10 @@ class Unpacker:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(entry.with_suffix(".lock"), "wb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # a second service waits, and then finds it done
-                if not self._is_sound(entry, origin, name):
+                fcntl.flock(lock, fcntl.LOCK_EX)  # a second service waits here, and then finds the entry written
+                if not self._is_valid(entry, origin, name):
                     old = self._old_entry(sources, part)
-                    if old and self._is_sound(old, origin, name) and is_still_right(File.at(old)):
+                    if old and self._is_valid(old, origin, name) and is_still_right(File.at(old)):
                         entry = _linked(old, entry)
                     else:
                         self._write(entry, origin, name, size, blocks())
@@ -100,7 +101,10 @@ class Unpacker:
         return file
 
     def kept(self, sources: Sequence[Item], part: str, make: Callable[[], bytes]) -> bytes:
-        """Something small that is slow to make. Where it cannot be kept, it is made at every start."""
+        """Return the result of `make()`, which is small but slow to compute, through the cache.
+
+        If the result cannot be cached, it is computed at every start.
+        """
         try:
             entry = self.unpacked(sources, part, None, lambda: [make()])
         except NoRoom:
@@ -115,15 +119,16 @@ class Unpacker:
         return self.folder / blake2b(os.fsencode("\0".join(identity)), digest_size=16).hexdigest()
 
     def _old_entry(self, sources: Sequence[Item], part: str) -> Path | None:
-        """Where release 0.1.0 keeps the entry. Several sources can share that name, so it is read but never written.
+        """Return the path at which release 0.1.0 stored this entry, or None if that entry cannot be trusted.
 
-        Its trailer tells those sources apart, except for links that differ only in their query.
+        Several sources can share that path, so it is read but never written. The trailer tells those sources apart,
+        except for URLs that differ only in their query.
         """
         if any(is_url(str(item)) and "?" in _unsigned(item.name) for item in sources):
             return None
         return self._entry(_place(sources[0]), str(len(sources)), part)
 
-    def _is_sound(self, entry: Path, origin: bytes, name: str) -> bool:
+    def _is_valid(self, entry: Path, origin: bytes, name: str) -> bool:
         if not entry.exists() or (size := entry.stat().st_size - _TRAILER.size) < 0:
             return False
         with open(entry, "rb") as file:
@@ -152,7 +157,7 @@ class Unpacker:
                         raise NoRoom(f"the disk of {entry.parent} is too full; set BATCHWELL_CACHE_DIR")
                     file.write(block)
                     checksum = zlib.crc32(block, checksum)
-                    if size:  # otherwise the maker knows better how far it is
+                    if size:  # without a size, the producer of the blocks reports progress
                         self._index.progress(f"unpacking {name}", written, size)
                 file.write(_TRAILER.pack(_MAGIC, FORMAT_VERSION, origin, written, checksum))
             os.replace(partial, entry)
@@ -161,7 +166,10 @@ class Unpacker:
 
 
 def _linked(old: Path, new: Path) -> Path:
-    """A second name spares later starts the check of an old entry. Some file systems cannot give one."""
+    """Hard-link an old entry to its new name, so that later starts need not check it as an old entry again.
+
+    Returns the old path on a file system without hard links.
+    """
     try:
         new.unlink(missing_ok=True)
         os.link(old, new)
@@ -175,7 +183,7 @@ def _place(item: Item) -> str:
 
 
 def _unsigned(name: str) -> str:
-    """A file's name, with the part of a link's query that says which file is meant."""
+    """Return a file's name without the signing parameters of its query. The other parameters identify the file."""
     path, _, query = name.partition("?")
     kept = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
     return f"{path}?{kept}" if kept else path

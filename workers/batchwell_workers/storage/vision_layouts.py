@@ -13,7 +13,7 @@ from batchwell_workers.storage.folders import Folder, LocalFolder
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
 _MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "ann_dir")
-_MOST_SPLITS = 8  # folders that are looked into
+_MOST_SPLITS = 8  # the most split folders that are inspected
 _RESIZE = '{ op = "resize", size = [512, 512] }'
 _NAME_FIELDS = '{ op = "rename", fields = { 0 = "image", 1 = "mask" } }'
 _NEEDS_TORCHVISION = "reads its images and masks, through torchvision"
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     reads: str  # what those sources read, as a phrase
 
     def config(self) -> str:
-        """The text of a .toml config."""
+        """Return the text of a .toml config with a stream for each source."""
         streams = []
         for name, source in self.sources.items():
             ops = f"{_NAME_FIELDS}, {_RESIZE}" if source["type"] == "dataset" else _RESIZE
@@ -45,7 +45,10 @@ def refuse(root: Folder) -> None:
 
 
 def recognise(root: Folder) -> Layout | None:
-    """The layout of a data set's root, or of one that has a folder for each split, as Roboflow exports them."""
+    """Return the layout of a data set's root folder, or None if it has no known layout.
+
+    The root may also have a folder for each split, as Roboflow exports them.
+    """
     inside = root.subfolders()
     for reader in (_yolo, _pascal_voc, _cityscapes, _coco, _images_and_masks):
         if found := reader(root, inside):
@@ -71,7 +74,7 @@ def _yolo(root: Folder, inside: list[str]) -> Layout | None:
 def _pascal_voc(root: Folder, inside: list[str]) -> Layout | None:
     if "JPEGImages" not in inside:
         below = [name for name in inside if re.fullmatch(r"VOCdevkit|VOC20\d\d", name)]
-        if not below or root.name == below[-1] or root.name.startswith("VOC20"):  # a link may lead in a circle
+        if not below or root.name == below[-1] or root.name.startswith("VOC20"):  # a link may form a cycle
             return None
         return _pascal_voc(root.at(below[-1]), root.at(below[-1]).subfolders())
     if "Annotations" not in inside and "SegmentationClass" not in inside:
@@ -111,7 +114,7 @@ def _coco(root: Folder, inside: list[str]) -> Layout | None:
     if not fnmatch.filter([name for name, _ in entries], "*.json"):
         return None
     if "images" not in inside and (not _splits(inside) or layout.splits(root)):
-        return None  # plain `train` and `val` folders are read rightly, and may hold classes
+        return None  # plain `train` and `val` folders are read correctly, and may hold classes
     images = root.at("images") if "images" in inside else root
     return Layout("a COCO data set", _each_split(images), _images_alone("JSON")) if _first(images) else None
 
@@ -135,7 +138,7 @@ def _images_and_masks(root: Folder, inside: list[str]) -> Layout | None:
 
 
 def _mirrored(images: Folder, key: str, annotations: Folder) -> dict[str, dict[str, Any]]:
-    """Sources for images whose annotations lie in a folder of the same shape."""
+    """Return the sources for images whose annotations are in a parallel folder tree."""
     annotated = annotations.subfolders()
     splits = [name for name in _splits(images.subfolders()) if name in annotated]
     sources = {_stream_name(name): _images(images.at(name), **{key: str(annotations.at(name))}) for name in splits}
@@ -148,7 +151,7 @@ def _each_split(images: Folder) -> dict[str, dict[str, Any]]:
 
 
 def _splits(names: list[str]) -> list[str]:
-    """The folders that are named for splits. The one for training comes first, and so is the default stream."""
+    """Return the names that stand for splits. The training split comes first, so it becomes the default stream."""
     splits = [name for name in names if layout.split_of(name)]
     return sorted(splits, key=lambda name: layout.split_of(name) not in layout.TRAIN_NAMES)[:_MOST_SPLITS]
 
@@ -158,7 +161,7 @@ def _stream_name(folder: str) -> str:
 
 
 def _first(folder: Folder, suffixes: Collection[str] = layout.IMAGE_SUFFIXES) -> str | None:
-    """The relative path of one file of a kind. Folders of the same shape give the same one."""
+    """Return the relative path of the first file with one of `suffixes`. Parallel folder trees give matching files."""
     names = (prefix + name for prefix, entries in folder.walk(lambda name: False) for name, _ in entries)
     return next((name for name in names if layout.suffix(name) in suffixes), None)
 
@@ -176,7 +179,7 @@ def _torchvision(dataset: str, **args: str) -> dict[str, Any]:
 
 
 def _toml(value: Any) -> str:
-    """JSON's strings and booleans are also TOML's."""
+    """Format a value as TOML. JSON's strings and booleans are also valid TOML."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
     return json.dumps(printable(value) if isinstance(value, str) else value, ensure_ascii=False)

@@ -1,1 +1,1 @@
-"""Reading HDF5 files, and the conventions that NetCDF, MATLAB, pandas and AnnData lay over them."""
+"""Reads HDF5 files, including the conventions that NetCDF, MATLAB, pandas and AnnData add to the format."""

@@ -1,4 +1,4 @@
-"""The attributes that say what a dataset's stored numbers mean, by the CF conventions, applied as xarray does."""
+"""Reads the CF-convention attributes that say what a dataset's numbers mean, and applies them as xarray does."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -36,7 +36,7 @@ _TIME_UNITS = re.compile(
 class Decoding(msgspec.Struct, frozen=True):
     """How one dataset's stored numbers become its values."""
 
-    integers: str | None  # the dtype that `_Unsigned` says the stored bits are
+    integers: str | None  # the dtype as which `_Unsigned` says to read the stored bits
     missing: list[int | float]
     scale: float | None
     offset: float | None
@@ -48,7 +48,7 @@ class Decoding(msgspec.Struct, frozen=True):
         return np.dtype(np.int64 if self.time else self.numbers)
 
     def apply(self, stored: Array) -> Array:
-        """Raises OverflowError for a time that int64 nanoseconds cannot hold."""
+        """Decode stored numbers. Raises OverflowError for a time that int64 nanoseconds cannot hold."""
         stored = stored.astype(self.integers) if self.integers else stored
         is_missing = np.isin(stored, np.array(self.missing, stored.dtype))
         values = stored.astype(self.numbers)
@@ -67,13 +67,13 @@ def _as_times(values: Array, is_missing: Array, unit: int, reference: int) -> Ar
     values = np.where(is_missing, 0, values)
     if (np.abs(values.astype(np.float64) * unit + reference) >= 2.0**63).any():
         raise OverflowError("has a time outside the years 1678 to 2261")
-    whole = values.astype(np.int64)  # apart from the fraction, since a float64 cannot count nanoseconds
+    whole = values.astype(np.int64)  # scaled apart from the fraction, since float64 would lose nanoseconds
     fraction = np.rint((values - whole).astype(np.float64) * unit).astype(np.int64)
     return np.where(is_missing, _NOT_A_TIME, whole * unit + fraction + reference)
 
 
 class Attributes(msgspec.Struct, frozen=True):
-    """Those of a dataset that change what its numbers mean."""
+    """The attributes of a dataset that change what its numbers mean."""
 
     listed: list[str]  # each as "name = value", for messages
     decoding: Decoding | None  # None where none of them can be applied
@@ -81,7 +81,7 @@ class Attributes(msgspec.Struct, frozen=True):
 
 
 def read(dataset: Any) -> Attributes | None:
-    """None for a dataset whose stored numbers are its values."""
+    """Read a dataset's attributes. Returns None if its stored numbers need no decoding."""
     dtype = dataset.dtype.newbyteorder("<")
     if dtype.kind not in "iuf" or not len(dataset.attrs):
         return None
@@ -124,20 +124,20 @@ def read(dataset: Any) -> Attributes | None:
 
 
 def _numbers(dataset: Any, name: str) -> Array:
-    """A numeric attribute's values. NaN, which xarray writes as every float's fill value, needs no decoding."""
+    """Return a numeric attribute's values, without NaN. xarray writes NaN as a fill value, and it needs no decoding."""
     values = np.asarray(dataset.attrs.get(name, ())).reshape(-1)
     return values[~np.isnan(values)] if values.dtype.kind in "iuf" else np.zeros(0)
 
 
 def _storable(markers: list[Any], dtype: np.dtype[Any], integers: np.dtype[Any] | None) -> list[int | float]:
-    """The markers of missing values, as they appear in the data. One that it cannot hold marks nothing."""
+    """Return the missing-value markers as they appear in the data. A marker that the dtype cannot hold is dropped."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = [(marker, marker.astype(dtype).astype(integers or dtype)) for marker in markers]
     return [own.item() for marker, own in cast if dtype.kind == "f" or marker in (own, own.astype(dtype))]
 
 
 def _scaled_dtype(dtype: np.dtype[Any], scale: Any, offset: Any) -> np.dtype[Any]:
-    """float32 where the attributes are, but for the cases in which xarray finds it too coarse."""
+    """Return the dtype after scaling: float32 if the attributes are float32, unless xarray would use float64."""
     if scale is None or scale.dtype.kind != "f" or scale.dtype.itemsize != 4:
         return np.dtype(np.float64)
     if offset is not None and (offset.dtype != scale.dtype or (dtype.kind in "iu" and dtype.itemsize == 4)):
@@ -146,7 +146,7 @@ def _scaled_dtype(dtype: np.dtype[Any], scale: Any, offset: Any) -> np.dtype[Any
 
 
 def _time(units: str) -> tuple[int, int] | None:
-    """The unit and the reference date in nanoseconds, or None where they do not fit NumPy's datetime64[ns]."""
+    """Return the unit and the reference date in nanoseconds, or None if they do not fit NumPy's datetime64[ns]."""
     found = _TIME_UNITS.fullmatch(units)
     if not found or found["unit"].lower() not in _NANOSECONDS or not 1678 <= int(found["year"]) <= 2261:
         return None

@@ -28,7 +28,7 @@ class Found(NamedTuple):
     dataset: str
     member: str | None
     stored: Outline
-    structure: structures.Structure | None = None  # that it is, or is a part of
+    structure: structures.Structure | None = None  # the structure that this dataset is, or is a part of
     attributes: Attributes | None = None
     dimensions: tuple[str | None, ...] = ()  # the dimension scale of each axis, as NetCDF has them
     is_matlab: bool = False
@@ -37,7 +37,7 @@ class Found(NamedTuple):
 
     @property
     def served(self) -> Outline:
-        """Its outline once it is decoded, with the axis of samples first."""
+        """The dataset's dtype and shape after decoding, with the sample axis first."""
         dtype, shape, items = self.stored
         if self.sample_axis == "first":
             shape = shape[::-1]
@@ -47,21 +47,21 @@ class Found(NamedTuple):
 
 
 def find(item: Item, group: Any, index: IndexBuilder) -> dict[str, Found]:
-    """All datasets under a group, by relative path."""
+    """Return all datasets under a group, by relative path."""
     return dict(_walk(item, group, group.name, [], None, index))
 
 
 def _walk(
     item: Item, group: Any, root: str, above: list[Any], within: structures.Structure | None, index: IndexBuilder
 ) -> Iterator[tuple[str, Found]]:
-    """Links are followed, but not in a circle."""
+    """Yield each dataset under a group with its relative path. Links are followed, except in cycles."""
     within = within or structures.recognise(item, group)
     for name in group:
         if name in _MATLAB_INTERNALS:
             continue
         node, path = group.get(name), f"{root.rstrip('/')}/{name}"
         if node is None:
-            raise ConfigError(f"{path} in {item} is a broken link. Mend it, or choose a `group` without it.")
+            raise ConfigError(f"{path} in {item} is a broken link. Fix it, or choose a `group` without it.")
         if isinstance(node, h5py().Group) and node not in [*above, group] and len(above) < tree.MAX_DEPTH - 2:
             for key, found in _walk(item, node, path, [*above, group], within, index):
                 yield f"{name}/{key}", found
@@ -95,7 +95,10 @@ def _members(
 
 
 def _as_enum(codes: np.dtype[Any], categories: list[Any]) -> Any:
-    """AnnData numbers a column's categories anew in each file, so its codes need the same check as an enum."""
+    """Return an enum dtype for the codes of an AnnData categorical column.
+
+    AnnData numbers the categories separately in each file, so the codes need the same check across shards as an enum.
+    """
     names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in categories]
     return h5py().enum_dtype({name: code for code, name in enumerate(names)}, codes)
 
@@ -107,12 +110,15 @@ def _dimensions(dataset: Any) -> tuple[str | None, ...]:
         return tuple(
             dataset.file[scales[0]].name if len(scales) else None for scales in dataset.attrs["DIMENSION_LIST"]
         )
-    except (KeyError, ValueError):  # it has none, or was copied from another file without them
+    except (KeyError, ValueError):  # the dataset has no dimension scales, or was copied without them
         return ()
 
 
 def item_dtype(dtype: np.dtype[Any]) -> str | None:
-    """The dtype in a row of varying length; empty for objects that cannot be served."""
+    """Return the dtype of the items in a variable-length row.
+
+    Returns None for text and for fixed-size dtypes, and "" for objects that cannot be served.
+    """
     if not dtype.hasobject or h5py().check_string_dtype(dtype):
         return None
     inner = h5py().check_vlen_dtype(dtype)
@@ -120,7 +126,7 @@ def item_dtype(dtype: np.dtype[Any]) -> str | None:
 
 
 def expand_groups(fields: Fields, known: list[str]) -> dict[str, str] | None:
-    """`fields` as a map of new name to stored name, in which a group stands for its datasets."""
+    """Return `fields` as a map of new name to stored name, with each group expanded to its datasets."""
     if fields is None:
         return None
     chosen: dict[str, str] = {}
@@ -131,7 +137,7 @@ def expand_groups(fields: Fields, known: list[str]) -> dict[str, str] | None:
 
 
 def without_structures(datasets: dict[str, Found], fields: Fields, index: IndexBuilder) -> dict[str, Found]:
-    """Leave out or refuse what `structures` recognises. A part of one is served only where `fields` names that part."""
+    """Leave out or refuse the datasets of a recognised `Structure`, except the parts that `fields` names directly."""
     named = {name.strip("/") for name in (fields.values() if isinstance(fields, dict) else fields or ())}
     kept, left_out = {}, {}
     for name, found in datasets.items():
@@ -151,7 +157,7 @@ def without_structures(datasets: dict[str, Found], fields: Fields, index: IndexB
 
 
 def without_coordinates(datasets: dict[str, Found], index: IndexBuilder) -> dict[str, Found]:
-    """Leave out what runs along a later axis of the largest dataset, as latitudes do beside (time, lat, lon)."""
+    """Leave out datasets that run along a later axis of the largest one, such as latitudes beside (time, lat, lon)."""
     largest = max(datasets.values(), key=lambda found: math.prod(found.stored.shape), default=None)
     later = set(largest.dimensions[1:]) - {None, *largest.dimensions[:1]} if largest else set()
     aside = [name for name, found in datasets.items() if later.intersection(found.dimensions[:1])]

@@ -37,7 +37,7 @@ def reading(item: Item, dataset: str = "") -> Iterator[None]:
 
 
 def text_attribute(node: Any, name: str) -> str:
-    """An attribute of a group or dataset, or "" where it is absent or is not text."""
+    """Return a text attribute of a group or dataset, or "" if it is absent or is not text."""
     value = node.attrs.get(name)
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     value = value.decode(errors="replace") if isinstance(value, bytes) else value

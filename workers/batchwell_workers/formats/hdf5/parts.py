@@ -1,4 +1,4 @@
-"""How a dataset's rows are read. Contiguous ones are mapped where they lie, and the rest are unpacked once."""
+"""Reads the rows of a dataset. Contiguous datasets are memory-mapped in place, and the others are unpacked once."""
 
 import math
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ from batchwell_workers.storage.mapped import Extent, File
 from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 
 _BLOCK, _LARGEST_BLOCK = 4 << 20, 256 << 20
-_ROWS_OF_TEXT = 4096  # in a block
+_ROWS_OF_TEXT = 4096  # variable-length rows in one block
 
 
 class Pieces(msgspec.Struct, array_like=True, tag=True):
-    """Unpacked items of varying length: their bytes end to end, and then where each starts."""
+    """Unpacked items of varying length. The file holds their concatenated bytes, and then the offset of each."""
 
     file: File
     rows: int
@@ -42,7 +42,7 @@ class Pieces(msgspec.Struct, array_like=True, tag=True):
 
 
 class Chunked(msgspec.Struct, array_like=True, tag=True):
-    """Rows that h5py decompresses, a band of whole chunks at a time."""
+    """Rows that h5py decompresses on demand, `band` rows of whole chunks at a time."""
 
     sources: list[File]
     dataset: str
@@ -93,7 +93,7 @@ Part = Extent | Pieces | Chunked | Converted
 
 
 def part_of(found: Found, unpacker: Unpacker, index: IndexBuilder) -> Part:
-    """The rows of a dataset as they are served."""
+    """Return a reader of a dataset's rows in the form in which they are served."""
     part = _stored_part(found, unpacker, index)
     if isinstance(part, Pieces):
         return part
@@ -112,7 +112,7 @@ def _kept_open(file: File) -> Any:
 
 
 def _read(dataset: Any, member: str | None, start: int, count: int) -> Array:
-    """Items of varying length come as bytes."""
+    """Read `count` rows from `start`. Items of varying length are returned as bytes."""
     rows: Array = dataset[start : start + count]
     rows = rows[member] if member else rows
     if items := item_dtype(dataset.dtype[member].base if member else dataset.dtype.base):
@@ -158,13 +158,16 @@ def _stored_part(found: Found, unpacker: Unpacker, index: IndexBuilder) -> Exten
 
 
 def _is_plain(dataset: Any) -> bool:
-    """Whether its bytes in the file are those of the array that h5py would give."""
+    """Whether a dataset's bytes in the file are exactly those of the array that h5py would return."""
     is_stored = dataset.id.get_offset() is not None and dataset.id.get_storage_size() == dataset.nbytes
     return bool(is_stored and dataset.id.get_type() == h5py().h5t.py_create(dataset.dtype, logical=True))
 
 
 def _other_files(dataset: Any, item: Item) -> list[Item]:
-    """Those that a linked, external or virtual dataset draws on. HDF5 would fill in for a missing one."""
+    """Return the other files that a linked, external or virtual dataset reads from.
+
+    A missing one is an error here, because HDF5 would silently serve fill values for it.
+    """
     holder = Path(dataset.file.filename)
     names = [source.file_name for source in dataset.virtual_sources()] if dataset.is_virtual else []
     names += [name for name, _, _ in dataset.external or []]
@@ -179,7 +182,7 @@ def _other_files(dataset: Any, item: Item) -> list[Item]:
 
 
 def _note_unwritten(dataset: Any, item: Item, index: IndexBuilder) -> None:
-    """HDF5 gives a fill value for what was never written, as when the program that wrote the file was stopped."""
+    """Warn if part of a dataset was never written, as when its writer was stopped. HDF5 returns fill values there."""
     if dataset.is_virtual:
         if None in dataset.maxshape:  # an unlimited selection has no size
             return

@@ -1,4 +1,4 @@
-"""Recognises what another library has spread over datasets whose own rows are not the rows of the data."""
+"""Recognises objects of other libraries, such as sparse matrices, whose datasets' rows are not the data's rows."""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class Structure(NamedTuple):
 
 
 def recognise(item: Item, node: Any) -> Structure | None:
-    """What a group or dataset is, if it is more than plain arrays."""
+    """Return the structure that a group or dataset holds, or None if it holds plain arrays."""
     matlab_class = text_attribute(node, "MATLAB_class")
     if "MATLAB_sparse" in node.attrs:
         return Structure(node.name, "a MATLAB sparse matrix", _DENSE, True)

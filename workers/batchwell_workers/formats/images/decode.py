@@ -1,4 +1,4 @@
-"""Encoded images to upright 8-bit RGB. The decoder is chosen by the bytes alone, never by a file's name."""
+"""Decodes images to upright 8-bit RGB. The decoder is chosen by the bytes alone, never by a file's name."""
 
 import io
 import warnings
@@ -18,9 +18,9 @@ from batchwell_workers.storage.folders import Item
 
 MAX_PIXELS = 2**28
 MAX_FILE = 2**30
-MAX_PNG_METADATA = 2**26  # unpacked, in one chunk of text or a colour profile
+MAX_PNG_METADATA = 2**26  # decompressed bytes in one text chunk or colour profile
 
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS stands in for it, with room for 200-megapixel phones
+Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS replaces this limit, and allows 200-megapixel photos
 PngImagePlugin.MAX_TEXT_CHUNK = MAX_PNG_METADATA  # editors write more than Pillow's 1 MiB
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -40,7 +40,7 @@ def read_image(item: Item) -> bytes:
 
 
 def image_size(data: bytes) -> tuple[int, int] | None:
-    """Width and height as stored, from the header alone. None for what is no image."""
+    """Return the stored width and height from the header, or None if the data is not an image."""
     return _from_header(data, lambda image: image.size, None)
 
 
@@ -49,14 +49,14 @@ def band_count(data: bytes) -> int:
 
 
 def frame_count(data: bytes) -> int:
-    """The frames of an animated GIF, PNG, WebP or AVIF. Any other image has one."""
+    """Return the number of frames of an animated GIF, PNG, WebP or AVIF. Any other image has one."""
     if jpeg.is_jpeg(data) or tiff.is_tiff(data):
         return 1
     return _from_header(data, lambda image: getattr(image, "n_frames", 1), 1)
 
 
 def bit_depth(data: bytes) -> int:
-    """The bits that the file stores for one band of a pixel, or 8 if they are fewer."""
+    """Return the bits that the file stores for one band of a pixel, but at least 8."""
     if data.startswith(b"\x89PNG"):
         return max(8, *data[24:25], 0)
     return _from_header(data, _bit_depth, 8)
@@ -69,7 +69,7 @@ def _bit_depth(image: Image.Image) -> int:
 
 
 def pnm_maximum(data: bytes) -> int | None:
-    """The largest value that a PNM file declares, if Pillow stretches its values to the full range."""
+    """Return the maximum value that a PNM file declares if Pillow rescales its values to the full range, else None."""
     return _from_header(data, _pnm_maximum, None)
 
 
@@ -81,7 +81,7 @@ def _pnm_maximum(image: Any) -> int | None:
 
 
 def orientation_of(data: bytes) -> int:
-    """The EXIF orientation, from 1 to 8, by which the image is turned upright."""
+    """Return the EXIF orientation, from 1 to 8, by which the image is turned upright."""
     if jpeg.is_jpeg(data):
         found = jpeg.orientation_of(data)
     elif data.startswith(b"\x89PNG") and not any(sign in data for sign in _PNG_ORIENTATION_SIGNS):
@@ -92,7 +92,7 @@ def orientation_of(data: bytes) -> int:
 
 
 def _from_header(data: bytes, fact: Callable[[Image.Image], T], default: T) -> T:
-    """A fact about an image. A damaged one gives `default`, and its error comes when it is decoded."""
+    """Apply `fact` to an image without decoding it. A damaged image gives `default`, and raises when it is decoded."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return fact(_identify(data))
@@ -147,7 +147,7 @@ def _has_transparent_pixels(image: Image.Image) -> bool:
 
 
 def decode_mask(data: bytes, lossy: bool = False) -> Array:
-    """The stored numbers of a palette or grey image, as H×W. A mask in colours stays H×W×3."""
+    """Return the stored numbers of a palette or grey image, as H×W. A colour mask is returned as H×W×3."""
     if not lossy:
         _refuse_lost_pages_and_bands(data)
     image = open_image(data)
@@ -167,11 +167,11 @@ def decode_mask(data: bytes, lossy: bool = False) -> Array:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """The first frame, loaded and upright, in the file's own mode."""
+    """Return the first frame, loaded and upright, in the file's own mode."""
     if not data:
         raise BadImage("the file is empty")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of corrupt EXIF tags, once a sample
+        with warnings.catch_warnings(action="ignore"):  # Pillow would warn of corrupt EXIF tags for every sample
             image = _identify(data)
             _check_size(*image.size)
             image.load()
@@ -198,7 +198,7 @@ def to_rgb(image: Image.Image) -> Array:
         grey = np.asarray(image)
         if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF") or grey.min() < 0 or grey.max() > 0xFFFF:
             raise BadImage(
-                f'its pixels are {grey.dtype}, with no one scale to 8 bits. Set decode = "stored" on the source'
+                f'its pixels are {grey.dtype}, with no standard scale to 8 bits. Set decode = "stored" on the source'
             )
         return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
     image.info.pop("transparency", None)  # alpha is dropped, as torchvision drops it

@@ -1,4 +1,4 @@
-"""The fast way to decode a JPEG. It gives the same pixels as Pillow, and leaves the unusual files to it."""
+"""The fast JPEG decoder. It gives the same pixels as Pillow, and leaves unusual files to Pillow."""
 
 import re
 import warnings
@@ -12,8 +12,8 @@ from PIL import Image
 from batchwell._wire.frame import Array
 from batchwell_workers.formats.images.hints import Hint, Shrink
 
-SCALED_FROM = 2_000_000  # pixels. Below that, scaling gains little, since reading the coefficients costs the same
-_MARGIN = 2  # the resize still shrinks by this much, so it is that, and not the DCT, which decides the pixels
+SCALED_FROM = 2_000_000  # pixels. Smaller images gain little, since reading the coefficients costs the same
+_MARGIN = 2  # the resize must still shrink by this factor, so that its filter, not the DCT, decides the pixels
 _EXIF, _RESTARTS, _SCAN = 0xE1, 0xDD, 0xDA
 _SEQUENTIAL = (0xC0, 0xC1)
 ORIENTATION = 0x0112
@@ -38,8 +38,8 @@ class Damaged(ValueError):
 
 class _Segments(NamedTuple):
     orientation: object
-    height_at: int | None  # where the height is written, in a file whose decoding can stop early
-    is_from_xmp: bool  # whether the orientation is
+    height_at: int | None  # the byte offset of the height, if decoding this file can stop early
+    is_from_xmp: bool  # whether the orientation came from the XMP tag
 
 
 def is_jpeg(data: bytes) -> bool:
@@ -47,7 +47,7 @@ def is_jpeg(data: bytes) -> bool:
 
 
 def orientation_of(data: bytes) -> object:
-    """The value of the EXIF tag or, as in Pillow, of the XMP tag where EXIF has none."""
+    """Return the EXIF orientation tag. Like Pillow, fall back to the XMP tag if EXIF has none."""
     return _read_segments(data).orientation
 
 
@@ -59,12 +59,12 @@ def is_turned_by_xmp(data: bytes) -> bool:
 
 
 def upright(pixels: Array, orientation: object) -> Array:
-    """A view of pixels, whose first axes are height and width, turned as this EXIF orientation asks."""
+    """Return a view of `pixels` that is turned by this EXIF orientation. The first axes are height and width."""
     return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
 
 
 def size(data: bytes) -> tuple[int, int] | None:
-    """Height and width as stored, or None for what is not a JPEG that `decode` takes."""
+    """Return the stored height and width, or None if the data is not a JPEG that `decode` supports."""
     if not is_jpeg(data):
         return None
     try:
@@ -75,9 +75,10 @@ def size(data: bytes) -> tuple[int, int] | None:
 
 
 def decode(data: bytes, height: int, width: int, hint: Hint | None, out: Array | None = None) -> Array | None:
-    """Upright RGB, which may be shrunk already, or black below the lines wanted. None if Pillow should try.
+    """Decode a JPEG to upright RGB, or return None if Pillow should try.
 
-    It is decoded into `out` if that has its size.
+    Depending on `hint`, the result may already be shrunk, or be black below the lines that are needed. It is decoded
+    into `out` if that has the right shape.
     """
     orientation, height_at, _ = _read_segments(data)
     if isinstance(hint, Shrink) and (small := _decode_scaled(data, height, width, orientation, hint)) is not None:
@@ -99,7 +100,7 @@ def decode(data: bytes, height: int, width: int, hint: Hint | None, out: Array |
 
 
 def _decode_scaled(data: bytes, height: int, width: int, orientation: object, shrink: Shrink) -> Array | None:
-    """At a half, a quarter or an eighth in the DCT, and then resized. None leaves it to a full decode."""
+    """Decode at 1/2, 1/4 or 1/8 scale in the DCT, and then resize. Returns None if a full decode is needed."""
     turn = -1 if orientation in _TURNED else 1
     size = shrink.size(*(height, width)[::turn])[::turn]
     factor = next((n for n in (8, 4, 2) if min(height / size[0], width / size[1]) >= n * _MARGIN), 1)
@@ -117,14 +118,14 @@ def _decode_scaled(data: bytes, height: int, width: int, orientation: object, sh
 
 
 def _decode_top(data: bytes, height_at: int, needed: int, pixels: Array) -> Array | None:
-    """Tell the decoder that the image is shorter than it is."""
+    """Decode only the top `needed` lines, by changing the height in the header. Returns None if that fails."""
     needed = -(-needed // 16) * 16
     shortened = bytearray(data)
     shortened[height_at : height_at + 2] = needed.to_bytes(2, "big")
     try:
         simplejpeg.decode_jpeg(shortened, buffer=pixels.reshape(-1))
     except ValueError as error:
-        # Only the first complaint is reported, so this one means that all before the unread rest was sound.
+        # libjpeg reports only its first warning, so this warning means that the decoded lines were undamaged.
         if not str(error).endswith("extraneous bytes before marker 0xd9"):
             return None
     pixels[needed:] = 0

@@ -7,7 +7,7 @@ _HEADERS = {"keypoints": r"x y\b", "boxes": r"(x[01] y[01] x[12] y[12]|xmin ymin
 
 
 def parse_rows(text: str, key: str, even: bool = True) -> list[list[float]]:
-    """The rows of a file of `key`, which is "keypoints" or "boxes". With `even`, all must have one length."""
+    """Parse the rows of an annotation file. `key` is "keypoints" or "boxes". With `even`, all must have one length."""
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
         # Where a line has another separator, a comma between digits is a decimal mark.
@@ -33,5 +33,8 @@ def parse_rows(text: str, key: str, even: bool = True) -> list[list[float]]:
 
 
 def _is_whole(box: list[float]) -> bool:
-    """Whether no corner is missing, or all are: tracking data sets write four NaNs for an object out of view."""
+    """Whether a box's coordinates are all finite or all NaN.
+
+    Tracking data sets write NaNs for an object out of view.
+    """
     return all(map(math.isfinite, box)) or all(map(math.isnan, box))

@@ -43,7 +43,7 @@ class ImageReader:
     def __init__(
         self, keys: ImageKeys, context: Context, fields: Collection[str], index: Index, masks: Collection[str] = ()
     ) -> None:
-        """`fields` names every field of a sample. `masks` are masks whatever the stream's `annotations` say."""
+        """`fields` names every field of a sample. `masks` names fields that are masks regardless of `annotations`."""
         self._keys, kinds = keys, context.annotations
         self._masks = [name for name in fields if name in masks or kinds.get(name) == "mask"]
         self._is_annotated = any(name.partition("/")[0] in fields for name in (*kinds, *masks))
@@ -53,7 +53,7 @@ class ImageReader:
                 raise ConfigError(f"decode names {name!r}, which is no field. {suggest(name, fields)}")
 
     def inspect(self, field: str, images: Iterable[bytes], index: IndexBuilder) -> None:
-        """Look at some of a field's images: give warnings, and put the way they are read into the fingerprint.
+        """Inspect some of a field's images: give warnings, and add the way they are read to the fingerprint.
 
         The keys themselves stay out of the fingerprint, so that setting one to end a warning keeps saved states valid.
         """
@@ -63,7 +63,7 @@ class ImageReader:
             for warning in self._warnings(field, data):
                 index.note(warning)
                 index.scan_result.meta.setdefault("image warnings", []).append(warning)
-            # Release 0.1.0 served these images otherwise, so a state that it saved must not resume in silence.
+            # Release 0.1.0 served these images differently, so a state that it saved must not resume silently.
             if mode is None and tiff.is_tiff(data) and tiff.beyond_one_picture(data):
                 changes.add("refuses a TIFF's lost pages and bands")
             if not self._is_mask(field) and jpeg.is_turned_by_xmp(data):
@@ -77,7 +77,7 @@ class ImageReader:
         index.add_to_fingerprint(*(f"{field}: {change}" for change in sorted(changes)))
 
     def inspect_files(self, field: str, items: Sequence[Item], index: IndexBuilder) -> None:
-        """`inspect` as many of these files as the limits allow."""
+        """Call `inspect` on as many of these files as the limits allow."""
         chosen = [items[at] for at in within_limits([item.stamp.size for item in items])]
         if chosen:
             chosen[0].folder.expect(item.whole() for item in chosen)
@@ -98,14 +98,14 @@ class ImageReader:
             pixels = decode.decode_image(data, hint if turn == 1 else None, out, lossy=mode == "rgb")
         if turn == 1:
             return pixels
-        height = 1 if pixels.ndim == 4 else 0  # the axis; pages come before it
+        height = 1 if pixels.ndim == 4 else 0  # the axis of the height, which follows the pages if there are any
         turned = jpeg.upright(np.moveaxis(pixels, 0, 2 * height), _UNDO_TURN.get(turn, turn))
         return np.moveaxis(turned, 2 * height, 0)
 
     def check_masks(self, data: bytes, size: tuple[int, ...], fields: Mapping[str, Any]) -> None:
-        """Name the cause if a mask among `fields` fits the image in `data` only as it is stored.
+        """Raise a ValueError if a mask among `fields` fits its image only in the other orientation.
 
-        `size` is the height and width of the image as it was read.
+        `data` is the encoded image, and `size` is its height and width as it was read.
         """
         for name in self._masks:
             shape = np.shape(fields.get(name, ()))
@@ -146,7 +146,7 @@ class ImageReader:
         return warnings
 
     def _loss(self, field: str, data: bytes) -> str | None:
-        if jpeg.is_jpeg(data):  # the hot path, and it has nothing to lose
+        if jpeg.is_jpeg(data):  # the common case, and a JPEG has no frames or bits to lose
             return None
         if decode.frame_count(data) > 1:
             return "animated images, of which only the first frame is served"
@@ -156,17 +156,17 @@ class ImageReader:
 
 
 def picture_size(pixels: Array) -> tuple[int, ...]:
-    """The height and width of what `ImageReader.read` returned."""
+    """Return the height and width of an array that `ImageReader.read` returned."""
     return pixels.shape[1:3] if pixels.ndim == 4 else pixels.shape[:2]
 
 
 def inspected(count: int) -> list[int]:
-    """Which of `count` images a scan looks at."""
+    """Return the indices of the images that a scan inspects, out of `count`."""
     return files.evenly(count, INSPECTED_IMAGES)
 
 
 def within_limits(sizes: Sequence[int]) -> list[int]:
-    """The places of as many images of these sizes as a scan reads, evenly spread. A negative size means no file."""
+    """Return evenly spaced indices of as many images as a scan may read. A negative size marks a missing file."""
     present = [at for at, size in enumerate(sizes) if 0 <= size <= decode.MAX_FILE]
     total = max(sum(sizes[at] for at in present), 1)
     return [present[at] for at in files.evenly(len(present), max(2, len(present) * INSPECTED_BYTES // total))]
@@ -175,5 +175,5 @@ def within_limits(sizes: Sequence[int]) -> list[int]:
 def _contents(item: Item) -> bytes | None:
     try:
         return item.whole().read()
-    except OSError:  # it is reported, with its id, when a batch needs it
+    except OSError:  # the error is reported, with the sample's id, when a batch needs the file
         return None

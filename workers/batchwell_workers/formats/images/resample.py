@@ -1,4 +1,4 @@
-"""Antialiased bilinear resampling: by cykooz.resizer, or by Pillow on the platforms for which that has no wheel.
+"""Antialiased bilinear resampling. It uses cykooz.resizer, or Pillow on platforms where that has no wheel.
 
 The two agree to within a level or so, but not bit for bit. A stream's `decoders` says which is in use.
 """
@@ -17,7 +17,7 @@ _TYPE_NAMES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np
 
 
 def resample(pixels: Array, height: int, width: int, part: Part | None = None) -> Array:
-    """An H×W×C image at another size.
+    """Resize an H×W×C image to `height` and `width`.
 
     `part` leaves out a fraction of the last row and column, as a JPEG that was decoded at a smaller scale needs.
     """
@@ -43,7 +43,7 @@ def with_pillow(pixels: Array, height: int, width: int, part: Part | None) -> Ar
 
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         return resize(pixels)
-    # Channel by channel: Pillow would take a second or a fourth for alpha, and has no other type with several.
+    # Resize each channel alone: Pillow treats a 2nd or 4th channel as alpha, and has only 8-bit multi-channel modes.
     if pixels.dtype == np.uint16:
         return with_pillow(pixels.astype(np.float32), height, width, part).round().astype(np.uint16)
     return np.stack([resize(pixels[..., channel]) for channel in range(pixels.shape[2])], 2)

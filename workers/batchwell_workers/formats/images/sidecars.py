@@ -25,7 +25,7 @@ from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.text import decode_text
 from batchwell_workers.usercode.context import Context
 
-FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # by key
+FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # config key -> field name
 _TEXT = {".txt", ".csv"}
 _ROWS = {".npy", ".json", *_TEXT}
 _SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
@@ -33,7 +33,7 @@ _ABSENT = Stamp(-1, 0)
 
 
 class Annotated(reader.ImageKeys, Protocol):
-    """A source's keys, with those of FIELDS among them."""
+    """The config keys of a source that may have annotation files. They include the keys of FIELDS."""
 
     @property
     def masks(self) -> str | None: ...
@@ -47,12 +47,12 @@ def _given(params: Annotated) -> dict[str, str]:
 
 
 def image_reader(params: Annotated, context: Context, index: Index) -> ImageReader:
-    """The reader of the images and masks of a source with these keys."""
+    """Create the reader for the images and masks of a source with these keys."""
     return ImageReader(params, context, ["image", *(FIELDS[key] for key in _given(params))], index, masks=["mask"])
 
 
 def suffixes_beside(params: Annotated) -> set[str]:
-    """The suffixes of the annotation files that lie beside the images."""
+    """Return the suffixes of the annotation files that lie beside the images."""
     return {layout.suffix(pattern) for pattern in _given(params).values() if "{stem}" in pattern}
 
 
@@ -62,7 +62,7 @@ def _beside(pattern: str, name: str) -> str:
 
 
 def claimed(params: Annotated, context: Context, root: Folder, names: Sequence[str]) -> set[str]:
-    """Those of `names` that are masks, and so no images."""
+    """Return the names that are masks, and so must not be served as images."""
     pattern = params.masks
     if not pattern:
         return set()
@@ -81,7 +81,7 @@ def _mirror(params: Annotated, context: Context, text: str) -> Folder:
 
 
 def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str], index: IndexBuilder) -> None:
-    """Find the file of each kind for each of `names`."""
+    """Find the annotation files of each image in `names`, and add them to the index."""
     for key, pattern in _given(params).items():
         folder = root if "{stem}" in pattern else _mirror(params, context, pattern)
         if folder is root:
@@ -133,7 +133,7 @@ def _scan_boxes(kind: yolo.Kind | None, items: list[Item], index: IndexBuilder) 
     contents = []
     texts = [item for item in items if layout.suffix(item.name) in _TEXT]
     for item in texts:
-        with contextlib.suppress(ValueError, OSError):  # it is reported, with its id, when a batch needs it
+        with contextlib.suppress(ValueError, OSError):  # the error is reported when a batch needs the file
             contents.append(_rows(item, "boxes", even=False))
     rows = [row for own in contents if yolo.are_labels(own) for row in own]
     is_txt = any(layout.suffix(item.name) == ".txt" for item in texts)
@@ -166,7 +166,7 @@ class Sidecars:
         return None if item.stamp == _ABSENT else item
 
     def read(self, at: int, size: tuple[int, ...], image: Item) -> dict[str, Array]:
-        """The fields of one image, which was read from `image` to the height and width `size`."""
+        """Return the annotation fields of image number `at`. `image` is its file, and `size` its height and width."""
         fields: dict[str, Array] = {}
         for key in self._files:
             item = self._item(key, at)
@@ -183,7 +183,7 @@ class Sidecars:
         return fields
 
     def read_video(self, at: int, frames: Array, count: int, size: tuple[int, ...]) -> list[dict[str, Array]]:
-        """The same for some of the `count` frames of a video."""
+        """Return the annotation fields for each of `frames`, in a video that has `count` frames."""
         rows: list[dict[str, Array]] = [{} for _ in frames]
         for key in self._files:
             item = self._item(key, at)
@@ -251,7 +251,7 @@ def _rows(item: Item, key: str, even: bool = True) -> list[list[float]]:
 
 
 def stacked(frames: list[dict[str, Array]]) -> dict[str, Array]:
-    """The fields of a window. Boxes are padded to the fullest frame, with NaN and the label -1."""
+    """Stack the annotations of a window's frames. Boxes are padded to the largest count, with NaN and the label -1."""
     fields = {}
     for name in frames[0]:
         rows = [frame[name] for frame in frames]

@@ -36,7 +36,7 @@ def decode_stored(data: bytes) -> Array:
 
 
 def _decode_deep_colour(data: bytes, format: str) -> Array:
-    """Pillow keeps only the top 8 bits of colour, so another library decodes it."""
+    """Decode a colour image of more than 8 bits with imagecodecs, since Pillow keeps only the top 8 bits."""
     codec = {"PNG": "png", "JPEG2000": "jpeg2k"}.get(format)
     if codec is None:
         raise decode.BadImage(f"it is a {format} with more than 8 bits a colour. Save it as a PNG or a TIFF")
@@ -56,7 +56,7 @@ def _decode_animation(data: bytes) -> Array:
 def _decode_tiff(data: bytes) -> Array:
     tifffile = need("tifffile", "images", 'decode = "stored" on a TIFF')
     with _as_bad_image(), tifffile.TiffFile(io.BytesIO(data)) as file:
-        # A stack that was appended to page by page is a series for each page.
+        # In a stack that was written one page at a time, each page is a series of its own.
         every = [series for series in file.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
         _check_size((sum(series.size for series in every),))
         parts = [_as_pages(series) for series in every]
@@ -70,7 +70,7 @@ def _decode_tiff(data: bytes) -> Array:
 
 
 def _as_pages(series: Any) -> Array:
-    """A tifffile series as P×H×W×C, whether its bands are interleaved or stored plane by plane."""
+    """Return a tifffile series as P×H×W×C, whether its bands are interleaved or stored plane by plane."""
     pixels, axes = series.asarray(), series.axes
     pixels = np.moveaxis(pixels, axes.index("S"), -1) if "S" in axes else pixels[..., None]
     pages: Array = pixels.reshape(-1, series.keyframe.imagelength, series.keyframe.imagewidth, pixels.shape[-1])
@@ -88,7 +88,7 @@ def _check_size(shape: tuple[int, ...]) -> None:
 
 @contextmanager
 def _as_bad_image() -> Iterator[None]:
-    """These libraries raise many kinds of exception for a damaged file."""
+    """Turn the many kinds of exception that the decoding libraries raise for a damaged file into BadImage."""
     try:
         yield
     except (Error, decode.BadImage):

@@ -1,4 +1,4 @@
-"""What a TIFF holds beyond one picture, read from its tags alone."""
+"""Finds a TIFF's extra pages and bands from its tags alone."""
 
 import io
 import struct
@@ -35,7 +35,7 @@ def beyond_one_picture(data: bytes) -> str | None:
 
 
 def _pages(data: bytes) -> Iterator[tags.ImageFileDirectory_v2]:
-    """The tags of each full-size page. It stops quietly at damage, which the decoder reports."""
+    """Yield the tags of each full-size page. Stops silently at damage, which the decoder reports later."""
     file, seen = io.BytesIO(data), {0}
     header = data[:16] if b"+" in data[2:4] else data[:8]
     try:

@@ -1,4 +1,4 @@
-"""YOLO label files. Each line is a class and then a box, a polygon or a pose, in shares of the image's sides."""
+"""YOLO label files. Each line is a class and then a box, a polygon or a pose, in fractions of the image's size."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -15,7 +15,7 @@ _SLACK = 0.05  # labelling tools let a shape reach a little outside the image
 
 
 def are_labels(rows: Rows) -> bool:
-    """Whether these rows start with a class and shares of an image, which no boxes in pixels do."""
+    """Whether these rows start with a class and fractional coordinates, which boxes in pixels never do."""
     if not rows or any(len(row) < 5 for row in rows):
         return False
     starts = np.array([row[:5] for row in rows])
@@ -23,7 +23,7 @@ def are_labels(rows: Rows) -> bool:
 
 
 def kind_of(rows: Rows, where: str) -> Kind:
-    """Tell polygons from boxes that further numbers follow, such as a pose's keypoints or a detection's score."""
+    """Decide whether the rows are polygons, or boxes followed by more numbers such as keypoints or a score."""
     longer = [row for row in rows if len(row) > 5]
     if len({len(row) for row in longer}) != 1:  # a row of five is a box under either kind, and poses have one length
         return "polygons"
@@ -31,7 +31,7 @@ def kind_of(rows: Rows, where: str) -> Kind:
     has_visibility = length % 3 == 2 and np.isin(table[:, 7::3], (0, 1, 2)).all()
     if length < 7 or length % 2 == 0 or has_visibility:
         return "boxes"
-    if length > 9 and _points_lie_in_their_boxes(table):  # 7 and 9 numbers are triangles and turned boxes
+    if length > 9 and _points_lie_in_their_boxes(table):  # 7 numbers are a triangle, and 9 a rotated box
         raise ConfigError(
             f"every line of {where} has {length} numbers, which may be a polygon or a box with keypoints. "
             'Set yolo = "polygons" or yolo = "boxes" on the source.'
@@ -40,7 +40,7 @@ def kind_of(rows: Rows, where: str) -> Kind:
 
 
 def to_boxes(rows: Rows, kind: Kind, size: tuple[int, ...]) -> dict[str, Array]:
-    """The fields `boxes`, as corners in the pixels of an image of this height and width, and `box_labels`."""
+    """Convert YOLO rows to the fields `boxes` (corners in pixels) and `box_labels`. `size` is height and width."""
     corners = np.zeros((len(rows), 4), np.float32)
     for at, row in enumerate(rows):
         is_polygon = kind == "polygons" and len(row) > 5

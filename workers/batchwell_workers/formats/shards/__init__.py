@@ -1,1 +1,1 @@
-"""WebDataset shards: what is in one, which members make a sample, and what each member means."""
+"""WebDataset shards: listing their members, grouping the members into samples, and decoding them."""

@@ -12,14 +12,14 @@ from batchwell_workers.storage.index import IndexBuilder
 
 MAX_FIELDS = 256
 KEY = "__key__"
-SHARD, EXTENSION, START, SIZE = range(4)  # of a place; the shard is -1 where a sample lacks the member
+SHARD, EXTENSION, START, SIZE = range(4)  # columns of a member's location; SHARD is -1 for a missing member
 
 
 class Grouping:
     def __init__(self) -> None:
         self._keys: list[bytes] = []
-        self._numbers: dict[str, int] = {}  # of the extensions
-        self._parts: list[Array] = []  # a member's key, and then its place
+        self._numbers: dict[str, int] = {}  # a number for each extension
+        self._parts: list[Array] = []  # a row for each member: its key's number, and then its location
 
     def add(self, contents: Contents, at: int) -> None:
         names = [name.decode("utf-8", "backslashreplace") for name in contents.extensions]
@@ -43,7 +43,7 @@ class Grouping:
         places = np.zeros((len(self._keys), len(chosen), 4), np.int64)
         places[..., SHARD] = -1
         for at, kinds in enumerate(chosen.values()):
-            for kind in reversed(kinds):  # so that the first wins
+            for kind in reversed(kinds):  # so that the first extension listed wins
                 rows = found[found[:, 1 + EXTENSION] == self._numbers.get(kind, -1)]
                 places[rows[:, 0], at] = rows[:, 1:]
         self._join_halves(places, index)
@@ -66,9 +66,9 @@ class Grouping:
         return len(kept)
 
     def _choose(self, fields: Fields, counts: dict[str, int], where: str, index: IndexBuilder) -> dict[str, list[str]]:
-        """Each field's extensions, of which a sample needs one."""
+        """Return the extensions of each field. A sample needs a member with any one of them."""
         if fields is None:
-            # Beside the samples lie a README and the like. A rare kind of image is no such thing.
+            # Rare extensions, such as a README's, are not fields. Images are kept even if they are rare.
             most = max(counts.values())
             fields = [
                 name
@@ -87,7 +87,7 @@ class Grouping:
         return chosen
 
     def _join_halves(self, places: Array, index: IndexBuilder) -> None:
-        """One key in two shards is two samples, unless a shard's end has cut one in two."""
+        """Join samples that a shard boundary has cut in two. Otherwise the same key in two shards is two samples."""
         held = places[..., SHARD] >= 0
         keys = np.flatnonzero(held.any(1))
         ends = np.flatnonzero(np.diff(places[keys, :, SHARD].max(1)))
@@ -99,7 +99,7 @@ class Grouping:
 
 
 def _advice_on_dots(extensions: list[str]) -> str:
-    """For shards whose samples have dots in their names, which makes a field of each name."""
+    """Return advice for shards whose sample names contain dots, which turns part of each name into a field."""
     dotted = [extension for extension in extensions if "." in extension.removesuffix(".gz")]
     if len(dotted) < 2:
         return ""

@@ -1,4 +1,4 @@
-"""Decoding a file by the extension of its name. Nothing is unpickled: what is unknown stays bytes."""
+"""Decodes a tar member by its extension. Nothing is unpickled, and unknown extensions stay bytes."""
 
 import io
 import json
@@ -25,7 +25,7 @@ def kind_of(extension: str) -> str:
 
 
 def unpacked(extension: str, data: bytes) -> bytes:
-    """A member's bytes, without its own gzip compression if it has any."""
+    """Return a member's bytes, decompressed if its extension ends in .gz."""
     if not extension.endswith(".gz"):
         return data
     inflater = zlib.decompressobj(31)
@@ -74,7 +74,7 @@ def _read_arrays(data: bytes) -> dict[str, Any]:
 
 
 def _read_array(file: IO[bytes], size: int) -> Any:
-    """NumPy allocates what a header claims before it reads, so the claim is checked against `size` first."""
+    """Read a .npy array of at most `size` bytes. The header is checked first, since NumPy allocates what it claims."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     if math.prod(shape) * dtype.itemsize > size:

@@ -19,7 +19,7 @@ _MAX_MEMBER = 1 << 40  # a larger size is damage, and a file system may refuse t
 
 
 class Contents(msgspec.Struct, array_like=True):
-    """What is cached of a shard."""
+    """The cached index of one shard."""
 
     size: int  # without compression
     keys: list[bytes]
@@ -28,7 +28,7 @@ class Contents(msgspec.Struct, array_like=True):
 
     @property
     def members(self) -> Array:
-        """Each member's key and extension, by number, and its start and size."""
+        """A row for each member: the number of its key, the number of its extension, its start and its size."""
         return np.frombuffer(self.packed, "<i8").reshape(-1, 4)
 
 
@@ -79,7 +79,7 @@ def list_contents(item: Item, progress: Callable[[int], None]) -> Contents:
 
 
 def _check_end(file: IO[bytes]) -> None:
-    """tarfile takes a cut or a bad header for the end, and says nothing."""
+    """Check that the archive really ends here. tarfile silently treats truncation or a bad header as the end."""
     rest = file.read(1 << 20)
     if len(rest) < 512:
         raise tarfile.ReadError("it stops without an end mark")

@@ -1,4 +1,4 @@
-"""Arrow's own files, in the stream format that Hugging Face saves and in the file format, which Feather is too."""
+"""Reads Arrow files: the stream format, which Hugging Face saves, and the file format, which is also Feather."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 @contextlib.contextmanager
 def _opened(item: Item) -> Iterator[tuple[pa.Schema, Iterator[Any]]]:
-    """A file's schema and its record batches."""
+    """Open a file, and yield its schema and an iterator over its record batches."""
     if item.head(4) == b"FEA1":
         raise ConfigError(f"{item} is Feather of version 1. Write it again with pyarrow.feather.write_feather.")
     try:
@@ -33,13 +33,13 @@ def _opened(item: Item) -> Iterator[tuple[pa.Schema, Iterator[Any]]]:
 
 
 def conform(batch: Any, item: Item, schema: pa.Schema, columns: list[str]) -> pa.Table:
-    """These columns of a record batch, in the types of `schema`."""
+    """Return these columns of a record batch, cast to the types of `schema`."""
     return cast_columns({name: batch.column(name) for name in columns}, item, schema, columns)
 
 
 class ArrowReader(ColumnarReader):
     def schema(self) -> pa.Schema:
-        self.schemas = []  # each file's own
+        self.schemas = []  # one for each file
         for item in self.items:
             with _opened(item) as (schema, _):
                 self.schemas.append(schema)
@@ -60,7 +60,7 @@ class ArrowReader(ColumnarReader):
                     yield conform(batch.slice(start, rows), item, self._schema, columns)
 
     def locate_batches(self) -> list[tuple[int, int, int]] | None:
-        """The file number, byte offset and rows of every record batch, or None if they cannot be used in place."""
+        """Return the file number, byte offset and row count of every record batch, or None if they must be unpacked."""
         found = []
         for number, item in enumerate(self.items):
             self.reached(item, 0)
@@ -71,7 +71,7 @@ class ArrowReader(ColumnarReader):
 
 
 def _locate(item: Item, columns: list[str]) -> list[tuple[int, int]] | None:
-    """The byte offset and rows of each record batch. None if one is compressed or needs a dictionary."""
+    """Return each record batch's byte offset and row count, or None if one is compressed or needs a dictionary."""
     found = []
     with _opened(item) as (schema, batches), pa.memory_map(str(item.path)) as file:
         whole = file.read_buffer()

@@ -1,4 +1,4 @@
-"""One type for a whole column of a text table, from all of its cells."""
+"""Infers one type for each column of a CSV or TSV table, from all of the column's cells."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from batchwell_workers.formats.tables.params import TableParams
 MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NAN", "null", "NULL", "None", "#N/A", "<NA>"]
 EXACT = 2**53  # the largest whole number that a float64 is sure to hold
 
-Where = Callable[[int], str]  # names the line of a cell, by its place
+Where = Callable[[int], str]  # maps a cell's index to a description of its line, for messages
 
 _SPACES = " \u00a0\u202f\u2009'’"
 
@@ -32,26 +32,26 @@ def _forms(whole: str) -> dict[str, str]:
     }
 
 
-_FORMS = _forms(r"0|[1-9]\d*")  # a leading zero makes a code
+_FORMS = _forms(r"0|[1-9]\d*")  # a cell with a leading zero is a code, not a number
 _FORCED_FORMS = _forms(r"\d+")
 _NUMBER_WITH_MORE = r"^[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*.{0,3}$"
-_FILE_NAME = r"\.[A-Za-z]\w+$"  # such as 1.png, which is no number with a unit
+_FILE_NAME = r"\.[A-Za-z]\w+$"  # such as 1.png, which must not count as a number with a unit
 
 
 def _spellings(missing: list[str]) -> list[str]:
-    """A column of floats writes -999 as -999.0."""
+    """Return every spelling of the missing-value markers. For example, a column of floats writes -999 as -999.0."""
     zeros = ["", *(mark + "0" * count for mark in ".," for count in range(1, 7))]
     return [cell + tail for cell in missing for tail in (zeros if cell.lstrip("-").isdecimal() else [""])]
 
 
 def _count_numeric(cells: Any) -> int:
-    """How many cells are numbers, perhaps with a currency or a unit."""
+    """Count the cells that are numbers, with or without a currency or a unit."""
     numeric = pc.match_substring_regex(cells, _NUMBER_WITH_MORE)
     return pc.sum(pc.and_not(numeric, pc.match_substring_regex(cells, _FILE_NAME))).as_py() or 0
 
 
 class Cells:
-    """Shown every cell with `see`, then told to `decide`, and then able to `convert`."""
+    """Infers one column's type. Call `see` with all of its cells, then `decide`, and then `convert`."""
 
     def __init__(self, name: str, params: TableParams) -> None:
         self.name, self._forced, self._is_missing_given = name, params.types.get(name), params.missing is not None
@@ -59,7 +59,7 @@ class Cells:
             MISSING if params.missing is None else ["", *_spellings(params.missing)], pa.large_string()
         )
         self._patterns = _FORCED_FORMS if self._forced == "number" else _FORMS
-        self._misfits: dict[str, str] = {}  # for each form that some cell lacks, the first such cell
+        self._misfits: dict[str, str] = {}  # for each number format, the first cell that does not match it
         self._filled = self._blank = self._numeric = self._largest = 0
         self._mark, self._is_empty = ".", True
         self.type = pa.large_string()
@@ -95,12 +95,12 @@ class Cells:
 
     @property
     def evidence(self) -> str | None:
-        """The decimal mark that this column proves its file to have."""
+        """The decimal mark that this column proves its file to use, or None if the column does not settle it."""
         marks = [mark for mark in ".," if self._fits(mark)]
         return marks[0] if len(marks) == 1 else None
 
     def decide(self, decimal: str | None, marks: set[str], separator: str, note: Callable[[str], None]) -> None:
-        """`decimal` is the user's word, and `marks` the evidence of all columns."""
+        """Choose the column's type. `decimal` is the config key, and `marks` holds the `evidence` of all columns."""
         if self._fits("flag"):
             self.type = pa.bool_()
         elif self._fits(decimal or ".") or self._fits(decimal or ","):
@@ -130,7 +130,7 @@ class Cells:
             return self.evidence or "."
         if not self.evidence and self._fits("plain") and "," not in marks and (marks or separator != ";"):
             return "."
-        # Another column may settle it; but only where semicolons suggest a locale may 1.234 become 1234.
+        # Another column may settle the mark. But 1.234 becomes 1234 only if semicolons suggest a decimal-comma locale.
         allows_comma = separator == ";" or (separator != "," and not self._fits("plain"))
         if not self.evidence and len(marks) == 1 and (marks == {"."} or allows_comma):
             return next(iter(marks))

@@ -1,4 +1,4 @@
-"""What Parquet and Arrow files share: Arrow's schemas, with Hugging Face's class names and Ray's tensor shapes."""
+"""Code shared by the Parquet and Arrow readers: schemas, Hugging Face's class names and Ray's tensor shapes."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _RAY_UNEVEN_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 
 
 def cast_columns(columns: dict[str, Any], item: Item, schema: pa.Schema, names: list[str]) -> pa.Table:
-    """A table of these columns of one file, in the types that all the files share."""
+    """Build a table from these columns of one file, cast to the types that all the files share."""
     try:
         table = pa.table({name: columns[name].cast(schema.field(name).type) for name in names})
         table.validate(full=True)
@@ -31,7 +31,7 @@ class ColumnarReader(Reader):
     """A reader of files that state their own schema."""
 
     def unify(self, schemas: Iterable[tuple[Item, pa.Schema]], wanted: list[str]) -> pa.Schema:
-        """One schema for the `wanted` columns of all files. It also gathers their classes and tensor shapes."""
+        """Return one schema for the `wanted` columns of all files, and record their classes and tensor shapes."""
         unified = pa.schema([])
         for item, schema in schemas:
             self._read_classes(item, schema, wanted)
@@ -55,7 +55,7 @@ class ColumnarReader(Reader):
                 )
 
     def _plain(self, item: Item, field: Any) -> Any:
-        """The field without a dictionary, which one file may have and the next not, or an extension type."""
+        """Return the field without an extension type or dictionary encoding. Files may differ in using a dictionary."""
         if (shape := self._tensor_shape(field)) and self.shapes.setdefault(field.name, shape) != shape:
             raise ConfigError(
                 f"the tensors of {field.name!r} have the shape {shape} in {item}, and {self.shapes[field.name]} in "
@@ -65,7 +65,7 @@ class ColumnarReader(Reader):
         return field.with_type(kind.value_type if pa.types.is_dictionary(kind) else kind).remove_metadata()
 
     def _tensor_shape(self, field: Any) -> list[int] | None:
-        """The shape of a row, for a column of tensors that are stored flat."""
+        """Return the shape of one row if the column holds tensors that are stored flat, else None."""
         if isinstance(field.type, pa.FixedShapeTensorType):
             order = field.type.permutation
             if order and order != sorted(order):
@@ -87,7 +87,7 @@ class ColumnarReader(Reader):
 
 
 def _parse_ray_shape(data: bytes, column: str) -> list[int]:
-    """Ray writes the shape as JSON or as a pickle. The pickle's numbers are read off it, and it is never run."""
+    """Parse a tensor shape, which Ray writes as JSON or as a pickle. A pickle is scanned for numbers, and never run."""
     with contextlib.suppress(ValueError, TypeError):
         if data.startswith(b"\x80"):
             shape = [number for opcode, number, _ in pickletools.genops(data) if opcode.name.startswith("BININT")]

@@ -60,7 +60,7 @@ class DelimitedReader(Reader):
             yield [flat.take(starts + places[name]) for name in columns], lambda at: f"line {lines[at]} of {item.name}"  # noqa: B023
 
     def _cells(self, item: Item) -> Iterator[tuple[list[str], list[int]]]:
-        """The cells of some rows, end to end, and the line that each row starts on."""
+        """Yield blocks of rows: their cells as one flat list, and the line that each row starts on."""
         width, size = len(self._dialects[item].names), 0
         cells: list[str] = []
         lines: list[int] = []
@@ -78,7 +78,7 @@ class DelimitedReader(Reader):
             yield cells, lines
 
     def _rows(self, item: Item) -> Iterator[tuple[list[str], int, int]]:
-        """Each row of data, with its first line and its length."""
+        """Yield each row of data, with its first line's number and its length in characters."""
         dialect, footer = self._dialects[item], self.params.footer or 0
         reader, is_narrow = (
             dialect.rows(itertools.islice(self.lines(item), dialect.skip, None)),
@@ -102,7 +102,7 @@ class DelimitedReader(Reader):
         except csv.Error as error:
             raise ConfigError(
                 f"the row that starts on line {dialect.skip + done + 1} of {item} has a quote that is not closed "
-                f"where a cell ends ({error}). Mend it, or set `escape`, or if quotes are plain text, quotes = false."
+                f"where a cell ends ({error}). Fix it, or set `escape`, or if quotes are plain text, quotes = false."
             ) from None
         if len(held) > footer:
             if self.params.footer is None:
@@ -114,7 +114,10 @@ class DelimitedReader(Reader):
 
 
 def _check_unswallowed(row: list[str], line: int, item: Item) -> None:
-    """Many TSV files know no quoting, and two quotes in their text would make one cell of the rows between."""
+    """Refuse a quoted cell that seems to contain whole rows.
+
+    Many TSV files use no quoting. Two quote characters in their text would merge the rows between them into one cell.
+    """
     lines = [part for part in "\t".join(row).splitlines() if part.strip()]
     if len(row) > 1 and len(lines) > 1 and all(part.count("\t") == len(row) - 1 for part in lines):
         raise ConfigError(

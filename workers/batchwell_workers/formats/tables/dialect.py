@@ -1,4 +1,4 @@
-"""How a CSV or TSV file is written, from its first lines: separator, quotes, title rows and header."""
+"""Detects the dialect of a CSV or TSV file from its first lines: separator, quotes, title rows and header."""
 
 import contextlib
 import csv
@@ -16,7 +16,7 @@ from batchwell_workers.storage.folders import Item
 LINES_LOOKED_AT = 500
 
 _SEPARATORS = ",;\t|"
-# No column is called this: a date, a file with perhaps its label, a whole sentence, or numbers with spaces between.
+# Cells that cannot be column names: a date, a file name (perhaps with a label), a sentence, or a list of numbers.
 _DATUM = re.compile(
     r"\d{4}-\d\d-\d\d.*|\S+\.(jpe?g|png|wav|mp4|npy)\b.*|[A-Z].* [.!?]|[A-Z].*\w!|[-+\d.e]+( [-+\d.e]+)+"
 )
@@ -91,12 +91,12 @@ def _rows(dialect: Dialect, head: list[str], skip: int) -> list[_Row]:
 
 
 def _usual(counts: Iterable[int]) -> tuple[int, int]:
-    """The commonest, and how often it comes. Titles are narrow, so of two as common the larger wins."""
+    """Return the commonest count and its frequency. The larger count wins a tie, since title rows are narrow."""
     return max(Counter(counts).items(), key=lambda entry: entry[::-1], default=(0, 0))
 
 
 def _regularity(rows: list[_Row]) -> float:
-    """The share of rows that have the usual number of cells, if that is several."""
+    """Return the fraction of rows that have the usual number of cells, or 0 if that is one cell or is too rare."""
     width, count = _usual(len(row.cells) for row in rows)
     return count / len(rows) if width > 1 and count * 2 > len(rows) - 5 else 0
 
@@ -112,7 +112,7 @@ def _has_stray_quotes(dialect: Dialect, lines: list[str]) -> bool:
 def _below_titles(
     rows: list[_Row], item: Item, params: TableParams, note: Callable[[str], None]
 ) -> tuple[list[_Row], int] | None:
-    """The rows from the header on, and the lines above them."""
+    """Skip title rows. Returns the rows from the header on and the number of lines skipped, or None without titles."""
     width, most = _usual(len(row.cells) for row in rows)[0], max(row.filled for row in rows)
 
     def is_title(row: _Row) -> bool:
@@ -135,7 +135,7 @@ def _below_titles(
 
 
 def _check_subheader(rows: list[_Row], item: Item) -> None:
-    """A row of units, or a second row of names, would turn every number into text."""
+    """Refuse a row of units or a second row of names, which would turn every numeric column into text."""
     if len(rows) < 4:
         return
     second = [cell.strip() for cell in rows[1].cells]
@@ -151,7 +151,7 @@ def _check_subheader(rows: list[_Row], item: Item) -> None:
 
 
 def _check_header(names: list[str], rows: list[_Row], item: Item) -> None:
-    """A first row of data would be lost as the header."""
+    """Refuse a first row that looks like data, since it would be lost as the header."""
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     is_counting = len(numbers) > 3 and numbers == [str(at) for at in range(len(numbers))]  # as pandas names columns
     columns = [[row.cells[at].strip() for row in rows[1:] if at < len(row.cells)] for at in range(len(names))]

@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchwell._wire.batch import MAX_DEPTH
 from batchwell_workers.formats.tables.cells import EXACT
 
-MAX_KEYS = 256  # of an object in a column; one with more is a mapping, not a record
+MAX_KEYS = 256  # an object with more keys than this is treated as a mapping, not a record
 WHOLE = pa.large_binary()  # values as MessagePack. JSON has no bytes, so nothing else gets this type
 
 _MAX_DEPTH = MAX_DEPTH - 2  # a sample and a batch add a level each
@@ -21,7 +21,7 @@ _SCALARS = {(): pa.null(), (str,): pa.large_string(), (bool,): pa.bool_()}
 
 
 class JsonType:
-    """The values that one column, or one place inside it, has held."""
+    """A summary of the values seen in one column, or at one path inside a column."""
 
     def __init__(self, depth: int = 0) -> None:
         self.kinds: set[type] = set()
@@ -68,7 +68,7 @@ class JsonType:
 
     @property
     def can_be_sent(self) -> bool:
-        """Whether a frame can carry every value: it has no room for very deep nesting or very long numbers."""
+        """Whether a batch's frame can hold every value. It cannot hold very deep nesting or very large integers."""
         fits = self._depth < _MAX_DEPTH and self._largest < 2**63
         return fits and all(inner.can_be_sent for inner in self._inner())
 
@@ -77,7 +77,7 @@ class JsonType:
         return not self.kinds.isdisjoint({list, dict})
 
     def arrow_type(self, split: bool = False) -> Any:
-        """The type to store the values in, which is WHOLE if no other holds them unchanged.
+        """Return the Arrow type to store the values in, or WHOLE if no other type holds them unchanged.
 
         An object is split into fields if some row has all of its keys, or with `split` in any case.
         """
@@ -89,7 +89,7 @@ class JsonType:
         return WHOLE
 
     def _leaf_type(self, lists_above: int = 0, is_regular: bool = True) -> Any:
-        """The type of a scalar or of nested lists of scalars, if there is one."""
+        """Return the Arrow type of a scalar or of nested lists of scalars, or None if there is none."""
         if self.kinds == {list} and self._items:
             if lists_above:  # an array's inner axes have one length
                 is_regular &= len(self._lengths) == 1 and 0 not in self._lengths and not self._has_null
@@ -103,7 +103,7 @@ class JsonType:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether one Arrow type holds the values unchanged. If so, release 0.1.0 served them rightly too."""
+        """Whether one Arrow type holds the values unchanged. If so, release 0.1.0 served them correctly too."""
         is_record = len(self._key_orders) < 2 and self._key_orders != {()} and None not in self._members
         return len(self.kinds) < 2 and is_record and self._depth < 16 and all(i.is_uniform for i in self._inner())
 
@@ -115,14 +115,14 @@ class JsonType:
         return self._fewest_keys < len(self._members) or any(members)
 
     def is_corrected(self, kind: Any) -> bool:
-        """Whether a part that `kind` keeps whole was served otherwise by release 0.1.0."""
+        """Whether release 0.1.0 served different values for a part that `kind` keeps whole."""
         if pa.types.is_struct(kind):
             return any(self._members[field.name].is_corrected(field.type) for field in kind)
         return bool(kind == WHOLE) and not self.is_uniform
 
 
 def to_arrow(values: list[Any], kind: Any) -> Any:
-    """`values` as an Arrow array of a type from `JsonType.arrow_type`."""
+    """Convert `values` to an Arrow array of a type from `JsonType.arrow_type`."""
     if kind == WHOLE:
         return pa.array([None if value is None else msgpack.packb(value) for value in values], kind)
     if not pa.types.is_struct(kind):

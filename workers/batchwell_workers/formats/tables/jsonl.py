@@ -15,7 +15,7 @@ from batchwell_workers.formats.tables.reader import BLOCK, MAX_LINE, Reader, und
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Item
 
-_ROWS = 4096  # of an array, converted at a time
+_ROWS = 4096  # rows of a JSON array that are converted at a time
 _HALF_CHARACTER = "holds half of an escaped character (a lone surrogate, such as \\ud83d), which is not text"
 
 Rows = list[dict[str, Any]]
@@ -39,7 +39,7 @@ class JsonReader(Reader):
         return pa.schema({name: pa.large_string() if kind is None else kind for name, kind in self._types.items()})
 
     def _choose_type(self, name: str, seen: JsonType) -> Any:
-        """A column's Arrow type, or None if it is to be text, with JSON for the values that are not."""
+        """Return a column's Arrow type, or None to serve it as text, with its other values encoded as JSON."""
         forced, held = self.params.types.get(name), " and ".join(sorted(kind.__name__ for kind in seen.kinds))
         if forced == "text":
             return None
@@ -77,7 +77,7 @@ class JsonReader(Reader):
         return pa.array(texts, pa.large_string())
 
     def _rows(self, item: Item) -> Iterator[Rows]:
-        """The good rows, some at a time."""
+        """Yield the rows that can be parsed, in blocks."""
         lines = enumerate(self.lines(item, check_encoding=False), 1)
         start = list(itertools.islice(((number, line) for number, line in lines if line.strip()), 2))
         if start and self._is_one_document(item, [line.strip() for _, line in start]):
@@ -132,7 +132,7 @@ class JsonReader(Reader):
         yield from (rows[at : at + _ROWS] for at in range(0, len(rows), _ROWS))
 
     def _records_of(self, document: Any, item: Item) -> list[Any]:
-        """The rows of a file that is one JSON value."""
+        """Return the rows of a file that is one JSON value."""
         key, arrays = self.params.records, dict(_arrays_of_objects(document))
         if isinstance(key, str):
             if key not in arrays:
@@ -141,11 +141,11 @@ class JsonReader(Reader):
         if type(document) is list:
             return document
         if key is None and type(document) is dict and any(type(each) in (list, dict) for each in document.values()):
-            self._doubt_single_object(item, sorted(arrays, key=lambda name: (not arrays[name], name.count("/"))))
+            self._check_single_object(item, sorted(arrays, key=lambda name: (not arrays[name], name.count("/"))))
         return [document]
 
-    def _doubt_single_object(self, item: Item, arrays: list[str]) -> None:
-        """A file that is one object may be one sample, or a wrapper round the samples."""
+    def _check_single_object(self, item: Item, arrays: list[str]) -> None:
+        """Refuse or warn of a file that is one object, since it may be one sample or a wrapper around the samples."""
         if arrays:
             fix = f"If the samples are in {some(arrays)}, name the array, as in records = {json.dumps(arrays[0])}."
         else:
@@ -175,12 +175,12 @@ def _arrays_of_objects(node: Any, prefix: str = "", depth: int = 3) -> Iterator[
 
 
 def _parse(text: str, item: Item, number: int) -> tuple[Any, bool]:
-    """The value of a text that starts on line `number`, and whether it may hold lone surrogates."""
+    """Parse JSON that starts on line `number`. Returns the value, and whether it may hold lone surrogates."""
     try:
         try:
             return msgspec.json.decode(text), False
         except msgspec.DecodeError:
-            return json.loads(text), True  # it takes NaN, which Python's own writer writes, and it names the column
+            return json.loads(text), True  # json accepts NaN, which Python writes, and its errors give the column
     except UnicodeEncodeError as error:
         raise undecodable(item, number, text, error.start, "utf-8") from None
     except json.JSONDecodeError as error:

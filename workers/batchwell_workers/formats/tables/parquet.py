@@ -1,4 +1,4 @@
-"""Parquet, with the columns that a `name=value` folder stands for."""
+"""Reads Parquet files. A `name=value` folder in a file's path becomes a column."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ _NANOSECOND_RANGE = 2**63 // 10**6  # in milliseconds: the years 1677 to 2262
 
 @contextlib.contextmanager
 def opened(item: Item, unit: str) -> Iterator[Any]:
-    """`unit` is that of Spark's INT96 timestamps."""
+    """Open a Parquet file. `unit` is the time unit in which Spark's INT96 timestamps are read."""
     options = {"buffer_size": _BLOCK, "pre_buffer": False, "page_checksum_verification": True}
     try:
         with item.open() as file:
@@ -45,7 +45,7 @@ class ParquetReader(ColumnarReader):
     unit = "ns"
 
     def schema(self) -> pa.Schema:
-        self.groups: list[list[int]] = []  # each file's row groups, as their rows
+        self.groups: list[list[int]] = []  # for each file, the row count of each row group
         self.size = 0  # without compression
         names: list[list[str]] = []
         for item in self.items:

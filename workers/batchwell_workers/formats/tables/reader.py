@@ -1,4 +1,4 @@
-"""What a reader of one table format is, and how text files are opened."""
+"""The base class of table readers, with the code that opens text files."""
 
 import contextlib
 import io
@@ -21,13 +21,13 @@ from batchwell_workers.storage.text import encoding_of
 
 MAX_BAD_ROWS = 100_000
 MAX_LINE = 256 << 20  # characters
-BLOCK = 1 << 20  # of text, parsed at a time
+BLOCK = 1 << 20  # characters of text that are parsed at a time
 
 _NOT_TEXT = {b"PK\x03\x04": "a zip file or an Excel workbook", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 
 
 def undecodable(item: Item, number: int, line: str, at: int, encoding: str) -> ConfigError:
-    """The error for a line with a byte that its encoding lacks, at the index `at`."""
+    """Return the error for a line whose byte at index `at` is invalid in its encoding."""
     shown = line[max(at - 20, 0) : at + 20].strip().encode(errors="surrogateescape")
     return ConfigError(
         f"line {number} of {item} is not {encoding.removesuffix('-sig').upper()}: {shown!r}. Save the file as UTF-8, "
@@ -36,7 +36,7 @@ def undecodable(item: Item, number: int, line: str, at: int, encoding: str) -> C
 
 
 class Reader(ABC):
-    """Every column has one type over all files, so `schema` may read them all."""
+    """Reads the files of one table format. Each column has one type over all files, so `schema` may read them all."""
 
     binary_is_packed = False  # whether a binary column holds values as MessagePack
 
@@ -55,11 +55,11 @@ class Reader(ABC):
 
     @abstractmethod
     def schema(self) -> pa.Schema:
-        """Of the columns that `fields` names. A column that is not nullable holds no null."""
+        """Return the schema of the columns that `fields` names. A column that is not nullable holds no null."""
 
     @abstractmethod
     def tables(self, item: Item, columns: list[str]) -> Iterator[pa.Table]:
-        """A file's good rows, a bounded number at a time."""
+        """Yield the rows of a file that can be parsed, in tables of bounded size."""
 
     def reject(self, item: Item, row: int, reason: str) -> None:
         """Record that a row cannot be parsed. `row` counts the file's good and bad rows, from 0."""
@@ -70,7 +70,7 @@ class Reader(ABC):
             self.check_some_are_good(0)
 
     def check_some_are_good(self, good_rows: int) -> None:
-        """Refuse files of which most rows are bad: they are in another format, or need a key."""
+        """Refuse files in which most rows are bad. They are probably in another format, or need a config key."""
         if len(self.bad_rows) > good_rows:
             first = next(iter(self.bad_rows.values()))
             raise ConfigError(
@@ -99,13 +99,15 @@ class Reader(ABC):
             )
 
     def reached(self, item: Item, share: float) -> None:
+        """Report progress: the fraction `share` of this file has been read."""
         done = self._ends[item] - int(item.stamp.size * (1 - min(share, 1)))
         self._progress(f"{self.doing} {len(self.items)} table files", done, self._ends[self.items[-1]] or None)
 
     def lines(self, item: Item, check_encoding: bool = True) -> Iterator[str]:
-        """A file's lines, with their ends as written.
+        """Yield a file's lines, with their line endings unchanged.
 
-        Bytes that the encoding lacks are an error that names the line, or without `check_encoding` become surrogates.
+        Bytes that are invalid in the encoding raise an error that names the line. If `check_encoding` is false, they
+        become surrogates instead.
         """
         with self._text(item) as text:
             for number in itertools.count(1):
@@ -125,7 +127,7 @@ class Reader(ABC):
         except UnicodeEncodeError as error:
             if check_encoding:
                 raise undecodable(item, number, line, error.start, text.encoding) from None
-        return line.lstrip("\ufeff")  # files that were joined have one in the middle too
+        return line.lstrip("\ufeff")  # concatenated files have byte-order marks in the middle too
 
     @contextlib.contextmanager
     def _text(self, item: Item) -> Iterator[io.TextIOWrapper]:

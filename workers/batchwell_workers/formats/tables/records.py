@@ -1,4 +1,4 @@
-"""From Arrow's columns to slots: choosing each one's form, and encoding rows in it."""
+"""Converts Arrow columns to slots: chooses how each column is stored, and encodes the rows."""
 
 import math
 import re
@@ -42,7 +42,7 @@ def leaves(table: pa.Table) -> dict[tuple[str, ...], Any]:
 
 
 def _levels(array: Any) -> list[Any]:
-    """A list column, the items of its lists, and so on down."""
+    """Return each nesting level of a list column: the column, the items of its lists, and so on."""
     levels = [array]
     while not _is.is_map(kind := levels[-1].type) and (
         _is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind)
@@ -57,7 +57,7 @@ def _is_number(kind: Any) -> bool:
 
 
 class _ColumnStats:
-    """What the values of one leaf turn out to be."""
+    """Statistics of one leaf column's values, from which its slot is chosen."""
 
     def __init__(self, empty: Any, nullable: bool) -> None:
         *lists, items = _levels(empty)
@@ -143,7 +143,7 @@ def _numbers(array: Any, dtype: str) -> Array:
 
 
 def _varying(slot: Slot, array: Any) -> tuple[Array, bytes]:
-    """Where each row starts and the last one ends, and their bytes."""
+    """Encode a variable-length column. Returns the row offsets, with the end of the last row, and the bytes."""
     if slot.kind == "ragged":
         width = int(np.prod(slot.shape)) * np.dtype(slot.dtype).itemsize
         counts = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
@@ -163,7 +163,7 @@ def _varying(slot: Slot, array: Any) -> tuple[Array, bytes]:
 
 
 def encode(table: pa.Table, slots: list[Slot], heap_at: int) -> tuple[Array, bytes]:
-    """Some rows' records, and what they add to a heap that holds `heap_at` bytes."""
+    """Encode rows. Returns their records, and the bytes to append to a heap that already holds `heap_at` bytes."""
     records, found, heap = np.zeros(len(table), record_of(slots)), leaves(table), []
     for at, slot in enumerate(slots if len(table) else []):
         array, place = found[tuple(slot.path)], records[str(at)]

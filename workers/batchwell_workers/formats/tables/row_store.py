@@ -1,4 +1,4 @@
-"""Where a table's rows are gathered from: what was unpacked, Arrow files in place, or Parquet's own row groups."""
+"""The three stores that a table's rows are read from: unpacked records, mapped Arrow files, or Parquet row groups."""
 
 import functools
 import os
@@ -25,14 +25,14 @@ from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.mapped import File, JoinedParts
 from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
 
-IN_MEMORY = 256 << 20  # of a text table that the cache folder cannot take
+IN_MEMORY = 256 << 20  # the most bytes of a table to hold in memory when the disk cache cannot take it
 _KEYS_OF_CONTENT = (*DELIMITED_KEYS, "encoding", "types", "fields", "records")
 
-Pieces = Iterator[tuple[Ids | slice, Array, Any]]  # places among the wanted rows, their records, and their heap
+Pieces = Iterator[tuple[Ids | slice, Array, Any]]  # positions in the requested rows, their records, and their heap
 
 
 def keep(items: Sequence[Item], params: TableParams, index: IndexBuilder, skips: bool) -> Layout:
-    """Make the rows available to all workers. With a sound entry in the cache, pyarrow is not even imported."""
+    """Make the rows available to all workers. If the cache has a valid entry, pyarrow is not even imported."""
     unpacker = Unpacker(index, params.unpack)
 
     @functools.cache
@@ -114,11 +114,11 @@ class _BatchIndex(msgspec.Struct):
     layout: Layout
     schema: bytes  # of the columns that are served
     file_schemas: list[bytes]
-    batches: bytes  # int64: the file number, byte offset and rows of each record batch
+    batches: bytes  # int64: the file number, byte offset and row count of each record batch
 
 
 def _index_batches(unpacking: Any) -> bytes:
-    """An encoded _BatchIndex, or nothing for files that have to be unpacked."""
+    """Return an encoded _BatchIndex, or b"" for files that have to be unpacked."""
     reader = unpacking.reader
     if not hasattr(reader, "locate_batches") or (located := reader.locate_batches()) is None:
         return b""
@@ -139,7 +139,7 @@ def _use_in_place(items: Sequence[Item], found: _BatchIndex, index: IndexBuilder
 
 
 def open_rows(index: Index, layout: Layout, params: TableParams) -> "Unpacked | RecordBatches | RowGroups":
-    """The rows that `keep` has made available."""
+    """Open the rows that `keep` has made available."""
     if "record batches" in index:
         return RecordBatches(index, layout, params)
     return RowGroups(index, layout, params) if "groups" in index else Unpacked(index, layout)

@@ -1,4 +1,4 @@
-"""A table as it is kept: a record of fixed size for each row, and a heap for what varies in length."""
+"""The stored form of a table: a fixed-size record for each row, and a heap for values of varying length."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,11 @@ from batchwell_workers.batches.columns import Ragged, Values
 
 
 class Slot(msgspec.Struct, array_like=True):
-    """One field. An `array` lies in the record; for the rest, that has a start and a size (-1 for None)."""
+    """How one field is stored.
+
+    An `array` is stored in the record itself. For the other kinds, the record has a start and a size in the heap, and a
+    size of -1 means None.
+    """
 
     path: list[str]  # its column, and then the members of structs
     kind: Literal["array", "ragged", "text", "bytes", "value"]
@@ -24,11 +28,10 @@ class Layout(msgspec.Struct):
     slots: list[Slot]
     notes: list[str]
     classes: dict[str, list[str]]
-    lengths: list[int] = []  # the rows of each file
-    heap: int = 0  # bytes, before the records
-    bad_rows: dict[
-        int, str
-    ] = {}  # why each could not be parsed, by its number. They count in `lengths`, with no record
+    lengths: list[int] = []  # the row count of each file
+    heap: int = 0  # the size in bytes of the heap, which precedes the records
+    # The parse error of each bad row, by row number. Bad rows count in `lengths`, but have no record.
+    bad_rows: dict[int, str] = {}
     is_corrected: bool = False  # whether release 0.1.0 gave other values in the same slots
 
 

@@ -1,4 +1,4 @@
-"""A table's one pass from its files to what is kept: the heap, the records, the layout, and the layout's size."""
+"""Converts a table's files to a cache entry, which holds the heap, the records, the layout and the layout's size."""
 
 import tempfile
 from collections import Counter
@@ -63,7 +63,7 @@ class Unpacking:
         return Layout(self._slots, list(self._notes), self.reader.classes, is_corrected=self.reader.is_corrected)
 
     def blocks(self, spool: str | None, check_size: Callable[[int], None]) -> Iterator[bytes]:
-        """The records wait in the folder `spool` until the heap is whole."""
+        """Yield the bytes of the entry. The records are buffered in the folder `spool` until the heap is complete."""
         check_size(getattr(self.reader, "size", 0))
         slots, lengths, heap = self.layout().slots, [], 0
         self.reader.doing = "unpacking"

@@ -1,1 +1,1 @@
-"""Video through PyAV: a list of its frames, and any of them as a decode from the start would give it."""
+"""Reads video through PyAV. Any frame can be read, with the pixels that a decode from the start would give."""

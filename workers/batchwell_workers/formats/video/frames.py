@@ -13,10 +13,10 @@ from batchwell_workers.formats.images.decode import MAX_PIXELS
 from batchwell_workers.runtime import extras
 from batchwell_workers.storage.folders import Item
 
-# Of each frame, in the order shown: its time, whether a decode may start there, and a checksum or 0.
+# One entry for each frame, in display order: its timestamp, whether it is a keyframe, and a checksum or 0.
 FRAME = np.dtype([("time", "<i8"), ("is_key", "?"), ("checksum", "<u4")])
 
-# In these, each packet is one frame and carries its time, so that listing them needs no decoding.
+# In these formats each packet is one frame with its timestamp, so the frames can be listed without decoding.
 _PLAIN_CONTAINERS = {"mp4", "matroska"}
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png", "rawvideo", "dnxhd"}
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders: unknown, and progressive
@@ -42,7 +42,7 @@ def open_video(item: Item) -> tuple[Any, Any]:
         container.close()
         raise BadVideo("it has no video that can be decoded")
     stream.codec_context.thread_count = 1
-    # Damage would be painted over. H.264 marks the frame instead, and if told to raise, does so after a seek too.
+    # By default FFmpeg conceals damage. H.264 flags the frame instead, and with "explode" would raise after a seek too.
     strict = {} if stream.codec_context.name == "h264" else {"err_detect": "explode"}
     stream.codec_context.options = {**strict, "max_pixels": str(MAX_PIXELS)}
     return container, stream
@@ -75,7 +75,10 @@ def list_frames(item: Item, progress: Callable[[float], None]) -> Array:
 
 
 def _listed(item: Item, progress: Callable[[float], None], decode: bool) -> Array | None:
-    """None where the packets do not tell."""
+    """List the frames from the packets, or by decoding if `decode` is set.
+
+    Returns None if the packets are not enough.
+    """
     container, stream = open_video(item)
     with container:
         is_plain = (
@@ -98,7 +101,7 @@ def _listed(item: Item, progress: Callable[[float], None], decode: bool) -> Arra
         frames = np.array(rows if has_times else [(0, False, checksum) for _, _, checksum in rows], FRAME)
         frames = frames if decode else frames[np.argsort(frames["time"])]
         if len(frames) > 1 and not (np.diff(frames["time"]) > 0).all():
-            frames["time"], frames["is_key"] = -1, False  # they can only be counted, from the start
+            frames["time"], frames["is_key"] = -1, False  # such frames can only be found by counting from the start
             return frames if decode else None
         if len(frames):
             _check_whole(container, stream, packets, frames, end)
@@ -106,7 +109,7 @@ def _listed(item: Item, progress: Callable[[float], None], decode: bool) -> Arra
 
 
 def _as_decoded(item: Item, frames: Array) -> Array | None:
-    """Without those at the start that a cut has left undecodable. None if its keyframes are no whole pictures."""
+    """Drop the leading frames that a cut has left undecodable. Returns None if the keyframes are not I-frames."""
     container, stream = open_video(item)
     with container:
         if not frames["is_key"][0]:
@@ -120,7 +123,7 @@ def _as_decoded(item: Item, frames: Array) -> Array | None:
 
 
 def _check_whole(container: Any, stream: Any, packets: int, frames: Array, end: int) -> None:
-    """A file that was cut between two packets ends early without a word."""
+    """Raise BadVideo if the video is shorter than its header says. FFmpeg does not report a cut between two packets."""
     length = float((max(end, frames["time"][-1]) - min(frames["time"][0], 0)) * stream.time_base)
     stated = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
     promised = 0.0

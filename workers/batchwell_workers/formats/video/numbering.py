@@ -1,4 +1,4 @@
-"""From the names of the frames in one folder to clips: their order, and where they have holes."""
+"""Groups the frame files of one folder into clips by their names, orders them, and finds holes in the numbering."""
 
 import datetime
 import itertools
@@ -12,33 +12,33 @@ from typing import NamedTuple
 from batchwell.errors import ConfigError, some
 from batchwell_workers.storage import files
 
-HOLE = 1.5  # times the usual step
+HOLE = 1.5  # a step longer than this multiple of the usual step is a hole
 
 _DATE = (
     r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)[-_T ]?"
     r"(\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)(?:[-_.,]?(\d{3}|\d{6}))?(?!\d)"
 )
-_OTHER_FRACTION = re.compile(r"(\d{10})\.0[.,](\d+)")  # of neither 3 nor 6 digits, once the time is in seconds
+_OTHER_FRACTION = re.compile(r"(\d{10})\.0[.,](\d+)")  # a timestamp's fraction that has neither 3 nor 6 digits
 _TIME = re.compile(r"\d{10}\.\d+")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
 _SECONDS_AND_NANOSECONDS = re.compile(r"(?<!\d)(\d{10})_(\d{9})(?!\d)")
 
-_Series = dict[tuple[str, ...], list[tuple[str, list[str]]]]  # names and their numbers, by the text around those
+_Series = dict[tuple[str, ...], list[tuple[str, list[str]]]]  # names with their numbers, keyed by the surrounding text
 
 
 class Clip(NamedTuple):
-    pattern: str  # its names, with * for the number
+    pattern: str  # the form of the file names, with * for the frame number
     names: list[str]
-    runs: list[int]  # lengths, between its holes
+    runs: list[int]  # the number of frames in each stretch between holes
 
 
 def clips(
     names: list[str], where: str, number: int | None, max_step: float | None, note: Callable[[str], None]
 ) -> list[Clip]:
-    """`number` says which of a name's numbers counts the frames, from 1."""
+    """Group file names into clips. `number` says which number in a name is the frame counter, counting from 1."""
     stems = [_SECONDS_AND_NANOSECONDS.sub(r"\1.\2", os.path.splitext(name)[0]) for name in names]
     timed = list(itertools.takewhile(bool, map(_with_seconds, stems)))
-    # Where all have one date, it names the clip, and what looks like its milliseconds counts the frames.
+    # If all names have the same date and time, that names the clip, and the apparent milliseconds count the frames.
     if len(timed) == len(stems) and len({re.sub(r"(\d{10})\.\d+", r"\1", stem) for stem in timed}) > 1:
         stems = timed
     series = _series(names, stems)
@@ -53,7 +53,7 @@ def clips(
     if stems is timed and not number and (back := _back_in_time(found, dict(zip(names, timed, strict=True)))):
         if _has_fractions(timed):
             found = split(_series(names, [_OTHER_FRACTION.sub(r"\1.\2", stem, 1) for stem in timed]))
-        elif len(back) > 1:  # once, time may go back, as it does when summer time ends
+        elif len(back) > 1:  # time may go back once, as it does when summer time ends
             raise ConfigError(
                 f"by their numbers {back[0][1]} follows {back[0][0]} in {where}, and by their times it does not. If "
                 "the last number is a part of a second, give it a dot and a fixed width. If it counts the frames, "
@@ -78,13 +78,19 @@ def _back_in_time(found: list[Clip], timed: dict[str, str]) -> list[tuple[str, s
 
 
 def _has_fractions(timed: list[str]) -> bool:
-    """Digits after a dot are a part of the second, unless their width varies or they could count the frames."""
+    """Whether the digits after a timestamp are a fraction of a second.
+
+    They are not if their width varies, or if they are small enough to be a frame counter.
+    """
     parts = [found[2] if (found := _OTHER_FRACTION.search(stem)) else "" for stem in timed]
     return len(set(map(len, parts))) == 1 and bool(parts[0]) and int(max(parts)) > len(parts)
 
 
 def _with_seconds(stem: str) -> str:
-    """A name with its date and time as seconds, since 12:00:59 and 12:01:00 are one apart. Empty if it has none."""
+    """Replace the date and time in a name with seconds since 1970, so that 12:00:59 and 12:01:00 are one apart.
+
+    Returns "" if the name has no date.
+    """
     if not (found := re.search(_DATE, stem)):
         return ""
     try:
@@ -98,7 +104,10 @@ def _with_seconds(stem: str) -> str:
 def _split(
     texts: tuple[str, ...], frames: list[tuple[str, list[str]]], where: str, number: int | None, max_step: float | None
 ) -> Iterator[Clip]:
-    """Frames that differ only in their numbers. One number counts them; another that varies names their clip."""
+    """Split frames whose names differ only in their numbers into clips.
+
+    One number is the frame counter. Another number that varies identifies the clip.
+    """
     frames = sorted(frames, key=lambda frame: list(map(_value, frame[1])))
     columns = [list(map(_value, column)) for column in zip(*(numbers for _, numbers in frames), strict=True)]
     if not columns:
@@ -110,7 +119,10 @@ def _split(
     distinct = [len(set(column)) for column in columns]
 
     def names_a_clip(at: int) -> bool:
-        """A timestamp does not, nor does a measurement after a count that never repeats."""
+        """Whether the number at position `at` identifies a clip.
+
+        A timestamp does not, and neither does a measurement that follows a counter that never repeats.
+        """
         is_aside = distinct[counter] == len(frames) and (at > counter or "." in frames[0][1][at])
         return at != counter and (distinct[at] == 1 or not (is_aside or distinct[at] == len(frames)))
 
@@ -120,7 +132,7 @@ def _split(
         parts = [text if is_naming else "*" for text, is_naming in zip(numbers, naming, strict=True)]
         by_clip["".join(text + part for text, part in zip(texts, [*parts, ""], strict=True))].append((count, name))
     steps = {pattern: _steps(counted, where) for pattern, counted in by_clip.items()}
-    pooled = sorted(itertools.chain(*steps.values())) or [0]  # a sparse clip's own usual step would hide its holes
+    pooled = sorted(itertools.chain(*steps.values())) or [0]  # over all clips, or a sparse clip would hide its holes
     longest = max_step or HOLE * pooled[(len(pooled) - 1) // 2]
     for pattern, counted in by_clip.items():
         edges = [0, *(at + 1 for at, step in enumerate(steps[pattern]) if step > longest), len(counted)]
@@ -132,7 +144,11 @@ def _value(text: str) -> float:
 
 
 def _counter(columns: list[list[float]], where: str) -> int:
-    """The number that rises through all the frames in order; or else the last that varies, if it varies most."""
+    """Return the position of the frame counter among the numbers in a name.
+
+    The counter is the number that rises through all the frames. If none does, it is the last number that varies,
+    provided that no other has more distinct values.
+    """
     if rising := [at for at, column in enumerate(columns) if all(map(operator.lt, column, column[1:]))]:
         return rising[0] if len(columns[0]) > 1 else len(columns) - 1
     distinct = [len(set(column)) for column in columns]
@@ -146,7 +162,7 @@ def _counter(columns: list[list[float]], where: str) -> int:
 
 
 def _steps(counted: list[tuple[float, str]], where: str) -> list[float]:
-    """It sorts `counted`."""
+    """Sort `counted` in place, and return the steps between consecutive frame numbers."""
     counted.sort()
     steps = [after - before for (before, _), (after, _) in itertools.pairwise(counted)]
     if 0 in steps:

@@ -1,4 +1,4 @@
-"""Seeking to a frame, and keeping those that pass on the way which the batch will need."""
+"""Seeks to video frames. Frames that are decoded on the way are kept if the batch will need them."""
 
 import bisect
 from collections import Counter, OrderedDict, defaultdict
@@ -13,20 +13,20 @@ from batchwell_workers.runtime import status
 from batchwell_workers.storage.compressed import KEPT
 from batchwell_workers.storage.folders import Item
 
-_MOST_HELD = 16  # B-frames in a row
-_OPEN = 4  # videos in each worker
-_TRIES = 3  # keyframes, before starting from the very start
+_MOST_HELD = 16  # the most consecutive B-frames that are held back
+_OPEN = 4  # open videos of a source in each worker
+_TRIES = 3  # keyframes to try before decoding from the start of the video
 
 
 class Reader:
-    """Decodes on from where it is, if no keyframe is nearer."""
+    """Reads the frames of one video. It continues from its current position unless a keyframe is nearer."""
 
     def __init__(self, item: Item, frames: Array) -> None:
         self._item, self._frames = item, frames
         self._is_timed = len(frames) > 1 and frames["time"][0] != frames["time"][1]
         self._container: Any = None
         self._decoded: Iterator[tuple[int, Any]] = iter(())
-        self._at: int | None = None  # the last frame that came out
+        self._at: int | None = None  # the number of the last frame decoded
         self._skips: Callable[[int], bool] = lambda number: False
         self._converter = pyav().video.reformatter.VideoReformatter()
 
@@ -37,7 +37,10 @@ class Reader:
         self._container = None
 
     def read(self, wanted: list[int], soon: Container[int], keep: Callable[[int, Any], None]) -> dict[int, Any]:
-        """The frames `wanted`, which rise. Those among `soon` that pass on the way are handed to `keep`."""
+        """Return the frames `wanted`, which must be in ascending order, by number.
+
+        Frames in `soon` that are decoded on the way are passed to `keep`.
+        """
         found: dict[int, Any] = {}
         self._skips = lambda number: number < wanted[0] and number not in soon
         for number in wanted:
@@ -65,13 +68,16 @@ class Reader:
             except BadVideo as error:
                 self.close()
                 reason, failures = str(error), failures + (start is not None)
-                if failures > 1 and not checksum:  # so it is no effect of the seek
+                if failures > 1 and not checksum:  # it failed from two keyframes, so the seek is not the cause
                     break
         self.close()
         raise BadVideo(f"frame {wanted} cannot be decoded: {reason}")
 
     def _keys_before(self, number: int) -> list[int]:
-        """The nearest first. Some that are marked as keyframes still need the frames before them."""
+        """Return a few keyframes at or before frame `number`, nearest first.
+
+        There are several to try, because some frames that are marked as keyframes still depend on earlier frames.
+        """
         keys: list[int] = []
         for end in range(number + 1, 1, -4096):
             start = max(end - 4096, 1)
@@ -94,7 +100,10 @@ class Reader:
         return at if at < len(times) and times[at] == time else None
 
     def _decode(self, key: int) -> Iterator[tuple[int, Any]]:
-        """Sound frames. A B-frame is held until the later frame that it is predicted from has come out sound too."""
+        """Yield the undamaged frames from keyframe `key` on, with their numbers.
+
+        A B-frame is held back until the later frame that it is predicted from has also decoded without damage.
+        """
         codec, skipped, last = self._stream.codec_context, set(), None
         may_skip = codec.name == "h264" and not self._frames["checksum"][0]
         held: list[tuple[int, Any]] = []
@@ -108,12 +117,12 @@ class Reader:
                 if number is None or number >= len(self._frames):
                     continue
                 if checksum := self._frames["checksum"][number]:
-                    if checksum != checksum_of(frame):  # it lacks the frames before the seek
+                    if checksum != checksum_of(frame):  # the frame depends on frames before the seek point
                         continue
                 elif last is None and key and frame.pict_type != I_FRAME:
                     if number < key:
                         continue
-                    return  # a keyframe in name only
+                    return  # it is marked as a keyframe, but is not an I-frame
                 elif last is not None and not skipped.issuperset(range(last + 1, number)):
                     raise BadVideo(f"it is damaged before frame {number}")
                 if frame.is_corrupt:
@@ -134,7 +143,7 @@ class Reader:
 
 
 class Videos:
-    """One source's open readers, and the frames that have passed them which the batch will need."""
+    """One source's open video readers, and the frames decoded on the way that the batch will still need."""
 
     def __init__(self) -> None:
         self._readers: OrderedDict[int, Reader] = OrderedDict()
@@ -143,13 +152,16 @@ class Videos:
         self._size = 0
 
     def expect(self, frames: Iterable[tuple[int, int]]) -> None:
-        """Each as its video and its number."""
+        """Announce the frames that the batch will need, each as a pair of video number and frame number."""
         self._soon, self._kept, self._size = defaultdict(Counter), {}, 0
         for video, number in frames:
             self._soon[video][number] += 1
 
     def read(self, video: int, item: Item, frames: Array, numbers: list[int], expected: Iterable[int]) -> list[Array]:
-        """`expected` are those that `expect` was told of for this window."""
+        """Return the pixels of the frames `numbers`.
+
+        `expected` lists the frames that `expect` announced for this window.
+        """
         if video not in self._readers:
             self._readers[video] = Reader(item, frames)
             if len(self._readers) > _OPEN:
@@ -170,7 +182,7 @@ class Videos:
         try:
             found |= reader.read([number for number in numbers if number not in found], soon, keep)
         finally:
-            item.check()  # a file that has changed is no bad sample
+            item.check()  # a changed file must be reported as such, not as a bad sample
         return [reader.pixels(found[number]) for number in numbers]
 
 

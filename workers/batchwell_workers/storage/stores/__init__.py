@@ -1,4 +1,4 @@
-"""The stores behind URLs. Each knows how to list files and to read a part of one; `remote.py` does the rest."""
+"""The remote stores. Each can list files and read a range of one, and `remote.py` does the rest."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from batchwell_workers.storage.stores.base import FsspecStore, Store
 
 
 def open_store(scheme: str, options: Mapping[str, Any], retry: float) -> Store:
-    """The store for URLs that start with `scheme`. A store's library is imported only when it is needed."""
+    """Return the store for URLs that start with `scheme`. A store's library is imported only when it is needed."""
     if scheme in ("http", "https"):
         from batchwell_workers.storage.stores.web import WebStore
 

@@ -1,4 +1,4 @@
-"""What a store is, how its requests are retried, and the store for any file system that fsspec knows."""
+"""The base class of stores, with its retry logic, and the generic store for any fsspec file system."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,12 +14,12 @@ from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.stores import failures
 
 T = TypeVar("T")
-Answer = tuple[bytes, Stamp | None]  # to a read: the bytes, and the stamp of the file that they came from
+Answer = tuple[bytes, Stamp | None]  # the result of a read: the bytes, and the stamp of the file that they came from
 
-CONCURRENCY = 32  # requests under way in one worker
-_REQUEST_TIME = 30.0  # and a second more for each MiB
+CONCURRENCY = 32  # requests in flight in one worker
+_REQUEST_TIME = 30.0  # timeout in seconds, plus one second for each MiB
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_FIRST_CONTACT = 5.0  # a store that has never answered is more likely misnamed than away
+_FIRST_CONTACT = 5.0  # retry limit in seconds for a store that has never answered, since its URL is likely wrong
 
 
 class Entry(NamedTuple):
@@ -36,7 +36,7 @@ def to_stamp(size: int, version: object) -> Stamp:
 
 
 def time_limit(size: int = 0) -> float:
-    """The seconds that one request for `size` bytes may take."""
+    """Return the timeout, in seconds, of one request for `size` bytes."""
     return _REQUEST_TIME + size / 2**20
 
 
@@ -57,47 +57,50 @@ class Store(ABC):
         self.scheme, self._retry = scheme, retry
         self.has_answered = False
         self.notes: list[str] = []  # for the user, at start-up
-        self._not_before = 0.0  # a pause that one request was asked for holds for all of them
+        self._not_before = 0.0  # a Retry-After on one request delays all requests until this time
 
     def pin(self, path: str) -> str:
-        """The path, without its scheme, in a form that will mean the same files in every worker."""
+        """Return the path, without its scheme, in a form that will mean the same files in every worker."""
         return path
 
     @abstractmethod
     def children(self, url: str) -> list[Entry]:
-        """The files and folders directly in a folder."""
+        """List the files and folders directly in a folder."""
 
     def all_files(self, url: str) -> list[Entry] | None:
-        """Every file under a folder, or None if the store has to be listed folder by folder."""
+        """List every file under a folder, or return None if the store has to be listed folder by folder."""
         return None
 
     @abstractmethod
     def stamp(self, url: str) -> Stamp | None:
-        """A file's size and version, or None for a folder."""
+        """Return a file's size and version, or None for a folder."""
 
     @abstractmethod
     def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
-        """Some of a file's bytes, and the stamp of the file that they came from, if the answer tells it."""
+        """Return a range of a file's bytes, and the file's stamp if the response includes it."""
 
     def start_read(self, url: str, start: int, size: int, expected: Stamp) -> Future[Answer] | None:
-        """Begin one try of `read` without a thread, which costs less. None if the store cannot, or must wait now."""
+        """Start one attempt at `read` without using a thread, which is cheaper.
+
+        Returns None if the store cannot do that, or must wait for a Retry-After first.
+        """
         return None
 
     def read_and_look(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
-        """One try of `read`, followed by a look at the file if the answer does not tell its stamp."""
-        self._keep_pause()
+        """Make one attempt at `read`. If the response has no stamp, fetch the stamp with a second request."""
+        self._wait_for_retry_after()
         data, stamp = self.read(url, start, size, expected)
         return data, stamp or self.stamp(url)
 
-    def _keep_pause(self) -> None:
+    def _wait_for_retry_after(self) -> None:
         if (pause := self._not_before - time.monotonic()) > 0:
             time.sleep(pause)
 
     def retrying(self, what: str, request: Callable[[], T]) -> T:
-        """Make a request, again and again while its failures are transient. `what` names its subject in errors."""
+        """Make a request, and retry it while its failures are transient. `what` names its subject in errors."""
         started, pauses, has_failed = time.monotonic(), backoff(_FIRST_PAUSE, _LONGEST_PAUSE), False
         while True:
-            self._keep_pause()
+            self._wait_for_retry_after()
             try:
                 result = request()
             except Error:
@@ -108,10 +111,10 @@ class Store(ABC):
                 took = time.monotonic() - started
                 is_late = took + max(asked, 0) > limit
                 if isinstance(error, FileNotFoundError) and not failures.is_transient(error):
-                    if is_late or not has_failed:  # a store that is coming back may not know its files yet
+                    if is_late or not has_failed:  # a restarting store may briefly report its files missing
                         raise
                 elif not failures.is_transient(error):
-                    raise self._lasting_failure(what, error) from None
+                    raise self._permanent_failure(what, error) from None
                 elif is_late:
                     more = f" The server asks for a pause of {asked:.0f} s; raise `retry`." if asked > 0 else ""
                     message = f"reading {what} failed for {took:.0f} s, last with {_describe(error)}{more}"
@@ -123,7 +126,7 @@ class Store(ABC):
             time.sleep(next(pauses))
             has_failed = True
 
-    def _lasting_failure(self, what: str, error: Exception) -> ConfigError:
+    def _permanent_failure(self, what: str, error: Exception) -> ConfigError:
         if failures.is_refusal(error):
             return ConfigError(f"access to {what} was refused ({_describe(error)}). {self.refusal_advice}")
         if failures.is_untrusted(error):
@@ -140,7 +143,7 @@ def _describe(error: BaseException) -> str:
 
 
 class FsspecStore(Store):
-    """A store through fsspec's general interface, whose reads do not tell which version they saw."""
+    """A store that uses fsspec's generic interface, whose reads do not report the file's version."""
 
     version_keys: tuple[str, ...] = ("ETag", "etag", "generation", "Last-Modified", "mtime")
 

@@ -1,4 +1,4 @@
-"""Amazon S3 and Google Cloud Storage. Each read is one request, whose answer says which version it is of."""
+"""Amazon S3 and Google Cloud Storage. Each read is one request, whose response includes the object's version."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -25,7 +25,7 @@ class S3Store(FsspecStore):
         self.fs.retries = 1  # the library's own retries would multiply ours
 
     def all_files(self, url: str) -> list[Entry]:
-        """Page by page, so that a failure on a late page repeats that page alone."""
+        """List the objects page by page, so that a failure repeats only the page that failed."""
         bucket, key, _ = self.fs.split_path(url)
         prefix, found = f"{key}/" if key else "", []
         arguments = {"Bucket": bucket, "Prefix": prefix, **self.fs.req_kw}

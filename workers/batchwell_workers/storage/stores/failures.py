@@ -1,4 +1,4 @@
-"""Reading the HTTP status and the requested pause out of the exceptions of aiohttp, botocore, gcsfs and httpx."""
+"""Extracts the HTTP status and the Retry-After delay from the exceptions of aiohttp, botocore, gcsfs and httpx."""
 
 import contextlib
 import email.utils
@@ -22,7 +22,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _answer(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """The status and the headers of the HTTP answer behind an error."""
+    """Return the status and the headers of the HTTP response that caused an error."""
     for cause in _causes(error):
         response: Any = getattr(cause, "response", None)
         if isinstance(response, dict):  # botocore
@@ -40,7 +40,7 @@ def _answer(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the store wants other credentials."""
+    """Whether the store denied access."""
     is_forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # the second is gcsfs's
     return is_forbidden or _answer(error)[0] in (401, 403)
 
@@ -51,7 +51,7 @@ def is_untrusted(error: BaseException) -> bool:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether asking again may work."""
+    """Whether a retry may succeed."""
     if status := _answer(error)[0]:
         return failures.is_transient_status(status)
     if is_refusal(error) or is_untrusted(error):
@@ -61,7 +61,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def requested_pause(error: BaseException) -> float:
-    """The seconds that the answer's Retry-After asks for, or 0."""
+    """Return the delay in seconds that the response's Retry-After header asks for, or 0."""
     asked = _answer(error)[1].get("retry-after", "").strip()
     with contextlib.suppress(ValueError):
         return float(asked) if asked.isdigit() else email.utils.parsedate_to_datetime(asked).timestamp() - time.time()

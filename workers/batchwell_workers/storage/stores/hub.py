@@ -30,7 +30,7 @@ class _Place(NamedTuple):
 
 
 def _parse(path: str) -> _Place | None:
-    """None for what lies above the repositories."""
+    """Parse a hub path. Returns None for a path above the level of a repository."""
     if not (found := _PATH.fullmatch(path.removeprefix("hf://"))):
         return None
     return _Place(found["kind"] or "model", found["repo"], unquote(found["revision"] or "main"), found["path"] or "")
@@ -91,7 +91,10 @@ class HubStore(Store):
             raise FileNotFoundError(url) from None
 
     def stamp(self, url: str) -> Stamp | None:
-        """From the listing of its folder, since the hub limits requests and a pattern may name thousands of files."""
+        """Return a file's stamp from the cached listing of its folder.
+
+        The hub limits the rate of requests, and a pattern may name thousands of files.
+        """
         folder, _, name = url.rpartition("/")
         if (place := _parse(folder)) is None:
             return None

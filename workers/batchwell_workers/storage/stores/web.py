@@ -33,7 +33,11 @@ _BARE_URL = re.compile(r"https?://[^\s\"'<>]+")
 
 
 class WebStore(FsspecStore):
-    """fsspec makes the session from the user's `options`. The requests are ours, since its own rewrite signed URLs."""
+    """A store for HTTP and HTTPS.
+
+    fsspec creates the session from the user's `options`. This class sends the requests itself, because fsspec's
+    requests rewrite signed URLs.
+    """
 
     refusal_advice = (
         "A signed link may have expired. If the server wants a login, set "
@@ -42,7 +46,7 @@ class WebStore(FsspecStore):
 
     def __init__(self, scheme: str, options: Mapping[str, Any], retry: float) -> None:
         # `trust_env` obeys HTTPS_PROXY, but reads the environment for every request, so it is set only where needed.
-        # Without `requote_redirect_url`, a redirect's signature is kept as it is too.
+        # Turning `requote_redirect_url` off keeps the signature in a redirect's URL intact.
         has_proxy = not getproxies().keys().isdisjoint({"http", "https"})
         client = {"trust_env": has_proxy, "requote_redirect_url": False, **options.get("client_kwargs", {})}
         super().__init__(scheme, {**options, "client_kwargs": client}, retry)
@@ -54,7 +58,7 @@ class WebStore(FsspecStore):
         links.feed(page)
         entries = {}
         for link in [*links.found, *_BARE_URL.findall(page)]:
-            with contextlib.suppress(ValueError):  # it is no URL
+            with contextlib.suppress(ValueError):  # the link is not a valid URL
                 target = unquote(urljoin(base, link).partition("#")[0])
                 if "?" not in link and (name := target.removeprefix(unquote(base))) != target:
                     entries[name] = Entry(name.rstrip("/"), name.endswith("/"))
@@ -95,7 +99,7 @@ class WebStore(FsspecStore):
             yield response
 
     async def _page(self, url: str) -> tuple[str, str]:
-        """An index page's own URL, after any redirect, and its text."""
+        """Fetch an index page. Returns its URL after any redirect, and its text."""
         async with self._request("GET", url) as response:
             data = bytearray()
             async for piece in response.content.iter_any():
@@ -103,7 +107,7 @@ class WebStore(FsspecStore):
                 if len(data) > MAX_PAGE:
                     raise ConfigError(f"{url} is no folder's index page: it has over {MAX_PAGE >> 20} MiB.")
         page = data.decode(errors="replace")
-        # aiohttp notices a cut where a length or chunks were promised. Otherwise only the page itself can show it.
+        # aiohttp detects truncation only with a Content-Length or chunked encoding. Otherwise the HTML must show it.
         has_no_end = "Content-Length" not in response.headers and "Transfer-Encoding" not in response.headers
         if has_no_end and (not page or ("<html" in page.lower() and "</html>" not in page.lower())):
             raise ConnectionError("the index page has no stated length, and ended before its </html>")
@@ -118,7 +122,7 @@ class WebStore(FsspecStore):
                     if stamp := _stamp_in(response):
                         return stamp
             except aiohttp.ClientResponseError as error:
-                if error.status not in (400, 403, 405, 501):  # with which some servers refuse any HEAD
+                if error.status not in (400, 403, 405, 501):  # statuses with which some servers refuse any HEAD
                     raise
         async with self._request("GET", url, Range=range_header(0, 1)) as response:
             if (stamp := _stamp_in(response)) is None and not response.url.path.endswith("/"):
@@ -137,12 +141,15 @@ class WebStore(FsspecStore):
                 raise ConfigError(f"the server of {url} ignores ranges. Copy the file, or use a server that has them.")
             if wanted and not response.headers.get("Content-Range", f"bytes {start}-").startswith(f"bytes {start}-"):
                 raise ConnectionError(f"the answer has the {response.headers['Content-Range']}, not those from {start}")
-            # An answer may leave out the header that the version was taken from. Then it proves nothing.
+            # A response may omit the header that the version came from. A different stamp then proves no change.
             return await response.read(), stamp if stamp == expected or "ETag" in response.headers else None
 
 
 def _encoded(url: str) -> URL:
-    """The path is quoted where it needs to be. The query is sent as it is, since a signature covers its bytes."""
+    """Build the URL to send.
+
+    The path is quoted where needed, but the query is kept, since a signature depends on it.
+    """
     address, mark, query = url.partition("?")
     scheme, _, rest = address.partition("://")
     host, slash, path = rest.partition("/")
