@@ -1,4 +1,14 @@
-"""The trainer's side of batchwell, a data service in which every batch has a URL."""
+"""The client of batchwell, a data service for ML training in which every batch has a URL.
+
+- `Loader` and `AsyncLoader` read batches from a running service.
+- `local()` replaces a PyTorch DataLoader. It serves a Dataset object from a private service.
+- `serve()` starts a service from a config or a data path, as a child process.
+- `Graph` and `AsyncGraph` send inference requests to a service.
+- `Reporter` logs a run's metrics and pictures.
+- `batchwell.keras`, `batchwell.lightning` and `batchwell.transformers` adapt these to their frameworks.
+
+All of the package's exceptions derive from `Error`.
+"""
 
 import importlib.util
 from typing import TYPE_CHECKING
@@ -51,8 +61,8 @@ __all__ = [
     "serve",
 ]
 
-# Loaded on first use: every worker imports this package for its frames and errors, and needs no asyncio, TLS or HTTP.
-_HOMES = {
+# Imported on first use. Workers import this package only for frames and errors, and need no asyncio, TLS or HTTP.
+_LAZY_MODULES = {
     "AsyncGraph": "graph",
     "AsyncLoader": "loader",
     "Graph": "graph",
@@ -63,11 +73,11 @@ _HOMES = {
     "serve": "_local.child_service",
 }
 
-if not TYPE_CHECKING:  # or a type checker would take any name
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _LAZY_MODULES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
             return globals()[name]
         if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):  # such as the frameworks' adapters
             return importlib.import_module(f"{__name__}.{name}")

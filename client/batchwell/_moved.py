@@ -1,4 +1,4 @@
-"""The module names of release 0.1.0, which its pickled loaders hold, and which some programs import."""
+"""Keeps the module names of release 0.1.0 importable. Old pickled loaders and some programs refer to them."""
 
 import importlib
 import sys
@@ -27,7 +27,7 @@ _RENAMED = {"Generated": "GeneratorRequest", "_LocalLoader": "LocalLoader"}
 
 
 class _OldNames:
-    """A finder and loader for `sys.meta_path`."""
+    """A `sys.meta_path` finder and loader that fills each old module with the contents of its successor."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")

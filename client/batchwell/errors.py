@@ -1,4 +1,4 @@
-"""Errors, typed by who must act, and the codes under which they travel."""
+"""The exceptions, which are classed by who must act on them, and their codes in the wire protocol."""
 
 import difflib
 import re
@@ -11,7 +11,19 @@ _SECRET = re.compile(r"(sig|signature|token|credential|key|hmac|auth)=", re.IGNO
 
 
 class Error(Exception):
-    """The base of every batchwell error. `code` is its name on the wire."""
+    """The base class of every batchwell exception. Its subclasses take the same arguments.
+
+    Args:
+        message: What went wrong. The query string of any signed URL in it is removed.
+        code: The error's name in the wire protocol, such as "sample_timeout". Defaults to the class's code.
+        id: The id of the sample that failed, if known.
+        file: The file of the sample that failed, if known.
+
+    Attributes:
+        code, id, file: As above.
+        origin: In a mix, the name of the child stream that `id` belongs to. Otherwise None.
+        node: The name of the graph node at which a request failed. Otherwise None.
+    """
 
     code = "error"
 
@@ -27,10 +39,14 @@ class Error(Exception):
 
     @property
     def status(self) -> int:
-        """The HTTP status that carries this error."""
+        """The HTTP status with which the service reports this error."""
         return _CODES.get(self.code, (500,))[0]
 
     def to_wire(self) -> dict[str, Any]:
+        """Return the error as the JSON-safe dict that the service sends.
+
+        The dict has `code`, `message` and `retry`, and also `id`, `file`, `origin` and `node` where they are known.
+        """
         wire = {"code": self.code, "message": printable(str(self)), "retry": self.status in RETRY_STATUSES}
         if self.id is not None:
             wire["id"] = self.id
@@ -44,55 +60,58 @@ class Error(Exception):
 
 
 class ConfigError(Error, ValueError):
-    """A call, a config or a data set is wrong. Whoever wrote it must change it."""
+    """An argument, a config or a data set is invalid, and its author must change it. Also a ValueError."""
 
     code = "bad_config"
 
 
 class RequestError(Error):
-    """The service refused the request. The trainer must ask for something else."""
+    """The service refused the request, for example for an unknown stream or a wrong token. Change the request."""
 
     code = "bad_request"
 
 
 class NoAddress(RequestError, TypeError):
-    """A generator stream was asked for a step, a length or a state. A TypeError, so that list(loader) works."""
+    """A generator stream was asked for a step, a length or a state, which only indexed streams have.
+
+    It is also a TypeError, so that `list(loader)` works: `list` asks for the length, and ignores a TypeError.
+    """
 
     code = "no_address"
 
 
 class StreamChanged(Error):
-    """The data, the code or the definition is not what this trainer started with."""
+    """The stream's data, code or definition differs from what the loader, or its saved state, started with."""
 
     code = "stream_changed"
 
 
 class SampleError(Error):
-    """A sample could not be made. `id` and `file` name it where they are known."""
+    """A sample could not be read or processed. `id`, `file` and `origin` identify it, where they are known."""
 
     code = "sample_failed"
 
 
 class NodeError(Error):
-    """A graph's node failed on this request. `node` names it."""
+    """A node of a graph failed on this request. `node` is its name."""
 
     code = "node_failed"
 
 
 class Unavailable(Error):
-    """The service is away, starting, stopping or full. Asking again may work."""
+    """The service is unreachable, starting, stopping or overloaded. Trying again later may work."""
 
     code = "unavailable"
 
 
 class ServiceError(Error):
-    """The service failed. Its operator must look at its log."""
+    """The service failed internally. Its operator should check its log."""
 
     code = "internal"
 
 
 class ProtocolError(Error):
-    """What arrived is not a batchwell frame or answer."""
+    """The response is not valid batchwell data. Something else, such as a proxy, may be answering at that URL."""
 
     code = "bad_frame"
 
@@ -141,6 +160,7 @@ def from_wire(wire: Mapping[str, Any], fallback: type[Error] = ServiceError) -> 
 
 
 def no_address(stream: str, wish: str) -> NoAddress:
+    """Return the error for asking a generator stream to do `wish`, such as "tell its length"."""
     return NoAddress(
         f"stream {stream!r} is a generator: its batches have no addresses and go out once, so it cannot {wish}. "
         "Iterate over it, or serve data that has an index as a dataset."
@@ -148,17 +168,17 @@ def no_address(stream: str, wish: str) -> NoAddress:
 
 
 def printable(text: str) -> str:
-    """Text that may be shown: a file name's undecodable bytes become escapes, and a link loses its signature."""
+    """Make text safe to show: escape a file name's undecodable bytes, and remove the signatures of URLs."""
     return without_signatures(text).encode("utf-8", "backslashreplace").decode()
 
 
 def without_signatures(text: str) -> str:
-    """The text without the query of each signed link in it. Whoever has that query can read the data."""
+    """Remove the query string of each signed URL in `text`, because anyone who has it can read the data."""
     return _QUERY.sub(lambda query: "" if _SECRET.search(query[0]) else query[0], text) if "?" in text else text
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the nearest known word, or else all of them."""
+    """Return a hint to follow "unknown X" in a message: the closest known word, or else a list of the known words."""
     names = list(known)
     if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -168,10 +188,11 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 batch" or "2,000 batches"."""
     plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"
 
 
 def some(names: list[str], most: int = 3) -> str:
-    """A few of many names, for a message."""
+    """Join the first `most` names for a message, and say how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

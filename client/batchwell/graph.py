@@ -1,4 +1,4 @@
-"""Graph and AsyncGraph: a request goes in as a dict, and the answer comes back as one."""
+"""Graph and AsyncGraph: clients for a service's inference graphs. Requests and answers are dicts."""
 
 import asyncio
 import functools
@@ -19,7 +19,7 @@ from batchwell.errors import ConfigError
 if TYPE_CHECKING:
     import aiohttp
 
-_AT_ONCE = 1 << 20  # aiohttp warns of larger bytes, and wants a file
+_MAX_BYTES_BODY = 1 << 20  # aiohttp warns about a larger `bytes` body, and wants a file object instead
 _HEADERS = {"Content-Type": "application/octet-stream"}
 
 
@@ -39,7 +39,7 @@ class _BaseGraph:
         self._path = f"/v1/graphs/{quote(name, safe='')}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_endpoint", "_timeout", "_path")}  # and no connection
+        return {name: vars(self)[name] for name in ("_endpoint", "_timeout", "_path")}  # connections are left out
 
 
 def _pack(request: Mapping[str, Any]) -> Packed:
@@ -56,7 +56,26 @@ def _read_answer(response: http.client.HTTPResponse) -> dict[str, Any]:
 
 
 class Graph(_BaseGraph):
-    """One graph of a service. Threads may share it."""
+    """A client for one inference graph of a service. Call it with a dict to get the graph's answer.
+
+    Threads may share one Graph. It connects on first use, and reuses its connections until it is closed.
+
+    Example::
+
+        with batchwell.Graph("http://127.0.0.1:8470", "classify") as classify:
+            answer = classify({"image": Path("cat.jpg").read_bytes()})
+
+    Args:
+        url: The service's URL, which may have a path prefix.
+        name: The graph's name in the service's config.
+        token: The service's access token. Defaults to the environment variable BATCHWELL_TOKEN.
+        timeout: Seconds to keep retrying when the service is unreachable, starting or overloaded. It also limits the
+            wait for an answer.
+        ca: The path of a PEM file with the certificate authority to trust for https. Defaults to the system's.
+
+    Raises:
+        ConfigError: An argument is invalid.
+    """
 
     @functools.cached_property
     def _caller(self) -> HttpClient:
@@ -69,19 +88,44 @@ class Graph(_BaseGraph):
         self.close()
 
     def __call__(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Send one request through the graph, and wait for its answer.
+
+        Args:
+            request: A dict of arrays, tensors, PIL images, numbers, text, bytes, None, and lists and dicts of these.
+
+        Returns:
+            The output of the graph's last node, as a dict. Its arrays are NumPy arrays.
+
+        Raises:
+            ConfigError: `request` is not a dict, or holds a value that cannot be sent.
+            NodeError: A node failed on this request.
+            RequestError: The service refused the request, for example for an unknown graph or a wrong token.
+            Unavailable: The service did not accept or answer the request within `timeout`, or the connection broke. A
+                request that may have run is never sent again.
+        """
         return self._caller.ask("POST", self._path, _read_answer, _HEADERS, _pack(request).parts)
 
     def describe(self) -> dict[str, Any]:
-        """Its nodes and edges."""
+        """Return the service's description of the graph, a dict that includes its `nodes` and `edges`."""
         description: dict[str, Any] = json.loads(self._caller.ask("GET", self._path, read_body))
         return description
 
     def close(self) -> None:
+        """Close the idle connections. A later call opens a new one."""
         self._caller.close()
 
 
 class AsyncGraph(_BaseGraph):
-    """A Graph for `async with` and `await`. Cancelling a call frees its place in the graph."""
+    """A `Graph` for asyncio. Cancelling a call frees its place in the graph.
+
+    An open AsyncGraph belongs to one event loop, whose tasks may share it. The arguments `url`, `name`, `token`,
+    `timeout` and `ca` are those of `Graph`, which describes each of them.
+
+    Example::
+
+        async with batchwell.AsyncGraph("http://127.0.0.1:8470", "classify") as classify:
+            answers = await asyncio.gather(*(classify({"image": image}) for image in images))
+    """
 
     _session: "aiohttp.ClientSession | None" = None
     _loop: asyncio.AbstractEventLoop | None = None
@@ -93,13 +137,19 @@ class AsyncGraph(_BaseGraph):
         await self.close()
 
     async def __call__(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Send `request` through the graph and return its answer. See `Graph.__call__` for the values and errors.
+
+        Also raises ConfigError if this client is still open in another event loop.
+        """
         return unpack_message(await self._ask("POST", _pack(request).join()))
 
     async def describe(self) -> dict[str, Any]:
+        """Return the service's description of the graph, a dict that includes its `nodes` and `edges`."""
         description: dict[str, Any] = json.loads(await self._ask("GET", None))
         return description
 
     async def close(self) -> None:
+        """Close the connections. A later call opens new ones, and may come from another event loop."""
         session, self._session = self._session, None
         if session:
             await session.close()
@@ -117,7 +167,7 @@ class AsyncGraph(_BaseGraph):
             headers=endpoint.headers | _HEADERS,
         )
         while True:
-            payload = io.BytesIO(body) if body and len(body) > _AT_ONCE else body
+            payload = io.BytesIO(body) if body and len(body) > _MAX_BYTES_BODY else body
             try:
                 async with (
                     asyncio.timeout(self._timeout),

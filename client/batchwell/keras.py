@@ -1,4 +1,4 @@
-"""Keras 3: a loader as a data set that knows its epochs, and a reporter as a callback."""
+"""Adapters for Keras 3: `dataset` wraps a loader for `fit`, and `Report` is a callback for a reporter."""
 
 import threading
 import weakref
@@ -18,36 +18,57 @@ __all__ = ["Report", "dataset"]
 
 Fields = str | int | Sequence[str | int] | Mapping[str, str | int] | Callable[[Any], Any]
 
-_USUAL: Any = object()
+_UNSET: Any = object()
 _CALLS = ("fit", "evaluate", "predict")
 
 
 def dataset(
-    loader: Loader, x: Fields = _USUAL, y: Fields | None = _USUAL, class_weight: Mapping[int, float] | None = None
+    loader: Loader, x: Fields = _UNSET, y: Fields | None = _UNSET, class_weight: Mapping[int, float] | None = None
 ) -> "Dataset":
-    """For `fit`, `evaluate` and `predict`. Rows that are not `valid` have a sample weight of 0.
+    """Wrap a loader as a data set for a Keras model's `fit`, `evaluate` and `predict`.
 
-    `x` and `y` are a field, a list or a dict of fields, or a function of the batch. They default to `image` and
-    `label`, or to a tuple's first two parts.
+    The data set follows `fit`'s `initial_epoch`. Rows that are not `valid` have a sample weight of 0. On a single rank,
+    `evaluate` and `predict` get no filler rows at all. `predict` needs a loader with `shuffle=False`.
+
+    Example::
+
+        with batchwell.Loader("http://127.0.0.1:8470", "train") as loader:
+            model.fit(batchwell.keras.dataset(loader, x="image", y="label"), epochs=10)
+
+    Args:
+        loader: The loader to read.
+        x: The model's input: a field's name or index, a list or a dict of fields, or a function of the batch. Defaults
+            to the field `image`, or to the first item of a tuple.
+        y: The target, in the same forms as `x`, or None for no target. Defaults to the field `label`, or to the second
+            item of a tuple.
+        class_weight: A mapping from a label to the sample weight of its rows. Other labels have a weight of 1.
+
+    Returns:
+        A `keras.utils.PyDataset`. Reading it raises ConfigError if `x` or `y` names a field that the batch lacks.
+
+    Raises:
+        NoAddress: The loader's stream is a generator.
     """
     return Dataset(loader, x, y, class_weight)
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
-    """Keras asks for items in an order of its own, and for some twice, while a loader reads ahead in its order.
+    """The PyDataset that `dataset` returns.
 
-    So each index stands for the next batch when it is first asked for, and for that same batch until the epoch ends.
+    Keras asks for indices in its own order, and for some of them twice, while a loader prefetches in the stream's
+    order. So the first request for an index gets the loader's next batch. That index then gives the same batch until
+    the epoch ends.
     """
 
     def __init__(self, loader: Loader, x: Fields, y: Fields | None, class_weight: Mapping[int, float] | None) -> None:
         super().__init__()
         self.loader, self._x, self._y, self._class_weight = loader, x, y, class_weight
-        self._lock = threading.Lock()  # TensorFlow asks from threads of its own
+        self._lock = threading.Lock()  # TensorFlow calls __getitem__ from its own threads
         self._steps: dict[int, int] = {}
         self._batches: Iterator[Any] = iter(())
         self._start = loader.state_dict()
         self._is_in_epoch = self._was_used = False
-        self._caller: Callable[[], Any] = lambda: None  # a weak reference to the iterator of the call under way
+        self._caller: Callable[[], Any] = lambda: None  # a weak reference to the current Keras call's iterator
         self._purpose = "fit"
 
     def __len__(self) -> int:
@@ -64,9 +85,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             if index in self._steps:
                 return self._split(*self.loader.fetch(self._steps[index]))
             if not self._steps:
-                self.loader._cursor.begin()  # past an epoch that a `break` has left
+                self.loader._cursor.begin()  # skip the rest of an epoch that a `break` left unfinished
                 self._start, self._batches = self.loader.state_dict(), iter(self.loader)
-            if (batch := next(self._batches, None)) is None:  # it was resumed in mid-epoch, which Keras cannot count
+            if (batch := next(self._batches, None)) is None:  # after a mid-epoch resume, the loader's epoch ends first
                 self._batches = iter(self.loader)
                 batch = next(self._batches)
             assert self.loader.info
@@ -74,7 +95,11 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             return self._split(batch, self.loader.info)
 
     def on_epoch_begin(self) -> None:
-        """Keras tells a data set neither what it is wanted for nor the epoch, so both are read from the caller."""
+        """Move the loader to where this epoch starts.
+
+        Keras tells a data set neither the epoch nor whether it runs `fit`, `evaluate` or `predict`. Both are read from
+        the call stack.
+        """
         calls = (frame for name, frame in callers() if name.startswith("keras.") and frame.f_code.co_name in _CALLS)
         call = next(calls, None)
         self._purpose, known = (call.f_code.co_name, call.f_locals) if call else ("fit", {})
@@ -91,20 +116,22 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             self._is_in_epoch = True
 
     def on_epoch_end(self) -> None:
-        """Outside an epoch, this announces a new call."""
+        """Finish a complete pass. Keras also calls this outside an epoch, when a new call such as `fit` starts."""
         with self._lock:
             if len(self._steps) == len(self) or not self._is_in_epoch:
                 self._end_pass()
             self._is_in_epoch = False
 
     def _end_pass(self) -> None:
+        """Forget which batch each index stands for, and leave the loader ready for the next pass."""
         if self._steps and not self._was_used:
-            self.loader.load_state_dict(self._start)  # Keras has only looked at their shapes
+            self.loader.load_state_dict(self._start)  # rewind: Keras read these batches only for their shapes
         elif len(self._steps) == len(self) and self._start["offset"]:
-            self.loader.load_state_dict(self.loader.state_dict())  # so that the next `for` is no `break`
+            self.loader.load_state_dict(self.loader.state_dict())  # or the next `for` would skip the epoch's rest
         self._steps, self._was_used = {}, False
 
     def _resume(self, keras_epoch: int, steps: int) -> None:
+        """Move the loader forward to Keras's `initial_epoch`, where one Keras epoch has `steps` steps."""
         epoch, part = divmod(keras_epoch, -(-len(self) // steps))
         state = self._start if self._steps else self.loader.state_dict()
         if (epoch, offset := part * steps * self.loader.series.span) > (state["epoch"], state["offset"]):
@@ -112,15 +139,17 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             self._steps, self._was_used = {}, False
 
     def inputs(self, batch: Any) -> Any:
+        """Return the part of `batch` that `x` selects."""
         return _pick(batch, self._x, "x")
 
     def _split(self, batch: Any, info: Info | None) -> tuple[Any, ...]:
+        """Return a batch as Keras takes it: `(x,)`, or `(x, y, sample_weight)`."""
         assert info
         parts, valid = [self.inputs(batch)], np.array(info.valid)
         if self._y is not None:
             parts.append(y := _pick(batch, self._y, "y"))
             parts.append(keras.tree.map_structure(lambda target: self._weights(target, valid), y))
-        # A weight of 0 would still add a row to the predictions, and to what the loss is divided by.
+        # Invalid rows are removed, because a row of weight 0 still counts in the predictions and the loss's divisor.
         if self._purpose == "predict":
             valid[info.replaced] = True
         if self._purpose == "fit" or valid.all() or not valid.any() or self.loader.series.world_size > 1:
@@ -139,7 +168,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 def _pick(batch: Any, fields: Fields, what: str) -> Any:
-    if fields is _USUAL:
+    if fields is _UNSET:
         fields = "xy".index(what) if isinstance(batch, tuple) else {"x": "image", "y": "label"}[what]
     if callable(fields):
         return fields(batch)
@@ -156,19 +185,31 @@ def _pick(batch: Any, fields: Fields, what: str) -> Any:
 
 
 class Report(keras.callbacks.Callback):  # type: ignore[misc]
-    """Reports each epoch's logs, and with `preview` the model's output for that data set's first batch."""
+    """A Keras callback that passes each epoch's logs to a reporter.
+
+    Example::
+
+        model.fit(train, epochs=10, callbacks=[batchwell.keras.Report(reporter, preview=validation)])
+
+    Args:
+        reporter: The `batchwell.Reporter` to report to.
+        preview: A data set from `batchwell.keras.dataset`. If given, the reporter also draws the model's output for the
+            first batch, every `preview_every` epochs.
+    """
 
     def __init__(self, reporter: Reporter, preview: Dataset | None = None) -> None:
         super().__init__()
         self._reporter, self._preview = reporter, preview
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        """Report the `logs` of `epoch`, and draw a preview if one is due."""
         self._reporter.after_progress_bar = self.params.get("verbose") in (1, "auto")
         self._reporter.log(logs or {}, epoch=epoch)
         if preview := self._preview:
             self._reporter.preview(preview.loader, lambda batch: self._predict(preview, batch), epoch=epoch)
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
+        """Wait up to 2 s for pending reports to reach the service."""
         self._reporter.flush()
 
     def _predict(self, preview: Dataset, batch: Any) -> tuple[Any, Any]:

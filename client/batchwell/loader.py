@@ -1,4 +1,4 @@
-"""Loader and AsyncLoader: one cursor and one prefetcher, waited on in two ways."""
+"""Loader and AsyncLoader. They share the position and prefetching logic, and differ only in how they wait."""
 
 import asyncio
 import contextlib
@@ -35,6 +35,7 @@ _NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "
 
 
 def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
+    """Validate the `url` argument, and return one Endpoint for each distinct URL in it."""
     urls = url if isinstance(url, list | tuple) else [url]
     if urls and not isinstance(urls[0], str | os.PathLike):
         raise ConfigError(f"url is {url!r:.80}; it must be a service's address. For a dataset, use batchwell.local().")
@@ -46,7 +47,9 @@ def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -
 
 
 class _BaseLoader:
-    batch_sampler = None  # Lightning looks for it
+    """The part of Loader and AsyncLoader that does not wait for batches. Loader documents the arguments."""
+
+    batch_sampler = None  # Lightning reads this attribute of any loader
     _was_warned = False
 
     def __init__(
@@ -94,63 +97,107 @@ class _BaseLoader:
         self._was_drained = False
         self._disconnected()
         self.info: Info | None = None
-        """The batch last yielded."""
+        """The step, ids and validity flags of the batch last yielded, or None before the first batch."""
 
     @property
     def epoch(self) -> int:
-        """The epoch of the loader's position: where a fresh or resumed training loop starts."""
+        """The epoch of the loader's position. Start a fresh or resumed training loop at this epoch."""
         return self._cursor.position.epoch
 
     @property
     def samples(self) -> int | None:
-        """Of an epoch, over all ranks. None for a generator."""
+        """The number of samples in an epoch, over all ranks. None for a generator stream."""
         return self._describe().samples
 
     @property
     def classes(self) -> list[str] | None:
+        """The stream's class names, indexed by label. None if the stream has no class names."""
         return self._describe().classes
 
     @property
     def batch_size(self) -> int:
+        """The rows in a full batch of this rank: the `batch_size` argument, or else the stream's default."""
         return int(self._chosen("batch_size"))
 
     @property
     def sampler(self) -> Sampler:
-        """For loops written for a DataLoader, which use `loader.sampler.set_epoch` and `len(loader.sampler)`."""
+        """A stand-in for a DistributedSampler, for training loops that were written for a DataLoader.
+
+        `loader.sampler.set_epoch(n)` is the same as `loader.set_epoch(n)`. `len(loader.sampler)` is the number of rows
+        that this rank gets in a whole epoch, filler included.
+        """
         return Sampler(self)
 
-    @functools.cached_property  # which, unlike a property, `local()` can set
+    @functools.cached_property  # not a property, because `local()` assigns to it
     def dataset(self) -> Any:
+        """Raises AttributeError, because the service holds the data set. Only a loader from `local()` has one."""
         raise AttributeError(frameworks.NO_DATASET)
 
     @property
     def series(self) -> Series:
-        """All of its batches' addresses but their positions."""
+        """The parameters that decide which batches this rank gets, with the stream's defaults filled in.
+
+        The result is a named tuple of `samples`, `batch_size`, `rank`, `world_size`, `seed`, `shuffle` and `last`.
+        Together with an epoch and an offset, it is the address of a batch.
+
+        Raises:
+            NoAddress: The stream is a generator.
+        """
         return self._series("tell its addresses")
 
     @property
     def waited(self) -> float:
-        """The seconds that its `for` loops have waited for batches."""
+        """The total seconds that `for` loops over this loader have waited for batches."""
         return self._wait_reporter.waited
 
     def __len__(self) -> int:
+        """Return the number of steps in a whole epoch. Raises NoAddress for a generator stream."""
         return self._series().steps
 
     def __bool__(self) -> bool:
         return True  # `if loader:` must not need the service
 
     def set_epoch(self, epoch: int) -> None:
-        """Move to the start of `epoch`, unless a loaded position is already in it."""
+        """Move to the start of an epoch.
+
+        If `load_state_dict` has just restored a position in that epoch, the position stays. A loop that calls
+        `set_epoch` before every epoch therefore still resumes in mid-epoch.
+
+        Args:
+            epoch: The epoch's number, counted from 0.
+
+        Raises:
+            ConfigError: `epoch` is not a whole number, or is out of range.
+        """
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batch last yielded: small, JSON-safe and equal on all ranks."""
+        """Return the position after the batch last yielded, to be saved in a checkpoint.
+
+        Returns:
+            A JSON-safe dict of `version`, `fingerprint`, `seed`, `shuffle`, `epoch` and `offset`.
+            It is the same on every rank, and can be loaded with any batch size and world size.
+
+        Raises:
+            NoAddress: The stream is a generator, which has no position.
+        """
         self._counted("save a position")
         fingerprint, position = self._describe().fingerprint, self._cursor.position
         return State(fingerprint, self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Continue from a saved position, with the state's own seed and shuffle."""
+        """Continue from a saved position. The loader also adopts the state's seed and shuffle setting.
+
+        Args:
+            state: A dict that `state_dict` returned.
+            strict: Whether to refuse a state that was saved for a stream with another fingerprint. If False, the
+                position is applied to this stream, and an offset past its end moves to the next epoch.
+
+        Raises:
+            StreamChanged: `strict` is true, and the stream's data, code or definition has changed.
+            ConfigError: `state` is malformed, or has a version that this release cannot read.
+            NoAddress: The stream is a generator, which has no position.
+        """
         saved, description, samples = State.from_dict(state), self._describe(), self._counted("load a position")
         position = saved.position
         if saved.fingerprint != description.fingerprint:
@@ -168,7 +215,7 @@ class _BaseLoader:
         self._cursor.load(position)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a launcher that spawns its ranks. The copy has the position, and makes its own connection."""
+        """Support launchers that pickle a loader for each rank. The copy keeps the position and reconnects."""
         return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -176,6 +223,7 @@ class _BaseLoader:
         self._disconnected()
 
     def _disconnected(self) -> None:
+        """Set up the per-process state of a loader that has no connection yet."""
         self._closed = threading.Event()
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] = lambda: None
@@ -183,7 +231,7 @@ class _BaseLoader:
         weakref.finalize(self, self._wait_reporter.stop)
 
     def close(self) -> None:
-        """End the connection and its thread. `state_dict` still works."""
+        """Close the connection and stop the background threads. `state_dict` still works afterwards."""
         self._closed.set()
         self._wait_reporter.stop()
         self._stop_prefetcher()
@@ -195,21 +243,24 @@ class _BaseLoader:
             raise ConfigError("this loader is closed. Use it inside its `with` block, or make a new one.")
 
     def _describe(self) -> Description:
+        """Return the stream's description, which is fetched from the service on first use."""
         if self._description is None:
             self._check_open()
             self._description = self._remote.describe(self._closed)
         return self._description
 
     def _chosen(self, name: str) -> Any:
+        """Return a batch parameter as the caller or a loaded state set it, or else the stream's default."""
         return self._choices[name] if name in self._choices else self._describe().defaults[name]
 
-    def _counted(self, wish: str) -> int:
+    def _counted(self, action: str) -> int:
+        """Return the samples in an epoch. For a generator, raise NoAddress, saying that it cannot do `action`."""
         if (samples := self.samples) is None:
-            raise no_address(self._describe().name, wish)
+            raise no_address(self._describe().name, action)
         return samples
 
-    def _series(self, wish: str = "tell its length") -> Series:
-        samples = self._counted(wish)
+    def _series(self, action: str = "tell its length") -> Series:
+        samples = self._counted(action)
         rank, world_size = self._found_rank or find_rank(self._choices.get("rank"), self._choices.get("world_size"))
         choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
         series = Series(samples, **choices)
@@ -217,7 +268,7 @@ class _BaseLoader:
         return series
 
     def _iterate(self) -> Iterator[Prefetcher]:
-        """For each batch of one `for`, the prefetcher that has it coming."""
+        """Drive one `for` loop: for each batch, yield the prefetcher from which to take that batch."""
         self._check_open()
         description = self._describe()
         if description.samples is None:
@@ -228,7 +279,7 @@ class _BaseLoader:
                 yield self._prefetch(self._generated, None, Position(0, 0))
         series = self._series()
         frameworks.refuse_second_sharding(series.world_size, "rank" in self._choices)
-        # A lone process stays open to ranks: it may have looked at a batch before its launcher started the others.
+        # A world size of 1 is not remembered: the process may read a batch before its launcher starts the other ranks.
         self._found_rank = (series.rank, series.world_size) if series.world_size > 1 else None
         if self._cursor.has_only_peeked and not self._was_warned:
             self._was_warned = True
@@ -240,11 +291,12 @@ class _BaseLoader:
         iteration = self._cursor.begin()
         with frameworks.told_to_accelerate(series) as end:
             while (position := self._cursor.wanted(iteration, series)) is not None:
-                self._cursor.interrupt()  # until the batch is yielded, leaving the loop is no `break`
+                self._cursor.interrupt()  # leaving the loop before this batch is yielded must not count as a `break`
                 end.note(series, position)
                 yield self._prefetch(AddressedRequest(description, Address(series, position)), series, position)
 
     def _prefetch(self, request: BatchRequest, series: Series | None, position: Position) -> Prefetcher:
+        """Return a prefetcher whose next batch is at `position`. The current one is reused if it is there."""
         self._check_open()
         if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
@@ -264,6 +316,7 @@ class _BaseLoader:
         return self._was_drained
 
     def _yield_from(self, prefetcher: Prefetcher) -> Any:
+        """Take the batch that has arrived, advance the position, and return the batch in the trainer's format."""
         batch = prefetcher.take()
         presented = self._present(batch)
         self._cursor.advance(batch.next)
@@ -272,6 +325,7 @@ class _BaseLoader:
 
     @contextlib.contextmanager
     def _fetching(self, step: int) -> Iterator[Prefetcher]:
+        """Provide a temporary prefetcher that fetches only the batch of `step`."""
         self._check_open()
         series = self._series("give a step")
         position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
@@ -284,7 +338,52 @@ class _BaseLoader:
 
 
 class Loader(_BaseLoader):
-    """Batches of one stream: each `for` is one epoch. Arguments left out take the stream's defaults."""
+    """Reads the batches of one stream from a batchwell service. Each `for` loop runs one epoch.
+
+    A batch is a plain dict or tuple, shaped like a sample. Its arrays are writable and belong to the caller. The loader
+    batches, shuffles and shards by itself, so never put it inside a DataLoader.
+
+    The loader connects on first use. Close it with `close` or a `with` block.
+
+    Example::
+
+        with batchwell.Loader("http://127.0.0.1:8470", "train", batch_size=32, output="torch") as loader:
+            for epoch in range(loader.epoch, 10):
+                for batch in loader:
+                    train_step(batch["image"], batch["label"])
+
+    Args:
+        url: The service's URL, which may have a path prefix, or a list of the URLs of replicas.
+        stream: The stream's name in the service's config.
+        batch_size: The rows in a batch, for each rank. Defaults to the stream's setting.
+        rank: This process's rank, counted from 0. Defaults to the rank in an initialised `torch.distributed`, or else
+            to the environment variable RANK.
+        world_size: The number of ranks that share each epoch. Defaults to the size of an initialised
+            `torch.distributed`, or else to the environment variable WORLD_SIZE, or else to 1.
+        seed: The seed of the sample order and of random augmentations. Defaults to the stream's setting.
+        shuffle: Whether each epoch has a new random order. Defaults to the stream's setting.
+        last: What to do with an epoch's incomplete last step: "keep" it short, "pad" it with filler rows, or "drop" it.
+            Filler rows are copies of early samples, with `valid` false. Defaults to the stream's setting.
+        output: "numpy" for NumPy arrays, or "torch" for tensors. With "numpy", bfloat16 arrives as float32.
+        device: A torch device, such as "cuda", to which each batch is copied. Implies `output="torch"`.
+        pin_memory: Whether to put tensors in pinned memory, if CUDA is available. Implies `output="torch"`.
+        transform: A function that is called on each batch in the trainer's process. The loader yields its result.
+        with_info: Whether to add the arrays `ids` and `valid` to each batch: as keys of a dict, or as the last two
+            items of a tuple. Use this with frameworks that read ahead, where `loader.info` describes a later batch.
+        transport: "http", "ws" (websocket) or "auto". "auto" uses shared memory where the service is on this machine
+            and its memory can be opened, and otherwise HTTP.
+        compress: Whether to ask for zstd-compressed batches, which helps on a slow network.
+        token: The service's access token. Defaults to the environment variable BATCHWELL_TOKEN.
+        prefetch: The number of batches to keep ready in the trainer, also across the end of an epoch.
+        timeout: Seconds to keep retrying when the service is silent or unreachable.
+        ca: The path of a PEM file with the certificate authority to trust for https. Defaults to the system's.
+
+    Attributes:
+        info: The `Info` of the batch last yielded, or None before the first batch.
+
+    Raises:
+        ConfigError: An argument is unknown or invalid.
+    """
 
     def __enter__(self) -> Self:
         return self
@@ -293,6 +392,18 @@ class Loader(_BaseLoader):
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the remaining batches of the current epoch.
+
+        After a `break`, the next loop starts the following epoch. `next(iter(loader))` counts as a `break`, so use
+        `loader[0]` to inspect a batch. After an error, the next loop asks for the failed batch again.
+
+        Raises:
+            Unavailable: The service did not answer within `timeout`.
+            SampleError: A sample could not be read or processed.
+            StreamChanged: The stream's data, code or definition has changed since the loader first connected.
+            RequestError: The service refused the request, for example for an unknown stream or a wrong token.
+            ConfigError: The loader is closed, its rank is unknown, or something else moved its position in mid-loop.
+        """
         for prefetcher in self._iterate():
             with self._wait_reporter:
                 _block(prefetcher)
@@ -301,18 +412,30 @@ class Loader(_BaseLoader):
             yield self._yield_from(prefetcher)
 
     def __getitem__(self, step: int) -> Any:
-        """The batch of one step, counted across epochs. The loader's position stays."""
+        """Return the batch of `step`, counted from 0 across epochs, without moving the loader's position."""
         frameworks.refuse_use_as_dataset()
         return self.fetch(step)[0]
 
     def fetch(self, step: int) -> tuple[Any, Info]:
-        """`loader[step]`, with that batch's `info`."""
+        """Fetch one batch and its metadata, without moving the loader's position.
+
+        Args:
+            step: The batch's step, counted from 0 across epochs.
+
+        Returns:
+            The batch, as `loader[step]` gives it, and its `Info`.
+
+        Raises:
+            NoAddress: The stream is a generator, whose batches cannot be fetched by step.
+            Error: Any error that iterating can raise.
+        """
         with self._fetching(step) as prefetcher:
             _block(prefetcher)
             return self._present(batch := prefetcher.take()), batch.info
 
 
 def _block(prefetcher: Prefetcher) -> None:
+    """Block this thread until the prefetcher has a batch or an error."""
     arrival = threading.Lock()
     arrival.acquire()
     try:
@@ -324,9 +447,24 @@ def _block(prefetcher: Prefetcher) -> None:
 
 
 class AsyncLoader(_BaseLoader):
-    """A Loader for `async with` and `async for`.
+    """A `Loader` for asyncio: use `async with`, `async for`, `await loader[step]` and `await loader.fetch(step)`.
 
-    Cancelling a wait loses no batch: the next `async for` continues at it.
+    Cancelling a wait loses no batch: the next `async for` continues with that batch. The other members are not
+    coroutines. Some, such as `len(loader)`, block until the stream's description has been fetched, which `async with`
+    does on entry.
+
+    Example::
+
+        async with batchwell.AsyncLoader("http://127.0.0.1:8470", "train") as loader:
+            async for batch in loader:
+                await train_step(batch)
+
+    The arguments, attributes and errors are those of `Loader`, which describes each of them:
+
+    - the data to read: `url`, `stream`
+    - the batches and their order: `batch_size`, `rank`, `world_size`, `seed`, `shuffle`, `last`
+    - the format of a batch: `output`, `device`, `pin_memory`, `transform`, `with_info`
+    - the connection: `transport`, `compress`, `token`, `prefetch`, `timeout`, `ca`
     """
 
     async def __aenter__(self) -> Self:
@@ -341,6 +479,7 @@ class AsyncLoader(_BaseLoader):
         await asyncio.to_thread(self.close)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
+        """Yield the remaining batches of the current epoch, with the same rules and errors as `Loader.__iter__`."""
         await self._connect()
         for prefetcher in self._iterate():
             with self._wait_reporter:
@@ -349,14 +488,14 @@ class AsyncLoader(_BaseLoader):
                 return
             yield self._yield_from(prefetcher)
 
-    __iter__ = None  # or a plain `for` would count through __getitem__ for ever
+    __iter__ = None  # otherwise a plain `for` would call __getitem__ with 0, 1, 2, ... for ever
 
     async def __getitem__(self, step: int) -> Any:
-        """`await loader[step]`: the batch of one step. The loader's position stays."""
+        """Return the batch of `step`, counted from 0 across epochs, without moving the loader's position."""
         return (await self.fetch(step))[0]
 
     async def fetch(self, step: int) -> tuple[Any, Info]:
-        """`await loader[step]`, with that batch's `info`."""
+        """Return the batch of `step` and its `Info`, without moving the loader's position. See `Loader.fetch`."""
         await self._connect()
         with self._fetching(step) as prefetcher:
             await _suspend(prefetcher)
@@ -368,6 +507,7 @@ class AsyncLoader(_BaseLoader):
 
 
 async def _suspend(prefetcher: Prefetcher) -> None:
+    """Suspend this task until the prefetcher has a batch or an error."""
     loop, arrival = asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:

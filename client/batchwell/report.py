@@ -1,4 +1,4 @@
-"""One reporter for every framework: to stdout, to TensorBoard, to pictures, and to the service."""
+"""Reporter, which sends metrics and pictures from any framework to stdout, TensorBoard, files and the service."""
 
 import contextlib
 import json
@@ -25,13 +25,42 @@ from batchwell.loader import AsyncLoader, Loader
 log = logging.getLogger("batchwell")
 
 MAX_IMAGES = 32
-_MOST_EXCEPTED = 16
+_MAX_EXCEPTED = 16
 
 
 class Reporter:
-    """Reports one run. `service` is a loader or a URL. In a job of several ranks, only the first one reports.
+    """Reports the metrics and pictures of one training run to stdout, TensorBoard, PNG files and the service.
 
-    Nothing that goes wrong with a value, a disk or the service stops training: it is a warning, given once.
+    In a job of several ranks, only the first rank reports. Reports go to the service from a background thread. A bad
+    value, a full disk or an unreachable service never stops training: each causes one warning.
+
+    Example::
+
+        with batchwell.Reporter("first-try", loader, logdir="logs") as reporter:
+            for batch in loader:
+                reporter.log(loss=train_step(batch))
+            reporter.log(val_loss=evaluate(), epoch=0)
+
+    Args:
+        run: The run's name: up to 128 printable characters, with no slash and no leading dot. Defaults to the current
+            date and time. Using a name again appends to that run on the service.
+        service: A loader, or a service's URL. Reports are sent to that service, or to none by default. A loader also
+            supplies the default step of `log`.
+        logdir: The folder for TensorBoard event files, which go in `logdir/RUN-TIMESTAMP`. It needs the extra
+            `batchwell[tensorboard]`. By default no event files are written.
+        limit_images: The number of rows of a batch that `show` draws, from 0 to 32.
+        preview_every: The number of epochs between the pictures of `preview`. 0 turns previews off.
+        stdout: Whether to print each value as a line of JSON.
+        token: The access token, if `service` is a URL. Defaults to the environment variable BATCHWELL_TOKEN.
+        ca: The path of a PEM file with the certificate authority to trust, if `service` is an https URL.
+
+    Attributes:
+        run: The run's name.
+        folder: The folder for event files and pictures. It is under `logdir`, or else under `batchwell-previews`.
+        loader: The loader that was given as `service`, or None.
+
+    Raises:
+        ConfigError: An argument is invalid, or `logdir` is set and tensorboard is not installed.
     """
 
     def __init__(
@@ -54,7 +83,7 @@ class Reporter:
         self.loader = service if isinstance(service, Loader | AsyncLoader) else None
         self.limit_images = whole_number("limit_images", limit_images, 0, MAX_IMAGES)
         self.preview_every = whole_number("preview_every", preview_every, 0, 2**31)
-        self.after_progress_bar = False  # a line must then begin with a break of its own
+        self.after_progress_bar = False  # if set, output starts with a newline, to get off the bar's line
         self._endpoint = self.loader._remote.endpoint if self.loader else service and Endpoint(service, token, ca)  # type: ignore[arg-type]
         self._stdout, self._writes_events = stdout, logdir is not None
         self._path = f"/v1/runs/{quote(self.run, safe='')}"
@@ -79,7 +108,20 @@ class Reporter:
     def log(
         self, values: Mapping[str, Any] = {}, /, *, step: int | None = None, epoch: float | None = None, **more: Any
     ) -> None:
-        """With neither `step` nor `epoch`, the step is that of the loader's last batch, or else counts the calls."""
+        """Report numbers. A value that is not a finite number is left out, with one warning for its name.
+
+        With neither `step` nor `epoch`, the step is that of the loader's last batch. If there is no such batch, the
+        step is the number of earlier calls.
+
+        Args:
+            values: A mapping from metric names to numbers, or to arrays or tensors with one element.
+            step: The step that the values belong to.
+            epoch: The epoch that the values belong to. A fraction is rounded down.
+            **more: More values, as in `log(loss=0.5)`.
+
+        Raises:
+            ConfigError: `step` or `epoch` is negative or otherwise invalid.
+        """
         info = self.loader.info if self.loader else None
         place = points.place(step, int(epoch) if isinstance(epoch, float) and 0 <= epoch < math.inf else epoch) or {
             "step": info.step if info else self._calls
@@ -90,13 +132,13 @@ class Reporter:
         lines = "".join(points.to_line({"metric": name, "value": value, **place}) for name, value in numbers.items())
         destinations = self._open()
         if self._stdout:
-            with self._borne("stdout"):
+            with self._warn_on_error("stdout"):
                 print(("\n" if self.after_progress_bar else "") + lines, end="", flush=True)
         if destinations.events:
-            with self._borne("the event file"):
+            with self._warn_on_error("the event file"):
                 destinations.events.scalars(numbers, next(iter(place.values())))
         if destinations.sender:
-            self._tell_series(destinations.sender, place.get("step"), numbers)
+            self._send_series(destinations.sender, place.get("step"), numbers)
             destinations.sender.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
 
     def _wants_preview(self, epoch: int) -> bool:
@@ -107,20 +149,42 @@ class Reporter:
         )
 
     def preview(self, loader: Loader, predict: Callable[[Any], tuple[Any, Any]], *, epoch: int, step: int = 0) -> None:
-        """Every `preview_every` epochs, show `predict(loader[step])`, which gives a batch's inputs and outputs."""
+        """Every `preview_every` epochs, run the model on one batch and `show` the result.
+
+        Call this after each epoch. The loader's position does not move, and an error in `predict` is only a warning.
+
+        Args:
+            loader: The loader that supplies the batch and the class names.
+            predict: A function that takes the batch and returns `(inputs, outputs)`.
+            epoch: The epoch that has just ended, counted from 0.
+            step: The batch to use, as in `loader[step]`.
+        """
         if self._wants_preview(epoch):
-            with self._borne("a preview"):
+            with self._warn_on_error("a preview"):
                 self.show(*predict(loader[step]), epoch=epoch, classes=loader.classes)
 
     def show(self, inputs: Any, outputs: Any, *, epoch: int, classes: list[str] | None = None) -> None:
-        """The first `limit_images` rows of `inputs`, each beside its row of `outputs`."""
+        """Draw the first `limit_images` rows of `inputs`, each beside its row of `outputs`.
+
+        The picture is displayed in a notebook, or else saved as a PNG in `folder`. It also goes to TensorBoard and to
+        the service, if the reporter has them.
+
+        Args:
+            inputs: A batch of model inputs, such as images in any layout and scale.
+            outputs: A batch of images, masks, labels or class scores. Only the best few scores are shown.
+            epoch: The epoch that the picture belongs to.
+            classes: Class names with which to caption labels and scores.
+
+        Raises:
+            ConfigError: `epoch` is negative or not a whole number.
+        """
         from batchwell._report import pictures
 
         place = points.place(None, epoch)
         if not (self.limit_images and is_first_process()):
             return
         destinations = self._open()
-        with self._borne("a picture"):
+        with self._warn_on_error("a picture"):
             pairs = pictures.pairs(inputs, outputs, self.limit_images, classes)
             sheet = pictures.join(pairs, across=False)
             while len(png := pictures.to_png(sheet)) > points.MAX_PICTURE:
@@ -137,33 +201,39 @@ class Reporter:
                 (self.folder / f"epoch-{place['epoch']:04}.png").write_bytes(png)
 
     def flush(self, timeout: float = 2.0) -> bool:
-        """Wait until the service has answered all that was reported. False if it has not in time."""
+        """Wait until the service has stored or refused every report so far.
+
+        Args:
+            timeout: The longest wait, in seconds.
+
+        Returns:
+            False if reports are still pending after `timeout`, and otherwise True.
+        """
         return not (self._destinations and self._destinations.sender) or self._destinations.sender.flush(timeout)
 
     def close(self) -> None:
-        """Waits up to 2 s for the service. A closed reporter opens again when it is used."""
+        """Wait up to 2 s for pending reports, then close the connection and files. Reporting again reopens them."""
         destinations, self._destinations = self._destinations, None
         if destinations:
             destinations.close()
 
     def _open(self) -> "_Destinations":
-        """On first use, when the ranks are known and any fork is over."""
+        """Return this process's destinations. They open on first use, when the ranks are known and any fork is over."""
         if not self._destinations or self._destinations.pid != os.getpid():
             self._destinations = _Destinations(ReportSender(self._endpoint) if self._endpoint else None)
             if self._writes_events:
-                with self._borne("the event file"):
+                with self._warn_on_error("the event file"):
                     self._destinations.events = self._destinations.opened.enter_context(
                         contextlib.closing(Events(self.folder))
                     )
-            weakref.finalize(
-                self, self._destinations.close
-            )  # a script that ends without `with` still sends its last epoch
+            # A script that ends without closing the reporter must still send its last epoch.
+            weakref.finalize(self, self._destinations.close)
         return self._destinations
 
     def _numbers(self, values: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
         for name, value in values.items():
-            with self._borne(f"the value {name!r:.140}"):
+            with self._warn_on_error(f"the value {name!r:.140}"):
                 number = value.item() if hasattr(value, "item") else value
                 if not isinstance(number, int | float) or not math.isfinite(number):
                     raise ConfigError(f"it is {number!r:.40}, not a finite number")
@@ -173,8 +243,12 @@ class Reporter:
                 numbers[name] = number + 0  # a bool as 0 or 1
         return numbers
 
-    def _tell_series(self, sender: ReportSender, step: int | None, names: Iterable[str]) -> None:
-        """So that the dashboard can find the batch of a step, for the metrics whose steps are the loader's."""
+    def _send_series(self, sender: ReportSender, step: int | None, names: Iterable[str]) -> None:
+        """Tell the service the loader's stream and batch parameters, whenever they change.
+
+        The dashboard uses them to find the batch of a step. Metrics that were logged at steps other than the loader's
+        are listed under "except".
+        """
         loader, told = self.loader, dict[str, Any]()
         if step is None:
             return
@@ -183,13 +257,14 @@ class Reporter:
             described = loader._describe()
             told = {"stream": described.name, "fingerprint": described.fingerprint, **series._asdict()}
             told |= {"seed": str(series.seed), "except": sorted(self._counted_otherwise)}
-            told = told if len(self._counted_otherwise) <= _MOST_EXCEPTED else {}
+            told = told if len(self._counted_otherwise) <= _MAX_EXCEPTED else {}
         if told != self._series:
             self._series = told
             sender.send(Report(f"{self._path}/series", "application/json", json.dumps(told).encode()))
 
     @contextlib.contextmanager
-    def _borne(self, what: str) -> Iterator[None]:
+    def _warn_on_error(self, what: str) -> Iterator[None]:
+        """Suppress any exception in the block, and log one warning for each distinct `what`."""
         try:
             yield
         except Exception as error:
@@ -200,6 +275,8 @@ class Reporter:
 
 
 class _Destinations:
+    """The sender and the event file that one process has open for a Reporter."""
+
     def __init__(self, sender: ReportSender | None) -> None:
         self.sender, self.pid, self.opened = sender, os.getpid(), contextlib.ExitStack()
         self.events: Events | None = None
@@ -208,11 +285,12 @@ class _Destinations:
 
     def close(self) -> None:
         if self.pid == os.getpid():
-            with contextlib.suppress(OSError):  # a full disk, which has had its warning
+            with contextlib.suppress(OSError):  # a full disk, which has already caused a warning
                 self.opened.close()
 
 
 def _show_inline(png: bytes) -> bool:
+    """Display the picture if this process is a notebook's kernel, and return whether it was displayed."""
     ipython: Any = sys.modules.get("IPython")
     if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
         return False

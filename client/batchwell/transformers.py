@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, taking loaders where it takes data sets."""
+"""Subclasses of Hugging Face's Trainer and Seq2SeqTrainer that accept loaders in place of data sets."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _UNSET_BATCH_SIZE = 8  # TrainingArguments' default
 
 
 class _Batches:
-    """A loader's batches as a model's keyword arguments."""
+    """Yields a loader's batches as dicts of keyword arguments for a model."""
 
     def __init__(self, loader: Loader, columns: list[str] | None, label: str | None) -> None:
         self.loader, self._columns, self._label, self.set_epoch = loader, columns, label, loader.set_epoch
@@ -37,7 +37,10 @@ class _Batches:
 
 
 def _keep_loaders_from_being_skipped() -> None:
-    """Up to version 5.24, Trainer has no method to override for a resume. It calls this function of Accelerate's."""
+    """Patch Accelerate's `skip_first_batches`, as Trainer sees it, to leave an already resumed loader alone.
+
+    Up to version 5.24, Trainer calls that function when it resumes, and has no method to override instead.
+    """
     skip_first_batches = transformers.trainer.skip_first_batches
 
     def skip_unless_resumed(dataloader: Any, num_batches: int = 0) -> Any:
@@ -51,7 +54,7 @@ if not hasattr(transformers.Trainer, "get_resumed_dataloader") and hasattr(trans
 
 
 class _Position(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the loader's state in trainer_state.json."""
+    """A callback that saves the loader's state in trainer_state.json, and restores it on a resume."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -76,7 +79,24 @@ class _Position(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`train_dataset`, `eval_dataset` and `test_dataset` may be loaders."""
+    """A `transformers.Trainer` whose `train_dataset`, `eval_dataset` and `test_dataset` may be loaders.
+
+    A loader's batches must be dicts, and its batch size replaces the one in TrainingArguments. As usual, `label`
+    becomes `labels`, and fields that the model does not take are dropped. Checkpoints hold the loader's position, so a
+    resume replays no batches.
+
+    Example::
+
+        with batchwell.local(dataset, 16, collate_fn=collator) as loader:
+            batchwell.transformers.Trainer(model, training_args, train_dataset=loader).train()
+
+    Args:
+        *args, **kwargs: The arguments of `transformers.Trainer`. Give a collator to the loader, not as `data_collator`.
+
+    Raises:
+        ConfigError: When training or evaluation starts, if TrainingArguments sets a conflicting batch size, or if
+            `data_collator` is set. Also on a resume with another global batch size or gradient accumulation.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._has_collator = kwargs.get("data_collator") is not None or (len(args) > 2 and args[2] is not None)
@@ -84,7 +104,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._evaluated: Loader | None = None
 
-    def _agree(self, key: str, loader: Loader) -> None:
+    def _adopt_batch_size(self, key: str, loader: Loader) -> None:
+        """Set the training argument `key` to the loader's batch size. Refuse a conflicting size or a collator."""
         asked = self._asked.setdefault(key, getattr(self.args, key))
         if asked not in (_UNSET_BATCH_SIZE, loader.batch_size):
             raise ConfigError(f"{key} is {asked}, and the loader's batch_size is {loader.batch_size}. Set only one.")
@@ -100,16 +121,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return _Batches(loader, columns if self.args.remove_unused_columns else None, label)
 
     def _for_evaluation(self, loader: Loader) -> _Batches:
-        self._agree("per_device_eval_batch_size", loader)
+        self._adopt_batch_size("per_device_eval_batch_size", loader)
         if loader.samples and loader.series.world_size > 1 and loader.series.last == "keep":
             loader._choices["last"] = "pad"  # Trainer weighs each rank's loss as that of a whole batch
         return self._batches(loader)
 
     def get_train_dataloader(self) -> Any:
+        """Return the training batches. Raises ConfigError if the loader's world size is not the data-parallel size."""
         self.remove_callback(_Position)
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_train_dataloader()
-        self._agree("per_device_train_batch_size", loader)
+        self._adopt_batch_size("per_device_train_batch_size", loader)
         self._train_batch_size = loader.batch_size
         if loader.samples:
             self.add_callback(_Position(loader))
@@ -126,11 +148,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._batches(loader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the batches of `eval_dataset`: a loader, a data set, the name of one, or None for the trainer's."""
         given = self.eval_dataset if eval_dataset is None else eval_dataset
         given = self.eval_dataset[given] if isinstance(given, str) else given
         return self._for_evaluation(given) if isinstance(given, Loader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the batches of `test_dataset`. Raises ConfigError if it is a loader that shuffles."""
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         if test_dataset.samples and test_dataset.series.shuffle:
@@ -138,6 +162,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._for_evaluation(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the usual evaluation over `dataloader`, and remember its loader for `prediction_step`."""
         self._evaluated = dataloader.loader if isinstance(dataloader, _Batches) else None
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)
@@ -145,7 +170,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._evaluated = None
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        """Where a step has filler, the loss is taken again without it: on all ranks, since that may be collective."""
+        """Run the usual prediction step. If the step has filler rows, compute the loss again without them.
+
+        All ranks compute it again, because the model's forward pass may be a collective operation.
+        """
         loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         loader = self._evaluated
         if loss is None or not (loader and loader.info and loader.samples):
@@ -156,13 +184,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return loss, *rest
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skip the first `num_batches` of `dataloader`, unless it is a loader, which resumes from its saved state."""
         if isinstance(dataloader, _Batches):
-            return dataloader  # it has been moved there already
+            return dataloader  # _Position restores its position
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def num_examples(self, dataloader: Any) -> Any:
+        """Return the number of samples in an epoch of `dataloader`, over all ranks."""
         return dataloader.loader.samples if isinstance(dataloader, _Batches) else super().num_examples(dataloader)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
-    """The same for `transformers.Seq2SeqTrainer`."""
+    """A `transformers.Seq2SeqTrainer` that accepts loaders in the same way as `batchwell.transformers.Trainer`."""

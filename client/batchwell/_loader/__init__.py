@@ -1,1 +1,1 @@
-"""The parts of a Loader: its position, its prefetching, and the shape in which it hands batches over."""
+"""The parts of a Loader: its position, its prefetching, and the conversion of batches for the trainer."""

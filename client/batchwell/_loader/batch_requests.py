@@ -1,4 +1,4 @@
-"""What a prefetcher asks for each time it connects, and how it knows that a batch is the right one."""
+"""The query that a prefetcher sends each time it connects, and the check that each batch is the expected one."""
 
 import logging
 from typing import Any
@@ -20,7 +20,11 @@ def query_for(address: Address) -> dict[str, Any]:
 
 
 class AddressedRequest:
-    """Batches from an address on, in order: all that follow, or just that one if `once`."""
+    """A request for the batches from address `start` on, in order. With `once`, it asks for only that batch.
+
+    `reading` is the address of the next batch, so a reconnect continues from there. `may_end` says whether the stream
+    may end now without that being an error.
+    """
 
     def __init__(self, description: Description, start: Address, once: bool = False) -> None:
         self.description, self.reading, self.once = description, start, once
@@ -36,7 +40,7 @@ class AddressedRequest:
 
 
 class GeneratorRequest:
-    """Whichever batches of a generator come this trainer's way."""
+    """A request for a generator's batches. They have no addresses, so the trainer takes whichever ones it is sent."""
 
     may_end = True
 

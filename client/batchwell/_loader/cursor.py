@@ -1,4 +1,4 @@
-"""Where a loader stands, and what a `for`, a `break`, `set_epoch` and a loaded state do to that. No I/O."""
+"""A loader's position, and how a `for`, a `break`, `set_epoch` and a loaded state move it. This does no I/O."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -11,6 +11,8 @@ STATE_VERSION = 1
 
 
 class State(NamedTuple):
+    """The contents of a loader's `state_dict`."""
+
     fingerprint: str
     seed: int
     shuffle: bool
@@ -46,25 +48,27 @@ class State(NamedTuple):
 class _Came(Enum):
     """How the cursor came to its position, which decides where the next `for` starts."""
 
-    PLACED = auto()  # here
-    LOADED = auto()  # here, and set_epoch of this same epoch leaves it so
-    YIELDED = auto()  # a `for` got here and was left: at the following epoch
+    PLACED = auto()  # the next `for` starts at the position
+    LOADED = auto()  # like PLACED, but set_epoch of the same epoch does not move the position
+    YIELDED = auto()  # a `for` stopped here, so the next one skips any rest of this epoch
 
 
 class Iteration(NamedTuple):
-    """One `for`."""
+    """Identifies one `for` loop. It is stale once the cursor's turn has moved past `turn`."""
 
     turn: int
     epoch: int
 
 
 class Cursor:
-    _yields = 0  # of the latest `for`
+    """The position of a loader's next batch."""
+
+    _yields = 0  # batches yielded by the latest `for`
 
     def __init__(self) -> None:
         self.position = Position(0, 0)
         self._came = _Came.PLACED
-        self._turn = 0  # counts the moves that end a running `for`
+        self._turn = 0  # incremented by every move that invalidates a running `for`
 
     def load(self, position: Position) -> None:
         self._move(position, _Came.LOADED)
@@ -76,31 +80,32 @@ class Cursor:
 
     @property
     def has_only_peeked(self) -> bool:
-        """As `next(iter(loader))` does, which is a `break`."""
+        """Whether the last loop was left after one batch, as `next(iter(loader))` leaves it."""
         return self._came is _Came.YIELDED and self._yields == 1 and bool(self.position.offset)
 
     def begin(self) -> Iteration:
+        """Start a `for` loop. If the previous loop was left by a `break`, move to the next epoch first."""
         if self._came is _Came.YIELDED and self.position.offset:
             self._move(Position(self.position.epoch + 1, 0), _Came.PLACED)
         self._turn, self._yields = self._turn + 1, 0
         return Iteration(self._turn, self.position.epoch)
 
     def wanted(self, iteration: Iteration, series: Series) -> Position | None:
-        """The position of a lap's next batch, or None at the epoch's end."""
+        """Return the position of the loop's next batch, or None at the end of its epoch."""
         if iteration.turn != self._turn:
             raise ConfigError(
                 "this iterator is stale: a newer `for`, set_epoch() or load_state_dict() has moved its loader. "
                 "A loader has one position; use a second loader for a second loop."
             )
         if self.position.epoch == iteration.epoch and not series.has_step(self.position.offset):
-            self.advance(Position(iteration.epoch + 1, 0))  # a state from another batch size, in the dropped tail
+            self.advance(Position(iteration.epoch + 1, 0))  # a state from another batch size fell in the dropped tail
         return self.position if self.position.epoch == iteration.epoch else None
 
     def advance(self, position: Position) -> None:
         self.position, self._came, self._yields = position, _Came.YIELDED, self._yields + 1
 
     def interrupt(self) -> None:
-        """A batch failed to arrive. That is no `break`: the next `for` asks for it again."""
+        """Note that a batch is awaited. If it fails to arrive, the next `for` asks for it again."""
         if self._came is _Came.YIELDED:
             self._came = _Came.PLACED
 

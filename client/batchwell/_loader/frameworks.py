@@ -1,4 +1,7 @@
-"""What a bare loader must know of the framework around it. None is imported: one that is in use has been already."""
+"""Cooperation with the frameworks that use a loader directly, and guards against sharding it twice.
+
+No framework is imported here: one that is in use is already in `sys.modules`.
+"""
 
 import contextlib
 import sys
@@ -9,7 +12,7 @@ from typing import Any
 from batchwell._wire.address import Position, Series
 from batchwell.errors import ConfigError
 
-_USE_IT_BARE = (
+_HOW_TO_USE = (
     "Iterate over the loader itself: it is batched, shuffled and sharded already, and has its own workers. "
     "For Hugging Face's Trainer, use batchwell.transformers.Trainer."
 )
@@ -20,7 +23,7 @@ NO_DATASET = (
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:
-    """The frames on the stack with their modules' names, innermost first."""
+    """Yield the module name and the frame of each caller on the stack, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame.f_globals.get("__name__") or "", frame
@@ -28,16 +31,18 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 
 
 def refuse_use_as_dataset() -> None:
+    """Raise ConfigError if the caller is a DataLoader that is indexing a loader as its data set."""
     caller = next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
     if caller.startswith(("torch.utils.data.", "torchdata.")):
-        raise ConfigError(f"a DataLoader is using a loader as its dataset, and would repeat epoch 0. {_USE_IT_BARE}")
+        raise ConfigError(f"a DataLoader is using a loader as its dataset, and would repeat epoch 0. {_HOW_TO_USE}")
 
 
 def refuse_second_sharding(world_size: int, has_own_rank: bool) -> None:
+    """Raise ConfigError if a DataLoader's workers would repeat the batches, or Accelerate would shard them again."""
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info() and not has_own_rank:
         raise ConfigError(
-            f"this loader runs in a DataLoader's worker, and each would give the same batches. {_USE_IT_BARE}"
+            f"this loader runs in a DataLoader's worker, and each would give the same batches. {_HOW_TO_USE}"
         )
     if (
         world_size > 1
@@ -45,12 +50,15 @@ def refuse_second_sharding(world_size: int, has_own_rank: bool) -> None:
         and any(name == "accelerate.data_loader" for name, _ in callers())
     ):
         raise ConfigError(
-            f"Accelerate would shard this loader's batches a second time, and leave most of them out. {_USE_IT_BARE}"
+            f"Accelerate would shard this loader's batches a second time, and leave most of them out. {_HOW_TO_USE}"
         )
 
 
 class EpochEnd:
-    """What Accelerate reads of its own loaders, to sync gradients at the last step and to gather without filler."""
+    """The attributes that Accelerate reads from its own loaders.
+
+    It uses them to sync gradients at an epoch's last step, and to drop filler rows when it gathers metrics.
+    """
 
     def __init__(self) -> None:
         self.end_of_dataloader, self.remainder = False, -1
@@ -62,6 +70,7 @@ class EpochEnd:
 
 @contextlib.contextmanager
 def told_to_accelerate(series: Series) -> Iterator[EpochEnd]:
+    """Provide an EpochEnd. If Accelerate is in use with the same world size, register it as the active loader."""
     end = EpochEnd()
     module: Any = sys.modules.get("accelerate.state")
     if not (

@@ -1,4 +1,4 @@
-"""A thread that keeps a few batches ready, across epoch ends, cuts and restarts of the service."""
+"""A thread that keeps a few batches ready, across epoch ends, broken connections and restarts of the service."""
 
 import os
 import threading
@@ -18,11 +18,14 @@ from batchwell.errors import Unavailable, from_wire
 
 
 class _End(Exception):
-    """The course has no more batches."""
+    """The request has no more batches."""
 
 
 class Prefetcher:
-    """The consumer waits for a batch's arrival and then calls `take`, so a wait that is cancelled loses nothing."""
+    """Reads up to `depth` batches ahead in a background thread.
+
+    The consumer first waits for a batch to arrive and then calls `take`, so a cancelled wait loses nothing.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Prefetcher:
         self._remote, self._request, self._depth, self._stage = remote, request, depth, stage
         self._taking: Position | None = start
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # the collector may stop a dropped loader from the reading thread
+        self._lock = threading.RLock()  # reentrant: garbage collection may call stop() in the reading thread
         self._staging = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._stop = threading.Event()
@@ -51,10 +54,14 @@ class Prefetcher:
         self._thread.start()
 
     def is_at(self, position: Position) -> bool:
+        """Whether this prefetcher is running in this process, and its next batch is at `position`."""
         return self._taking == position and self._pid == os.getpid() and not self._stop.is_set()
 
     def call_on_arrival(self, wake: Callable[[], None]) -> bool:
-        """False if `take` can be called now. Otherwise `wake` says when, from another thread, unless `forget`."""
+        """Return False if `take` can be called now.
+
+        Otherwise return True, and call `wake` from another thread once it can. `forget` cancels that call.
+        """
         with self._lock:
             if self._batches or self._error:
                 return False
@@ -71,6 +78,7 @@ class Prefetcher:
         return not self._batches and isinstance(self._error, _End)
 
     def take(self) -> Batch:
+        """Return the next batch. If none is left, raise the error that stopped the thread."""
         with self._lock:
             if not self._batches:
                 assert self._error is not None
@@ -115,7 +123,7 @@ class Prefetcher:
     def _read(self, connection: Connection, retry_policy: RetryPolicy) -> None:
         with self._lock:
             self._interrupt = connection.interrupt
-        self._tell_of([self._remote.endpoint])
+        self._report_waits_to([self._remote.endpoint])
         request = self._request
         frames = self._remote.frames(
             connection, request.description, request.query(), self._headers, max(self._depth, 1)
@@ -131,7 +139,7 @@ class Prefetcher:
                 self._hand_over(request.accept(frame))
 
     def _read_replicas(self, request: AddressedRequest, retry_policy: RetryPolicy) -> None:
-        fetcher = ReplicaFetcher(self._remote, request, self._headers, retry_policy.reset, self._tell_of)
+        fetcher = ReplicaFetcher(self._remote, request, self._headers, retry_policy.reset, self._report_waits_to)
         with self._lock:
             self._interrupt = fetcher.stop
         try:
@@ -147,7 +155,7 @@ class Prefetcher:
         finally:
             fetcher.stop()
 
-    def _tell_of(self, endpoints: list[Endpoint]) -> None:
+    def _report_waits_to(self, endpoints: list[Endpoint]) -> None:
         if self._wait_reporter:
             self._wait_reporter.endpoints = endpoints
 
@@ -155,6 +163,7 @@ class Prefetcher:
         return self._waiting_since if self._wake else None
 
     def _wait_for_room(self) -> bool:
+        """Block until another batch should be read. Return False if the prefetcher was stopped."""
         with self._lock:
             while not (len(self._batches) < self._depth or self._wake or self._stop.is_set()):
                 self._changed.wait()
@@ -162,7 +171,7 @@ class Prefetcher:
 
     def _hand_over(self, batch: Batch) -> None:
         with self._staging:
-            if not self._stop.is_set():  # with fields of its own, so that no tensor is left for this thread to free
+            if not self._stop.is_set():  # `fields` is copied, so that no tensor is left for this thread to free
                 self._deliver(self._stage(batch._replace(fields=dict(batch.fields))))
 
     def _deliver(self, item: Batch | BaseException) -> None:

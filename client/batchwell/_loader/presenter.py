@@ -1,4 +1,4 @@
-"""From a received batch to what the trainer is handed."""
+"""Converts a received batch into what the loader yields."""
 
 import importlib
 from collections.abc import Callable
@@ -16,7 +16,11 @@ _IDS, _VALID = object(), object()  # keys that no field can have
 
 
 class Presenter:
-    """A stage converts a batch's arrays as soon as it arrives. Calling this then shapes it like its sample."""
+    """Converts a batch in two steps.
+
+    The function from `stage` converts the arrays as soon as the batch arrives. Calling the presenter then gives the
+    batch the structure of a sample, and applies the `transform`.
+    """
 
     def __init__(
         self, output: str, with_info: bool, transform: Callable[[Any], Any] | None, device: Any, pin_memory: bool
@@ -36,7 +40,10 @@ class Presenter:
             self._tensors = Tensors(device, pin_memory)
 
     def stage(self) -> Stage:
-        """Made in the trainer's thread, whose device is the current one, and run in the prefetcher's."""
+        """Return the function that converts a batch's arrays in the prefetcher's thread.
+
+        Call this in the trainer's thread, because the current CUDA device is taken from there.
+        """
         if self._tensors:
             return self._tensors.stage(self._convert)
         return lambda batch: self._convert(batch, widen_bfloat16)
@@ -55,19 +62,20 @@ class Presenter:
     def __call__(self, batch: Batch) -> Any:
         if batch.await_arrival:
             batch.await_arrival()
-        tree = _grow(batch.structure, batch.fields, 0)
+        tree = _build_tree(batch.structure, batch.fields, 0)
         if self._with_info:
             tree = _add_info(tree, batch)
         return self._transform(tree) if self._transform else tree
 
 
-def _grow(node: Any, fields: dict[str, Any], depth: int) -> Any:
+def _build_tree(node: Any, fields: dict[str, Any], depth: int) -> Any:
+    """Rebuild a batch's nested dicts and tuples from its `structure`, whose leaves are field names."""
     if isinstance(node, str) and node in fields:
         return fields[node]
     if isinstance(node, dict) and depth <= MAX_DEPTH:
-        return {key: _grow(child, fields, depth + 1) for key, child in node.items()}
+        return {key: _build_tree(child, fields, depth + 1) for key, child in node.items()}
     if isinstance(node, list) and depth <= MAX_DEPTH:
-        return tuple(_grow(child, fields, depth + 1) for child in node)
+        return tuple(_build_tree(child, fields, depth + 1) for child in node)
     raise ProtocolError("a frame's `structure` is too deep, or names a field that the frame lacks.")
 
 

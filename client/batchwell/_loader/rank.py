@@ -1,4 +1,4 @@
-"""Which rank of how many this process is."""
+"""Finds this process's rank and the world size."""
 
 import os
 import sys
@@ -8,7 +8,10 @@ from batchwell.errors import ConfigError
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The arguments, else an initialised torch.distributed, else RANK and WORLD_SIZE."""
+    """Return the rank and the world size.
+
+    They come from the arguments, or else from an initialised torch.distributed, or else from RANK and WORLD_SIZE.
+    """
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:

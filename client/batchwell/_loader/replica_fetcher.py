@@ -1,4 +1,4 @@
-"""Batches from several replicas, in order. It drives a Dealer with a thread for each lane."""
+"""Fetches batches from several replicas, in order. It drives a ReplicaBalancer with a thread for each slot."""
 
 import contextlib
 import math
@@ -18,11 +18,13 @@ from batchwell.errors import Error, Unavailable, from_wire
 E = TypeVar("E", bound=BaseException)
 
 _LIST_INTERVAL = 1.0
-_RETRY = (0.05, 1.0)  # the first and the longest pause before a replica that is away is tried again
+_RETRY = (0.05, 1.0)  # the first and the longest pause before an unreachable replica is tried again
 _MAX_SLOTS = 32
 
 
 class _Replica(ReplicaLoad):
+    """A replica's load and connections. `left` is set when it leaves the list, and `trouble` is its last error."""
+
     def __init__(self, endpoint: Endpoint, slots: int) -> None:
         super().__init__(slots)
         self.endpoint, self.trouble, self.pause = endpoint, "", _RETRY[0]
@@ -31,7 +33,11 @@ class _Replica(ReplicaLoad):
 
 
 class ReplicaFetcher:
-    """`alive` is called at each sign of life, and `met` with the replicas whenever they change."""
+    """Fetches the batches of `request` from the replicas of `remote`.
+
+    `alive` is called whenever a replica sends a frame. `met` is called with the replicas' endpoints whenever the list
+    is updated.
+    """
 
     def __init__(
         self,
@@ -57,14 +63,14 @@ class ReplicaFetcher:
     def start(self) -> None:
         self._load(self._remote.replicas or {})
         if self._description.is_cluster:
-            threading.Thread(target=self._follow, name="batchwell-replicas", daemon=True).start()
+            threading.Thread(target=self._poll_replicas, name="batchwell-replicas", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._load({})
 
     def take(self) -> Batch:
-        """Raises Unavailable while no replica answers, and may be called again."""
+        """Wait for the next batch and return it. Raises Unavailable while no replica answers, and can be retried."""
         with self._changed:
             while not self._balancer.has_next:
                 if self._error:
@@ -81,13 +87,14 @@ class ReplicaFetcher:
             raise result
         return result
 
-    def _follow(self) -> None:
-        """While the address that lists the replicas is away, those that it listed last go on."""
+    def _poll_replicas(self) -> None:
+        """Keep the list of replicas current. While the address that lists them is unreachable, the last list stays."""
         while not self._stopped.wait(_LIST_INTERVAL):
             with contextlib.suppress(*TRANSIENT_ERRORS, Error):
                 self._load(self._remote.list_replicas())
 
     def _load(self, listed: Mapping[str, tuple[Endpoint, int]]) -> None:
+        """Start slot threads for the replicas that are new in `listed`, and stop those of replicas that have left."""
         with self._changed:
             listed = {} if self._stopped.is_set() else listed
             for url in self._replicas.keys() - listed.keys():
@@ -96,7 +103,7 @@ class ReplicaFetcher:
                     connection.interrupt()
             for url in [url for url in listed if url not in self._replicas]:
                 endpoint, workers = listed[url]
-                # One more than its share of the workers, so that none is idle while a batch travels.
+                # This rank's share of the workers plus one, so that no worker is idle while a batch is in transit.
                 slots = (
                     1
                     if self._once
@@ -144,13 +151,16 @@ class ReplicaFetcher:
                     self._changed.notify_all()
         except BaseException as error:
             with self._changed:
-                self._error = self._error or _naming(replica, error)
+                self._error = self._error or _with_replica_url(replica, error)
                 self._changed.notify_all()
         finally:
             self._hang_up(replica, connection)
 
     def _fail(self, replica: _Replica, number: int, error: Exception) -> None:
-        """The batch goes to the others at once. This lane keeps it through its pause, so that no other lane tries."""
+        """Mark the replica as down, so that the others take over its batch at once, and pause this slot.
+
+        The batch stays assigned to this slot during the pause, so that the replica's other slots do not try it.
+        """
         with self._changed:
             replica.is_up, replica.trouble = False, str(error) or type(error).__name__
             pause, replica.pause = replica.pause, min(2 * replica.pause, _RETRY[1])
@@ -184,7 +194,7 @@ class ReplicaFetcher:
             if frame.header["type"] == "error":
                 if isinstance(error := from_wire(frame.header), Unavailable):
                     raise error
-                return _naming(replica, error), 0
+                return _with_replica_url(replica, error), 0
             self._alive()
             if frame.header["type"] == "batch":
                 batch = accept(frame, description.fingerprint, address), frame.size
@@ -193,7 +203,7 @@ class ReplicaFetcher:
         return batch
 
 
-def _naming(replica: _Replica, error: E) -> E:
+def _with_replica_url(replica: _Replica, error: E) -> E:
     if isinstance(error, Error):
         error.args = (f"replica {replica.endpoint.url}: {error}",)
     return error

@@ -1,4 +1,4 @@
-"""Arrays as torch tensors, and their way to a device while the trainer is still on an earlier batch."""
+"""Converts arrays to torch tensors, and copies them to a device while the trainer works on an earlier batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,15 @@ Convert = Callable[[Batch, Callable[[Array], Any]], Batch]
 
 
 def to_tensor(array: Array) -> Any:
-    """Over the same memory."""
+    """Return a tensor that shares the array's memory."""
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 class Tensors:
+    """Chooses how a batch's arrays become tensors on `device`."""
+
     def __init__(self, device: Any, pin_memory: bool) -> None:
         try:
             self._device = torch.device("cpu" if device is None else device)
@@ -51,7 +53,7 @@ class Tensors:
 
 
 class _Overlapped:
-    """Copies through pinned memory on a stream of its own, which the trainer's stream then waits for."""
+    """Copies a batch through pinned memory on a separate CUDA stream, which the trainer's stream then waits for."""
 
     def __init__(self, device: Any, convert: Convert) -> None:
         self._device, self._convert, self._stream = device, convert, torch.cuda.Stream(device)

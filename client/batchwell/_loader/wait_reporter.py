@@ -1,4 +1,4 @@
-"""A trainer's time spent waiting for data, and the thread that tells the service of it."""
+"""Measures the time that a trainer waits for data, and reports it to the service from a background thread."""
 
 import contextlib
 import http.client
@@ -19,11 +19,13 @@ _TIMEOUT = 2.0
 
 
 class WaitReporter:
+    """Adds up the time spent in its `with` blocks. After `start`, it sends the total to the service regularly."""
+
     def __init__(self) -> None:
         self.id, self.pid = secrets.token_hex(8), os.getpid()
         self.step: int | None = None
-        self.endpoints: list[Endpoint] = []  # those that it takes batches from
-        self._waits: tuple[float, float | None] = (0.0, None)  # the seconds of past ones, and the start of this one
+        self.endpoints: list[Endpoint] = []  # the services that the loader takes batches from
+        self._waits: tuple[float, float | None] = (0.0, None)  # seconds of past waits, and the start of the current one
         self._started = time.monotonic()
         self._stop = threading.Event()
         self._stream = ""
@@ -49,11 +51,11 @@ class WaitReporter:
         self._stop.set()
 
     def beat(self) -> None:
-        """Whatever goes wrong with this is no concern of the trainer's."""
+        """Send one report to each endpoint. Failures are ignored, because they must not affect training."""
         body = {"id": self.id, "step": self.step, "waited": self.waited, "elapsed": time.monotonic() - self._started}
         for endpoint in self.endpoints:
-            with contextlib.suppress(OSError, http.client.HTTPException, Error), Connection(endpoint, _TIMEOUT) as line:
-                line.request("POST", stream_path(self._stream, "/trainers"), {}, [json.dumps(body).encode()])
+            with contextlib.suppress(OSError, http.client.HTTPException, Error), Connection(endpoint, _TIMEOUT) as conn:
+                conn.request("POST", stream_path(self._stream, "/trainers"), {}, [json.dumps(body).encode()])
 
     def _run(self, interval: float) -> None:
         while not self._stop.wait(interval):

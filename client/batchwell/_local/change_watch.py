@@ -1,4 +1,4 @@
-"""Notices that a script has changed what it gave to `local()`, of which the workers hold a copy."""
+"""Detects changes to the objects that a script gave to `local()`. The workers hold only a copy of them."""
 
 import time
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import Any
 from batchwell._local import module_settings, pickled_objects
 
 _CHEAP = 0.05  # seconds of CPU; a comparison that takes less is always made
-_SPACING = 20  # a dearer one waits this many times its cost, so that it takes about 5% of the time
+_SPACING = 20  # after a slower comparison, wait this many times its cost, so that comparing takes about 5% of the time
 
 
 class ChangeWatch:
-    """Compares objects with how they were when it was made, by checksums of their pickles."""
+    """Compares objects with their state when the watch was created, using checksums of their pickles."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
@@ -26,7 +26,7 @@ class ChangeWatch:
         return time.monotonic() >= self._due
 
     def changed_objects(self) -> list[str]:
-        """Their names, or those of their attributes where these were assigned."""
+        """Return the names of the changed objects. Where attributes were reassigned, name those attributes instead."""
         started, changed = time.thread_time(), []
         checksums = {name: pickled_objects.checksum(value) for name, value in self._objects.items()}
         self.can_be_sent = None not in checksums.values()
@@ -39,7 +39,7 @@ class ChangeWatch:
         return changed
 
     def changed_settings(self) -> list[str]:
-        """Variables of the script's modules and their classes, which no pickle holds."""
+        """Return the names of changed variables in the script's modules and classes. No pickle includes these."""
         return module_settings.differing(self._settings)
 
 

@@ -1,4 +1,4 @@
-"""`serve()`: a service as a child process, which is started here and never imported."""
+"""`serve()`, which runs a service as a child process. The trainer never imports the service's code."""
 
 import contextlib
 import json
@@ -11,18 +11,29 @@ from typing import IO, Any, Self
 
 from batchwell.errors import ConfigError, ServiceError, from_wire
 
-_LAST_RESORT = 60.0  # seconds; the service stops itself within its own `grace`
+_KILL_AFTER = 60.0  # seconds. A last resort: the service normally stops within its `grace` setting
 
 
 def show_log_line(line: str) -> None:
-    """Write to `sys.stderr`. A notebook shows that, and may not show the descriptor that a child inherits."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or there is none
+    """Write a log line to `sys.stderr`. A notebook shows that, but may not show a child's inherited descriptor."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or is None
         sys.stderr.write(line)
         sys.stderr.flush()
 
 
 class Service:
-    """A running child service. It stops on `close`, and when this process ends in any way."""
+    """A service that runs as a child process. Create one with `serve()`, not directly.
+
+    The service stops on `close`, at the end of a `with` block, and when this process ends in any way.
+
+    Args:
+        request: The start-up message for the child: a `config` or a `target`, and `server` keys.
+        objects: The file of pickled objects that `local()` sends to the workers.
+        show: A function that is called with each log line of the service. By default, lines go to `sys.stderr`.
+
+    Attributes:
+        url: The service's URL, for a Loader, a Graph or a Reporter.
+    """
 
     def __init__(
         self,
@@ -39,7 +50,7 @@ class Service:
             raise ConfigError(f"the config holds something that a config file could not: {error}") from None
         self._owner = os.getpid()
         self._log_reader: threading.Thread | None = None
-        # Its own session: a Ctrl-C in a notebook or a terminal is for the trainer alone.
+        # The child gets its own session, so that Ctrl-C in a notebook or a terminal interrupts only the trainer.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "batchwell_service.child"],
             stdin=subprocess.PIPE,
@@ -61,25 +72,28 @@ class Service:
 
     @property
     def pid(self) -> int:
+        """The process id of the service."""
         return self._process.pid
 
     def wait(self) -> int:
-        """Until it has ended. Gives its exit status."""
+        """Block until the service has ended, and return its exit status."""
         return self._process.wait()
 
     def close(self) -> None:
+        """Stop the service and wait for it to end. In a fork of the process that started it, this does nothing."""
         if self._owner != os.getpid():
             return
         with contextlib.suppress(BrokenPipeError), self._process as process:
             process.terminate()
             try:
-                process.wait(_LAST_RESORT)
+                process.wait(_KILL_AFTER)
             except subprocess.TimeoutExpired:
                 process.kill()
-            if self._log_reader and self._log_reader is not threading.current_thread():  # a finalizer runs anywhere
+            if self._log_reader and self._log_reader is not threading.current_thread():  # a finalizer may run there
                 self._log_reader.join()
 
     def _start(self, line: str, show: Callable[[str], None]) -> str:
+        """Send the start-up message, wait until the child is ready, and return its URL."""
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(line.encode() + b"\n")
@@ -96,9 +110,9 @@ class Service:
 
 
 def _next_reply(lines: Iterable[bytes], show: Callable[[str], None]) -> dict[str, Any] | None:
-    """Show the child's log lines up to its next other message, and return that. None once the child has ended."""
+    """Show the child's log lines until another kind of message comes, and return it. None if the child ends."""
     for line in lines:
-        if not line.endswith(b"\n"):  # it was killed as it wrote
+        if not line.endswith(b"\n"):  # the child was killed in mid-line
             break
         message: dict[str, Any] = json.loads(line)
         if "log" not in message:
@@ -108,6 +122,7 @@ def _next_reply(lines: Iterable[bytes], show: Callable[[str], None]) -> dict[str
 
 
 def _plain(value: Any) -> Any:
+    """Convert a config value to JSON's types. Raises TypeError for anything that a config file could not hold."""
     if isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, str)]:  # JSON would turn it into text
             raise TypeError(f"the key {odd[0]!r:.80}, which is not text. For live objects, use batchwell.local().")
@@ -124,9 +139,27 @@ def _plain(value: Any) -> Any:
 
 
 def serve(config: str | os.PathLike[str] | Mapping[str, Any], **server: Any) -> Service:
-    """Run a service for the length of a `with` block.
+    """Start a service as a child process, and return once it is ready.
 
-    `config` is a dict shaped like a config file, or any TARGET of `batchwell serve`. Keywords override
-    `[server]` keys. The port is a free one unless it is set.
+    The service's log lines go to `sys.stderr`. The script needs no `__main__` guard. To serve a Dataset object, use
+    `local()` instead.
+
+    Example::
+
+        with batchwell.serve("data/photos", workers=4) as service, batchwell.Loader(service.url) as loader:
+            print(loader[0]["image"].shape)
+
+    Args:
+        config: A dict shaped like a config file, or any TARGET of `batchwell serve`, such as the path of a config file
+            or of a data set.
+        **server: Values that override the config's `[server]` keys, such as `workers` or `port`. Unless a port is set,
+            a free one is chosen.
+
+    Returns:
+        The running `Service`. Stop it with `close` or a `with` block. It also stops when this process ends.
+
+    Raises:
+        ConfigError: The config or its data is invalid, or this is Windows, where the service does not run.
+        ServiceError: The service ended before it was ready.
     """
     return Service({"config" if isinstance(config, Mapping) else "target": config, "server": server})

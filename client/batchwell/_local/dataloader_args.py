@@ -1,4 +1,4 @@
-"""DataLoader's arguments: what `local()` takes them for, and what to do instead where they do not apply."""
+"""Translates DataLoader's arguments for `local()`, and says what to do instead of those that do not apply."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,16 +23,17 @@ _ON_THE_SERVICE = {
 
 
 def unknown_argument(owner: str, name: str, known: Iterable[str]) -> ConfigError:
+    """Return the error for an argument that `owner` does not take, with a hint at what to use instead."""
     fix = _NOT_NEEDED.get(name) or _ON_THE_SERVICE.get(name) or suggest(name, known)
     return _UnknownArgument(f"{owner} has no argument {name!r}. {fix}")
 
 
 class _UnknownArgument(ConfigError, TypeError):
-    """Also what Python itself would raise."""
+    """A ConfigError that is also a TypeError, which Python itself raises for an unknown argument."""
 
 
 def in_our_words(options: dict[str, Any]) -> dict[str, Any]:
-    """DataLoader's arguments, as ours."""
+    """Replace DataLoader's arguments in `options` with their batchwell equivalents, and return `options`."""
     for name in _NOT_NEEDED:
         if options.pop(name, None) is not None:
             raise unknown_argument("local()", name, ())

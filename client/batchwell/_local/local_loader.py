@@ -1,4 +1,4 @@
-"""`local()`: a Loader in a DataLoader's place, over a private service."""
+"""`local()`, which replaces a DataLoader with a Loader that reads from a private service."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ _ARRAY_KEYS = ("subset", "weights")
 
 
 class _Launcher:
-    """Starts services over the script's objects, as they are at that moment."""
+    """Starts services for `local()`. Each one gets the script's objects as they are when it starts."""
 
     def __init__(self, request: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
         self._request, self.objects = request, objects
@@ -35,7 +35,7 @@ class _Launcher:
         shown, earlier = self._shown, frozenset(self._shown)
 
         def show(line: str) -> None:
-            if line not in earlier:  # each service gives the same notes
+            if line not in earlier:  # a service started by refresh() repeats its predecessor's log lines
                 shown.add(line)
                 show_log_line(line)
 
@@ -45,23 +45,32 @@ class _Launcher:
 
 
 class LocalLoader(Loader):
-    """What `local()` gives: a Loader with a service of its own, whose workers hold a copy of the data set."""
+    """A `Loader` that owns a private service. Create one with `local()`, not directly.
+
+    The service's workers hold a copy of the data set. Call `refresh` after changing the original.
+
+    Attributes:
+        dataset: The data set that `local()` was given.
+        service: The private `Service`. None in a pickled copy of the loader, which uses the original's service.
+    """
 
     service: Service | None = None
-    dataset: Any = None  # as a DataLoader has it
+    dataset: Any = None  # the object that local() was given, like DataLoader.dataset
     _launcher: _Launcher | None = None  # None in a pickled copy, which uses the original's service
     _sends_changes = _has_told_of_objects = _has_told_of_settings = False
 
     def refresh(self) -> None:
-        """Send the workers the data set, and the other objects that `local()` was given, as they are now.
+        """Send the workers the current data set, ops, `collate`, `weights` and `subset`.
 
-        A new service takes over, which takes as long as `local()` did. The loader keeps its position, and all further
-        batches come from the changed objects::
+        A new service replaces the old one, which takes as long as `local()` did and empties the sample cache. The
+        loader keeps its position, and all further batches come from the changed objects::
 
             dataset.transform = larger_crops
             loader.refresh()
 
-        Raises ConfigError if they cannot be sent or served. The loader then goes on with the earlier ones.
+        Raises:
+            ConfigError: The objects cannot be sent or served, in which case the loader goes on with the earlier ones.
+                Also if the loader is closed, or is a pickled copy.
         """
         self._check_open()
         if not self._launcher:
@@ -77,13 +86,16 @@ class LocalLoader(Loader):
             previous.close()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Continue from a saved position, with the state's own seed and shuffle."""
+        """Continue from a saved position. `Loader.load_state_dict` describes `state`, `strict` and the errors.
+
+        With `persistent_workers=False`, any change to the data set is sent to the workers first.
+        """
         if self._sends_changes:  # the state may be that of a data set that has grown
             self._send_changes()
         super().load_state_dict(state, strict)
 
     def close(self) -> None:
-        """End the service too."""
+        """Close the loader and stop its private service. `state_dict` still works afterwards."""
         super().close()
         if self.service:
             self.service.close()
@@ -97,8 +109,9 @@ class LocalLoader(Loader):
         self._watch = ChangeWatch({"dataset": self.dataset})
 
     def _own(self, service: Service, launcher: _Launcher) -> None:
+        """Make `service` this loader's service, and start watching for changes to the objects that it was sent."""
         self.service, self._launcher = service, launcher
-        weakref.finalize(self, service.close)  # a notebook's cell that is run again drops its loader
+        weakref.finalize(self, service.close)  # rerunning a notebook cell drops its loader without closing it
         self._watch, self._has_told_of_objects = ChangeWatch(launcher.objects), False
 
     def _iterate(self) -> Iterator[Prefetcher]:
@@ -124,7 +137,7 @@ class LocalLoader(Loader):
         if self._watch.changed_objects():
             if self._watch.can_be_sent:
                 self.refresh()
-            elif not self._has_told_of_objects:  # such as a trainer's own method as collate_fn, which need not matter
+            elif not self._has_told_of_objects:  # may be harmless, as when collate_fn is a trainer's own method
                 self._has_told_of_objects = True
                 log.warning(
                     "batchwell: what local() was given has changed, and can no longer be pickled, so the workers keep "
@@ -132,6 +145,7 @@ class LocalLoader(Loader):
                 )
 
     def _warn_of_objects(self) -> None:
+        """Warn once if the objects have changed since they were sent to the workers."""
         if self._has_told_of_objects or not self._watch.is_due or not (names := self._watch.changed_objects()):
             return
         self._has_told_of_objects = True
@@ -170,14 +184,44 @@ def local(
     collate_fn: Callable[..., Any] | None = None,
     **options: Any,
 ) -> LocalLoader:
-    """A Loader over anything with `__len__` and `__getitem__`, served by a private child service.
+    """Return a Loader over a Dataset object, as a replacement for a PyTorch DataLoader.
 
-    `ops` are op tables or functions of a sample; `collate_fn` is DataLoader's name for `collate`. `options` are
-    Loader's and DataLoader's arguments, server keys such as workers and memory, and the other stream keys.
-    `weights` may be an array with a number for each sample, and `subset` one of ids or a mask.
+    This starts a private service as a child process, which ends when the loader is closed or the script ends. The
+    script needs no `__main__` guard. The workers get a pickled copy of the data set and import its modules afresh. To
+    send them a later change, call the loader's `refresh()`.
 
-    The workers get a copy of the objects. `refresh()` sends a later change, and with `persistent_workers=False` each
-    `for` does.
+    Unlike a DataLoader, the loader by default shuffles, has batches of 64, uses all CPUs and gives NumPy arrays.
+
+    Example::
+
+        with batchwell.local(dataset, 64, shuffle=True, num_workers=4, output="torch") as loader:
+            for images, labels in loader:
+                train_step(images, labels)
+
+    Args:
+        dataset: Any object with `__len__` and `__getitem__`.
+        batch_size: The rows in a batch, for each rank. Defaults to 64.
+        shuffle: Whether each epoch has a new random order. Defaults to True.
+        ops: The steps that the workers apply to each sample, in order. Each is a function of a sample, or a dict that
+            names a built-in op, such as `{"op": "flip"}`.
+        collate: A function that makes a batch from a list of samples. By default, samples are stacked.
+        collate_fn: DataLoader's name for `collate`.
+        **options: Any of the following.
+
+            - The arguments of `Loader`, except `url`, `stream` and `token`.
+            - The server keys `workers`, `memory`, `cache`, `queue` and `sample_timeout`.
+            - The stream keys `ragged`, `version`, `deterministic`, `on_error`, `max_bad`, `subset`, `weights`,
+                `samples`, `outputs`, `annotations` and `box_format`. `weights` may be an array with a number for each
+                sample. `subset` may be an array of ids, or a mask with a bool for each sample.
+            - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
+                `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
+
+    Returns:
+        A `LocalLoader`, which is a `Loader` that also has `refresh()`, `dataset` and `service`.
+
+    Raises:
+        ConfigError: An argument is unknown or invalid, an object cannot be pickled, or this is Windows.
+        ServiceError: The service ended before it was ready.
     """
     _check_dataset(dataset)
     options = in_our_words({**options, "batch_size": batch_size, "shuffle": shuffle})
@@ -205,7 +249,7 @@ def local(
     if collate or collate_fn:
         stream["collate"] = send("collate", collate or collate_fn)
 
-    token = secrets.token_urlsafe()  # loopback is open to every user of this machine
+    token = secrets.token_urlsafe()  # any user of this machine can connect to a loopback port
     _check_options(options)
     private = {"host": "127.0.0.1", "port": 0, "tls_cert": "", "tls_key": ""}
     request = {"config": {"streams": {"default": stream}}, "server": server | private, "token": token}

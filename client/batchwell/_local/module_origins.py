@@ -1,6 +1,7 @@
-"""Where a script's modules came from, for those that a worker of `local()` cannot find by name.
+"""Records where a script's modules came from, so that the workers of `local()` can import them too.
 
-pytest, torch.hub and plugin systems load a module by its path, or from a folder that then leaves sys.path.
+A worker cannot find every module by name. pytest, torch.hub and plugin systems load a module by its path, or from a
+folder that they then remove from sys.path.
 """
 
 import sys
@@ -27,7 +28,7 @@ def capture() -> Origins:
 
 
 class Finder:
-    """Goes last in sys.meta_path, so it only answers an import that would fail."""
+    """Imports modules from their recorded origins. It goes last in sys.meta_path, so it is only a fallback."""
 
     def __init__(self, origins: Origins, loader: type[SourceFileLoader]) -> None:
         self._origins, self._loader = origins, loader

@@ -1,7 +1,8 @@
-"""Settings that a script has changed in its own modules, which the workers of `local()` would miss in silence.
+"""Detects variables that a script has changed in its own modules, which the workers of `local()` would miss.
 
-A worker imports those modules afresh, so it lacks `config.SIZE = 512`, which a DataLoader's forked worker sees.
-They are only compared. Copying them would apply an import's own changes twice, and bring along unseeded draws.
+A worker imports those modules afresh, so it lacks `config.SIZE = 512`, which a DataLoader's forked worker sees. The
+variables are compared, but never copied. Copying would apply an import's own changes twice, and would bring unseeded
+random values into the workers.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import numpy as np
 
 Settings = dict[str, dict[str, int]]  # checksums by module, then by `NAME` or `Class.NAME`
 
-_MOST_PARTS = 10_000  # more is data, and only its size is compared
+_MOST_PARTS = 10_000  # a value with more parts is data rather than a setting, and only its size is compared
 _SCALARS = (int, float, complex, type(None), PurePath, enum.Enum, range, np.generic)
 _INSTALLED = tuple(
     f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -33,19 +34,20 @@ def is_installed(path: Path | str) -> bool:
 
 
 def capture() -> Settings:
+    """Return checksums of the public variables of the user's imported modules and their classes."""
     found: Settings = {}
     for name, module in list(sys.modules.items()):
         if _is_users(module) and not name.startswith(("batchwell", "__")):
             found[name] = {}
             for key, value in _variables(module):
                 with contextlib.suppress(Exception):  # a class of the user's may fail in any way
-                    if form := _form(value):
+                    if form := _comparable_text(value):
                         found[name][key] = zlib.crc32(form.encode())
     return found
 
 
 def differing(theirs: Settings) -> list[str]:
-    """Of the modules that this process has imported too."""
+    """Return the names of the variables that differ from `theirs`, in the modules that both sides have imported."""
     return [
         f"{module}.{key}"
         for module, own in capture().items()
@@ -60,7 +62,7 @@ def _is_users(module: Any) -> bool:
 
 
 def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """The public ones: a private one is a cache or a flag."""
+    """Yield the public variables of a module and of its classes. Private ones are usually caches or flags."""
     for name, value in list(vars(module).items()):
         if issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
             yield from ((f"{name}.{key}", each) for key, each in vars(value).items() if not key.startswith("_"))
@@ -68,13 +70,16 @@ def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _form(value: Any) -> str | None:
-    """Equal for equal plain data: scalars, arrays, and containers and config objects of them. None for other things."""
-    if type(value) is FunctionType:  # not within a container, which is a registry that other imports fill
+def _comparable_text(value: Any) -> str | None:
+    """Return text that is equal for equal values, or None if the value is not plain data.
+
+    Plain data is scalars, arrays, and containers and config objects of them. A function is compared by its name.
+    """
+    if type(value) is FunctionType:  # top level only: a container of functions is a registry that imports fill
         return value.__code__.co_name
     parts, pending = [], [value]
     for part in pending:
-        kind = type(part)  # not isinstance, which would wake a lazy proxy
+        kind = type(part)  # not isinstance, which would make a lazy proxy load its target
         room = _MOST_PARTS - len(pending)
         if issubclass(kind, str | bytes):
             parts.append(repr(part[:_MOST_PARTS]))
@@ -96,6 +101,9 @@ def _form(value: Any) -> str | None:
 
 
 def _is_config(kind: type) -> bool:
-    """Objects of installed libraries are left alone: they may stand for something in the process."""
+    """Whether objects of this class are compared by their attributes.
+
+    Most classes of installed libraries are not, because their objects may represent a resource of the process.
+    """
     is_users = _is_users(sys.modules.get(kind.__module__))
     return is_users or kind in (argparse.Namespace, SimpleNamespace) or dataclasses.is_dataclass(kind)

@@ -1,7 +1,7 @@
-"""Live objects on their way from `local()` to its own workers, in a file that has no name.
+"""Sends Python objects from `local()` to its own workers, in an unnamed temporary file.
 
-Layout: the offset of a table, the parts, then that table of their spans. Arrays are stored apart from the
-pickle, so that all workers map one copy of it.
+The file holds the offset of a table, then the parts, then that table of the parts' spans. Arrays are stored outside the
+pickle, so that all workers map one copy of them.
 """
 
 import contextlib
@@ -24,10 +24,11 @@ from batchwell._local import module_origins, module_settings
 from batchwell._wire.frame import align
 from batchwell.errors import ConfigError
 
-MODULE = "<local>"  # `call = "<local>:NAME"` names an object of the parcel
+MODULE = "<local>"  # `call = "<local>:NAME"` names one of the pickled objects
 
 
 def pack(objects: Mapping[str, Any]) -> IO[bytes]:
+    """Write `objects`, and what a worker needs to import their modules, to a temporary file. Return the file."""
     import cloudpickle
 
     buffers: list[pickle.PickleBuffer] = []
@@ -66,7 +67,7 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
 
 
 def unpack(descriptor: int, loader: type[SourceFileLoader]) -> tuple[dict[str, Any], list[str]]:
-    """The objects, and the names of the script's settings that are otherwise here."""
+    """Load what `pack` wrote. Return the objects, and the names of the script's settings that differ here."""
     data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
     surroundings, payload, *buffers = (data[start:end] for start, end in spans)
@@ -91,7 +92,7 @@ class _Checksum:
 
 
 def checksum(value: Any) -> int | None:
-    """Of what `pack` would send, for comparing within this process. None if it cannot be sent."""
+    """Return a checksum of what `pack` would send, valid only within this process. None if pickling fails."""
     file = _Checksum()
     try:
         _dump(value, file, file.write)
@@ -111,7 +112,10 @@ def _dump(value: Any, file: io.BytesIO | _Checksum, on_array: Callable[[pickle.P
 
 
 def _without_copy(value: Any) -> tuple[Any, ...] | None:
-    """Left to themselves, a tensor pickles all of its storage and a mapped array all of its file, for each worker."""
+    """Return a pickle reduction that lets workers share a tensor or a memory-mapped array. None for other values.
+
+    By default, a tensor pickles all of its storage and a mapped array all of its file, and each worker gets a copy.
+    """
     torch = sys.modules.get("torch")
     if torch and type(value) is torch.Tensor and not vars(value):
         with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such dtype, layout or device
@@ -135,7 +139,7 @@ def _map_again(path: str, shape: tuple[int, ...], dtype: Any, start: int, stride
 
 
 def _culprit(value: Any, path: str, dumps: Any, seen: set[int]) -> str:
-    """The path of the innermost part of `value` that does not pickle."""
+    """Return the path of the innermost part of `value` that cannot be pickled."""
     seen.add(id(value))
     for step, part in _parts(value) if len(seen) < 32 else []:
         if id(part) not in seen:

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as pictures, whatever their layout and scale."""
+"""Draws a model's inputs and outputs as pictures, whatever their layout and scale."""
 
 import io
 from collections.abc import Sequence
@@ -12,15 +12,15 @@ from batchwell._wire.leaves import to_array
 
 Color = tuple[int, int, int]
 
-_SIDES = (128, 512)  # a picture's longer side is brought within these
+_SIDES = (128, 512)  # a picture is scaled so that its longer side is in this range
 _GAP = 4
 _CHANNELS = (1, 3, 4)
-_SHOWN = 3  # of a classifier's scores
+_SHOWN = 3  # how many of a classifier's best scores are shown
 _PALETTE = (np.arange(256)[:, None] * [97, 151, 211] % 256).astype(np.uint8)
 
 
 def pairs(inputs: Any, outputs: Any, limit: int, classes: Sequence[str] | None) -> list[Image.Image]:
-    """For each of a batch's first rows, its input beside its output."""
+    """Return a picture for each of the first `limit` rows, with the row's input beside its output."""
     found = []
     for at in range(min(limit, len(inputs), len(outputs))):
         left = _draw(_numbers(inputs[at]), (_SIDES[0] * 2, _SIDES[0]), None)
@@ -29,6 +29,7 @@ def pairs(inputs: Any, outputs: Any, limit: int, classes: Sequence[str] | None) 
 
 
 def join(images: Sequence[Image.Image], across: bool, gap: int = _GAP, ground: Color = (255, 255, 255)) -> Image.Image:
+    """Paste images into one: side by side if `across`, and otherwise one below the other."""
     along, other = (0, 1) if across else (1, 0)
     size = [sum(image.size[along] + gap for image in images) - gap, max(image.size[other] for image in images)]
     sheet, at = Image.new("RGB", (size[along], size[other]), ground), 0
@@ -67,7 +68,7 @@ def _draw(array: Array, size: tuple[int, int], classes: Sequence[str] | None) ->
 
 
 def _to_bytes(pixels: Array) -> Array:
-    """Numbers near [0, 1] keep that scale, and others are stretched to it."""
+    """Convert pixels to uint8. Values near [0, 1] keep that scale, and others are first stretched to fit it."""
     if pixels.dtype == np.uint8:
         return pixels
     values = np.nan_to_num(pixels.astype(np.float64), nan=0, posinf=0, neginf=0)

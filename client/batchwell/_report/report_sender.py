@@ -1,4 +1,4 @@
-"""Carries a run's reports to the service from a thread of its own, so that training never waits for it."""
+"""Sends a run's reports to the service from a background thread, so that training never waits for the service."""
 
 import logging
 import threading
@@ -11,8 +11,8 @@ from batchwell.errors import Error, Unavailable
 
 log = logging.getLogger("batchwell")
 
-MAX_HELD = 64 << 20  # bytes, while the service is away
-_AT_ONCE = 256 << 10
+MAX_HELD = 64 << 20  # bytes of reports to keep while the service is unreachable
+_AT_ONCE = 256 << 10  # queued metric lines are merged into one request until it has this many bytes
 _TIMEOUT, _PAUSE = 2.0, 0.5
 
 
@@ -26,7 +26,7 @@ class ReportSender:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._caller = endpoint.url, HttpClient(endpoint, 5 * _TIMEOUT)
         self._posts: deque[Report] = deque()
-        self._held = 0  # the report on its way included
+        self._held = 0  # bytes not yet delivered, including the report being sent
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._warned: set[str] = set()
@@ -42,7 +42,7 @@ class ReportSender:
             self._changed.notify_all()
 
     def flush(self, timeout: float = _TIMEOUT) -> bool:
-        """Whether all has been delivered, or refused."""
+        """Wait up to `timeout` seconds, and return whether every report has been delivered or refused."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._held, timeout)
 
@@ -63,7 +63,7 @@ class ReportSender:
         self._caller.close()
 
     def _next(self) -> Report | None:
-        """Lines that have piled up go together."""
+        """Wait for the next report, merging queued metric lines into one request. Return None once closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._posts or self._closed.is_set())
             if self._closed.is_set():
@@ -75,6 +75,7 @@ class ReportSender:
             return first._replace(body=bytes(body))
 
     def _deliver(self, report: Report) -> bool:
+        """Send one report. Return False if the service is unreachable, so that the report must be sent again."""
         try:
             self._caller.ask("POST", report.path, read_body, {"Content-Type": report.kind}, [report.body])
         except Unavailable:

@@ -28,11 +28,11 @@ from batchwell.errors import (
 
 MAX_JSON = 64 << 20
 _READ_BUFFER = 8192
-_ONE_SEND = 64 << 10  # up to here, joining the parts costs less than sending each
+_ONE_SEND = 64 << 10  # up to this many bytes, joining a request's parts costs less than sending each
 
 
 def clean_token(token: str | None) -> str | None:
-    """The given token, else BATCHWELL_TOKEN, without the line end that a secrets file leaves on it."""
+    """Return the given token, or else BATCHWELL_TOKEN, without the newline that a secrets file leaves on it."""
     token = (os.environ.get("BATCHWELL_TOKEN", "") if token is None else token).strip()
     if not (token.isascii() and token.isprintable()) or len(token) > 4096:
         raise ConfigError("the token must be printable ASCII, at most 4096 characters long.")
@@ -41,7 +41,7 @@ def clean_token(token: str | None) -> str | None:
 
 class Endpoint:
     def __init__(self, url: str, token: str | None, ca: str | os.PathLike[str] | None, certified: str = "") -> None:
-        """`certified` is the name that its certificate must have, where that is not the url's."""
+        """`certified` is the host name that the service's certificate must have, if it is not the host of `url`."""
         self._given = (url, token, ca, certified)
         self._siblings: dict[str, Endpoint] = {}
         example = "such as 'http://127.0.0.1:8470'"
@@ -77,7 +77,7 @@ class Endpoint:
         vars(self).update(vars(Endpoint(url, *self._given[1:])))
 
     def sibling(self, url: str) -> "Endpoint":
-        """A replica that this service lists. It has the same token and the same certificate."""
+        """Return the endpoint of a replica that this service lists, with the same token and certificate name."""
         if url not in self._siblings:
             if self.tls and not url.startswith("https://"):
                 raise ProtocolError(f"{self.url} lists {url!r:.200}, to which the token would go unencrypted.")
@@ -85,6 +85,7 @@ class Endpoint:
         return self._siblings[url]
 
     def refusal(self, path: str, status: int, body: bytes) -> Error:
+        """Return the exception for an error response, whether it came from batchwell or from a proxy."""
         kind = Unavailable if status in RETRY_STATUSES else RequestError if status < 500 else ServiceError
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             error = json.loads(body)["error"]
@@ -111,9 +112,9 @@ class _WaitAllSocket(socket.socket):
 
 
 class _WaitAllReader(io.RawIOBase):
-    """Takes a large body in one system call.
+    """Reads a large body in one system call.
 
-    Every call gives up the GIL, and beside a busy training loop it takes 5 ms to get it back.
+    Every system call releases the GIL, and beside a busy training loop it takes 5 ms to get the GIL back.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -123,14 +124,17 @@ class _WaitAllReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:  # only a read that asks for bytes known to be coming is larger than the reader's own buffer
+        try:  # a read larger than the buffer asks only for bytes that are sure to come, so it can wait for all
             return self._receive(buffer, 0, socket.MSG_WAITALL if len(buffer) > _READ_BUFFER else 0)
         except BlockingIOError:
             raise TimeoutError("timed out") from None
 
 
 class Connection:
-    """One request at a time. `interrupt` is the only method that another thread may call."""
+    """A blocking HTTP connection that carries one request at a time.
+
+    `silence` is its socket timeout in seconds. `interrupt` is the only method that another thread may call.
+    """
 
     def __init__(self, endpoint: Endpoint, silence: float) -> None:
         self.endpoint = endpoint
@@ -168,7 +172,7 @@ class Connection:
         self.socket.close()
 
     def is_quiet(self) -> bool:
-        """False once the service has closed a connection that was kept."""
+        """Whether this idle connection can be reused. False once the service has closed it."""
         with selectors.DefaultSelector() as selector:
             selector.register(self.socket, selectors.EVENT_READ)
             return not selector.select(0)
@@ -180,13 +184,17 @@ class Connection:
     def request(
         self, method: str, path: str, headers: Mapping[str, Any] = {}, body: Sequence[bytes | memoryview] = ()
     ) -> http.client.HTTPResponse:
-        """Once its response has been read to the end, the connection can take another, unless `will_close`."""
+        """Send a request, and return the response with its body unread.
+
+        Once the body has been read to the end, the connection can take another request, unless the response has
+        `will_close` set.
+        """
         self._closing.close()
         size = sum(map(len, body))
         given = {**self.endpoint.headers, **headers, **({"Content-Length": size} if method == "POST" else {})}
         lines = "".join(f"{name}: {value}\r\n" for name, value in given.items())
         parts = [f"{method} {self.endpoint.prefix}{path} HTTP/1.1\r\n{lines}\r\n".encode(), *body]
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may have come before the end
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the service may refuse before the body ends
             for part in filter(None, parts if size > _ONE_SEND else [b"".join(parts)]):
                 self.socket.sendall(part)
         response = self._closing.enter_context(http.client.HTTPResponse(self.socket, method=method))
@@ -198,7 +206,7 @@ class Connection:
     ) -> http.client.HTTPResponse:
         response = self.request("GET", path + (f"?{urlencode(query)}" if query else ""), headers)
         if response.status != expect:
-            # A stream in place of an upgrade has no end to wait for.
+            # A 200 in place of a websocket upgrade may be an endless stream, so its body is not read.
             raise self.endpoint.refusal(path, response.status, read_body(response) if response.status != 200 else b"")
         return response
 
@@ -216,6 +224,7 @@ class Connection:
 
 
 def fill(reader: Any, view: memoryview) -> None:
+    """Read until `view` is full. Raises ConnectionError if the input ends first."""
     while view:
         count = reader.readinto(view)
         if not count:

@@ -1,4 +1,4 @@
-"""Requests that get one answer each, over connections that are kept. Any number of threads may share a Caller."""
+"""Single requests over reused connections, with retries. Any number of threads may share an HttpClient."""
 
 import http.client
 import itertools
@@ -14,15 +14,15 @@ from batchwell.errors import Unavailable
 T = TypeVar("T")
 
 NOT_TAKEN = (429, 503)  # the statuses that say that a request has not run
-_LONGEST_SILENCE = 1e8  # seconds; a socket takes no infinity
+_LONGEST_SILENCE = 1e8  # seconds; a socket's timeout cannot be infinite
 
 
 class _Unsent(Exception):
-    """The service did not take the request, so asking again runs nothing twice."""
+    """The service did not accept the request, so sending it again cannot run it twice."""
 
 
 def pauses(timeout: float) -> Iterator[float]:
-    """The waits between tries, until `timeout` has passed."""
+    """Yield the pauses between retries, until `timeout` seconds have passed."""
     deadline = time.monotonic() + timeout
     cut_short = (min(pause, deadline - time.monotonic()) for pause in backoff(0.01, 1.0))
     return itertools.takewhile(lambda pause: pause > 0, cut_short)
@@ -55,7 +55,10 @@ class HttpClient:
         headers: Mapping[str, Any] = {},
         body: Sequence[bytes | memoryview] = (),
     ) -> T:
-        """What `read` makes of a 200. An absent, starting or overloaded service is borne for `timeout`."""
+        """Send a request, and return `read(response)` for a 200. Any other status raises its error.
+
+        While the service is unreachable, starting or overloaded, the request is retried for up to `timeout` seconds.
+        """
         waits = pauses(self._timeout)
         while True:
             try:

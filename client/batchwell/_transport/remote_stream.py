@@ -1,4 +1,4 @@
-"""One stream of a service or of its replicas as a loader sees it, and how long its absence is borne."""
+"""A loader's view of one stream on a service or its replicas, and the policy for retrying when they fail."""
 
 import contextlib
 import http.client
@@ -22,7 +22,7 @@ log = logging.getLogger("batchwell")
 MAX_REPLICAS = 256
 SAMPLE_DIGEST_HEADER = "Batchwell-Witness"
 DECODERS_HEADER = "Batchwell-Decoders"
-_STRAGGLERS = 1.0  # seconds that the first answer waits for the other replicas'
+_STRAGGLERS = 1.0  # seconds to wait for each further replica's description, once one has answered
 OTHER_SAMPLES = (
     "their user code gives different samples for the same ids. Give them the same data and library versions, and see "
     "that `batchwell check` finds the code reproducible."
@@ -42,19 +42,21 @@ class Description(NamedTuple):
     decoders: str = ""  # the libraries, besides the fingerprint, that its bytes depend on
     sample_digest: str = ""  # a digest of a few samples, where user code reads data that the fingerprint cannot see
     workers: int = 1
-    arena: Any = None  # where a trainer on the service's machine finds its memory
-    is_cluster: bool = False  # its batches come from the replicas that the address lists
+    arena: Any = None  # how a trainer on the same machine opens the service's shared memory
+    is_cluster: bool = False  # whether batches come from replicas that this service lists
 
 
-Replicas = dict[str, tuple[Endpoint, int]]  # by URL, each with its workers
+Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number of workers, by URL
 
 
 class Remote:
+    """One stream on a service or on its replicas. Fetches its description and opens its frames."""
+
     def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float, compress: bool) -> None:
         self._query = {"compress": CODEC} if compress else {}
         self.endpoint, self._endpoints = endpoints[0], endpoints
         self.stream, self.transport, self.timeout = stream, transport, timeout
-        self.replicas: Replicas | None = None  # as last known, where batches come from several
+        self.replicas: Replicas | None = None  # the last known list, or None for a single service
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ class Remote:
 
     @property
     def silence(self) -> float:
-        """How long one connection may say nothing. A waiting service speaks twice a second."""
+        """Seconds after which a silent connection counts as broken. A waiting service sends a frame twice a second."""
         return min(self.timeout, max(2.0, min(self.timeout / 3, 20.0)))
 
     def connect(self) -> Connection:
@@ -77,13 +79,14 @@ class Remote:
         credit: int,
     ) -> Iterator[Frame]:
         query = {**query, **self._query, "fingerprint": description.fingerprint}
-        limit = description.frame_limit if self.replicas is None else MAX_FRAME  # each replica has its own
+        limit = description.frame_limit if self.replicas is None else MAX_FRAME  # replicas' limits may differ
         is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
         return TRANSPORTS[self.transport](
             connection, StreamRequest(description.name, query, headers, credit, limit, is_near)
         )
 
     def describe(self, stop: threading.Event) -> Description:
+        """Fetch the stream's description, retrying until the timeout passes or `stop` is set."""
         started = time.monotonic()
         retry_policy = RetryPolicy(self, stop, lambda: started)
         while True:
@@ -112,12 +115,15 @@ class Remote:
 
     def _describe(self, endpoint: Endpoint) -> Description:
         with Connection(endpoint, self.silence) as connection:
-            # Without `fields`, which would run the user's code on a sample that nobody wants.
+            # `fields` is turned off, because listing them would run the user's code on a sample that nobody needs.
             headers = {SAMPLE_DIGEST_HEADER: "?"} if self._endpoints[1:] else {}
             return parse_description(connection.get_json(stream_path(self.stream), {"fields": "false"}, headers))
 
     def _describe_all(self) -> Description:
-        """Those that answer now must agree. The others are held to that with each request."""
+        """Ask all replicas for the description, and check that those that answer agree.
+
+        A replica that does not answer now is checked later, by the fingerprint and headers of each request.
+        """
         answers: queue.Queue[tuple[str, Description | Exception]] = queue.Queue()
 
         def ask(endpoint: Endpoint) -> None:
@@ -150,6 +156,7 @@ class Remote:
 
 
 def differ(ours: Description, theirs: Description) -> str | None:
+    """Explain why two replicas would give different batches, or return None if they agree."""
     if ours.fingerprint != theirs.fingerprint:
         both = f"{ours.fingerprint} and {theirs.fingerprint}"
         return f"stream {ours.name!r} has the fingerprints {both}. Give them the same data, code and config."
@@ -180,10 +187,10 @@ def parse_description(body: Any) -> Description:
 
 
 class RetryPolicy:
-    """Spaces out retries, and gives up once someone has waited through `timeout` of failures.
+    """Spaces out retries, and gives up once a consumer has waited through `timeout` seconds of failures.
 
-    `waiting_since` gives None while nobody waits, so an outage that passes during a long training
-    step costs nothing.
+    `waiting_since` returns None while no consumer waits. An outage that ends during a long training step therefore
+    raises no error.
     """
 
     def __init__(self, remote: Remote, stop: threading.Event, waiting_since: Callable[[], float | None]) -> None:
@@ -193,7 +200,7 @@ class RetryPolicy:
         self.reset()
 
     def reset(self) -> None:
-        """The service has shown a sign of life."""
+        """Forget earlier failures, because the service has answered."""
         self._failing_since: float | None = None
         self._pauses = backoff(0.02, 1.0)
         self._warned = False

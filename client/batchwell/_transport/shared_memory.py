@@ -1,6 +1,7 @@
-"""Batches from a service on this machine: it says where a frame lies in its arena, and this copies it out.
+"""Reads batches from the shared memory (the arena) of a service on this machine.
 
-One copy replaces a socket's two. It makes the arrays the caller's own: keeping them holds nothing of the service.
+The service says where a frame lies in the arena, and the client copies it out. That is one copy, where a socket needs
+two. The copied arrays belong to the caller, so keeping them holds none of the service's memory.
 """
 
 import contextlib
@@ -22,7 +23,10 @@ def is_offered(offer: Any, port: int) -> bool:
 
 
 def open_arena(offer: Any, port: int) -> Array | None:
-    """None unless it is really here: the same machine, user and container, and not behind a proxy."""
+    """Map the offered arena, or return None if it cannot be opened.
+
+    The service must be on the same machine, with the same user and container, and not behind a proxy.
+    """
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
         path = f"/proc/{int(offer['pid'])}/fd/{int(offer['descriptor'])}"
         link = f"/memfd:batchwell-{offer['name']} (deleted)"
@@ -34,7 +38,11 @@ def open_arena(offer: Any, port: int) -> Array | None:
 
 
 def copy_out(arena: Array, place: dict[str, Any], limit: int) -> Frame | ProtocolError:
-    """The error is for the caller to raise, once it knows that the space was not given to another meanwhile."""
+    """Copy a frame out of the arena.
+
+    A ProtocolError is returned instead of raised. The caller raises it only after the service has confirmed that the
+    space was not reused during the copy.
+    """
     at, size = place.get("offset"), place.get("size")
     if type(at) is not int or type(size) is not int or not 0 <= at <= at + size <= len(arena):
         return ProtocolError(f"a `shared` frame has no place in the arena: {place!r:.200}")

@@ -1,4 +1,4 @@
-"""The ways to subscribe. All read frames straight into the trainer's own arrays, and stop at `end`."""
+"""The transports for a stream's frames. Each reads straight into the trainer's arrays, and stops at `end`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,13 +18,13 @@ class StreamRequest(NamedTuple):
     stream: str
     query: Mapping[str, Any]
     headers: Mapping[str, str]
-    credit: int  # batches that may be on their way, where the transport counts them
-    limit: int  # of a frame's bytes
+    credit: int  # how many batches may be in transit, for transports that count them
+    limit: int  # the largest frame to accept, in bytes
     is_near: bool = False  # whether the service offered its arena when the stream was described
 
 
 def http_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
-    """Frames of the HTTP stream, where TCP's backpressure stands in for credit."""
+    """Yield the frames of the HTTP stream. It needs no credit, because TCP's backpressure limits the service."""
     response = connection.get(stream_path(asked.stream, "/batches"), asked.query, asked.headers)
     chunks = _Chunks(response.fp) if response.chunked else None
     read_into = chunks.read_into if chunks else partial(fill, response)
@@ -38,6 +38,7 @@ def _open_websocket(connection: Connection, asked: StreamRequest, **more: Any) -
 
 
 def websocket_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
+    """Yield frames from a websocket, and grant the service one credit for each batch that is consumed."""
     websocket = _open_websocket(connection, asked, credit=asked.credit)
     while (frame := websocket.read_message(asked.limit)).header["type"] != "end":
         yield frame
@@ -46,9 +47,9 @@ def websocket_frames(connection: Connection, asked: StreamRequest) -> Iterator[F
 
 
 def nearest_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
-    """Out of the service's own memory where that can be opened, and otherwise over HTTP."""
+    """Yield frames from the service's shared memory if that can be opened, and otherwise over HTTP."""
     if asked.is_near and not {"steps", "compress"} & asked.query.keys():
-        # Asked afresh, since a restarted service has another arena.
+        # Ask for the arena again, because a restarted service has a new one.
         offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
         if (arena := shared_memory.open_arena(offer, connection.endpoint.port)) is not None:
             yield from _shared_frames(_open_websocket(connection, asked, shared=offer["name"]), arena, asked)
@@ -62,7 +63,7 @@ def _shared_frames(websocket: WebSocket, arena: Array, asked: StreamRequest) -> 
             copied = shared_memory.copy_out(arena, frame.header, asked.limit)
             websocket.send_text(shared_memory.TAKEN)
             if websocket.read_message(asked.limit).header["type"] != "vouched":
-                raise ConnectionError("the service did not vouch for a frame")
+                raise ConnectionError("the service did not confirm a frame that was copied from shared memory")
             if isinstance(copied, ProtocolError):
                 raise copied
             frame = copied
@@ -73,7 +74,7 @@ TRANSPORTS = {"auto": nearest_frames, "http": http_frames, "ws": websocket_frame
 
 
 class _Chunks:
-    """A chunked body. http.client's own reader would be a quarter of what a small batch costs the trainer."""
+    """Reads a chunked HTTP body. With http.client's reader, this took a quarter of a small batch's cost."""
 
     def __init__(self, reader: Any) -> None:
         self._reader, self._left = reader, 0

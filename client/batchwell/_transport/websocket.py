@@ -1,7 +1,7 @@
-"""The client's half of RFC 6455.
+"""The client side of the websocket protocol, RFC 6455.
 
-Written out because no websocket library reads into a caller's buffer: they hand over read-only bytes, which would cost
-every batch two more copies.
+It is implemented here because no websocket library reads into a caller's buffer. They return read-only bytes, which
+would cost two more copies of every batch.
 """
 
 import base64
@@ -34,7 +34,7 @@ class WebSocket:
             raise ProtocolError("the websocket handshake was not accepted properly.")
         self._socket = connection.socket
         self._reader = response.fp
-        self._left = 0  # of the current fragment
+        self._left = 0  # unread bytes of the current fragment
         self._final = False  # whether that fragment ends its message
 
     def read_message(self, limit: int) -> Frame:

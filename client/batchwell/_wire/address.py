@@ -20,7 +20,7 @@ class Position(NamedTuple):
 
 
 class Series(NamedTuple):
-    """All of an address but its position: the batches that one rank sees of one stream."""
+    """The parameters that decide which batches one rank gets from a stream. With a Position, it forms an Address."""
 
     samples: int
     batch_size: int
@@ -32,12 +32,12 @@ class Series(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The positions that one step takes, over all ranks."""
+        """The number of rows in one step, over all ranks."""
         return self.batch_size * self.world_size
 
     @property
     def steps(self) -> int:
-        """The steps of a whole epoch."""
+        """The number of steps in a whole epoch."""
         return self.samples // self.span if self.last == "drop" else -(-self.samples // self.span)
 
     def position_of(self, step: int) -> Position:
@@ -48,15 +48,16 @@ class Series(NamedTuple):
         return position.epoch * self.steps + position.offset // self.span
 
     def has_step(self, offset: int) -> bool:
-        """Whether a batch starts here: false past the end, and in the tail that `drop` leaves out."""
+        """Whether a batch can start at `offset`. False past the end, and in the tail that `drop` leaves out."""
         return self.samples - offset >= (self.span if self.last == "drop" else 1)
 
     def after(self, position: Position) -> Position:
+        """Return the position of the step that follows the one at `position`."""
         offset = position.offset + self.span
         return Position(position.epoch, offset) if self.has_step(offset) else Position(position.epoch + 1, 0)
 
     def rows(self, offset: int) -> range:
-        """This rank's offsets in the step at `offset`. Those from `samples` up are filler."""
+        """Return the offsets of this rank's rows in the step at `offset`. Offsets from `samples` up are filler."""
         size, left = self.batch_size, self.samples - offset
         if self.last == "keep" and left < self.span:
             size = -(-left // self.world_size)
@@ -84,7 +85,7 @@ class Series(NamedTuple):
 
 
 class Address(NamedTuple):
-    """With a stream's fingerprint, everything that a batch's bytes depend on."""
+    """Identifies a batch. The batch's bytes depend only on this and on the stream's fingerprint."""
 
     series: Series
     position: Position
@@ -97,7 +98,7 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
 
 
 def check_choice(name: str, value: Any) -> Any:
-    """One field of a series, checked on its own and returned as a plain Python value."""
+    """Validate one field of a Series, and return it as a plain Python value."""
     if name in RANGES:
         return whole_number(name, value, *RANGES[name])
     if name == "last" and value not in LAST_RULES:

@@ -7,11 +7,22 @@ from batchwell._wire.address import Address, Position
 from batchwell._wire.frame import Frame
 from batchwell.errors import ProtocolError
 
-MAX_DEPTH = 32  # of a sample's nesting
+MAX_DEPTH = 32  # how deeply a sample may be nested
 
 
 class Info(NamedTuple):
-    """Which batch this is. `valid` is false for filler and for the rows listed in `replaced`."""
+    """The metadata of one batch, as `loader.info` and `loader.fetch` give it.
+
+    Attributes:
+        step: The batch's step, counted from 0 across epochs.
+        epoch: The batch's epoch, counted from 0.
+        offset: The number of rows, over all ranks, that come before this step in its epoch.
+        ids: The sample id of each row.
+        valid: For each row, False if it is filler or is listed in `replaced`. Filler rows are copies of early samples
+            that complete an epoch's last step.
+        replaced: The indices of the rows in which another sample replaces a bad one, under `on_error="skip"`.
+        origins: In a mix, the name of the child stream that each row comes from. Otherwise None.
+    """
 
     step: int
     epoch: int
@@ -27,11 +38,11 @@ class Batch(NamedTuple):
     next: Position
     structure: Any
     fields: dict[Any, Any]
-    await_arrival: Callable[[], object] | None = None  # of its tensors on their device
+    await_arrival: Callable[[], object] | None = None  # call this before using the tensors on their device
 
 
 def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
-    """The batch in a frame, provided that it is the one that was asked for."""
+    """Return the batch in `frame`. Raises ProtocolError unless it has the requested fingerprint and address."""
     header, (series, position) = frame.header, address
     got = (header.get("fingerprint"), header.get("epoch"), header.get("offset"))
     if got != (fingerprint, *position):

@@ -1,4 +1,4 @@
-"""A frame inside a `compressed` frame, for links that are slower than a CPU."""
+"""Packs a frame inside a `compressed` frame, for networks that are slower than compressing."""
 
 import importlib
 import io
@@ -22,7 +22,10 @@ def compress(data: memoryview) -> bytes:
 
 
 def reader(codec: Any, data: bytes) -> Callable[[memoryview], None]:
-    """It unpacks only as much as is asked for, so a small frame cannot claim much memory."""
+    """Return a function that fills a buffer with the next decompressed bytes of `data`.
+
+    It decompresses only as much as is asked for, so a small frame cannot use up much memory.
+    """
     if codec != CODEC:
         raise ProtocolError(f"a frame is compressed with {codec!r:.40}, not {CODEC!r}.")
     file = _zstd().ZstdFile(io.BytesIO(data))

@@ -1,4 +1,4 @@
-"""The frame: its prefix, header and body. It knows nothing of sockets or streams."""
+"""Reads and writes frames, which consist of a prefix, a header and a body. This knows nothing of sockets."""
 
 import ctypes
 import math
@@ -24,7 +24,7 @@ MAX_FRAME = 64 << 30
 MAX_DIMENSIONS = 32
 _PIECE = 1 << 20
 
-# NumPy has no bfloat16, so its bits ride in a one-field record that no arithmetic accepts by accident.
+# NumPy has no bfloat16, so its bits are stored in a one-field record that no arithmetic accepts by accident.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name).newbyteorder("<") for name in _PLAIN.split()}
@@ -52,14 +52,14 @@ def align(size: int) -> int:
 
 
 def pack_head(header: dict[str, Any], body_size: int = 0) -> bytes:
-    """Everything before the body; with no body, a whole frame."""
+    """Return a frame's prefix, header and padding. With no body, that is a whole frame."""
     packed = msgpack.packb(header)
     head = PREFIX.pack(MAGIC, len(packed), body_size) + packed
     return head.ljust(align(len(head)), b"\0")
 
 
 def widen_bfloat16(array: Array) -> Array:
-    """bfloat16 as float32, which holds every one exactly. Any other array as it is."""
+    """Convert a bfloat16 array to float32, which is exact. Any other array is returned unchanged."""
     if array.dtype != BFLOAT16:
         return array
     bits = array.view("<u2").astype(np.uint32)
@@ -107,12 +107,12 @@ def _read_arrays(read_into: ReadInto, header: dict[str, Any], body_size: int) ->
         read_into(body.data)
     try:
         return {entry.name: _view(entry, body) for entry in entries}
-    except (ValueError, TypeError, OverflowError) as error:  # an empty array with an absurd other side
+    except (ValueError, TypeError, OverflowError) as error:  # an empty array whose other dimensions are huge
         raise ProtocolError(f"a frame holds an impossible shape: {error}") from None
 
 
 def _pieces(read_into: ReadInto, size: int) -> Iterator[bytearray]:
-    """`size` bytes a little at a time, so that memory follows what arrives and not what was claimed."""
+    """Read `size` bytes in small pieces, so that memory use follows what arrives and not what the header claims."""
     while size:
         piece = bytearray(min(size, _PIECE))
         read_into(memoryview(piece))
@@ -174,7 +174,7 @@ def _aligned_buffer(size: int) -> Array:
 def _view(entry: _Entry, body: Array) -> Array | list[Array]:
     size = entry.end - entry.start
     flat = np.ndarray(size // entry.dtype.itemsize if entry.ragged else entry.shapes[0], entry.dtype, body, entry.start)
-    # Someone who collects an epoch's labels must not keep every batch's images alive with them.
+    # Small arrays are copied, so that collecting an epoch's labels does not keep every batch's images alive.
     flat = flat.copy() if size * 16 < body.nbytes else flat
     if not entry.ragged:
         return flat

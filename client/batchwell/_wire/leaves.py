@@ -1,4 +1,4 @@
-"""The many things that hold numbers, as the arrays that a frame can carry, and the keys that it can."""
+"""Converts a sample's leaves (tensors, images, numbers) and dict keys to the types that a frame can carry."""
 
 import sys
 from typing import Any
@@ -9,12 +9,12 @@ from batchwell._wire.frame import BFLOAT16, DTYPE_NAMES, Array
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing `module`: if nobody has, this cannot be one of its objects."""
+    """Like `isinstance`, without importing `module`. If nobody has imported it, `value` cannot be from it."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def to_array(leaf: Any, name: str) -> Array:
-    """A leaf as an array of a dtype that a frame can carry."""
+    """Convert a leaf to an array with a dtype that a frame can carry. Raises ValueError if there is none."""
     if type(leaf) is np.ndarray:
         array = leaf
     elif is_instance(leaf, "torch", "Tensor"):

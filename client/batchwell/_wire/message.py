@@ -1,4 +1,4 @@
-"""A graph's request or answer as a `message` frame: one row, whose arrays have no batch axis."""
+"""Packs a graph's request or answer as a `message` frame: a single row, whose arrays have no batch axis."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -19,7 +19,7 @@ _WHOLE = range(-(2**63), 2**64)
 
 
 class Packed(NamedTuple):
-    """Bytes that are yet to be joined, so that arrays are copied once, to where they go."""
+    """The parts of a frame, not yet joined, so that each array is copied only once, straight to its destination."""
 
     parts: list[bytes | memoryview]
     size: int
@@ -42,7 +42,7 @@ def raw(array: Array) -> memoryview:
 
 
 def pack_message(message: Mapping[Any, Any]) -> Packed:
-    """Raises ValueError for what cannot travel."""
+    """Pack a dict as a frame. Raises ValueError if it holds a value that cannot be sent."""
     values: dict[str, Any] = {}
     arrays: dict[str, Array] = {}
     structure = _split(message, "", values, arrays, 0)
@@ -59,7 +59,10 @@ def pack_message(message: Mapping[Any, Any]) -> Packed:
 
 
 def _split(node: Any, name: str, values: dict[str, Any], arrays: dict[str, Array], depth: int) -> Any:
-    """The structure of a dict or a list. What holds no array stays whole, as one value."""
+    """Add the leaves of a dict or list to `values` and `arrays`, and return its structure.
+
+    A branch that holds no array stays whole, as one value.
+    """
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or holds itself")
     structure, is_list = {}, isinstance(node, list | tuple)
@@ -67,7 +70,7 @@ def _split(node: Any, name: str, values: dict[str, Any], arrays: dict[str, Array
         if type(key) is not str:
             key = to_key(key)
         field = f"{name}{key}"
-        while field in values or field in arrays:  # "a/b" beside a.b
+        while field in values or field in arrays:  # the key "a/b" and the nested keys a, b give the same name
             field += "'"
         structure[key], kind = field, type(child)
         if kind in _PLAIN or (kind is int and child in _WHOLE):
@@ -98,7 +101,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def unpack_message(data: Buffer) -> dict[Any, Any]:
-    """The message that fills `data`, sharing no memory with it."""
+    """Decode the single frame in `data`. The result shares no memory with `data`."""
     view, at = memoryview(data), 0
 
     def read_into(out: memoryview) -> None:
@@ -123,15 +126,15 @@ def to_message(frame: Frame) -> dict[Any, Any]:
         fields[name] = rows[0]
     if not isinstance(structure := header.get("structure"), dict):
         raise ProtocolError("a message's `structure` must be a map.")
-    message: dict[Any, Any] = _grow(structure, fields, 0)
+    message: dict[Any, Any] = _build_tree(structure, fields, 0)
     return message
 
 
-def _grow(node: Any, fields: dict[str, Any], depth: int) -> Any:
+def _build_tree(node: Any, fields: dict[str, Any], depth: int) -> Any:
     if isinstance(node, str) and node in fields:
         return fields.pop(node)
     if isinstance(node, dict) and depth <= MAX_DEPTH:
-        return {key: _grow(child, fields, depth + 1) for key, child in node.items()}
+        return {key: _build_tree(child, fields, depth + 1) for key, child in node.items()}
     if isinstance(node, list) and depth <= MAX_DEPTH:
-        return [_grow(child, fields, depth + 1) for child in node]
+        return [_build_tree(child, fields, depth + 1) for child in node]
     raise ProtocolError(f"a message's `structure` is over {MAX_DEPTH} deep, or names a field twice or one it lacks.")

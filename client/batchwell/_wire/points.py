@@ -1,4 +1,4 @@
-"""A run's name and its points, as the reporter writes them and the service accepts them."""
+"""Validates run names and metric points, for the reporter that writes them and the service that accepts them."""
 
 import json
 import math
@@ -47,6 +47,7 @@ def check_point(point: Any) -> Point:
 
 
 def place(step: Any, epoch: Any) -> dict[str, int]:
+    """Return a point's validated `step` and `epoch` as a dict, leaving out those that are None."""
     given = (("step", step), ("epoch", epoch))
     return {key: whole_number(key, value, 0, MAX_POSITION - 1) for key, value in given if value is not None}
 
