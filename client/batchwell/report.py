@@ -63,6 +63,8 @@ class Reporter:
         ConfigError: An argument is invalid, or `logdir` is set and tensorboard is not installed.
     """
 
+    _destinations: "_Destinations | None" = None  # opened on first use, in each process
+
     def __init__(
         self,
         run: str | None = None,
@@ -92,7 +94,6 @@ class Reporter:
         self._warned: set[str] = set()
         self._series: dict[str, Any] | None = None
         self._calls = 0
-        self._destinations: _Destinations | None = None
         if self._writes_events:
             Events.require()
 
@@ -103,7 +104,7 @@ class Reporter:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_outlets": None}
+        return vars(self) | {"_destinations": None}
 
     def log(
         self, values: Mapping[str, Any] = {}, /, *, step: int | None = None, epoch: float | None = None, **more: Any

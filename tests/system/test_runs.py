@@ -215,3 +215,12 @@ def test_two_services_that_share_a_run_keep_each_others_reports(tmp_path):
         run.append([{"metric": "loss", "value": 1, "step": 0}])
     (kept := run_store.Runs(tmp_path)).read()
     assert kept["shared"].series == [{"from_byte": at * len(GOOD), "loader": {"seed": at}} for at in range(4)]
+
+
+def test_a_reporter_that_has_been_used_can_be_pickled(serve):
+    served = serve({"s": cast("Numbers")}, workers=1)
+    with Reporter("r", served.url, stdout=False) as reporter:
+        reporter.log(step=1, loss=0.5)
+        with pickle.loads(pickle.dumps(reporter)) as copy:
+            copy.log(step=2, loss=0.25)
+    assert served.json("/v1/runs/r")["points"] == 2

@@ -111,7 +111,9 @@ class ReplicaFetcher:
                 )
                 replica = self._replicas[url] = _Replica(endpoint, slots)
                 for _ in range(slots):
-                    threading.Thread(target=self._run_slot, args=(replica,), name="batchwell-lane", daemon=True).start()
+                    threading.Thread(
+                        target=self._run_slot, args=(replica,), name="batchwell-replica-fetcher", daemon=True
+                    ).start()
             self._balancer.loads = list(self._replicas.values())
             if listed:
                 self._met([replica.endpoint for replica in self._replicas.values()])

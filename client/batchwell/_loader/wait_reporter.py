@@ -45,7 +45,7 @@ class WaitReporter:
         if not self._stream:
             self._stream, self._started = stream, time.monotonic()
             interval = _INTERVAL * max(1.0, world_size / _RANKS_A_SECOND)
-            threading.Thread(target=self._run, args=(interval,), name="batchwell-pulse", daemon=True).start()
+            threading.Thread(target=self._run, args=(interval,), name="batchwell-wait-reporter", daemon=True).start()
 
     def stop(self) -> None:
         self._stop.set()

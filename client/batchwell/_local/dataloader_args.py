@@ -32,7 +32,7 @@ class _UnknownArgument(ConfigError, TypeError):
     """A ConfigError that is also a TypeError, which Python itself raises for an unknown argument."""
 
 
-def in_our_words(options: dict[str, Any]) -> dict[str, Any]:
+def translate_dataloader_args(options: dict[str, Any]) -> dict[str, Any]:
     """Replace DataLoader's arguments in `options` with their batchwell equivalents, and return `options`."""
     for name in _NOT_NEEDED:
         if options.pop(name, None) is not None:

@@ -14,7 +14,7 @@ from batchwell._loader.prefetcher import Prefetcher
 from batchwell._local import pickled_objects
 from batchwell._local.change_watch import ChangeWatch
 from batchwell._local.child_service import Service, show_log_line
-from batchwell._local.dataloader_args import in_our_words, unknown_argument
+from batchwell._local.dataloader_args import translate_dataloader_args, unknown_argument
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError, some
 from batchwell.loader import Loader
@@ -224,7 +224,7 @@ def local(
         ServiceError: The service ended before it was ready.
     """
     _check_dataset(dataset)
-    options = in_our_words({**options, "batch_size": batch_size, "shuffle": shuffle})
+    options = translate_dataloader_args({**options, "batch_size": batch_size, "shuffle": shuffle})
     sends_changes = options.pop("persistent_workers", None) not in (None, True)
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
     stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}

@@ -30,7 +30,7 @@ class ReportSender:
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._warned: set[str] = set()
-        threading.Thread(target=self._run, name="batchwell-courier", daemon=True).start()
+        threading.Thread(target=self._run, name="batchwell-report-sender", daemon=True).start()
 
     def send(self, report: Report) -> None:
         with self._changed:

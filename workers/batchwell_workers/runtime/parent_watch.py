@@ -28,7 +28,7 @@ def hold(descriptor: int) -> None:
         if any(event & select.POLLHUP for _, event in poller.poll(0)):
             _die()
     else:
-        threading.Thread(target=_watch, args=(descriptor,), name="batchwell-lifeline", daemon=True).start()
+        threading.Thread(target=_watch, args=(descriptor,), name="batchwell-parent-watch", daemon=True).start()
 
 
 def _watch(descriptor: int) -> None:

@@ -168,7 +168,7 @@ class RemoteFolder(Folder):
         """Start the first attempt at a read."""
         arguments = (self._url(span.item.name), span.start, span.size, span.item.stamp)
         self._store.has_answered = True  # the file was listed
-        return self._store.start_read(*arguments) or _THREADS.submit(self._store.read_and_look, *arguments)
+        return self._store.start_read(*arguments) or _THREADS.submit(self._store.read_with_stamp, *arguments)
 
     def expect(self, spans: Iterable[Span]) -> None:
         earlier = dict(self._expected)
@@ -195,7 +195,7 @@ class RemoteFolder(Folder):
             if tries:
                 data, stamp = tries.pop().result()
             elif size:
-                data, stamp = self._store.read_and_look(url, start, size, item.stamp)
+                data, stamp = self._store.read_with_stamp(url, start, size, item.stamp)
             else:
                 data, stamp = b"", self._store.stamp(url)
             if stamp != item.stamp:

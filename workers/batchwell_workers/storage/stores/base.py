@@ -86,7 +86,7 @@ class Store(ABC):
         """
         return None
 
-    def read_and_look(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
+    def read_with_stamp(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         """Make one attempt at `read`. If the response has no stamp, fetch the stamp with a second request."""
         self._wait_for_retry_after()
         data, stamp = self.read(url, start, size, expected)
