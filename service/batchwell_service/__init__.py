@@ -1,1 +1,1 @@
-"""The event loop. It never opens data, decodes a sample or imports user code."""
+"""The service process, which runs the event loop. It never opens data, decodes a sample or imports user code."""

@@ -1,4 +1,4 @@
-"""A service's life: bind, open the streams, serve, and stop within `grace`."""
+"""The service's lifecycle: bind the port, open the streams, serve, and stop within `grace`."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from batchwell_service.streams.reproducibility import CodeTests
 
 log = logging.getLogger("batchwell")
 
-_EXIT_TIME = 1.0  # of `grace`, kept for cutting connections and leaving
+_EXIT_TIME = 1.0  # seconds of `grace` that are reserved for cutting connections and exiting
 
 
 class Stop:
@@ -42,7 +42,7 @@ class Stop:
 
 @contextlib.asynccontextmanager
 async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
-    """An engine whose workers are starting."""
+    """Create an engine and start its workers. The engine is closed when the block ends."""
     engine = Engine(config, bars.update)
     try:
         engine.spawn()
@@ -52,13 +52,14 @@ async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
 
 
 async def open_streams(engine: Engine, bars: Bars) -> None:
+    """Open every stream and graph, and warn if two streams give one class different labels."""
     try:
         with bars:
             await first(engine.open(), report_slow_start(lambda: [worker.process for worker, _ in engine.roles()]))
         for stream in engine.streams.values():
             stream.note(stream.plan.scan_result.notes)
         for stream in engine.streams.values():
-            # A wrong op should stop the start. User code may be slow, or hang, and the start does not wait for that.
+            # Probe now, so that a wrong op stops the start. User code is not probed: it may be slow, or hang.
             if not stream.plan.has_user_code:
                 await probe_fields(engine, stream)
     except ConfigError as error:
@@ -73,16 +74,16 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
 async def serve(
     config: Config, token: str | None, stop: Stop, announce: Callable[[str], None], is_child: bool = False
 ) -> None:
-    """Serve until `stop`. `announce` is given the URL once every stream is open."""
+    """Serve until `stop` is requested. `announce` is called with the URL once every stream is open."""
     set_log_format(config.server.log_format)
     listener, bars = Listener(config.server, token, config.most_workers), Bars()
     with listener.socket:
         async with spawned(config, bars) as engine:
-            # A third of a second, now spent while workers start.
+            # These imports take a third of a second, so they run while the workers start.
             from batchwell_service.http.routes import routes
             from batchwell_service.http.server import HttpServer
 
-            gc.freeze()  # the modules last for ever, and searching them takes a tenth of a second at the exit alone
+            gc.freeze()  # modules are never freed, and the collector would spend 0.1 s on them at exit alone
             runs = Runs(config.root / config.server.runs)
             runs.read()
             monitor = Monitor(engine)

@@ -1,6 +1,7 @@
-"""The service as `batchwell.serve()` and `local()` start it.
+"""The service as a child process, which is how `batchwell.serve()` and `local()` start it.
 
-It reads one JSON line, the request. It writes JSON lines: one with `url` or `error`, and a `log` for each log line.
+The child reads its request from stdin, as one JSON line. It writes JSON lines to stdout: one with `url` or `error`, and
+one with `log` for each log line.
 """
 
 import asyncio
@@ -26,7 +27,10 @@ _PARENT_INTERVAL = 0.5
 
 
 class _Parent:
-    """Takes over stdout for messages. What is printed afterwards, such as `log_metrics`, goes to stderr."""
+    """The pipe to the parent process.
+
+    It takes over stdout, so anything printed afterwards, such as `log_metrics`, goes to stderr.
+    """
 
     def __init__(self) -> None:
         self.pid = os.getppid()
@@ -54,8 +58,8 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
         else:
             stop.asked.set()
 
-    loop.add_reader(sys.stdin, parent_ended)  # nothing more is written, so readable means closed
-    check_parent()  # a child that the parent forked keeps the pipe open after the parent's death
+    loop.add_reader(sys.stdin, parent_ended)  # the parent writes nothing more, so readable means closed
+    check_parent()  # also poll, since a fork of the parent can keep the pipe open after the parent dies
     document = (
         read_target(request["target"])
         if "target" in request

@@ -69,11 +69,11 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "open everything, build batches in two processes and report problems", "workers", "memory")
     check.add_argument("target", metavar="TARGET", help=_TARGET)
-    check.add_argument("--stream", metavar="NAME", help="check this stream alone")
+    check.add_argument("--stream", metavar="NAME", help="check only this stream")
     how = check.add_mutually_exclusive_group()
     how.add_argument("--all", action="store_true", help="also read every sample, and list the bad ones")
     how.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
-    check.add_argument("--id", type=int, metavar="N", help="with --inline: make this sample alone")
+    check.add_argument("--id", type=int, metavar="N", help="with --inline: build only this sample")
 
     pull = command("pull", "drain a stream and print its speed")
     pull.add_argument("url", metavar="URL")
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     pull.add_argument("--transport", choices=["auto", "http", "ws"], default="http")
     pull.add_argument("--compress", action="store_true", help="ask for compressed frames")
     pull.add_argument("--batch-size", type=int, metavar="N")
-    pull.add_argument("--timeout", type=float, default=10.0, metavar="S", help="how long to bear silence (default 10)")
+    pull.add_argument("--timeout", type=float, default=10.0, metavar="S", help="seconds to keep trying (default 10)")
     until = pull.add_mutually_exclusive_group()
     until.add_argument("--epochs", type=_positive, metavar="N", help="stop after N epochs (default 1)")
     until.add_argument("--steps", type=_positive, metavar="N", help="stop after N batches")
@@ -89,8 +89,8 @@ def _parser() -> argparse.ArgumentParser:
 
     status = command("status", "say what a running service is doing, and what holds each stream back")
     status.add_argument("url", metavar="URL")
-    status.add_argument("--json", action="store_true", help="print it as the service gives it")
-    status.add_argument("--timeout", type=float, default=5.0, metavar="S", help="how long to bear silence (default 5)")
+    status.add_argument("--json", action="store_true", help="print the status as JSON")
+    status.add_argument("--timeout", type=float, default=5.0, metavar="S", help="seconds to keep trying (default 5)")
 
     demo = command("demo", "make a small data set, serve it and train on it", "port", "workers")
     demo.add_argument("--keep-serving", action="store_true", help="leave the service up until Ctrl-C")
@@ -104,7 +104,7 @@ def _positive(text: str) -> int:
 
 
 def _spelt_out(words: Sequence[str]) -> list[str]:
-    """Or `--log-metrics TARGET` would take TARGET for its interval."""
+    """Give a bare `--log-metrics` its default interval, so that argparse does not take TARGET for the interval."""
     return [
         f"{word}={_USUAL_INTERVAL}" if word == "--log-metrics" and not re.fullmatch(r"[\d.]+ ?[a-z]*", after) else word
         for word, after in itertools.pairwise([*words, ""])
@@ -120,14 +120,14 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = None
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs for both
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM cleans up as Ctrl-C does
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         arguments = _parse(_spelt_out(sys.argv[1:] if argv is None else argv))
         return _run(arguments)
     except KeyboardInterrupt:
         return 1 if arguments and arguments.command == "check" else 0
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # avoids a second error when Python exits
         return 1
 
 
@@ -138,7 +138,7 @@ def _run(arguments: argparse.Namespace) -> int:
     log_to_stderr(logging.INFO)
     set_log_format(getattr(arguments, "server_log_format", None) or os.environ.get("BATCHWELL_SERVER_LOG_FORMAT", ""))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack ×, or a file name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not encode × or a file's name
     try:
         if sys.platform == "win32" and arguments.command not in ("pull", "scale", "status"):
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")

@@ -1,4 +1,4 @@
-"""A service's parts, from their opening to their close: streams, feeds, graphs and the pool."""
+"""The engine, which opens, holds and closes a service's streams, generator feeds, graphs and worker pool."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ class Engine:
         self.by_fingerprint: dict[str, ServedStream] = {}
         self.feeds: dict[str, GeneratorFeed] = {}
         generators = sum(spec.kind == "generator" for spec in config.streams.values())
-        # What a generator has made cannot be evicted, so each has a part of its own: a stream's even share.
+        # A generator's batches cannot be evicted, so each generator gets its own equal share of the arena.
         self._feed_size = server.memory_bytes // max(len(config.streams), 1) // ALIGNMENT * ALIGNMENT
         self.scheduler = Scheduler(server.memory_bytes - generators * self._feed_size)
         self.arena = Arena(server.memory_bytes)
@@ -57,7 +57,7 @@ class Engine:
 
     async def open(self) -> None:
         server, specs = self.config.server, self.config.streams
-        # One worker goes first, so that an index is built once and a data set that downloads itself does so once.
+        # One worker scans first, so that an index is built, or a data set downloaded, only once.
         scanned = await self.pool.ask_first(messages.Scan(specs)) if specs else Open([], {})
         assert isinstance(scanned, Open)
         await gather_all(graph.open(scanned) for graph in self.graphs.values())
@@ -87,7 +87,7 @@ class Engine:
         os.close(self.arena.descriptor)
 
     def refuse_all(self) -> None:
-        """Start nothing more, and wake every subscription to tell its trainer."""
+        """Refuse new work, and wake every subscription so that it tells its trainer about the shutdown."""
         self.refusal = Unavailable("the service is shutting down.", "shutting_down")
         self.wake_all()
         for graph in self.graphs.values():
@@ -101,15 +101,21 @@ class Engine:
             feed.wake_all()
 
     def check_open(self) -> None:
+        """Raise Unavailable if the service is still starting or is shutting down."""
         if self.refusal:
             raise Unavailable(str(self.refusal), self.refusal.code)
 
     def check_serving(self) -> None:
+        """Raise Unavailable as `check_open` does, and also if no worker can be started."""
         self.check_open()
         if reason := self.pool.broken:
             raise Unavailable(f"no worker can be started: {reason}", "no_workers")
 
     def stream(self, name: str) -> ServedStream:
+        """Return the named stream.
+
+        If no stream is named "default", that name means the only stream, or else "train".
+        """
         if name == "default" and name not in self.streams:
             name = next(iter(self.streams)) if len(self.streams) == 1 else "train" if "train" in self.streams else name
         if name not in self.streams:
@@ -117,7 +123,7 @@ class Engine:
         return self.streams[name]
 
     def roles(self) -> Iterator[tuple[Worker, str]]:
-        """Every worker, and what it is for."""
+        """Yield every worker with a label that says what it works on."""
         yield from ((worker, "streams") for worker in self.pool.workers)
         yield from ((worker, f"generator {name}") for name, feed in self.feeds.items() for worker in feed.workers)
         for name, graph in self.graphs.items():

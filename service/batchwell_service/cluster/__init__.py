@@ -1,1 +1,1 @@
-"""Replicas on Ray, and the one address in front of them."""
+"""Replicas on Ray, and the head: the process that serves one address in front of them."""

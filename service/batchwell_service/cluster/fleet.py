@@ -1,4 +1,4 @@
-"""The replicas of one service: which are wanted, which are live, and that they all serve the same."""
+"""The fleet of replicas: starts and stops them, tracks which are live, and checks that they serve the same data."""
 
 import asyncio
 import contextlib
@@ -26,12 +26,14 @@ _UNPLACED = "Ray has yet to place it, or its node does not answer"
 
 
 class Member:
+    """What the head knows about one replica."""
+
     def __init__(self, number: int, actor: Any) -> None:
         self.number, self.actor = number, actor
         self.url: str | None = None
         self.node: str | None = None
-        self.problem: str | None = _UNPLACED  # None while it is live
-        self.is_wrong = False  # as against being on its way
+        self.problem: str | None = _UNPLACED  # None while the replica is live
+        self.is_wrong = False  # True if the problem is an error, False if the replica may still come up
         self.watch: asyncio.Task[None] | None = None
 
 
@@ -78,7 +80,7 @@ class Fleet:
             task.add_done_callback(self._leaving.discard)
 
     async def started(self) -> None:
-        """Until all are live. Opening data may take any time, but being placed may not."""
+        """Wait until all replicas are live. Placement by Ray has a time limit, but opening the data has none."""
         deadline = time.monotonic() + _PLACE_TIME
         while len(self.live) < len(self.members):
             for member in self.members.values():
@@ -100,7 +102,10 @@ class Fleet:
         await self.session.close()
 
     async def get(self, url: str | None, path: str, describes: bool = False) -> Any:
-        """A description runs user code for its witness, which may take any time."""
+        """GET JSON from a replica.
+
+        With `describes`, ask for the sample digest too. That runs user code, so the request then has no timeout.
+        """
         asking = self.session.get(
             f"{url}{path}", headers=WITH_SAMPLE_DIGEST if describes else {}, raise_for_status=True
         )
@@ -108,13 +113,13 @@ class Fleet:
             return await response.json()
 
     async def gather(self, path: str) -> list[tuple[Member, Any]]:
-        """From the live replicas that answer in time."""
+        """GET `path` from every live replica, and return the answers that arrive in time."""
         live = self.live
         answers = await asyncio.gather(*(self.get(member.url, path) for member in live), return_exceptions=True)
         return [pair for pair in zip(live, answers, strict=True) if not isinstance(pair[1], BaseException)]
 
     async def _watch(self, member: Member) -> None:
-        """Ray restarts an actor without telling its owner, so each is asked for its state."""
+        """Poll a replica's state until cancelled. Polling is needed because Ray restarts an actor without notice."""
         while True:
             asking = asyncio.ensure_future(member.actor.state.remote())
             try:
@@ -134,6 +139,7 @@ class Fleet:
             await asyncio.sleep(_INTERVAL)
 
     async def _hear(self, member: Member, state: dict[str, Any]) -> None:
+        """Record a replica's state. Before it counts as live, compare it with the first replica that served."""
         is_new, member.node, member.url = member.url != state["url"], state["node"], state["url"]
         if not member.url:
             self._note(member, state["problem"] or "it is starting", bool(state["problem"]))
@@ -159,6 +165,7 @@ class Fleet:
         self._changed.set()
 
     async def _dismiss(self, member: Member) -> None:
+        """Ask a replica to stop cleanly, and then kill its actor."""
         assert member.watch
         member.watch.cancel()
         with contextlib.suppress(self._ray.exceptions.RayError, TimeoutError):
@@ -167,6 +174,9 @@ class Fleet:
 
 
 def _pinned(pem: bytes | None) -> aiohttp.Fingerprint | bool:
-    """Replicas have this process's own certificate, whichever name and authority that has."""
+    """Return an `ssl` option for aiohttp that accepts only the certificate in `pem`.
+
+    Replicas use the head's own certificate, so its host name and authority need not be checked.
+    """
     leaf = re.search(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", pem or b"", re.S)
     return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf[0].decode())).digest()) if leaf else True

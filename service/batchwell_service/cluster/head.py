@@ -1,4 +1,4 @@
-"""The life of `serve --ray`: bind, join the cluster, start the replicas, and stop them all."""
+"""The lifecycle of `serve --ray`: bind the port, join the cluster, start the replicas, and stop them at the end."""
 
 import contextlib
 import logging

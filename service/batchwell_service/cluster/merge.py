@@ -1,4 +1,4 @@
-"""Several replicas' figures as one service's."""
+"""Merges the metrics and statuses of several replicas, so that they read as those of one service."""
 
 import itertools
 from collections import defaultdict
@@ -21,9 +21,10 @@ _SUMMED = (
 
 
 def combine(name: str, values: list[float]) -> float:
+    """Reduce the replicas' values of one metric to a mean, a maximum or a sum, depending on its name."""
     if name.endswith(("_ratio", "batch_size")):
         return fmean(values)
-    # Replicas meet the same bad samples and the same trainers.
+    # Replicas see the same bad samples and the same trainers, so a sum would count those twice.
     is_largest = "latency_" in name or name.endswith(
         ("_p50_seconds", "bad_samples", "subscriptions", "rank", "trainer_wait_seconds")
     )
@@ -46,7 +47,10 @@ def labelled(number: int, rows: list[Any]) -> Iterator[Reading]:
 
 
 def totals(answers: list[list[Any]]) -> Iterator[Reading]:
-    """Under the names that one service has. Prometheus gets none of these, since it sums by itself."""
+    """Return totals over all replicas, under the metric names of a single service.
+
+    Prometheus is not given these totals, since it computes its own.
+    """
     tables = (
         {scope[0] + name: value for scope, name, value, *_ in rows if "/trainers/" not in scope[0]} for rows in answers
     )
@@ -68,11 +72,11 @@ def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
     heard = sorted((t for stream in same for t in stream["trainers"]), key=lambda t: (t["sent"] or {}).get("step", -1))
     trainers = {trainer["id"] or at: trainer for at, trainer in enumerate(heard)}
     bad = {(bad.get("origin"), bad["id"]): bad for stream in same for bad in stream["bad"]}
-    # Each looks once a second by a clock of its own, so their histories are laid side by side from the end.
-    looks = itertools.zip_longest(*(reversed(stream["history"]) for stream in same), fillvalue=(0, 0, 0))
+    # Each replica samples once a second by its own clock, so the histories are aligned at their newest points.
+    polls = itertools.zip_longest(*(reversed(stream["history"]) for stream in same), fillvalue=(0, 0, 0))
     history = [
         (round(max(times)), sum(rates), sum(depths))
-        for times, rates, depths in (zip(*look, strict=True) for look in looks)
+        for times, rates, depths in (zip(*poll, strict=True) for poll in polls)
     ]
     verdict = busiest["verdict"]
     return busiest | {

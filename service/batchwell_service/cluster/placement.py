@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, and what it has room for. Ray does the placing."""
+"""Joins a Ray cluster and checks that the replicas fit on it. Ray itself chooses their nodes."""
 
 import asyncio
 import concurrent.futures
@@ -17,7 +17,10 @@ _JOIN_TIME = 30.0
 
 
 async def join(address: str) -> Any:
-    """Returns the module. Left to itself, Ray tries a wrong address for minutes."""
+    """Connect to the cluster and return the `ray` module.
+
+    The address is checked first and the wait is limited, because Ray retries a wrong address for minutes.
+    """
     fix = "Give the HOST:PORT that `ray start --head` printed, or `auto` on one of its nodes."
     if address != "auto":
         try:
@@ -28,10 +31,10 @@ async def join(address: str) -> Any:
         except (OSError, ValueError) as error:
             raise ConfigError(f"no Ray cluster can be reached at {address!r}: {error}. {fix}") from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or a SIGTERM prints what looks like a crash
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # else SIGTERM prints what looks like a crash
     ray, joined = need("ray", "ray", "--ray"), concurrent.futures.Future[None]()
 
-    def init() -> None:  # off the main thread, where it would also take over SIGTERM
+    def init() -> None:  # runs in a thread, because on the main thread Ray would take over SIGTERM
         try:
             ray.init(address, logging_level=logging.ERROR)
             joined.set_result(None)
@@ -49,7 +52,10 @@ async def join(address: str) -> Any:
 
 
 def fit(nodes: list[dict[str, Any]], replicas: int, workers: int | str) -> int:
-    """The workers of each replica, which each reserve a CPU. `auto` is the most that lets all replicas fit."""
+    """Return the number of workers for each replica, or raise ConfigError if the replicas do not fit.
+
+    Each worker reserves one CPU. `auto` picks the largest number with which all replicas fit.
+    """
     cpus = {
         f"{n['NodeManagerHostname']} ({n['NodeManagerAddress']}, {n['NodeID'][:8]})": int(n["Resources"].get("CPU", 0))
         for n in nodes

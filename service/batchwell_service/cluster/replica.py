@@ -1,4 +1,4 @@
-"""The Ray actor that holds one replica: a whole service, as a child process that ends with it."""
+"""The Ray actor for one replica. It runs a whole service as a child process, which ends when the actor does."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ _BEFORE_ANOTHER_TRY = 15.0
 
 
 class Replica:
-    """When its service ends or cannot start, the actor exits, and Ray starts it again wherever there is room."""
+    """The actor exits when its service ends or cannot start. Ray then restarts the actor wherever there is room."""
 
     def __init__(self, shipment: Shipment) -> None:
         address, id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()

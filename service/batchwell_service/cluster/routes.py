@@ -1,4 +1,4 @@
-"""The routes of the address in front of the replicas. No trainer's batch passes through it."""
+"""The routes of the head, the address in front of the replicas. Trainers' batches never pass through it."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class _Scale(msgspec.Struct, forbid_unknown_fields=True):
 class ClusterRoutes:
     def __init__(self, runs: Runs) -> None:
         self._runs, self._started = runs, time.time()
-        self.fleet: Fleet | None = None  # while it serves
+        self.fleet: Fleet | None = None  # None while the replicas start or stop
 
     def all(self) -> list[web.RouteDef]:
         stream = "/v1/streams/{name}"
@@ -118,11 +118,12 @@ class ClusterRoutes:
         return web.json_response(list(listed.values())) if answers else await self.relay(request)
 
     async def batches(self, request: web.Request) -> web.StreamResponse:
-        if request.query.get("format") in ("json", "png"):  # a browser would not take its token to another address
+        if request.query.get("format") in ("json", "png"):  # a browser would drop its token on a redirect
             return await self.relay(request)
         return web.Response(status=307, headers={"Location": str(_at(self._serving().any_live(), request))})
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
+        """Forward the request to a live replica, and its answer back to the client."""
         fleet, is_inflated = self._serving(), "Content-Encoding" in request.headers
         headers = {key: request.headers[key] for key in _PASSED_ON if key in request.headers}
         if is_inflated:
@@ -137,7 +138,7 @@ class ClusterRoutes:
                     return web.Response(body=await answer.read(), status=answer.status, headers=passed)
                 response = web.StreamResponse(status=answer.status, headers=passed)
                 await response.prepare(request)
-                async for piece in answer.content.iter_any():  # so that the client's pace holds the replica back
+                async for piece in answer.content.iter_any():  # in pieces, so that backpressure reaches the replica
                     await response.write(piece)
                     Connection.of(request).made_progress()
                 return response
@@ -149,6 +150,7 @@ def _at(member: Member, request: web.Request) -> URL:
 
 @contextlib.contextmanager
 def _reaching(member: Member) -> Iterator[None]:
+    """Turn a failure to talk to `member` into Unavailable."""
     try:
         yield
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:

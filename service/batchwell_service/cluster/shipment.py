@@ -1,4 +1,4 @@
-"""What a replica is sent: the config, the user's code, the token and the certificate. Data stays where it is."""
+"""What is shipped to a replica: the config, the user's code, the token and the certificate. Data is not shipped."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from batchwell_service.config.settings import Config, Document
 from batchwell_workers.usercode import snapshot
 
 MAX_CODE = 64 << 20
-_MOST_LINKS = 10_000  # in one folder beside the code
+_MOST_LINKS = 10_000  # symlinks in each folder of the mirror
 
 
 class Shipment(NamedTuple):
@@ -26,7 +26,10 @@ class Shipment(NamedTuple):
     token: str | None
 
     def unpack(self, folder: Path, host: str) -> dict[str, Any]:
-        """The request that starts its service. `folder` is private, and lasts as long as that does."""
+        """Write the shipped files into `folder`, and return the request that starts the replica's service.
+
+        `folder` must be private, and must last as long as the service.
+        """
         server, tables, root = self.server | {"host": host}, self.tables, Path(self.root)
         for key, data in self.tls.items():
             (folder / key).write_bytes(data)
@@ -38,7 +41,10 @@ class Shipment(NamedTuple):
         return {"config": tables, "root": str(root), "server": server, "token": self.token, "parcel": None}
 
     def _mirror(self, top: Path) -> None:
-        """The shipped code among links to this node's own files, so that relative paths still lead to its data."""
+        """Write the shipped code under `top`, with symlinks to this node's other files beside it.
+
+        The links let relative paths still reach the node's data.
+        """
         files = {top / path.lstrip("/"): data for path, data in self.code.items()}
         folders = {top / self.root.lstrip("/"), *(file.parent for file in files)}
         folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(top)}
@@ -63,11 +69,12 @@ def pack(document: Document, config: Config, workers: int, token: str | None) ->
             f"the user code has {size} bytes, and at most {MAX_CODE} are shipped. Install it on the nodes."
         )
     tls = {key: Path(path).read_bytes() for key in ("tls_cert", "tls_key") if (path := getattr(server, key))}
-    own = {"workers": workers, "port": 0, "log_metrics": "0", "runs": os.devnull}  # runs are kept at the one address
+    own = {"workers": workers, "port": 0, "log_metrics": "0", "runs": os.devnull}  # the head stores the runs
     return Shipment(tables, str(root), msgspec.structs.asdict(server) | own, code, tls, token)
 
 
 def _map_calls(node: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a config tree with `change` applied to each `call` and `collate`, except inside `args`."""
     if isinstance(node, list):
         return [_map_calls(item, change) for item in node]
     if not isinstance(node, dict):
@@ -83,14 +90,14 @@ def _map_calls(node: Any, change: Callable[[str], str]) -> Any:
 
 
 def _anchored(call: str, root: Path, calls: list[str]) -> str:
-    """A file by its real path, which is where it is shipped to."""
+    """Return `call` with its file's path resolved, and append it to `calls`. Files are shipped under that path."""
     place, _, name = call.strip().rpartition(":")
     calls.append(f"{(root / os.path.expanduser(place)).resolve()}:{name}" if place.endswith(".py") else call)
     return calls[-1]
 
 
 def _files(call: str, root: Path) -> Iterator[Path]:
-    """Found from the text alone: this process imports no user code."""
+    """Yield the source files that `call` needs. They are found by reading, since the head never imports user code."""
     place = call.strip().rpartition(":")[0]
     stems = itertools.accumulate(place.split("."), lambda stem, part: stem / part, initial=root)
     modules = (

@@ -1,1 +1,1 @@
-"""A module for each command, with `run(arguments) -> exit status`, and beside them the parts of `check`."""
+"""One module for each command, with `run(arguments) -> exit status`, and the helper modules of `check`."""

@@ -22,11 +22,11 @@ from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange, Subscription
 from batchwell_workers.protocol.units import show_size
 
-_SECONDS, _BATCHES = 1.5, 200  # of each stream, at most
+_SECONDS, _BATCHES = 1.5, 200  # limits on the speed measurement of each stream
 
 
 def run(arguments: Namespace) -> int:
-    flags = server_flags(arguments) | {"cache": "0"}  # its speeds are those of a first epoch
+    flags = server_flags(arguments) | {"cache": "0"}  # no cache, so that the speeds are a first epoch's
     config = configure(read_target(arguments.target), flags if arguments.all else {"workers": 2} | flags)
     if name := arguments.stream:
         if name not in config.streams:
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _narrowed(config: Config, name: str) -> Config:
-    """One stream, with its children, its graph and the streams whose ops that applies."""
+    """Reduce the config to one stream, its children, its graph and the streams whose ops the graph uses."""
     spec = config.streams[name]
     graphs = {spec.graph: config.graphs[spec.graph]} if spec.graph else {}
     lent = [node.stream for graph in graphs.values() for node in graph.nodes.values() if node.stream]
@@ -80,7 +80,7 @@ async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Find
             if reason := await irreproducible(engine, stream, first):
                 findings.problems.append(reason)
     except Error as error:
-        if not findings.problems:  # or it is one of those again
+        if not findings.problems:  # otherwise this error repeats a problem that is already listed
             findings.problems.append(str(error))
     if stream.plan.spec.on_error == "skip" and not all:
         findings.warnings += ["skipped: " + bad["message"].partition("\n")[0] for bad in stream.bad_listed]

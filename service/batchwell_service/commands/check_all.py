@@ -16,6 +16,8 @@ _MOST_ROWS = 4096
 
 
 class _Audit:
+    """Reads every sample of a stream, and collects the bad samples and the differing forms of each field."""
+
     def __init__(self, engine: Engine, findings: Findings, bars: Bars) -> None:
         self._engine, self._findings, self._bars, self._plan = engine, findings, bars, findings.stream.plan
         self.bad: dict[int, list[dict[str, str]]] = {}  # by offset, so that the list is in order
@@ -38,7 +40,7 @@ class _Audit:
                     self._engine, self._findings.stream, Address(series, Position(0, start)), "json", purpose="audit"
                 )
             )
-        except SampleError as error:  # a sample has killed its workers, and its neighbours are still unread
+        except SampleError as error:  # a sample killed its workers; bisect so that the other samples are still read
             if size > 1:
                 await self._read(start, size // 2)
                 await self._read(start + size // 2, size - size // 2)

@@ -1,4 +1,4 @@
-"""`batchwell check --inline`: the one place where the service's process runs user code, so that a debugger works."""
+"""`batchwell check --inline`: the only place where the service's own process runs user code, for debugging."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ _BATCHES = 2
 
 
 def check_inline(config: Config, id: int | None) -> list[Findings]:
-    """An exception in user code is left to the debugger."""
+    """Check each stream in this process. An exception from user code propagates, so that a debugger can catch it."""
     os.chdir(config.root)
     del sys.argv[1:]  # user code may parse them
     catalog = Catalog(Library(config.root), nameless_file("index"))

@@ -77,7 +77,7 @@ class _Network:
         self._velocities = [np.zeros(size) for size in sizes]
 
     def run(self, images: Array, labels: Array, rate: float) -> tuple[float, int]:
-        """A batch's summed loss and its right answers. With a `rate` above 0, it learns from it."""
+        """Return a batch's summed loss and its number of correct answers. If `rate` is above 0, also train on it."""
         x = images.mean(axis=3).reshape(len(images), -1)
         x = (x - x.mean(axis=1, keepdims=True)) / x.std(axis=1, keepdims=True)
         hidden = np.maximum(x @ self._weights[0], 0)
@@ -109,7 +109,7 @@ def _train(url: str) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):  # it is alone, also in the shell of a larger job
+    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):  # the demo runs alone, even in a distributed job
         os.environ.pop(name, None)
     with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
         draw_data(Path(folder))

@@ -1,4 +1,4 @@
-"""What `check` says of one stream."""
+"""The report that `check` prints for one stream."""
 
 from batchwell.errors import some
 from batchwell_service.streams.served_stream import ServedStream

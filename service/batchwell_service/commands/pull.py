@@ -56,9 +56,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _verdict(loader: Loader, arguments: Namespace) -> str:
-    """While still connected, and once the service knows how long this has waited."""
+    """Report this loader's waiting time, and return the service's verdict. Call it while the loader is connected."""
     loader._wait_reporter.beat()
-    with contextlib.suppress(Error):  # an older service has none, and this one may have gone
+    with contextlib.suppress(Error):  # an older service has no status route, or the service may have stopped
         for stream in fetch_status(arguments.url.split(",")[0], 1.0)["streams"]:
             if stream["name"] == loader._describe().name:
                 return str(stream["verdict"]["text"])

@@ -7,13 +7,16 @@ from pathlib import Path
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The fewer of what the affinity mask and the cgroup quotas allow."""
+    """Return the number of CPUs that both the affinity mask and the cgroup quotas allow."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([visible, *_quotas(root)]))
 
 
 def memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit that binds, and what is free under it. Cached files count as free: the kernel takes them back."""
+    """Yield each cgroup memory limit that applies, with the bytes that are free under it.
+
+    Cached files count as free, because the kernel can reclaim them.
+    """
     for folder, is_old in _groups(root, "memory"):
         names = ("memory.limit_in_bytes", "memory.usage_in_bytes") if is_old else ("memory.max", "memory.current")
         if numbers := _two_numbers(folder, names):
@@ -29,12 +32,12 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def _groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """Each folder that may hold a limit, and whether it is of version 1."""
+    """Yield each cgroup folder that may hold a limit, and whether it belongs to cgroup v1."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             parts = Path(group).parts[1:]
-            for depth in range(len(parts) + 1):  # a limit on any ancestor binds, and a container sees only the top
+            for depth in range(len(parts) + 1):  # ancestors' limits apply too; a container sees only the root
                 yield root.joinpath("sys/fs/cgroup", controllers, *parts[:depth]), bool(controllers)
 
 

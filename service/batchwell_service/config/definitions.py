@@ -1,4 +1,4 @@
-"""A config's streams and graphs: their names, and how they may refer to each other."""
+"""Parses a config's streams and graphs, and checks their names and their references to each other."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The config: its server keys, and how flags, variables and the file combine."""
+"""The config's `[server]` keys, and how flags, environment variables and the file are combined."""
 
 import os
 import re
@@ -85,8 +85,8 @@ class Document(NamedTuple):
     """A config's tables before they are checked."""
 
     tables: Mapping[str, Any]
-    root: Path  # where its relative paths start
-    origin: str  # what an error calls it; empty where the user wrote no config
+    root: Path  # the folder that relative paths start from
+    origin: str  # the config's name in error messages; empty if the user wrote no config
 
 
 class Config(NamedTuple):
@@ -106,7 +106,10 @@ class Config(NamedTuple):
 
 
 def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Config:
-    """Flags beat variables, which beat the document, which beats `defaults`."""
+    """Check a document and return its Config.
+
+    Server keys come from flags first, then environment variables, then the document, then `defaults`.
+    """
     tables, root, origin = document
     try:
         _check_depth(tables)
@@ -135,6 +138,7 @@ def _check_depth(tables: Mapping[str, Any]) -> None:
 
 
 def within(origin: str, error: ConfigError) -> ConfigError:
+    """Return `error` with `origin`, the place of the bad setting, in front of its message."""
     return ConfigError(f"{origin}: {error}") if origin else error
 
 
@@ -144,7 +148,7 @@ def _anchored(server: Mapping[str, Any], root: Path) -> dict[str, Any]:
 
 
 def _from_text(key: str, text: str) -> Any:
-    """A flag's or a variable's text, as the type that the config file would give it."""
+    """Convert the text of a flag or an environment variable to the type that the key has in a config file."""
     default, text = getattr(Server(), key), text.strip()
     if isinstance(default, list):
         return [item.strip() for item in text.split(",") if item.strip()]

@@ -1,4 +1,7 @@
-"""From a TARGET to a config's tables: a .toml file is read, and for data or a dataset they are inferred."""
+"""Turns a TARGET into a config's tables.
+
+A .toml file is read; for a data path or a dataset, the tables are inferred.
+"""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""Graphs: requests on their way through channels and nodes."""
+"""Runs graphs, which pass requests through channels and nodes."""

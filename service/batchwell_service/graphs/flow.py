@@ -1,7 +1,8 @@
-"""Where each request of a graph stands, and which may run next. No I/O, and no clock of its own.
+"""Tracks where each request is in a graph, and decides which may run next. It does no I/O and reads no clock.
 
-A node starts on a request only once that has a place in the channel of each follower. A channel gives out its places
-in the order in which requests were admitted. So the oldest request can always move, and bounded joins cannot deadlock.
+A node starts a request only once the request has a place in the channel of every node that follows. A channel gives out
+its places in the order in which requests were admitted. So the oldest request can always move, and joins with bounded
+channels cannot deadlock.
 """
 
 import bisect
@@ -17,22 +18,25 @@ from batchwell_workers.protocol.messages import Payload
 
 
 class Delivery(NamedTuple):
-    """How a request wants its answer."""
+    """The form in which a request's answer is to be delivered."""
 
     form: str = "own"
     detail: object = None
-    place: Key | None = None  # of a stream's batch, which goes through each node alone
+    place: Key | None = None  # set for a stream's batch, which is never batched with other requests
 
 
 class Request:
-    """`finish` is called once, unless the caller has left. It is only lent the payload."""
+    """One request in a graph.
+
+    `finish` is called once with the outcome, unless the caller has left. The payload is released when `finish` returns.
+    """
 
     __slots__ = ("delivery", "envelope", "finish", "has_ended", "id", "items")
 
     def __init__(self, id: int, delivery: Delivery, finish: Callable[[Payload | Error], None]) -> None:
-        self.envelope: bytes | None = None  # what an inference request asks of its answer, once a worker has read it
+        self.envelope: bytes | None = None  # an inference request's options for its answer, once a worker parses them
         self.id, self.delivery, self.finish = id, delivery, finish
-        self.items: dict[Channel, Item] = {}  # at the nodes that are yet to finish it
+        self.items: dict[Channel, Item] = {}  # its item at each node that has not finished it
         self.has_ended = False
 
 
@@ -43,14 +47,14 @@ class Item:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.inputs: dict[str, Payload] = {}  # by the node that made each
-        self.since = 0.0  # when the last of them came
+        self.inputs: dict[str, Payload] = {}  # keyed by the node that produced the input
+        self.since = 0.0  # when the last input arrived
         self.failures = 0
         self.is_alone, self.is_running = bool(request.delivery.place), False
 
 
 class Channel:
-    """A node's input."""
+    """A node's bounded input queue."""
 
     def __init__(self, name: str, spec: NodeSpec) -> None:
         self.name, self.spec, self.max_wait = name, spec, spec.wait_seconds
@@ -59,11 +63,11 @@ class Channel:
         self.placed: set[int] = set()
         self.line: OrderedDict[int, None] = OrderedDict()  # requests that wait for a place
         self.items: dict[int, Item] = {}
-        self.ready: list[int] = []  # sorted: those with all their inputs
+        self.ready: list[int] = []  # sorted ids of the requests that have all their inputs
 
     @property
     def joining(self) -> int:
-        """Requests with some of their inputs."""
+        """The number of requests that have some, but not all, of their inputs."""
         return sum(0 < len(item.inputs) < len(self.sources) for item in self.items.values())
 
     def give_up_place(self, id: int) -> None:
@@ -84,7 +88,7 @@ class Flow:
         self.entries = [channel for channel in self.channels.values() if not channel.spec.after]
         self.memory = PayloadMemory(spec.memory_bytes)
         self.requests: OrderedDict[int, Request] = OrderedDict()
-        self.is_draining = False  # no more will come, so no batch waits to be filled
+        self.is_draining = False  # no more requests will come, so a partial batch does not wait
         self._count = 0
 
     def full_entry(self) -> Channel | None:
@@ -108,14 +112,17 @@ class Flow:
         return request
 
     def take(self, channel: Channel, now: float) -> list[Item] | float:
-        """The next batch for a node's idle worker, which may be empty, or the time at which a partial one is due."""
+        """Return the next batch for a node's idle worker, which may be empty.
+
+        If a partial batch should wait for more requests, return the time at which it is due instead.
+        """
         batch: list[Item] = []
         most, is_short = min(channel.spec.max_batch, channel.spec.queue), self.memory.is_over
         for id in channel.ready:
             item = channel.items[id]
             if any(id in follower.line for follower in channel.followers) or (item.is_alone and batch):
                 break
-            # Over its memory, a graph runs only its oldest request, and only once its answers have been sent.
+            # A graph over its memory limit runs only its oldest request, and only after all answers have been sent.
             if is_short and (self.memory.unsent or id != next(iter(self.requests))):
                 break
             batch.append(item)
@@ -132,7 +139,7 @@ class Flow:
         return batch
 
     def begin(self, channel: Channel, item: Item) -> None:
-        """A worker has got to it."""
+        """Free the item's place in the channel, because a worker has started on it."""
         channel.give_up_place(item.request.id)
 
     def succeed(self, channel: Channel, item: Item, output: Payload, now: float) -> None:
@@ -167,7 +174,7 @@ class Flow:
         request.finish(error)
 
     def leave(self, request: Request) -> None:
-        """What a worker is reading stays until it has finished."""
+        """Remove a request from the graph. Inputs that a worker is still reading are kept until it finishes."""
         request.has_ended = True
         self.requests.pop(request.id, None)
         for channel, item in list(request.items.items()):

@@ -1,4 +1,4 @@
-"""A running graph: it admits requests and keeps its nodes moving. It knows nothing of HTTP."""
+"""A running graph, which admits requests and gives its nodes work. It knows nothing of HTTP."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ class Graph:
         self.nodes = {
             key: Node(name, each, self.flow, worker_setup, self.move) for key, each in self.flow.channels.items()
         }
-        self._last_first = list(reversed(self.nodes.values()))  # so that a place that is freed is taken in one pass
+        self._last_first = list(reversed(self.nodes.values()))  # in this order, one pass refills every freed place
         self.fingerprint, self._last_full = "", -math.inf
         self.answered = self.failed = self.refused = 0
         self.rate, self.latencies = Rate(), deque[float](maxlen=RECENT)
@@ -97,6 +97,7 @@ class Graph:
         )
 
     def hold(self, form: str, data: bytes | memoryview) -> Payload:
+        """Copy `data` into a new payload, which counts towards the graph's memory."""
         offset, room = self.flow.memory.lease(len(data))
         if room:
             self.arena.view(offset, len(data))[:] = data
@@ -110,7 +111,7 @@ class Graph:
         return self.arena.view(payload.offset, payload.size) if payload.data is None else payload.data
 
     def submit(self, payload: Payload, delivery: Delivery, finish: Callable[[Answer | Error], None]) -> Request:
-        """The graph takes over `payload`, which it holds already."""
+        """Admit a request. `payload` must already count towards the graph's memory, and the graph will release it."""
         started = time.monotonic()
 
         def finished(outcome: Payload | Error) -> None:
@@ -126,15 +127,16 @@ class Graph:
         request = self.flow.admit(payload, delivery, finished, started)
         for node in self._last_first:
             if not node.pool.ready:
-                node.pool_changed()  # it may be that none can be started
+                node.pool_changed()  # fails the request if no worker can be started
         self.move()
         return request
 
     @contextlib.asynccontextmanager
     async def ask(self, payload: Payload, delivery: Delivery) -> AsyncIterator[Answer]:
-        """The answer to a request. It counts towards the graph's memory, and is valid, until the block ends.
+        """Submit a request and yield its answer.
 
-        Cancelling frees the request's places.
+        The answer is valid, and counts towards the graph's memory, until the block ends. Cancelling frees the request's
+        places in the channels.
         """
         future: asyncio.Future[Answer | Error] = asyncio.get_running_loop().create_future()
         memory, kept = self.flow.memory, []
@@ -159,7 +161,7 @@ class Graph:
                 self.discard(answer)
 
     def is_short_of_memory(self) -> bool:
-        """Whether its memory holds up its requests, or has just made it refuse one."""
+        """Whether the memory limit is delaying requests, or caused a refusal within the last second."""
         return self.flow.memory.is_over or time.monotonic() - self._last_full < 1.0
 
     def leave(self, request: Request) -> None:
@@ -168,6 +170,7 @@ class Graph:
             self.move()
 
     def move(self) -> None:
+        """Start all the work that the nodes can take now."""
         now = time.monotonic()
         for node in self._last_first:
             if node.channel.ready:
@@ -177,7 +180,7 @@ class Graph:
         return f"graph {self.name}: nodes {', '.join(self.nodes)}"
 
     def describe(self) -> dict[str, Any]:
-        """Without paths, URLs and arguments, which may hold secrets."""
+        """Describe the graph as JSON. Paths, URLs and arguments are left out, because they may hold secrets."""
         nodes = [
             {
                 "name": name,

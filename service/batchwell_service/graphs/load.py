@@ -1,11 +1,11 @@
-"""What a node has done, in all and of late."""
+"""A node's load statistics: totals, and measurements of recent requests."""
 
 from collections import deque
 from collections.abc import Collection
 
 from batchwell_service.metrics.rate import Rate
 
-RECENT = 1024  # requests or calls
+RECENT = 1024  # how many recent requests or calls are kept
 PERCENTILES = (50, 90, 95, 99)
 
 
@@ -18,8 +18,8 @@ class Load:
         self.requests = self.failures = 0
         self.last_error: str | None = None
         self.batch_sizes: deque[int] = deque(maxlen=RECENT)
-        self.waits: deque[float] = deque(maxlen=RECENT)  # in the channel
-        self.latencies: deque[float] = deque(maxlen=RECENT)  # from its last input to its output
+        self.waits: deque[float] = deque(maxlen=RECENT)  # seconds spent in the channel
+        self.latencies: deque[float] = deque(maxlen=RECENT)  # seconds from a request's last input to its output
         self.busy = Rate()
 
     def count(self, requests: int, seconds: float, now: float) -> None:

@@ -1,4 +1,4 @@
-"""One node's workers, and the calls that they have been given. It carries a flow's items there and back."""
+"""A graph's node: sends the flow's items to the node's workers as calls, and reports the results to the flow."""
 
 import asyncio
 import itertools
@@ -15,9 +15,9 @@ from batchwell_service.pool.worker import Death, Worker
 from batchwell_service.pool.worker_pool import Pool
 from batchwell_workers.protocol.messages import NodeOpened, OpenNode, Outcome, Ran, Run, Task
 
-_BRIEF = 0.0005  # seconds a call, below which a lone worker is sent its next calls while it runs one
+_FAST_CALL = 0.0005  # seconds; if calls are faster, a node's only worker is sent more while it runs one
 _AHEAD = 16
-_STREAM_RETRIES = 2  # for a batch whose worker died: a stream loses nothing that way
+_STREAM_RETRIES = 2  # retries of a stream's batch whose worker died, so that the stream does not lose it
 
 
 class _Call(NamedTuple):
@@ -37,11 +37,11 @@ class Node:
         self._calls: dict[Worker, deque[_Call]] = {}
         self._numbers = itertools.count()
         self._output_size = 0
-        self._seconds = _BRIEF
+        self._seconds = _FAST_CALL
         self._flush: asyncio.TimerHandle | None = None
 
     async def open(self, opening: OpenNode) -> None:
-        """One worker goes first, so that the others can be held to its code and its model."""
+        """Open one worker first, and then require the others to load the same code and model."""
         opened = await self.pool.ask_first(opening)
         assert isinstance(opened, NodeOpened)
         self.opened = opened
@@ -58,8 +58,8 @@ class Node:
         return len(self.channel.ready) + ahead
 
     def start(self, now: float) -> None:
-        """Give its workers what they can take."""
-        while self.channel.ready and (worker := self.pool.idle[-1] if self.pool.idle else self._busy_but_brief()):
+        """Send ready requests to the workers that can take them."""
+        while self.channel.ready and (worker := self.pool.idle[-1] if self.pool.idle else self._worker_to_send_ahead()):
             items = self._flow.take(self.channel, now)
             if not isinstance(items, list):
                 loop = asyncio.get_running_loop()
@@ -76,8 +76,9 @@ class Node:
                 self._begin(call, now)
                 worker.send(Run(call.number, call.tasks))
 
-    def _busy_but_brief(self) -> Worker | None:
-        if self._seconds < _BRIEF and self.spec.workers == self.spec.max_batch == 1:
+    def _worker_to_send_ahead(self) -> Worker | None:
+        """Return the node's only worker if its calls are so fast that it should be sent another while it is busy."""
+        if self._seconds < _FAST_CALL and self.spec.workers == self.spec.max_batch == 1:
             for worker, calls in self._calls.items():
                 return worker if len(calls) < _AHEAD else None
         return None
@@ -127,7 +128,7 @@ class Node:
     def worker_died(self, worker: Worker, death: Death) -> None:
         for call in self._calls.pop(worker, ()):
             if call.number != death.sample:
-                self._put_back(call, False)  # it was not on that one
+                self._put_back(call, False)  # the worker was not running this call
             elif len(call.items) > 1:
                 self._put_back(call, True)
             else:
@@ -150,10 +151,11 @@ class Node:
         self._move()
 
     def absence(self) -> Error:
+        """Return the error for requests that cannot run because no worker can be started."""
         return self._named(Unavailable(f"no worker can be started: {self.pool.broken}", "no_workers"))
 
     def _put_back(self, call: _Call, alone: bool) -> None:
-        """Alone, each request of a batch that failed shows whether it was at fault."""
+        """Return a call's requests to the channel. With `alone`, each runs by itself, to find the one at fault."""
         for item, task in zip(call.items, call.tasks, strict=True):
             self._flow.memory.free(task.offset, task.room)
             self._flow.put_back(self.channel, item, alone)

@@ -1,19 +1,22 @@
-"""The bytes that one graph holds. Large payloads lie in its arena, where nodes read and write them directly."""
+"""Accounts for a graph's memory. Large payloads are stored in its arena, where nodes read and write them directly."""
 
 from batchwell_service.memory.arena import Allocator, Lease
 from batchwell_workers.protocol.messages import Payload
 
-SMALL = 16 << 10  # up to here, a payload costs less inside the message that announces it
+SMALL = 16 << 10  # up to this size, it is cheaper to send a payload inside its message
 NO_ROOM = Lease(0, 0)
 
 
 class PayloadMemory:
-    """The arena only saves copies: a payload that finds no room there travels as a small one does."""
+    """Counts payloads and leases arena space for them.
+
+    The arena only saves copies. A payload that does not fit there is sent inside its message, like a small one.
+    """
 
     def __init__(self, size: int) -> None:
         self._allocator = Allocator(size)
         self.size, self.held = size, 0
-        self.unsent = 0  # the part of `held` that is answers on their way to their callers
+        self.unsent = 0  # the bytes of `held` that are answers still being sent
 
     @property
     def is_over(self) -> bool:

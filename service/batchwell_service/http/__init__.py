@@ -1,1 +1,1 @@
-"""The routes, on aiohttp."""
+"""The HTTP server and its routes, built on aiohttp."""

@@ -1,4 +1,4 @@
-"""Who may ask: the token, and the checks that keep web pages away from a service on loopback."""
+"""Access control: the token, and the checks that stop web pages from reaching a service on loopback."""
 
 import hashlib
 import hmac
@@ -12,11 +12,12 @@ from batchwell_service.http.listener import is_loopback
 
 
 def is_open(path: str) -> bool:
+    """Whether `path` is served without a token."""
     return path in ("/healthz", "/readyz", "/") or path.startswith(STATIC)
 
 
 def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode("utf-8", "surrogateescape")).digest()  # equal lengths give nothing away
+    return hashlib.sha256(token.encode("utf-8", "surrogateescape")).digest()  # hashing hides the token's length
 
 
 class Access:
@@ -29,13 +30,13 @@ class Access:
     def check(self, path: str, headers: Mapping[str, str]) -> None:
         host, origin = headers.get("Host", "").lower(), headers.get("Origin")
         name = _host_name(host)
-        # A page can point its own name at 127.0.0.1, but it cannot change the Host that it sends.
+        # DNS rebinding: a page can point its own name at 127.0.0.1, but it cannot change the Host header.
         if self._on_loopback and host and not (is_loopback(name) or name in self._hosts):
             raise RequestError(
                 f"the Host {host!r:.100} is not this machine. Behind a proxy, list it in server.allowed_hosts.",
                 "forbidden",
             )
-        # A browser sends its Origin for the dashboard's own scripts too, and a proxy may have changed the Host.
+        # Static files are exempt: browsers send Origin for the dashboard's scripts, and a proxy may change Host.
         is_ours = (origin or "").lower() in (f"http://{host}", f"https://{host}", *self._origins)
         if origin is not None and not (is_ours or path.startswith(STATIC)):
             raise RequestError(

@@ -1,4 +1,4 @@
-"""The routes that give batches: one at a time, as an HTTP stream, and over a websocket."""
+"""The routes that serve batches: one at a time, as an HTTP stream, and over a websocket."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ from batchwell_workers.protocol.timers import timer
 WAIT_INTERVAL = timer("wait frame", 0.5)
 MAX_TEXT_MESSAGE = 1024
 
-_CLOSE_TIME = 0.2  # for the end of a closing handshake
+_CLOSE_TIME = 0.2  # seconds to wait for the end of a closing handshake
 _WAIT, _END = pack_head({"type": "wait"}), pack_head({"type": "end"})
 _FORMATS = {
     "frame": "application/octet-stream",
@@ -39,7 +39,7 @@ _FORMATS = {
     "png": "image/png",
     "json": "application/json",
 }
-# nginx would otherwise buffer whatever it is offered, and so undo backpressure.
+# Without these, nginx buffers all that it is sent, which defeats backpressure.
 _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
 
 
@@ -49,7 +49,7 @@ def _identity(request: web.Request) -> Identity:
 
 
 class Credit:
-    """How many more batches a trainer will take. None is any number."""
+    """How many more batches a trainer will accept. `left` is None if there is no limit."""
 
     def __init__(self, left: int | None = None) -> None:
         self.left = left
@@ -109,8 +109,8 @@ class BatchRoutes:
         return stream
 
     def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
-        """Checks the request now, and subscribes once the response has begun."""
-        format = given.frames()  # a generator's frames are made before it is known who takes them, and go plain
+        """Validate the request now, and return a function that subscribes once the response has started."""
+        format = given.frames()  # ignored for a generator, whose frames are built before the receiver is known
         if feed := self._engine.feeds.get(stream.name):
             return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _identity(request))
         return functools.partial(
@@ -146,7 +146,7 @@ class BatchRoutes:
         try:
             await out.send_pinned(subscription, subscription.pin())
         finally:
-            # A client that closes as soon as it has the last byte looks like one that left early, so both count.
+            # A client that closes right after the last byte looks like one that left early, so both count as served.
             subscription.advance()
             self._read_ahead.rest(subscription, address, format)
         return response
@@ -175,8 +175,8 @@ class BatchRoutes:
             credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)
         if (shared := request.query.get("shared")) not in (None, self._engine.arena.name):
             raise Unavailable("that arena is another service's. Ask for the stream's description again.", "starting")
-        # No heartbeat: a trainer in a long step answers no ping. No automatic replies: one could land
-        # in the middle of a frame.
+        # No heartbeat, because a trainer in a long step answers no ping. No automatic replies, because one could
+        # be written in the middle of a frame.
         response = web.WebSocketResponse(
             compress=False,
             autoping=False,
@@ -196,7 +196,7 @@ class BatchRoutes:
                 await _listen(response, out, credit, subscription)
             finally:
                 if out.lock.locked():
-                    out.cut()  # here and now: the frame's space is free as soon as this block ends
+                    out.cut()  # cut at once, because the frame's space is freed when this block ends
                 pump.cancel()
         if out.said_close:
             out.close()
@@ -205,7 +205,11 @@ class BatchRoutes:
 
 
 async def _pump_and_close(subscription: AnySubscription, out: FrameWriter, credit: Credit) -> None:
-    """The trainer closes first: a close while credit is still arriving is a reset, which destroys unread frames."""
+    """Send the batches, and then start the websocket's closing handshake.
+
+    The trainer must close the socket first. Closing it here while credit is still arriving would cause a TCP reset,
+    which discards unread frames.
+    """
     with contextlib.suppress(ConnectionError):
         await _pump(subscription, out, credit)
         await out.say_close()
@@ -214,7 +218,7 @@ async def _pump_and_close(subscription: AnySubscription, out: FrameWriter, credi
 async def _listen(
     websocket: web.WebSocketResponse, out: FrameWriter, credit: Credit, subscription: AnySubscription
 ) -> None:
-    """Take credit and answer pings, until the trainer closes."""
+    """Receive credit and answer pings, until the trainer closes the websocket."""
     async for message in websocket:
         if message.type is WSMsgType.PING:
             async with out.lock:

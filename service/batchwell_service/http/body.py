@@ -1,4 +1,4 @@
-"""Reading a request's body from a client that may stall, within a bound on the memory that all bodies take."""
+"""Reads request bodies, with a timeout for clients that stall and a limit on the memory of all bodies together."""
 
 import asyncio
 import math
@@ -16,11 +16,11 @@ from batchwell_service.http.connections import Connection
 T = TypeVar("T")
 
 MAX_BUFFERED = 64 << 20
-SMALL = 64 << 10  # a body or an answer up to this size counts as part of its connection's own memory
+SMALL = 64 << 10  # a body or an answer up to this size does not count towards MAX_BUFFERED
 
 
 class BufferBudget:
-    """Bounds the bodies and answers that are held whole. Batches and graphs have memory of their own."""
+    """Limits the total size of the bodies and answers that are buffered whole. Batches and graphs have other limits."""
 
     def __init__(self) -> None:
         self._held, self._refused_at = 0, -math.inf
@@ -46,7 +46,7 @@ BUDGET = web.AppKey("budget", BufferBudget)
 
 
 async def pieces(request: web.Request) -> AsyncIterator[bytes]:
-    """The body as it arrives. Raises RequestError if it arrives too slowly, or is malformed."""
+    """Yield the body's pieces as they arrive. Raises RequestError if the body is too slow or is malformed."""
     content, connection, loop = request.content, Connection.of(request), asyncio.get_running_loop()
     seconds = connections.PROGRESS_TIMEOUT
     deadline, arrived = loop.time() + seconds, 0
@@ -86,7 +86,7 @@ async def read_body(request: web.Request, limit: int) -> bytes:
 
 
 async def read_json(request: web.Request, limit: int, kind: type[T], form: str) -> T:
-    """`form` says in words what the body must be."""
+    """Read the body as JSON of type `kind`. `form` describes the expected body, for the error message."""
     try:
         return msgspec.json.decode(await read_body(request, limit), type=kind)
     except (msgspec.MsgspecError, UnicodeError) as error:

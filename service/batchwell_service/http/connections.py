@@ -1,9 +1,11 @@
-"""Accepting connections, and cutting those whose client keeps the service waiting.
+"""Accepts connections, and cuts those whose client keeps the service waiting.
 
-A connection waits for its client while it has no request, while a body arrives, and while an answer is not read. Such a
-wait has a timeout. It is also cut short when the connection holds something that others need: a file descriptor, one of
-the open requests, or memory. Subscriptions to batches are left alone here, since a trainer may pause for any time. The
-scheduler takes their memory back.
+A connection is waiting for its client while it has no request, while a body is arriving, and while the client is not
+reading an answer. Each such wait has a timeout. The connection is cut sooner if it holds something that others need: a
+file descriptor, a slot among the open requests, or memory.
+
+Subscriptions to batches are exempt, because a trainer may pause for any length of time. The scheduler reclaims their
+memory.
 """
 
 import asyncio
@@ -26,9 +28,9 @@ log = logging.getLogger("batchwell")
 
 FIRST_REQUEST_TIMEOUT = timer("first request", 10.0)  # for the TLS handshake and the first request's headers
 KEEP_ALIVE = 75.0
-PROGRESS = 64 << 10  # bytes of a body or an answer that restart its timeout, so that a dribble does not
+PROGRESS = 64 << 10  # bytes that must move to restart a timeout, so that a trickle cannot hold a connection
 PROGRESS_TIMEOUT = timer("progress", 30.0)
-STALLED_AFTER = 0.5  # seconds of waiting after which a connection may lose its descriptor or its place to another
+STALLED_AFTER = 0.5  # seconds of waiting after which a connection may lose its descriptor or request slot
 # Bytes of later requests that may arrive while one is being answered. The start of a large body may come that early.
 MAX_PIPELINED = 2 << 20
 
@@ -44,11 +46,11 @@ class Connection(web.RequestHandler):
         self._on_lost = on_lost
         self.opening: asyncio.Task[Any] | None = None
         self.request: web.Request | None = None
-        self.is_known = False  # whether a request of its has passed the token check
+        self.is_known = False  # whether any request on this connection has passed the token check
         self.is_subscription = self.is_receiving = self._has_asked = False
         self.holds_scarce_memory: Callable[[], bool] = lambda: False
         self.cleanup = contextlib.ExitStack()  # closed once the request's answer has been sent
-        self._socket_transport: asyncio.Transport | None = None  # aiohttp forgets it before it has finished closing
+        self._socket_transport: asyncio.Transport | None = None  # aiohttp drops its reference too early, mid-close
         self._since = time.monotonic()
         self._unsent = self._pipelined = 0
 
@@ -72,7 +74,10 @@ class Connection(web.RequestHandler):
         return super().data_received(data)
 
     def begin(self, request: web.Request) -> None:
-        """Call it in the task that handles `request`. The request ends with that task, which also sends the answer."""
+        """Record the start of `request`.
+
+        Call this in the task that handles the request and sends its answer. The request ends when that task does.
+        """
         self.request, self._pipelined, self._has_asked = request, 0, True
         self.made_progress()
         task = asyncio.current_task()
@@ -86,7 +91,7 @@ class Connection(web.RequestHandler):
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
-        """While the next piece of a request's body is awaited."""
+        """Mark the connection as waiting for the next piece of a request's body, until the block ends."""
         self.is_receiving = True
         try:
             yield
@@ -97,7 +102,10 @@ class Connection(web.RequestHandler):
         self._since = time.monotonic()
 
     def waited(self, now: float) -> float:
-        """The seconds for which it has waited for its client. An answer's progress is seen only when this is asked."""
+        """Return the seconds that the connection has waited for its client.
+
+        Progress in sending an answer is detected only during this call.
+        """
         if self.request is not None and not self.is_receiving:
             transport = self._socket_transport
             if self.is_subscription or not (transport and transport.get_write_buffer_size()):
@@ -120,7 +128,7 @@ class Connection(web.RequestHandler):
 
 
 class Connections:
-    """Accepts no more than `listener.max_sockets` at a time, so that the service keeps descriptors for its own work."""
+    """Accepts at most `listener.max_sockets` connections at a time, so that the service has descriptors left."""
 
     def __init__(self, listener: Listener, server: web.Server, **options: Any) -> None:
         self._listener, self._loop = listener, asyncio.get_running_loop()
@@ -142,7 +150,10 @@ class Connections:
                 connection.cut()
 
     def cut_slowest_request(self, waited_at_least: float) -> bool:
-        """Free one of the open requests, if any waits for its client. Returns whether one did."""
+        """Cut the open request that has waited longest for its client, if longer than `waited_at_least`.
+
+        Returns whether a request was cut.
+        """
         now = time.monotonic()
         waits = {each: each.waited(now) for each in self._open if each.request is not None and each.is_known}
         slowest = max(waits, key=waits.__getitem__, default=None)
@@ -163,7 +174,7 @@ class Connections:
                 break
             except ConnectionError:
                 continue
-            except OSError as error:  # out of descriptors or memory, which something else has used up
+            except OSError as error:  # something else has used up the descriptors or the memory
                 if not self._has_warned:
                     log.warning("new connections have to wait: %s. Raise `ulimit -n`.", error.strerror)
                 self._has_warned = True
@@ -175,7 +186,7 @@ class Connections:
         self._open.add(connection)
 
         def opened(task: asyncio.Task[Any]) -> None:
-            if task.cancelled() or task.exception():  # such as a failed TLS handshake, which is the client's affair
+            if task.cancelled() or task.exception():  # such as a failed TLS handshake, which is not worth logging
                 client.close()
                 self._forget(connection)
 
@@ -198,11 +209,12 @@ class Connections:
             self._loop.remove_reader(self._listener.socket.fileno())
 
     def _sweep(self) -> None:
+        """Cut connections that have timed out, and stalled ones that hold memory or a descriptor that others need."""
         now = time.monotonic()
         stalled = {each: waited for each in self._open if (waited := each.waited(now)) >= STALLED_AFTER}
         doomed = {each for each, waited in stalled.items() if waited > each.timeout}
         doomed.update(each for each, waited in stalled.items() if waited > IDLE_AFTER and each.holds_scarce_memory())
-        if not self._is_accepting:  # others are waiting for a descriptor
+        if not self._is_accepting:  # new connections are waiting for a descriptor
             strangers_first = sorted(stalled, key=lambda each: (each.is_known, -stalled[each]))
             strangers = sum(not each.is_known for each in stalled)
             doomed.update(strangers_first[: strangers or len(stalled) // 2 + 1])

@@ -32,7 +32,7 @@ def _file(name: str) -> web.Response:
 
 
 async def index(request: web.Request) -> web.Response:
-    """A browser gets the page, and a program the service's name and version."""
+    """Return the dashboard to a browser, and the service's name and version to other clients."""
     if "text/html" in request.headers.get("Accept", ""):
         return _file("index.html")
     routes = ["v1/streams", "metrics", "healthz", "readyz", "v1/status", "v1/graphs", "v1/runs"]

@@ -1,6 +1,6 @@
-"""Writing a frame from the arena to a socket, with no copy, and knowing when the socket has let go of it.
+"""Writes frames from the arena to a socket without copying, and waits until the socket no longer needs the memory.
 
-aiohttp's own writers copy a chunked body, and return while the transport still holds the memory.
+aiohttp's own writers do not suit: they copy a chunked body, and they return while the transport still holds the memory.
 """
 
 import asyncio
@@ -43,23 +43,23 @@ def binary_message(size: int) -> tuple[bytes, bytes]:
 
 
 def cut(transport: asyncio.Transport) -> None:
-    """Close at once, and free what the kernel still holds for the peer."""
+    """Close the connection at once, and discard what the kernel has not yet sent."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # closed already
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     transport.abort()
 
 
 def unsent_bytes(transport: asyncio.Transport) -> int:
-    """What the transport and the kernel still hold for the peer."""
+    """Return the number of bytes that the transport and the kernel have not yet delivered."""
     in_kernel = 0
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # only Linux answers, and only while it is open
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # works only on Linux, on an open socket
         descriptor = transport.get_extra_info("socket").fileno()
         in_kernel = struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
     return transport.get_write_buffer_size() + in_kernel
 
 
 class FrameWriter:
-    """For a response whose headers are sent."""
+    """Writes frames to a response whose headers have already been sent."""
 
     def __init__(self, request: web.Request, envelope: Envelope) -> None:
         if request.transport is None or request.transport.is_closing():
@@ -69,7 +69,7 @@ class FrameWriter:
         self._secure = self._transport.get_extra_info("sslcontext") is not None
         self._is_cut = self.said_close = False
         self._check: asyncio.TimerHandle | None = None
-        self.lock = asyncio.Lock()  # for whoever else writes to this connection
+        self.lock = asyncio.Lock()  # anything else that writes to this connection must hold it
         if not self._secure:
             self._transport.set_write_buffer_limits(0, 0)  # so that a drain means an empty buffer
 
@@ -82,7 +82,7 @@ class FrameWriter:
         await self.send(frame, subscription.made_progress)
 
     async def send(self, payload: bytes | memoryview, progressed: Callable[[], None] = lambda: None) -> None:
-        """However it ends, cancelled too, the transport holds no part of `payload` afterwards."""
+        """Send `payload`. The transport holds no part of it afterwards, even after an error or a cancellation."""
         before, after = self._envelope(len(payload))
         step = _TLS_SLICE if self._secure else _SLICE
         self._check_later(progressed, None)
@@ -108,7 +108,7 @@ class FrameWriter:
                 self._check.cancel()
 
     def _check_later(self, progressed: Callable[[], None], before: int | None) -> None:
-        def look() -> None:
+        def poll() -> None:
             if self._is_gone():
                 self.cut()
                 return
@@ -117,7 +117,7 @@ class FrameWriter:
                 progressed()
             self._check_later(progressed, unsent)
 
-        self._check = asyncio.get_running_loop().call_later(_CHECK_INTERVAL, look)
+        self._check = asyncio.get_running_loop().call_later(_CHECK_INTERVAL, poll)
 
     def _is_gone(self) -> bool:
         if self._is_cut or self._transport.is_closing():

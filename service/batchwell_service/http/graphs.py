@@ -19,7 +19,7 @@ _KINDS = {_FRAME: {"Content-Type": "application/octet-stream"}, _JSON: {"Content
 
 
 async def receive(request: web.Request, graph: Graph) -> Payload:
-    """The request's body, held by the graph. Room is asked for before the bytes are read, so memory stays bounded."""
+    """Read the request's body into a payload of the graph. Room is checked before reading, so memory stays bounded."""
     size = None if "Content-Encoding" in request.headers else request.content_length
     if size is not None and size > graph.request_limit:
         raise graph.too_large(str(size))
@@ -43,7 +43,7 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
             at += len(piece)
         if not at:
             raise RequestError('the request is empty. Send a JSON object, as in {"x": [1, 2]}, or a message frame.')
-        graph.check_room(-memory.held)  # others may have taken the last place meanwhile
+        graph.check_room(-memory.held)  # another request may have filled an entry channel meanwhile
     except BaseException:
         graph.discard(payload)
         raise
@@ -52,7 +52,7 @@ async def receive(request: web.Request, graph: Graph) -> Payload:
 
 
 async def respond(request: web.Request, graph: Graph, answer: Answer, headers: dict[str, str]) -> web.StreamResponse:
-    """Send an answer. A large one is sent from the graph's memory, and has left that when this returns."""
+    """Send an answer. A large one is sent straight from the graph's memory, which can be freed once this returns."""
     if len(answer.body) <= body.SMALL:
         return web.Response(body=bytes(answer.body), headers=headers)
     response, connection = web.StreamResponse(headers=headers), Connection.of(request)

@@ -36,7 +36,10 @@ class InferenceRoutes:
         return web.json_response({"name": graph.name, "ready": True})
 
     async def model(self, request: web.Request) -> web.Response:
-        """Only a model declares tensors, so where user code comes first or last, they are left unlisted."""
+        """Return a graph's metadata.
+
+        Only model nodes declare tensors, so inputs or outputs are not listed if user code comes first or last.
+        """
         graph = self._graph(request)
         entries = [graph.nodes[channel.name].opened.inputs for channel in graph.flow.entries]
         inputs = {tensor["name"]: tensor for tensors in entries for tensor in tensors} if all(entries) else {}

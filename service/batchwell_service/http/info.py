@@ -1,4 +1,4 @@
-"""The routes that describe: streams, bad samples, metrics and health."""
+"""The informational routes: stream descriptions, bad samples, metrics and health."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,12 @@ from batchwell_service.runs.run_store import Runs
 from batchwell_service.streams.probes import probe_fields, sample_digest
 from batchwell_service.streams.served_stream import ServedStream
 
-_PROBE_TIME = 20.0  # then a description goes out without its fields
+_PROBE_TIME = 20.0  # seconds, after which a description is sent without its fields
 _MAX_WAIT_REPORT = 1024
 _METRIC_FORMATS: dict[str, tuple[Callable[[list[forms.Reading]], str], str]] = {
     "ndjson": (forms.as_lines, "application/x-ndjson"),
     "json": (forms.as_json, "application/json"),
-    "readings": (json.dumps, "application/json"),  # for the address in front of replicas
+    "readings": (json.dumps, "application/json"),  # read by the head of a Ray service
     "prometheus": (forms.as_prometheus, "text/plain; version=0.0.4; charset=utf-8"),
 }
 
@@ -93,7 +93,7 @@ class InfoRoutes:
         return web.json_response(status(self._monitor, history or 0))
 
     async def wait_report(self, request: web.Request) -> web.Response:
-        """A trainer tells how long it has waited for data."""
+        """Record a trainer's report of how long it has waited for data."""
         wait_report = await read_json(
             request, _MAX_WAIT_REPORT, _WaitReport, "JSON with an id, and the seconds waited and elapsed"
         )
@@ -104,7 +104,10 @@ class InfoRoutes:
         return web.Response(status=204)
 
     def _arena(self, request: web.Request) -> dict[str, Any] | None:
-        """Where a trainer on this machine finds it, and the port that shows that no proxy is in between."""
+        """Return where a trainer on this machine can open the arena, or None for a remote client.
+
+        The port lets the trainer check that no proxy is in between.
+        """
         own, arena = request.get_extra_info("sockname"), self._engine.arena
         if not own or request.remote != own[0]:
             return None
@@ -117,7 +120,7 @@ class InfoRoutes:
 
     async def _describe(self, request: web.Request, stream: ServedStream, probe: bool) -> dict[str, Any]:
         if probe:
-            with contextlib.suppress(ConfigError, TimeoutError):  # a batch of this stream will tell why
+            with contextlib.suppress(ConfigError, TimeoutError):  # the error is reported when a batch is requested
                 await asyncio.wait_for(probe_fields(self._engine, stream), _PROBE_TIME)
         feed = self._engine.feeds.get(stream.name)
         asked = (

@@ -23,13 +23,13 @@ def is_loopback(host: str) -> bool:
 
 class Listener:
     def __init__(self, server: Server, token: str | None, workers: int = 0) -> None:
-        """`workers` is how many the service may start, for whom descriptors are reserved."""
+        """Bind the socket. `workers` is the most workers that may run, for which file descriptors are reserved."""
         self.token = token
         host = server.host.strip().strip("[]")
         try:
             found = socket.getaddrinfo(host, server.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            raise ConfigError(f"host is {host!r}, which is no address ({error}). Give the port apart.") from None
+            raise ConfigError(f"host is {host!r}, which is no address ({error}). Set the port separately.") from None
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         self.on_loopback = is_loopback(str(address[0]))
         if not (self.on_loopback or token or server.no_auth):
@@ -41,7 +41,7 @@ class Listener:
         reserved = _DESCRIPTORS_SPARE + _DESCRIPTORS_PER_WORKER * workers
         wanted = 2 * server.connections + _EXTRA_SOCKETS
         allowed = _allow_descriptors(wanted + reserved + 2048) - reserved
-        # Sockets beyond the open requests are for idle connections, health checks, and telling clients of the limit.
+        # The sockets beyond `connections` serve idle connections, health checks, and refusals at the limit.
         self.max_sockets = max(8, min(wanted, allowed))
         self.connections = min(server.connections, self.max_sockets - min(self.max_sockets // 8, 32))
         try:
@@ -69,7 +69,7 @@ def _tls_context(server: Server) -> ssl.SSLContext:
 
 
 def _allow_descriptors(wanted: int) -> int:
-    """Raise the soft `ulimit -n` towards `wanted`, and return what it is then."""
+    """Raise the soft `ulimit -n` towards `wanted`, and return the resulting limit."""
     soft, hard = (wanted if limit < 0 else limit for limit in resource.getrlimit(resource.RLIMIT_NOFILE))
     if soft < wanted:
         with contextlib.suppress(ValueError, OSError):

@@ -1,4 +1,4 @@
-"""A request's parameters. Every one is known, well-formed and in range, or the request is a 400."""
+"""Parses query parameters. A parameter that is unknown, malformed or out of range makes the request a 400."""
 
 import contextlib
 import re
@@ -26,7 +26,7 @@ def to_number(name: str, text: str, high: int = MAX_POSITION - 1) -> int:
 
 
 class Query:
-    """Its methods raise ConfigError, which the router turns into a 400."""
+    """A request's query parameters. The methods raise ConfigError, which `as_bad_request` turns into a 400."""
 
     def __init__(self, items: Iterable[tuple[str, str]], known: Collection[str]) -> None:
         self._values: dict[str, str] = {}
@@ -52,7 +52,7 @@ class Query:
         return text
 
     def frames(self) -> str:
-        """The format of frames that it asks for."""
+        """Return the requested frame format: the compression codec, or "frame" for uncompressed frames."""
         return self.one_of("compress", [CODEC]) or "frame"
 
     def _choices(self, stream: ServedStream) -> dict[str, Any]:
@@ -75,7 +75,10 @@ class Query:
         return stream.series(choices)
 
     def generator_steps(self, feed: GeneratorFeed) -> int | None:
-        """Each batch goes to one subscriber, so a rank needs no part of its own, and there is one epoch."""
+        """Check the parameters for a generator stream, and return the number of steps to send, or None for all.
+
+        Each batch goes to only one subscriber, so the stream is not split by rank. A generator has one epoch.
+        """
         choices, steps = self._choices(feed.stream), self.number("steps")
         if any(self.number(name) for name in (*POSITION, "start_step")):
             raise no_address(feed.stream.name, "start at a position")
@@ -85,7 +88,7 @@ class Query:
         return 0 if self.number("epochs") == 0 else steps
 
     def position(self, series: Series, step: int | None = None) -> Position:
-        """That of `step` if there is one, else that of the epoch and offset parameters."""
+        """Return the position of `step` if it is given, or else the position in the epoch and offset parameters."""
         epoch, offset = self.number("epoch"), self.number("offset")
         if step is not None and (epoch, offset) != (None, None):
             raise ConfigError("start_step contradicts epoch and offset. Give one or the other.")

@@ -17,9 +17,9 @@ _TO_TRAIN_ON = ("frame", "npz", CODEC)
 
 
 class ReadAhead:
-    """Between two GETs a trainer's subscription rests here, under the batch that it would ask for next.
+    """Keeps a trainer's subscription between two GETs, keyed by the batch that the trainer would ask for next.
 
-    A first GET builds that batch alone, so looking at one batch costs one build.
+    A first GET builds only the requested batch, so looking at one batch costs one build.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -28,7 +28,7 @@ class ReadAhead:
 
     def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
         key, trainer = JobKey(stream.plan.fingerprint, address, format), identity if format in _TO_TRAIN_ON else None
-        if format == "json":  # for a person to look at
+        if format == "json":  # a preview for a person, not counted as served
             return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, "probe")
         if key not in self._resting:
             return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, identity=trainer)
@@ -44,11 +44,12 @@ class ReadAhead:
         return subscription
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
+        """Keep `subscription` for a GET of the batch after `served`, or only note that such a GET should read ahead."""
         key = JobKey(
             subscription.stream.plan.fingerprint, Address(served.series, served.series.after(served.position)), format
         )
         reads_ahead = not subscription.finished()
-        subscription.detach()  # it may rest long after its trainer has gone
+        subscription.detach()  # the subscription may be kept long after its trainer has gone
         if not reads_ahead:
             subscription.close()
             if key in self._resting:

@@ -1,4 +1,4 @@
-"""Every route."""
+"""The table of all routes."""
 
 from aiohttp import web
 
@@ -13,7 +13,7 @@ from batchwell_service.runs.run_store import Runs
 
 
 def shared_routes(kept: Runs) -> list[web.RouteDef]:
-    """Those that the address in front of replicas answers just as a service does."""
+    """Return the routes that a single service and the head of a Ray service answer in the same way."""
     runs, run = RunRoutes(kept), "/v1/runs/{run:[^/]+}"
     return [
         web.get("/", dashboard.index),

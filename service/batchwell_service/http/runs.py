@@ -1,4 +1,4 @@
-"""The routes of runs: what trainers report, and reading it back."""
+"""The routes for runs, which store what trainers report and read it back."""
 
 import asyncio
 from typing import Annotated
@@ -46,7 +46,7 @@ class RunRoutes:
         response = web.StreamResponse(
             headers={"Content-Type": "application/json" if is_array else "application/x-ndjson"}
         )
-        if 0 < at < end:  # on to a line's start
+        if 0 < at < end:  # move forward to the start of a line
             at += (await asyncio.to_thread(_read, run, at - 1, _PIECE)).find(b"\n")
         response.headers["Batchwell-After"] = str(at)
         await response.prepare(request)

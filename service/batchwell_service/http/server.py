@@ -1,4 +1,4 @@
-"""The HTTP front: what every request must pass, and the end of the connections."""
+"""The HTTP server: the checks that every request passes, error responses, and shutdown."""
 
 import asyncio
 import logging
@@ -17,20 +17,23 @@ from batchwell_service.http.listener import Listener
 
 log = logging.getLogger("batchwell")
 
-MAX_BODY = 1 << 20  # where none is wanted; each POST route has its own limit
+MAX_BODY = 1 << 20  # for routes that take no body; each POST route has its own limit
 MAX_LINE = 8190  # the request line, and each header
 MAX_HEADERS = 128
 
 
 def _is_ours(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with its text, which may hold a token. Its sender gets a 400."""
+    """Filter out aiohttp's logs of lost connections and malformed requests.
+
+    The log of a malformed request quotes its text, which may hold a token. The sender still gets a 400.
+    """
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
 
 
 def _error_response(error: Error, path: str) -> web.Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
     wire = error.to_wire()
-    is_inference = path == "/v2" or path.startswith("/v2/")  # that protocol's errors are plain text
+    is_inference = path == "/v2" or path.startswith("/v2/")  # that protocol gives an error as a string
     content = {"error": wire["message"] if is_inference else wire}
     response = web.json_response(content, status=error.status, headers=headers.get(error.status))
     if error.code in ("too_many_connections", "body_too_large", "body_timeout"):
@@ -85,7 +88,7 @@ class HttpServer:
             connection.cleanup.callback(self._count_out)
         connection.is_known = True
         response = await handler(request)
-        # Only a GET can be refused at this point, since asking again repeats nothing.
+        # Only a GET may be refused after its handler has run, because repeating a GET has no side effects.
         if (
             request.method == "GET"
             and isinstance(response, web.Response)
@@ -113,16 +116,16 @@ class HttpServer:
         except Error as error:
             failure = error
         except ConnectionError:
-            return web.Response(status=499)  # nobody is left to read it
+            return web.Response(status=499)  # the client has gone, so nobody reads this
         except Exception as error:
             log.exception("a request failed")
             failure = ServiceError(f"the service failed with {type(error).__name__}. Its log has the traceback.")
-        if request.writer.output_size:  # an answer has begun, and only a cut can tell that it is incomplete
+        if request.writer.output_size:  # the answer has started, so only a cut can show that it is incomplete
             Connection.of(request).cut()
         return _error_response(failure, path)
 
     def _count_in(self, request: web.Request) -> None:
-        # A trainer's GET may take the place of any request that waits for its client; an upload only of a stalled one.
+        # At the limit, a GET may displace any request that waits for its client, but an upload only a stalled one.
         min_wait = STALLED_AFTER if request.body_exists else 0.0
         if self._open >= self._listener.connections and not self._connections.cut_slowest_request(min_wait):
             raise Unavailable(

@@ -1,4 +1,4 @@
-"""A sink for a trainer on this machine, which copies large frames out of the arena itself."""
+"""A frame writer for a trainer on this machine, which copies large frames out of the arena itself."""
 
 import asyncio
 
@@ -10,7 +10,11 @@ _CONFIRMATION = pack_head({"type": "vouched"})
 
 
 class SharedMemoryWriter(FrameWriter):
-    """The frame stays pinned until the trainer has taken it. Only `vouched` tells it that no cut came in between."""
+    """Sends a large frame's location in the arena instead of its bytes.
+
+    The frame stays pinned until the trainer says that it has copied it. The `vouched` frame then confirms that the
+    connection was not cut meanwhile, so the copy is intact.
+    """
 
     _taken: "asyncio.Future[None] | None" = None
 

@@ -1,4 +1,4 @@
-"""The arena: one nameless shared mapping that holds every finished frame, and who may use which part."""
+"""The arena, an anonymous shared mapping that holds every finished frame, and the allocator of its space."""
 
 import bisect
 import contextlib
@@ -14,7 +14,7 @@ from batchwell_workers.protocol.units import show_size
 
 
 def nameless_file(label: str) -> int:
-    """A file that vanishes with its last user, and that a small /dev/shm does not limit."""
+    """Return the descriptor of a file that vanishes with its last user. A small /dev/shm does not limit its size."""
     if hasattr(os, "memfd_create") and not os.environ.get("BATCHWELL_NO_MEMFD"):
         with contextlib.suppress(OSError):  # some sandboxes forbid it
             return os.memfd_create(f"batchwell-{label}")
@@ -28,7 +28,7 @@ class Lease(NamedTuple):
 
 
 class Allocator:
-    """First fit over a sorted list of holes."""
+    """A first-fit allocator over a sorted list of holes."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -45,7 +45,7 @@ class Allocator:
         return None
 
     def free(self, lease: Lease) -> int:
-        """Returns the size of the hole that the lease has become part of."""
+        """Free a lease, and return the size of the hole that it is now part of."""
         self.used -= lease.size
         first = last = bisect.bisect(self.holes, lease)
         start, end = lease.offset, lease.offset + lease.size
@@ -67,7 +67,7 @@ class Allocator:
 
 class Arena:
     def __init__(self, size: int, writable: bool = False) -> None:
-        self.name = f"arena-{secrets.token_hex(8)}"  # by which a trainer knows that it has opened the right file
+        self.name = f"arena-{secrets.token_hex(8)}"  # lets a trainer check that it has opened the right file
         self.descriptor = nameless_file(self.name)
         try:
             os.ftruncate(self.descriptor, size)

@@ -15,12 +15,12 @@ from batchwell_workers.runtime.sample_cache import CLOSED_AT, HEADER
 log = logging.getLogger("batchwell")
 
 _SMALLEST = 64 << 10
-_A_WORKER = 256 << 20
-_SPARE = 0.15  # of all memory; `auto` stops growing where less than this is free
+_BYTES_PER_WORKER = 256 << 20
+_SPARE = 0.15  # share of all memory; an `auto` cache stops growing when less than this is free
 
 
 def memory(root: Path = Path("/")) -> tuple[int, int]:
-    """How much this process may have, and how much of that is free: the machine's, or its container's."""
+    """Return the total and the free memory in bytes, within the limits of both the machine and the container."""
     machine = psutil.virtual_memory()
     totals, frees = zip((machine.total, machine.available), *memory_limits(root), strict=True)
     return min(totals), min(frees)
@@ -29,7 +29,7 @@ def memory(root: Path = Path("/")) -> tuple[int, int]:
 def cache_size(server: Server, root: Path = Path("/")) -> int:
     total, free = memory(root)
     if server.cache == "auto":
-        return max(0, (free - server.memory_bytes - server.worker_count * _A_WORKER) // 2)
+        return max(0, (free - server.memory_bytes - server.worker_count * _BYTES_PER_WORKER) // 2)
     if (size := parse_size("cache", server.cache)) > total:
         log.warning(
             "cache is %s, and there is %s of memory here, so it is cut to half that.", show_size(size), show_size(total)
@@ -51,7 +51,10 @@ class Cache:
         return 0 if self.descriptor is None else HEADER.unpack(os.pread(self.descriptor, HEADER.size, 0))[0]
 
     def yield_to_others(self) -> None:
-        """The trainer, or other services, may have taken the memory that was free at the start."""
+        """Stop an `auto` cache from growing if memory is short.
+
+        The trainer or other services may have taken the memory that was free at the start.
+        """
         if self._is_auto and self.descriptor is not None and self.used:
             total, free = memory()
             if free < total * _SPARE:

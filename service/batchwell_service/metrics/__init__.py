@@ -1,1 +1,1 @@
-"""What is measured, what follows from it, and the forms in which it is told."""
+"""Measurements, the verdicts drawn from them, and their output formats."""

@@ -1,4 +1,4 @@
-"""Readings as FloydHub-style lines, as JSON, and in Prometheus's text format."""
+"""Formats readings as FloydHub-style lines, as JSON, and in Prometheus's text format."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
 class Scope(NamedTuple):
-    """What a reading is about: the start of its name, and in Prometheus's format its prefix and labels."""
+    """What a reading is about. `path` starts the metric's name; Prometheus uses `prefix` and `labels` instead."""
 
     path: str = ""
     prefix: str = ""
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     value: float
     help: str
     is_counter: bool
-    place: Mapping[str, int] = {}  # its step or epoch
+    place: Mapping[str, int] = {}  # the step or epoch of a run's value
 
     def to_dict(self) -> dict[str, str | float]:
         return {"metric": self.scope.path + self.name, "value": self.value, **self.place}

@@ -6,17 +6,17 @@ from batchwell_workers.runtime.clock import Timing
 
 
 class Spans:
-    """Overlapping spans of time, those that are still open included."""
+    """Measures time spans that may overlap, including those that are still open."""
 
     def __init__(self) -> None:
         self._open, self._total, self._covered, self._since = 0, 0.0, 0.0, 0.0
 
     def total(self, now: float) -> float:
-        """Their summed length."""
+        """Return the summed length of all spans."""
         return self._total + self._open * (now - self._since)
 
     def covered(self, now: float) -> float:
-        """The time in which any was open."""
+        """Return the time during which at least one span was open."""
         return self._covered + bool(self._open) * (now - self._since)
 
     def change(self, count: int, now: float) -> None:
@@ -26,17 +26,18 @@ class Spans:
 
 class Meter:
     def __init__(self) -> None:
-        self.subscribed, self.starved = Spans(), Spans()  # of subscriptions
-        self.attended = Spans()  # of trainers
+        self.subscribed, self.starved = Spans(), Spans()  # spans in which a subscription is open, or waits for a batch
+        self.attended = Spans()  # spans in which a trainer is connected
         self.stages: dict[str, float] = defaultdict(float)
         self.building = self.blocked = self.trainers_waited = self.trainers_elapsed = 0.0
         self._untimed = 0.0
 
     def held_up(self, now: float) -> float:
+        """Return the seconds that subscriptions spent waiting for their trainers rather than for a batch."""
         return max(0.0, self.subscribed.total(now) - self.starved.total(now))
 
     def built(self, seconds: float, timing: Timing | None) -> None:
-        """A timed build stands for those since the last one too."""
+        """Record a build. Only some builds time their stages, so `timing` is scaled up to include the untimed ones."""
         self.building += seconds
         self._untimed += seconds
         if timing:

@@ -1,4 +1,4 @@
-"""Looks at the engine once a second, and keeps enough of the past for verdicts and charts."""
+"""Polls the engine once a second, and keeps the history that verdicts and charts need."""
 
 import asyncio
 import time
@@ -13,10 +13,10 @@ from batchwell_service.scheduling.jobs import State
 from batchwell_service.streams.served_stream import ServedStream
 
 INTERVAL = 1.0
-HISTORY = 300  # looks
-_WINDOW, _LONGEST_WINDOW = 10, 120  # looks; slow batches need the longer
-_SMOOTHED = 3  # looks that a chart's rate is taken over
-_ENOUGH = 4  # builds in a window
+HISTORY = 300  # polls
+_WINDOW, _LONGEST_WINDOW = 10, 120  # polls; slow batches need the longer window
+_SMOOTHED = 3  # polls over which a chart's rate is averaged
+_ENOUGH = 4  # builds that a window should hold
 
 
 class Point(NamedTuple):
@@ -31,7 +31,7 @@ class Monitor:
         self.history: dict[str, deque[Point]] = defaultdict(lambda: deque(maxlen=HISTORY))
         self._totals: dict[str, deque[Window]] = defaultdict(lambda: deque(maxlen=_LONGEST_WINDOW))
         self._cpus, self._cpu = usable_cpus(), time.process_time()
-        self._answered, self._looked, self._building, self._use = 0, time.monotonic(), 0.0, 0.0
+        self._answered, self._polled_at, self._building, self._use = 0, time.monotonic(), 0.0, 0.0
         self._served: dict[str, int] = defaultdict(int)
 
     async def run(self) -> None:
@@ -40,8 +40,9 @@ class Monitor:
             self.look()
 
     def look(self) -> None:
+        """Poll the engine once, and add the measurements to the history."""
         engine, now = self.engine, time.monotonic()
-        seconds, self._looked = now - self._looked, now
+        seconds, self._polled_at = now - self._polled_at, now
         self.usage.look({worker.process.pid: role for worker, role in engine.roles()}, seconds)
         self._share_out_cpu()
         engine.cache.yield_to_others()
@@ -66,6 +67,7 @@ class Monitor:
         return sum(job.state is State.READY for account in accounts for job in account.jobs.values())
 
     def window(self, stream: ServedStream) -> Window:
+        """Return a stream's recent activity. If its batches are slow, the window reaches further back."""
         last, totals = self._total(stream, time.monotonic(), self._pool_building()), self._totals[stream.name]
         first = totals[-min(_WINDOW, len(totals))] if totals else last
         if last.starved - first.starved > _WINDOW / 10:
@@ -112,7 +114,10 @@ class Monitor:
         )
 
     def _share_out_cpu(self) -> None:
-        """The stage `send` is the service's CPU time, shared out by batches: the loop's writes have no one caller."""
+        """Divide the service's CPU time among the streams' `send` stages, by the number of batches that each sent.
+
+        It cannot be measured directly, because the event loop's writes have no single caller.
+        """
         streams, cpu = self.engine.streams, time.process_time()
         answered = sum(graph.answered for graph in self.engine.graphs.values())
         sent = {name: stream.batches_served - self._served[name] for name, stream in streams.items()}

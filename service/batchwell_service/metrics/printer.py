@@ -1,4 +1,4 @@
-"""`--log-metrics`: the metrics' lines on stdout, where FloydHub-style collectors read them."""
+"""`--log-metrics`: prints the metrics to stdout, where FloydHub-style collectors read them."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,10 @@ from collections.abc import Awaitable, Callable
 
 
 async def print_every(seconds: float, lines: Callable[[], Awaitable[str]]) -> None:
-    """Never, for 0. From a thread, and never two at once: a collector that stops reading must not stop the service."""
+    """Print `lines()` every `seconds` until cancelled. If `seconds` is 0, print nothing.
+
+    Printing runs in a thread, one at a time, so that a collector that stops reading cannot block the service.
+    """
     printing = None
     if not seconds:
         await asyncio.Event().wait()
@@ -22,5 +25,5 @@ async def print_every(seconds: float, lines: Callable[[], Awaitable[str]]) -> No
 
 def _print(lines: str) -> None:
     with contextlib.suppress(OSError):
-        for line in lines.splitlines(keepends=True):  # a pipe takes a short write whole, so an exit cuts no line
+        for line in lines.splitlines(keepends=True):  # short pipe writes are atomic, so an exit cuts no line
             os.write(sys.stdout.fileno(), line.encode())

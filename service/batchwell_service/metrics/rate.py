@@ -1,4 +1,4 @@
-"""How fast something has happened of late."""
+"""Measures a rate over the last few seconds."""
 
 from collections import deque
 

@@ -1,4 +1,4 @@
-"""Every metric."""
+"""Defines every metric, and reads its current value."""
 
 import itertools
 import time
@@ -14,7 +14,7 @@ from batchwell_service.runs.run_store import Runs
 from batchwell_service.streams.served_stream import ServedStream
 
 MAX_RUN_VALUES = 5000
-MAX_TRAINERS = 256  # of one stream, with readings of their own
+MAX_TRAINERS = 256  # trainers of one stream that get their own readings
 
 
 def read(monitor: Monitor, runs: Runs) -> Iterator[Reading]:
@@ -37,10 +37,10 @@ def read_service(monitor: Monitor) -> Iterator[Reading]:
     )
     yield service.gauge("workers/busy_ratio", monitor.pool_use(), "Share of the streams' workers' time spent building.")
     yield service.counter("workers/cpu_seconds", usage.worker_cpu_seconds, "CPU time of all workers.")
-    yield service.gauge("workers/private_bytes", sum(worker.bytes for worker in usage.workers), "Their own memory.")
+    yield service.gauge("workers/private_bytes", sum(worker.bytes for worker in usage.workers), "Workers' own memory.")
     yield service.counter("service/cpu_seconds", time.process_time(), "CPU time of the service's own process.")
-    yield service.gauge("service/cpu_ratio", usage.service.cpu, "The same in the last second, as a share of one core.")
-    yield service.gauge("service/private_bytes", usage.service.bytes, "Its own memory.")
+    yield service.gauge("service/cpu_ratio", usage.service.cpu, "Share of one core that the service's process uses.")
+    yield service.gauge("service/private_bytes", usage.service.bytes, "Unshared memory of the service's process.")
     yield service.gauge("memory/bytes", used, "Bytes of the arena in use, shared frames included.")
     yield service.gauge("memory/limit_bytes", engine.config.server.memory_bytes, "Bytes of the whole arena.")
     yield service.gauge("cache/bytes", engine.cache.used, "Bytes of decoded samples.")
@@ -54,19 +54,19 @@ def _read_stream(of: Scope, stream: ServedStream, monitor: Monitor, now: float) 
     yield of.counter("batches_served", stream.batches_served, "Batches sent to trainers.")
     yield of.counter("samples_served", stream.samples_served, "Rows sent to trainers.")
     yield of.counter("served_bytes", stream.bytes_served, "Bytes of the batches sent.")
-    yield of.gauge("samples_per_second", stream.rate.per_second(now), "Rows sent a second, over the last ten.")
+    yield of.gauge("samples_per_second", stream.rate.per_second(now), "Rows sent a second, over the last 10 s.")
     yield of.gauge("queue_depth", monitor.queue_depth(stream), "Finished batches in subscriptions' queues.")
     yield of.gauge("subscriptions", len(stream.trainers), "Connected trainers.")
     yield of.counter("bad_samples", len(stream.bad_ids), "Different samples that failed.")
     yield of.counter("cache_hits", stream.cache_hits, "Samples or frames that the cache had.")
-    yield of.counter("cache_misses", stream.cache_misses, "Those that it could hold and did not have.")
-    yield of.counter("build_seconds", meter.building, "Workers' time spent on it.")
+    yield of.counter("cache_misses", stream.cache_misses, "Cacheable samples or frames that the cache lacked.")
+    yield of.counter("build_seconds", meter.building, "Time that workers spent on this stream.")
     yield of.counter(
         "blocked_on_workers_seconds", meter.starved.total(now), "Time that subscriptions waited for a batch."
     )
-    yield of.counter("blocked_on_trainers_seconds", meter.held_up(now), "Time that they waited for a trainer to read.")
+    yield of.counter("blocked_on_trainers_seconds", meter.held_up(now), "Time subscriptions waited for a trainer.")
     yield of.counter("trainer_wait_seconds", meter.trainers_waited, "Time that trainers say they waited for data.")
-    yield of.gauge("trainer_wait_ratio", monitor.window(stream).wait_share or 0, "Their recent share of time spent so.")
+    yield of.gauge("trainer_wait_ratio", monitor.window(stream).wait_share or 0, "Share of time that trainers wait.")
     yield of.gauge("workers_needed", verdict.workers_needed or 0, "Workers that would keep up; 0 if unknown.")
     for cause in CAUSES:
         by = Scope(f"{of.path}held_back_by/{cause}", "held_back", (*of.labels, ("by", cause)))
@@ -77,14 +77,14 @@ def _read_stream(of: Scope, stream: ServedStream, monitor: Monitor, now: float) 
         if trainer.number < MAX_TRAINERS and trainer.wait_share is not None:
             at = of.within("trainer", str(trainer.number), "trainer_own_")
             yield at.gauge("rank", trainer.rank, "The rank of the trainer that has this number now.")
-            yield at.gauge("wait_ratio", trainer.wait_share, "Its recent share of time spent waiting for data.")
+            yield at.gauge("wait_ratio", trainer.wait_share, "Share of recent time this trainer waited for data.")
 
 
 def read_graph(of: Scope, graph: Graph, now: float) -> Iterator[Reading]:
     yield of.counter("answered", graph.answered, "Requests answered.")
     yield of.counter("failed", graph.failed, "Requests that ended in an error.")
     yield of.counter("refused", graph.refused, "Requests refused for overload.")
-    yield of.gauge("requests_per_second", graph.rate.per_second(now), "Answers a second, over the last ten.")
+    yield of.gauge("requests_per_second", graph.rate.per_second(now), "Answers a second, over the last 10 s.")
     yield of.gauge("in_flight", len(graph.flow.requests), "Requests inside the graph.")
     yield of.gauge("held_bytes", graph.flow.memory.held, "Bytes of requests and of nodes' outputs.")
     yield from _latencies(of, graph.latencies)
@@ -103,7 +103,7 @@ def read_graph(of: Scope, graph: Graph, now: float) -> Iterator[Reading]:
 
 
 def read_runs(runs: Runs) -> Iterator[Reading]:
-    """The latest values, starting with the runs that reported last."""
+    """Yield the latest values of runs, starting with the runs that reported most recently."""
     latest = ((run.name, point) for run in runs.recent() for point in run.latest.values())
     for name, point in itertools.islice(latest, MAX_RUN_VALUES):
         of = Scope(f"runs/{name}/{point['metric']}", "run_value", (("run", name), ("metric", point["metric"])))
@@ -113,4 +113,4 @@ def read_runs(runs: Runs) -> Iterator[Reading]:
 
 def _latencies(of: Scope, recent: Collection[float]) -> Iterator[Reading]:
     for rank in PERCENTILES:
-        yield of.gauge(f"latency_p{rank}_seconds", percentile(recent, rank), "Of recent requests, waits included.")
+        yield of.gauge(f"latency_p{rank}_seconds", percentile(recent, rank), "Recent latency, waits included.")

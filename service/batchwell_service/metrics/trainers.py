@@ -1,4 +1,4 @@
-"""The trainers that are connected to a stream, and what they say of their waiting."""
+"""The trainers that are connected to a stream, and the waiting times that they report."""
 
 import heapq
 import time
@@ -8,28 +8,28 @@ from typing import NamedTuple
 
 from batchwell_service.metrics.meter import Meter
 
-_REPORTS = 6  # that a trainer's recent wait is taken over
+_REPORTS = 6  # how many reports a trainer's recent wait is averaged over
 _LINGER, _MOST_LINGERING = 10.0, 4096
 
 
 class Identity(NamedTuple):
-    id: str = ""  # by which its reports of waiting find it
+    id: str = ""  # matches the trainer's wait reports to its subscription
     peer: str = ""
-    comes_and_goes: bool = False  # it asks for a batch at a time, and is still there in between
+    comes_and_goes: bool = False  # True if it requests single batches, and so counts as connected between requests
 
 
 class Trainer:
-    """`number` is the lowest that was free, so labels stay few."""
+    """One connected trainer. `number` is the lowest that was free, which keeps the set of metric labels small."""
 
     def __init__(self, number: int, identity: Identity, rank: int, world_size: int) -> None:
         self.number, self.identity, self.rank, self.world_size = number, identity, rank, world_size
         self.subscriptions, self.heard = 0, 0.0
         self.sent: tuple[int, int, int] | None = None  # the step, epoch and offset of the last batch
-        self.step: int | None = None  # that it says it is on
+        self.step: int | None = None  # the step that the trainer last reported
         self._reports: deque[tuple[float, float]] = deque(maxlen=_REPORTS)
 
     def report(self, waited: float, elapsed: float, meter: Meter) -> None:
-        """Both count from its loader's start, which may lie long before this connection."""
+        """Record a wait report. Both times count from the loader's start, which may be long before this connection."""
         last_waited, last_elapsed = self._reports[-1] if self._reports else (0.0, 0.0)
         if elapsed > last_elapsed and waited >= last_waited:
             if self._reports or elapsed < 2:
@@ -48,7 +48,7 @@ class Trainer:
 class Trainers:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._all: dict[str | int, Trainer] = {}  # by id, or without one by number
+        self._all: dict[str | int, Trainer] = {}  # by id, or by number if the trainer has no id
         self._free_numbers: list[int] = []
 
     def __iter__(self) -> Iterator[Trainer]:

@@ -1,4 +1,4 @@
-"""What the service and its workers take of the machine."""
+"""The CPU and memory use of the service and its workers."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ import psutil
 class Use(NamedTuple):
     pid: int
     role: str
-    cpu: float  # as a share of one core, since the last look
-    bytes: int  # without what it shares
+    cpu: float  # as a share of one core, since the last poll
+    bytes: int  # resident memory, without shared pages
 
 
 class Usage:

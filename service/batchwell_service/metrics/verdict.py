@@ -1,4 +1,4 @@
-"""What holds a stream back, and the next thing to try. No I/O."""
+"""Works out what holds a stream back, and what to try next. It does no I/O."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from batchwell_workers.protocol.units import show_size
 
 CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service")
 
-_FED = 0.05  # a trainer that waits less than this share of its time is fed
+_ACCEPTABLE_WAIT = 0.05  # a trainer that waits less than this share of its time is not short of data
 _HEADROOM = 1.1
 
 
@@ -16,8 +16,8 @@ class Window(NamedTuple):
     """What happened to a stream in the last few seconds."""
 
     seconds: float = 0.0
-    attended: float = 0.0  # by any trainer
-    starved: float = 0.0  # while any subscription waited for the workers
+    attended: float = 0.0  # seconds in which any trainer was connected
+    starved: float = 0.0  # seconds in which any subscription waited for the workers
     built: int = 0
     samples: int = 0
     bytes: int = 0
@@ -25,8 +25,8 @@ class Window(NamedTuple):
     blocked: float = 0.0
     trainers_waited: float = 0.0
     trainers_elapsed: float = 0.0
-    space_shortages: int = 0  # builds that were put off for want of space
-    pool_building: float = 0.0  # for all streams
+    space_shortages: int = 0  # builds that were postponed for lack of space
+    pool_building: float = 0.0  # workers' seconds on all streams
     service_cpu: float = 0.0
     stages: dict[str, float] = {}  # noqa: RUF012
 
@@ -56,17 +56,18 @@ def judge(window: Window, setup: Setup) -> Verdict:
     if not (active := window.attended) or not (window.samples or window.starved < active / 2):
         return Verdict("unknown", "No batch has been sent yet.")
     wait, starved, busy = window.wait_share, window.starved / active, window.building / active
-    if wait is not None and wait < _FED:
+    if wait is not None and wait < _ACCEPTABLE_WAIT:
         enough = max(1, min(math.ceil(busy * _HEADROOM), setup.workers))
         spare = f"{counted(enough, 'worker')} would keep up" if enough < setup.workers else "The workers keep up"
         text = f"Held back by the trainer, which waits for data {wait:.0%} of its time. {spare}; speed up its step."
         return Verdict("trainer", text, enough)
-    if starved < (_FED if wait is None else wait) / 2:
+    if starved < (_ACCEPTABLE_WAIT if wait is None else wait) / 2:
         return _on_the_way(window, active, wait)
     return _in_the_workers(window, setup, active, starved if wait is None else wait, wait is not None)
 
 
 def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
+    """Return the verdict for a stream whose batches are ready in time, so that the delay lies in their delivery."""
     rate = f"{window.bytes / active / 1e6:,.1f} MB/s"
     if window.service_cpu > 0.85 * window.seconds:
         text = f"Held back by the service's own process, which fills a core at {rate}. Use larger batches, or replicas."
@@ -82,6 +83,7 @@ def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
 
 
 def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is_reported: bool) -> Verdict:
+    """Return the verdict for a stream whose trainers wait for batches to be built."""
     use, busy = window.pool_building / active / setup.workers, window.building / active
     if use < 0.75 and window.space_shortages > window.built / 4:
         size = show_size(window.bytes / max(window.built, 1))
@@ -95,7 +97,7 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
         return Verdict("queue", f"{text}{setup.workers} workers build. Raise `queue` to {2 * setup.workers}.")
     stages = {name: seconds for name, seconds in window.stages.items() if name != "send"}
     if not stages:
-        return Verdict("unknown", "The trainer waits, and no batch has been built of late.")
+        return Verdict("unknown", "The trainer waits, and no batch has been built recently.")
     stage = max(stages, key=lambda name: stages[name])
     share = f"{stages[stage] / sum(window.stages.values()):.0%} of a batch's time"
     is_waiting = window.blocked > stages[stage] / 2

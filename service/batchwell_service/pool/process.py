@@ -1,4 +1,4 @@
-"""One worker process: starting it, talking to it, and knowing for sure when it is gone."""
+"""One worker process: starting it, exchanging messages with it, and detecting its exit reliably."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from batchwell_workers.protocol import messages
 from batchwell_workers.runtime import parent_watch
 from batchwell_workers.runtime.status import Status
 
-# One thread each, whatever the trainer's own settings: the pool is the parallelism, and sums depend on it.
+# One thread each, whatever the trainer has set: the pool gives the parallelism, and float sums vary with threads.
 _THREADS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 _FIXED = {f"{library}_NUM_THREADS": "1" for library in _THREADS} | {
     "OPENCV_FOR_THREADS_NUM": "1",
@@ -30,12 +30,12 @@ _FIXED = {f"{library}_NUM_THREADS": "1" for library in _THREADS} | {
     "PYTHONUNBUFFERED": "1",
 }
 _DEFAULTS = {
-    # Or glibc hands each decoded photo's memory back to the kernel, and faults it in again for the next.
+    # Without these, glibc returns each decoded photo's memory to the kernel, and faults it in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    "NO_ALBUMENTATIONS_UPDATE": "1",  # or every worker asks the internet for a newer release
+    "NO_ALBUMENTATIONS_UPDATE": "1",  # stops every worker from checking online for a newer release
 }
-_GROUP_EXIT_TIME = 1.0  # orphans that nobody reaps stay in the group as zombies, which can write nothing
+_GROUP_EXIT_TIME = 1.0  # seconds; unreaped orphans stay in the group for ever, but zombies cannot write
 
 
 class WorkerSetup(NamedTuple):
@@ -43,13 +43,13 @@ class WorkerSetup(NamedTuple):
 
     root: Path
     arena: int
-    indexes: int | None  # None for a graph's node, which runs another program
+    indexes: int | None  # None for a graph's node, whose workers run a different program
     pickled_objects: int | None
     cache: int | None
 
 
 class WorkerProcess(asyncio.Protocol):
-    """`gone` resolves to the exit status once the process is reaped and its group is dead."""
+    """A worker's process. `gone` resolves to its exit status once it is reaped and its process group is dead."""
 
     def __init__(self, worker_setup: WorkerSetup, receive: Callable[[messages.FromWorker], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -69,7 +69,7 @@ class WorkerProcess(asyncio.Protocol):
             ours.callback(os.close, held)
             descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *worker_setup[1:])
             self._process = _spawn(descriptors, worker_setup.root)
-            parent_watch.arm(watched, self._process.pid)  # it may be stopped before it gets that far itself
+            parent_watch.arm(watched, self._process.pid)  # the worker may be stopped before it arms this itself
             self._resources = ours.pop_all()
         self.pid = self._process.pid
         threading.Thread(target=self._reap, name=f"batchwell-reaper-{self.pid}", daemon=True).start()
@@ -96,12 +96,12 @@ class WorkerProcess(asyncio.Protocol):
         return []
 
     def hang_up(self) -> None:
-        """An idle worker then exits by itself, running the user's exit handlers."""
+        """Close the channel. An idle worker then exits by itself, and runs the user's exit handlers."""
         if self._transport:
             self._transport.abort()
 
     def kill(self) -> None:
-        kill_all(self.descendants())  # those that have left the group too
+        kill_all(self.descendants())  # including those that have left the process group
         self._process.kill()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Telling the user what a start is waiting for, when their code takes long to import or to construct."""
+"""Tells the user what start-up is waiting for, when their code is slow to import or to construct."""
 
 import asyncio
 import logging

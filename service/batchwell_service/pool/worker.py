@@ -1,4 +1,4 @@
-"""One worker's life, and the watch kept on it for a hang."""
+"""One worker: its requests, the watchdog that detects a hang, and the cause of its death."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ _EXIT_TIME = 0.3
 
 
 class Death(NamedTuple):
-    sample: int  # the id it was on, or NO_SAMPLE
+    sample: int  # the id of the sample that the worker was on, or NO_SAMPLE
     hung: bool
     how: str
     stack: str
@@ -23,7 +23,7 @@ class Death(NamedTuple):
 
     @property
     def trace(self) -> str:
-        """What follows a message about it."""
+        """The worker's stack, formatted to be appended to an error message."""
         return f"\n\nIn the worker:\n{self.stack}" if self.stack else ""
 
 
@@ -32,7 +32,7 @@ class WorkerOwner(Protocol):
 
 
 class Worker:
-    """One process's life, and the watch kept on it."""
+    """A worker process with a watchdog, which kills it after `timeout` seconds without progress."""
 
     def __init__(self, worker_setup: WorkerSetup, timeout: float, owner: WorkerOwner, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
@@ -46,7 +46,7 @@ class Worker:
         self._timer: asyncio.TimerHandle | None = None
 
     async def ask(self, message: messages.Opening, timeout: float | None = None) -> messages.FromWorker | None:
-        """The answer, or None if the worker dies first or is killed for being late."""
+        """Send `message` and return the answer, or None if the worker dies first or is killed for being late."""
         reply = self._reply = self._loop.create_future()
         self.process.send(message)
         self._timer = self._timer or self._loop.call_later(self._timeout, self._check)
@@ -94,7 +94,7 @@ class Worker:
 
     def _receive(self, message: messages.FromWorker) -> None:
         if self._kill_reason:
-            return  # it is being killed, and its job goes to another
+            return  # the worker is being killed, and its job goes to another worker
         if isinstance(message, messages.Progress):
             self._progress(message.what, message.done, message.total)
         elif self._reply and not self._reply.done():
@@ -105,7 +105,11 @@ class Worker:
             self._owner.worker_said(self, message)
 
     def _check(self, dumped: float | None = None) -> None:
-        """Runs once per `timeout` rather than once per batch. `dumped` marks the second look at a hang."""
+        """Kill the worker if it hangs. This runs once per `timeout`, not once per batch.
+
+        On finding a hang, it asks for a stack dump and runs again with `dumped` set to the time at which the hang
+        started. That second run kills the worker.
+        """
         self._timer = None
         if not (self._busy_since or self._reply):
             return
@@ -129,7 +133,7 @@ class Worker:
 
 
 async def stop_all(workers: list[Worker]) -> None:
-    """The idle ones exit by themselves, running the user's exit handlers. The rest are killed."""
+    """Stop the workers. Idle ones exit by themselves and run the user's exit handlers. The rest are killed."""
     descendants = [process for worker in workers for process in worker.process.descendants()]
     for worker in workers:
         worker.process.hang_up() if worker.is_idle else worker.process.kill()

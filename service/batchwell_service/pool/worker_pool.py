@@ -1,4 +1,7 @@
-"""The supervised pool: it keeps `size` workers open, and ends those that hang. It knows nothing of trainers."""
+"""The worker pool, which keeps `size` workers open and replaces those that die or hang.
+
+It knows nothing of trainers.
+"""
 
 import asyncio
 import logging
@@ -18,10 +21,10 @@ from batchwell_workers.storage.index import Progress
 
 log = logging.getLogger("batchwell")
 
-# The pause before a respawn. There is none after a worker that had finished a build.
+# The pause before a respawn. There is no pause if the dead worker had finished a build.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, timer("respawn", 5.0)
-_BROKEN_AFTER = 4  # starts in a row that fail
-_OPEN_MARGIN = 10  # times what the first workers took
+_BROKEN_AFTER = 4  # consecutive failed starts for each worker of the pool
+_OPEN_MARGIN = 10  # a new worker gets this multiple of the time that the first workers took to open
 
 
 class PoolOwner(WorkerOwner, Protocol):
@@ -39,7 +42,7 @@ class Pool:
         progress: Progress = lambda *progress: None,
         node: str = "",
     ) -> None:
-        """`node` names the graph's node whose workers these are."""
+        """`node` is the label of the graph node that owns the pool, if any."""
         self._node = node
         self.size = size
         self.idle: list[Worker] = []
@@ -49,7 +52,7 @@ class Pool:
         self._owner = owner
         self._workers: dict[Worker, None] = {}
         self._keepers: list[asyncio.Task[None]] = []
-        self.time_to_open = timeout  # for a new worker; the first ones may take any time
+        self.time_to_open = timeout  # the limit for a replacement worker; the first workers have none
         self._failed_starts = 0
         self._first_took = 0.0
         self._last_failure = ""
@@ -60,7 +63,7 @@ class Pool:
 
     @property
     def broken(self) -> str | None:
-        """Why no worker can be had, once several in a row have failed to start."""
+        """The reason why no worker is available, once several in a row have failed to start. Otherwise None."""
         is_broken = not self.ready and self._failed_starts >= _BROKEN_AFTER * self.size > 0
         return self._last_failure if is_broken else None
 
@@ -73,6 +76,7 @@ class Pool:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
 
     async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
+        """Connect to all workers, send `message` to the first one only, and return its answer."""
         started = time.monotonic()
         for worker in self._workers:
             await worker.process.connect()
@@ -81,7 +85,7 @@ class Pool:
         return answer
 
     async def open(self, opening: messages.Opening, skip_first: bool = False) -> None:
-        """After `ask_first`. Every worker that comes later is sent `opening` too."""
+        """Send `opening` to the workers, now and whenever one is replaced. Call `ask_first` before this."""
         workers, started = list(self._workers), time.monotonic()
         await gather_all(self._ask_at_start(worker, opening) for worker in workers[skip_first:])
         self.time_to_open += _OPEN_MARGIN * (self._first_took + time.monotonic() - started)
@@ -119,7 +123,7 @@ class Pool:
         self.idle.append(worker)
 
     async def _keep(self, worker: Worker, opening: messages.Opening) -> None:
-        """Keep one place in the pool filled."""
+        """Replace `worker` when it dies, and each of its replacements in turn."""
         pause = 0.0
         while True:
             death = await worker.death()
@@ -139,7 +143,7 @@ class Pool:
             answer = await worker.ask(opening, self.time_to_open)
             if isinstance(answer, Failed):
                 log.error("a new worker could not open %s: %s", self._node or "a stream", answer.error["message"])
-                # As a last resort it serves the other streams, and tells this one's trainers why it cannot.
+                # As a last resort, keep the worker: it serves the other streams, and reports this one's error.
                 if self.ready or self._failed_starts < _BROKEN_AFTER - 1:
                     worker.kill("failed")
                     continue

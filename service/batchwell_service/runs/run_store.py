@@ -1,9 +1,10 @@
-"""What trainers have reported, in plain files. Its methods block, and any thread may call them.
+"""Stores what trainers report, in plain files. The methods block, and any thread may call them.
 
-A run's folder holds `metrics.jsonl`, `pictures/`, and `run.json`: the format's version, the run's name, the loaders
-that its steps belong to, and the latest values as of some byte, so that a start reads only what follows that byte.
+A run's folder holds `metrics.jsonl`, `pictures/` and `run.json`. `run.json` has the format's version, the run's name,
+and the loaders that the run's steps belong to. It also has the latest values up to some byte of the log, so that
+start-up reads only the rest of the log.
 
-Several services may share the folder. Each locks a run's log to write to it, and `.lock` to add a run.
+Several services may share the folder. A service locks a run's log to write to it, and locks `.lock` to add a run.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ MAX_PICTURES = 10_000
 MAX_PICTURE_BYTES = 1 << 30  # of one run
 MAX_SIDE = 32_768
 MAX_SERIES = 1000
-_UNSUMMED = 256 << 10  # bytes of points that may follow the summary
+_UNSUMMED = 256 << 10  # bytes that the log may grow before the summary in run.json is saved again
 _PNG = struct.Struct(">16sII")
 _PICTURE = re.compile(r"(step|epoch)-(\d{1,16})\.png")
 
@@ -80,7 +81,10 @@ def _write_whole(path: Path, data: bytes) -> None:
 
 
 class Run:
-    """Readers take `latest`, `pictures` and `series` without the lock, so those are replaced and never changed."""
+    """One run's files.
+
+    Readers use `latest`, `pictures` and `series` without the lock, so these are replaced and never mutated.
+    """
 
     def __init__(self, name: str, folder: Path, saved: dict[str, Any]) -> None:
         self.name, self.folder, self.log = name, folder, folder / "metrics.jsonl"
@@ -92,19 +96,19 @@ class Run:
         self._lock = threading.Lock()
 
     def create(self) -> None:
-        """Claim its folder. It is not served before it holds something."""
+        """Create the run's folder. The run is not served until it holds something."""
         with self._writing():
             pass
         self.updated = 0.0
 
     def refresh_points(self) -> None:
-        """Take in the points that the log has gained, which another service may have written."""
+        """Read the points that were added to the log since the last call, perhaps by another service."""
         with self._lock:
             try:
                 with open(self.log, "rb") as file:
                     if file.seek(0, os.SEEK_END) != self.size:
-                        with contextlib.suppress(OSError):  # where nothing can be locked, no service writes either
-                            fcntl.flock(file, fcntl.LOCK_SH)  # a write that fails is taken back under the lock
+                        with contextlib.suppress(OSError):  # if locking is unsupported, no service can write either
+                            fcntl.flock(file, fcntl.LOCK_SH)  # a writer undoes a failed write under this lock
                         self._catch_up()
             except FileNotFoundError:
                 self._catch_up()
@@ -113,12 +117,15 @@ class Run:
                     self.updated = max(self.updated, (self.folder / name).stat().st_mtime if is_used else 0)
 
     def refresh_details(self) -> None:
-        """The same for its pictures and series."""
+        """Read the run's pictures and series again, since another service may have added some."""
         with self._lock, contextlib.suppress(OSError):
             self.pictures, self.series = self._saved_pictures(), self._saved_series()
 
     def _catch_up(self) -> None:
-        """Whole lines only: a kill may have cut the last one, which was then never acknowledged."""
+        """Read the log's new lines.
+
+        An incomplete last line is skipped: its writer was killed before acknowledging it.
+        """
         if (self.log.stat().st_size if self.log.exists() else 0) < self.size:  # someone has shortened it
             self.latest, self.size, self.points, self._summed = {}, 0, 0, 0
         latest = dict(self.latest)
@@ -149,11 +156,11 @@ class Run:
                 raise
             self.latest, self.size, self.points = latest, self.size + len(data), self.points + len(points)
             if self.size - self._summed > _UNSUMMED:
-                with contextlib.suppress(OSError):  # it only saves time
+                with contextlib.suppress(OSError):  # the summary only speeds up the next start
                     self._save(self._saved_series())
 
     def add_picture(self, kind: str, number: int, png: bytes) -> str:
-        """`png` has passed `check_picture`."""
+        """Store a picture that has passed `check_picture`, and return its file name."""
         with self._writing():
             pictures = self._saved_pictures() | {(name := f"{kind}-{number}.png"): len(png)}
             if len(pictures) > MAX_PICTURES or sum(pictures.values()) > MAX_PICTURE_BYTES:
@@ -164,11 +171,11 @@ class Run:
         return name
 
     def add_series(self, series: dict[str, Any]) -> None:
-        """The loader whose steps the points count from here on. Empty for none."""
+        """Record which loader the steps of later points belong to. An empty `series` means no loader."""
         with self._writing():
             self.series = known = self._saved_series()
             if len(known) >= MAX_SERIES - 1:
-                series = {}  # better none than a wrong one
+                series = {}  # at the limit, record no loader, so that later points do not get a wrong one
             if not known or known[-1]["loader"] != series:
                 self._save([*known, {"from_byte": self.size, "loader": series}])
 
@@ -189,7 +196,7 @@ class Run:
         return {path.name: path.stat().st_size for path in files}
 
     def _saved_series(self) -> list[dict[str, Any]]:
-        """Another service may have added to them."""
+        """Read the series from `run.json`, to which another service may have added."""
         with contextlib.suppress(ValueError, KeyError, TypeError):
             return list(json.loads((self.folder / "run.json").read_bytes())["series"])
         return self.series
@@ -202,7 +209,7 @@ class Run:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[io.FileIO]:
-        """Gives the log, read to its end, and locked against another service that shares the folder."""
+        """Yield the log for appending, after reading its new lines. It is locked against other services."""
         with self._lock:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -227,11 +234,11 @@ class Runs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._runs: dict[str, Run] = {}
-        self._seen: set[str] = set()  # the folders of those, and of runs that could not be read
+        self._seen: set[str] = set()  # folders already examined, including those that could not be read
         self._lock = threading.RLock()
 
     def read(self) -> None:
-        """Take in the runs and the points that the folder has gained."""
+        """Read the runs and points that were added to the folder since the last call."""
         self._discover()
         for run in list(self._runs.values()):
             with contextlib.suppress(OSError):  # a run that cannot be read stays as it was last seen
@@ -252,7 +259,7 @@ class Runs:
         if saved["version"] != VERSION:
             raise ValueError(f"its version is {saved['version']!r}, so it needs a newer batchwell")
         name = check_run_name(saved["name"])
-        if name in self._runs:  # a copy, or two services of release 0.1.0 began the run at the same moment
+        if name in self._runs:  # a copy, or two services of release 0.1.0 created the run at the same moment
             if folder.name in self._runs:
                 raise ValueError(f"another run is named {name!r}. Rename this folder")
             log.warning("two folders hold the run %r, so the one in %s is served as %r.", name, folder, folder.name)
@@ -264,15 +271,15 @@ class Runs:
     def _entries(self) -> set[str]:
         try:
             return set(os.listdir(self._folder))
-        except OSError:  # it is made on first use
+        except OSError:  # the folder is created on first use
             return set()
 
     def recent(self) -> list[Run]:
-        """The latest first, as of the last `read`. This does not block."""
+        """Return the runs as of the last `read`, the most recently updated first. This does not block."""
         return sorted((run for run in list(self._runs.values()) if run.updated), key=lambda run: -run.updated)
 
     def __getitem__(self, name: str) -> Run:
-        """The run, with all the points that its log holds now."""
+        """Return the named run, with all the points that its log holds now."""
         if name not in self._runs:
             self._discover()
         if run := self._runs.get(name):
@@ -284,12 +291,12 @@ class Runs:
         return run
 
     def open(self, name: str) -> Run:
-        """The run, which is made if no service has made it yet."""
+        """Return the named run, and create it if no service has done so yet."""
         if name not in self._runs:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 with self._lock, open(self._folder / ".lock", "ab") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX)  # or two services could give one run a folder each
+                    fcntl.flock(file, fcntl.LOCK_EX)  # stops two services from each creating a folder for the run
                     self._discover()
                     if name not in self._runs:
                         self._create(name)
@@ -300,7 +307,7 @@ class Runs:
     def _create(self, name: str) -> None:
         if len(self._runs) >= MAX_RUNS:
             raise RequestError(f"there are {MAX_RUNS} runs, the limit. Move some out of their folder.", "run_full")
-        # A name that some file system could not keep apart from another, or at all, gets a hash.
+        # Append a hash if some file system would reject the name, or confuse it with another.
         plain = re.sub(r"[^\w.=+,@-]", "_", name)[:50]
         if plain != name or plain.casefold() in {entry.casefold() for entry in self._entries() | self._seen}:
             plain += "-" + hashlib.blake2b(name.encode(), digest_size=8).hexdigest()

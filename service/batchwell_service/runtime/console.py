@@ -16,16 +16,16 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
-_LINE_INTERVAL = 5.0  # between lines of progress, where there is no terminal to draw on
+_LINE_INTERVAL = 5.0  # seconds between progress lines, when there is no terminal to draw a bar on
 
 
 def plain(text: str) -> str:
-    """Text in which a file's name cannot steer the terminal."""
+    """Escape control characters, so that text such as a file name cannot control the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Lines(logging.Handler):
-    """One line an event. Only the error that ends a command is laid out for a person, on several."""
+    """Writes each log record as one line. Only the error that ends a command keeps its line breaks."""
 
     is_json = False
 
@@ -60,7 +60,10 @@ def set_log_format(format: str) -> None:
 
 
 class Bars:
-    """Shows one piece of long work at a time. Work that ends quickly shows nothing, and imports nothing."""
+    """Shows the progress of one long task at a time.
+
+    A task that ends quickly shows no bar, and does not import rich.
+    """
 
     def __init__(self) -> None:
         self._since = time.monotonic()

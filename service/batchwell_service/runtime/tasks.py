@@ -1,4 +1,4 @@
-"""Running several things at once, and leaving none of them behind."""
+"""Helpers that run several asyncio tasks at once, and leave none of them running."""
 
 import asyncio
 from collections.abc import Awaitable, Collection, Iterable
@@ -6,14 +6,14 @@ from typing import Any
 
 
 async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:
-    """Returns once all have ended."""
+    """Cancel the tasks, and wait until all have ended."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def gather_all(waits: Iterable[Awaitable[Any]]) -> None:
-    """The first failure is raised, once the others have been cancelled."""
+    """Wait for all of `waits`. If one fails, cancel the others and raise its error."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         await asyncio.gather(*tasks)

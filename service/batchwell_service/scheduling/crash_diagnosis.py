@@ -1,4 +1,4 @@
-"""Whose fault it is when a batch keeps losing its workers."""
+"""Decides whether a sample is at fault when workers keep dying on one batch."""
 
 from batchwell.errors import Error, SampleError, ServiceError
 from batchwell_service.pool.worker import Death
@@ -11,7 +11,7 @@ DEATHS_PER_BATCH = 10
 
 
 def blame(stream: ServedStream, job: Job, death: Death) -> Error | None:
-    """The error that ends a job whose workers keep dying, or None while it is worth another try."""
+    """Return the error that ends a job whose workers keep dying, or None if the job should be tried again."""
     epoch, offset = job.key.address.position
     if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
         origin, id = unmark(death.sample)

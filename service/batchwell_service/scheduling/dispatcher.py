@@ -1,4 +1,4 @@
-"""The scheduler's driver: it carries jobs to the pool and their outcomes back. It knows nothing of HTTP."""
+"""Sends the scheduler's jobs to the pool's workers, and reports their outcomes back. It knows nothing of HTTP."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ from batchwell_workers.storage.index import Progress
 
 log = logging.getLogger("batchwell")
 
-_RETRY = 0.25  # no event says when a socket has stalled, or a worker has been stuck, for long enough
+_RETRY = 0.25  # seconds between polls; no event fires when a socket or a worker has been stuck for too long
 
 
 class Parts(Protocol):
@@ -63,9 +63,9 @@ class Dispatcher:
         self._retry: asyncio.TimerHandle | None = None
 
     def dispatch(self) -> None:
-        """Give idle workers what they should do next. Call it after every change of demand or space.
+        """Give idle workers their next jobs. Call this after every change in demand or in free space.
 
-        It waits for the loop's next turn, by which time a trainer may have taken several batches.
+        The work is deferred to the event loop's next iteration, by which time a trainer may have taken several batches.
         """
         if self.pool.idle or not self._retry:
             self._turn = self._turn or asyncio.get_running_loop().call_soon(self._dispatch)
@@ -77,7 +77,7 @@ class Dispatcher:
             if job is None:
                 break
             worker, stream = self.pool.idle.pop(), self._engine.by_fingerprint[job.key.fingerprint]
-            # User code may stall at any sample, and would hold back the finished batches beside it.
+            # No bursts for user code: it may stall on any sample, which would delay the burst's finished batches.
             most = 1 if stream.plan.has_user_code else self._queue // min(self.pool.size, 2)
             jobs = self._jobs[worker] = self._scheduler.burst(job, most, now)
             refused = stream.refused()
@@ -127,7 +127,10 @@ class Dispatcher:
         self.dispatch()
 
     def _ask_graph(self, worker: Worker, job: Job, size: int) -> None:
-        """There is at most one such request for each worker, so none is refused for overload."""
+        """Send a worker's batch through the stream's graph, and the answer back to the worker.
+
+        Each worker has at most one such request, so these requests are never refused for overload.
+        """
         stream, (series, position) = self._engine.by_fingerprint[job.key.fingerprint], job.key.address
         graph = self._engine.graphs[stream.plan.spec.graph or ""]
 
@@ -139,7 +142,7 @@ class Dispatcher:
                 worker.send(Done(Payload("own", len(outcome.body), bytes(outcome.body))))
 
         assert job.lease
-        worker.rest()  # the nodes have timeouts of their own
+        worker.rest()  # pauses the worker's watchdog, since the nodes have their own timeouts
         place = Key(series.seed, name_key(stream.name), position.epoch, series.rows(position.offset).start)
         request = graph.submit(
             graph.hold("own", self._engine.arena.view(job.lease.offset, size)), Delivery(place=place), answer

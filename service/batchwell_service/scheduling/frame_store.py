@@ -1,6 +1,7 @@
-"""Who has which part of the arena, and who must give it up. No I/O, and no clock of its own.
+"""Allocates arena space to frames, and chooses which frames to evict. It does no I/O and reads no clock.
 
-Space goes first to the batch that a trainer waits for, then to prefetch, then to sharing.
+A batch that a trainer is waiting for has the highest priority. Prefetched batches come next, and last the frames that
+are kept only in case another trainer asks for them.
 """
 
 from collections import OrderedDict
@@ -10,20 +11,23 @@ from batchwell_service.memory.arena import Allocator, Lease
 from batchwell_service.scheduling.jobs import AWAITED, IDLE_AFTER, Account, Job, Need
 
 MAX_SHARED = 4096  # frames; bounds the bookkeeping when they are tiny
-KEPT_ON_SPEC = 64 << 20  # until trainers are seen to share: a lone one should not fault in the whole arena
+KEPT_ON_SPEC = 64 << 20  # bytes kept until trainers share frames, so that one trainer does not page in the arena
 
 
 class FrameStore:
-    """`evicted` is told of each job that loses its frame, and `cut` of each connection that must go."""
+    """The frames in the arena.
+
+    `evicted` is called with each job that loses its frame, and `cut` with each account whose connection must be cut.
+    """
 
     def __init__(self, size: int, evicted: Callable[[Job], None], cut: Callable[[Account, float], None]) -> None:
         self.allocator = Allocator(size)
         self._evicted, self._cut = evicted, cut
-        self._shared: OrderedDict[Job, None] = OrderedDict()  # unclaimed, the longest unused first
+        self._shared: OrderedDict[Job, None] = OrderedDict()  # unclaimed frames, least recently used first
         self._shared_bytes = 0
         self.is_sharing = False
-        self._queued: dict[Job, None] = {}  # claimed
-        self.pins: dict[Account, Job] = {}  # on a socket
+        self._queued: dict[Job, None] = {}  # frames that a subscription has claimed
+        self.pins: dict[Account, Job] = {}  # frames that are being sent
 
     def lease(self, size: int, need: Need, now: float) -> Lease | None:
         if lease := self.allocator.allocate(size):
@@ -37,7 +41,10 @@ class FrameStore:
         return sum(job.size for job in {job for account, job in self.pins.items() if account.is_new})
 
     def admit_new_client(self, size: int, now: float) -> bool:
-        """Whether trainers that have yet to read anything would hold at most half, once the stalled are cut."""
+        """Return whether new clients, which have not proven that they read, may hold `size` more bytes.
+
+        Together they may hold half of the arena. Stalled ones are cut to make room.
+        """
         while (held := self.held_by_new_clients()) and held + size > self.allocator.size // 2:
             oldest = min((account for account in self.pins if account.is_new), key=lambda account: account.active_at)
             if now - oldest.active_at <= IDLE_AFTER:
@@ -51,7 +58,7 @@ class FrameStore:
         return self.allocator.free(lease) if lease else 0
 
     def keep(self, job: Job) -> None:
-        """File a READY job according to whether anyone claims it now."""
+        """Record a READY job as queued if a subscription claims it, or else as kept for sharing."""
         if job.claims:
             self._unshare(job)
             self._queued[job] = None
@@ -74,13 +81,14 @@ class FrameStore:
         return self.release(job)
 
     def _victims(self, need: Need, now: float) -> Iterator[Job]:
+        """Yield the jobs to evict for a frame with this `need`, the least needed first. This may cut connections."""
         while self._shared:
             yield next(iter(self._shared))
         pinned = set(self.pins.values())
         queued = [(job.need(now), job) for job in self._queued if job not in pinned]
         queued = sorted((entry for entry in queued if entry[0] > need), key=lambda entry: entry[0], reverse=True)
         yield from (job for its, job in queued if its.idle)
-        # A cut costs a reconnect, so it is worth it only while stalled sockets crowd the others out.
+        # A cut forces a reconnect, so cut here only while stalled sockets hold over half of the arena.
         if not need.idle:
             yield from self._stalled(now, self.allocator.size // 2)
         yield from (job for its, job in queued if not its.idle and job.lease)
@@ -88,7 +96,10 @@ class FrameStore:
             yield from self._stalled(now, 0)
 
     def _stalled(self, now: float, tolerated: int) -> Iterator[Job]:
-        """Cut connections, the one longest without progress first, until they hold only `tolerated` bytes."""
+        """Cut stalled connections until they hold at most `tolerated` bytes, and yield the jobs that can then go.
+
+        The connection that has gone longest without progress is cut first.
+        """
         stalled = [account for account in self.pins if now - account.active_at > IDLE_AFTER]
         held = sum(job.size for job in {self.pins[account] for account in stalled})
         for account in sorted(stalled, key=lambda account: account.active_at):

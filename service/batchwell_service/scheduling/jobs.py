@@ -21,12 +21,12 @@ from batchwell_service.memory.arena import Lease
 from batchwell_workers.protocol.messages import Purpose
 from batchwell_workers.protocol.timers import timer
 
-PROVEN_AFTER = 8 << 20  # bytes sent: more than a socket takes from a trainer that never reads
-IDLE_AFTER = timer("idle", 2.0)  # without progress, after which a trainer's frames yield to those of others
+PROVEN_AFTER = 8 << 20  # bytes sent that prove a trainer reads: more than socket buffers can hold
+IDLE_AFTER = timer("idle", 2.0)  # seconds without progress after which a trainer's frames may be evicted first
 
 
 class JobKey(NamedTuple):
-    """All that a frame's bytes depend on. Trainers that ask for equal keys share one build."""
+    """Everything that a frame's bytes depend on. Trainers that ask for equal keys share one build."""
 
     fingerprint: str
     address: Address
@@ -43,28 +43,28 @@ class State(Enum):
 
 
 class Job:
-    """One key's frame, however many trainers want it."""
+    """The build and the frame for one key, shared by all the trainers that want it."""
 
     def __init__(self, key: JobKey) -> None:
         self.key = key
         self.state = State.WAITING
-        self.claims: dict[Account, int] = {}  # each claimant's number for it
+        self.claims: dict[Account, int] = {}  # the job's number in each claiming account's sequence
         self.lease: Lease | None = None
-        self.size = 0  # once known
+        self.size = 0  # the frame's bytes, or 0 until known
         self.error: Error | None = None
-        self.deaths: list[int] = []  # the sample that each worker lost to it was on
+        self.deaths: list[int] = []  # for each worker that died on this job, the sample that it was on
         self.was_preempted = False
         self.started = 0.0
         self.payer: Account | None = None
         self.charged = 0.0
-        self.share = 1.0  # of its worker's time, which those of a burst divide
+        self.share = 1.0  # its share of the worker's time; the jobs of a burst split that time
 
     def need(self, now: float) -> "Need":
         return min(account.need(number, now) for account, number in self.claims.items())
 
 
 class Need(NamedTuple):
-    """How soon a frame is needed; the lower, the sooner. Space goes only from higher to lower."""
+    """How soon a frame is needed: a lower Need is more urgent. A frame may evict only frames with a higher Need."""
 
     idle: bool
     depth: int
@@ -74,23 +74,24 @@ AWAITED = Need(False, 0)
 
 
 class Account:
-    """One subscription, as far as sharing out workers and space needs to know it."""
+    """The scheduler's record of one subscription, used to share out workers and space."""
 
     def __init__(self, fingerprint: str, queue: int, wake: Callable[[], None], reset: Callable[[], None]) -> None:
         self.fingerprint = fingerprint
-        self.wake = wake  # the job it waits for is READY or FAILED
-        self.reset = reset  # must stop all use of the frame on its socket, before it returns
+        self.wake = wake  # called when the account's first job becomes READY or FAILED
+        self.reset = reset  # cuts the connection; must stop all use of the pinned frame before it returns
         self.jobs: dict[int, Job] = {}
-        self.unbuilt: list[int] = []  # a heap, which may hold numbers that have been built or taken since
+        self.unbuilt: list[int] = []  # a heap of job numbers; some may have been built or taken since
         self.head = self.tail = self.sent = 0
         self.waiting = False
         self.opened_at = self.active_at = 0.0
         self.takes: deque[float] = deque(maxlen=max(queue, 2))
-        self.build_time = math.inf  # of its latest batch
+        self.build_time = math.inf  # seconds that its latest batch took
         self.spent = 0.0  # worker time, on the scheduler's virtual clock
 
     @property
     def is_new(self) -> bool:
+        """Whether too little has been sent to prove that the trainer reads."""
         return self.sent < PROVEN_AFTER
 
     def need(self, number: int, now: float) -> Need:

@@ -1,7 +1,7 @@
-"""Which batch is built next: once for all who want it, and fairly by worker time.
+"""Decides which batch is built next. Each is built once for all who want it, and worker time is shared fairly.
 
-It owns the jobs and, through the store, their space. It knows no workers, sockets or clock: its driver
-reports events and asks `next_job` whenever a worker is idle.
+The scheduler owns the jobs and, through the store, their space. It knows nothing of workers, sockets or the clock. The
+dispatcher reports events to it, and calls `next_job` whenever a worker is idle.
 """
 
 import heapq
@@ -16,16 +16,16 @@ from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, Sta
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
 _BURST = 0.002  # seconds of work that a worker may be given at once
-_PROTECTED_FOR = 60.0
-_STUCK = 1.0  # seconds, and several times a stream's usual build
-_BRIEF = 0.02  # a build shorter than this keeps nobody waiting
+_PROTECTED_FOR = 60.0  # seconds after a proven trainer's last read in which new clients' space is limited
+_STUCK = 1.0  # a build is stuck after this many seconds, plus several times its stream's usual build time
+_SHORT_BUILD = 0.02  # seconds; a build shorter than this keeps nobody waiting
 _NEWEST_FIRST_FOR = 10.0  # seconds after a stalled connection was cut
 _LARGE_FRAME = 256 << 10
 
 
 @dataclass
 class _Search:
-    """What one call of `next_job` has set aside."""
+    """The streams and accounts that one call of `next_job` has decided to skip."""
 
     streams: set[str] = field(default_factory=set)
     accounts: set[Account] = field(default_factory=set)
@@ -37,24 +37,24 @@ class Scheduler:
         self.store = FrameStore(memory, self._evicted, self._cut)
         self.jobs: dict[JobKey, Job] = {}
         self.accounts: dict[str, dict[Account, None]] = defaultdict(dict)
-        self.short_of_space = False  # an awaited job does not fit; time alone may change that
-        self.space_shortages = Counter[str]()  # by fingerprint: times that a worker was idle for want of space
+        self.short_of_space = False  # an awaited job does not fit; it may fit later even if no event occurs
+        self.space_shortages = Counter[str]()  # by fingerprint: how often a worker was idle for lack of space
         self._runnable: dict[Account, None] = {}
         self._building: dict[Job, None] = {}
         self._clock = 0.0
-        self._proven_at = -math.inf  # when a trainer that is known to read last did
+        self._proven_at = -math.inf  # when a trainer that is proven to read last took a batch
         self._cut_at = -math.inf  # when a stalled connection was last cut
-        self._cost: dict[str, float] = {}  # seconds a build
+        self._cost: dict[str, float] = {}  # by fingerprint: the moving average of a build's seconds
         self._row_size: dict[tuple[str, str], float] = {}
 
-    # What a subscription does.
+    # Called by subscriptions.
 
     def open(self, account: Account, now: float) -> None:
         account.opened_at = account.active_at = now
         self.accounts[account.fingerprint][account] = None
 
     def claim(self, account: Account, key: JobKey) -> Job:
-        """Promise `account` this batch after those it has already."""
+        """Add this batch to the end of the account's queue, and return its job."""
         if not (account.tail or self.store.is_sharing):
             series = key.address.series
             others = (next(iter(other.jobs.values())) for other in self.accounts[key.fingerprint] if other.jobs)
@@ -73,21 +73,21 @@ class Scheduler:
         return job
 
     def wait(self, account: Account) -> Job:
-        """Its trainer wants its first batch now."""
+        """Record that the trainer is waiting for the account's first batch, and return that batch's job."""
         job = account.jobs[account.head]
         if job.error and job.error.code == "read_failed" and not account.waiting:
-            job = self._claim(account, job.key, account.head)  # that failure is old, and may have passed
+            job = self._claim(account, job.key, account.head)  # a prefetch failed, perhaps transiently, so retry
         account.waiting = True
         self._mark_runnable(account)
         return job
 
     def pin(self, account: Account, now: float) -> None:
-        """Its first batch, which is READY, goes onto its socket."""
+        """Protect the account's first batch, which is READY, from eviction while it is sent."""
         account.waiting, account.active_at = False, now
         self.store.pins[account] = account.jobs[account.head]
 
     def take(self, account: Account, now: float) -> None:
-        """Its first batch has left."""
+        """Record that the account's first batch has been sent, and remove it from the queue."""
         self.store.pins.pop(account, None)
         account.sent += account.jobs[account.head].size
         self._proven_at = self._proven_at if account.is_new else now
@@ -105,10 +105,10 @@ class Scheduler:
         while account.jobs:
             self._unclaim(account, account.jobs.popitem()[1])
 
-    # What the workers' driver does.
+    # Called by the dispatcher.
 
     def next_job(self, idle: int, now: float) -> Job | None:
-        """The job for one of `idle` workers, with space reserved for its likely size."""
+        """Start and return the next job, with space reserved for its likely size. `idle` counts the idle workers."""
         self.short_of_space = False
         search = _Search()
         while account := self._next_account(search, now):
@@ -121,22 +121,22 @@ class Scheduler:
         return None
 
     def _next_account(self, search: _Search, now: float) -> Account | None:
-        """The account that has had the least worker time, of those that the search has not set aside."""
+        """Return the account that has had the least worker time, among those that the search does not skip."""
         candidates = [a for a in self._runnable if a.fingerprint not in search.streams and a not in search.accounts]
         fairest = min(candidates, key=lambda account: (account.spent, not account.waiting), default=None)
         if fairest and now - self._cut_at < _NEWEST_FIRST_FOR and self._may_never_read(fairest):
-            # Each client that never reads holds its space for seconds before it is cut. Served in order, a crowd of
-            # them would keep a new trainer waiting until all had had their turn.
+            # A client that never reads holds its space for seconds before it is cut. Serve the newest first, so that
+            # a new trainer does not wait until a crowd of such clients have all had their turn.
             return max(filter(self._may_never_read, candidates), key=lambda account: account.opened_at)
         return fairest
 
     def _may_never_read(self, account: Account) -> bool:
-        """Whether it waits for a large batch, and has yet to show that it reads."""
+        """Whether the account waits for a large batch, and has not yet proven that its trainer reads."""
         is_waiting = account.is_new and account.waiting
         return is_waiting and self._likely_size(account.jobs[account.head].key) >= _LARGE_FRAME
 
     def _may_start(self, job: Job, account: Account, idle: int, search: _Search, now: float) -> bool:
-        """Whether the job may have a worker, and may compete for space. If not, its account is set aside."""
+        """Whether the job may have a worker and compete for space. If not, the search skips its account."""
         if idle == 1 and self._must_leave_a_worker(job, now):
             search.streams.add(account.fingerprint)
             return False
@@ -155,7 +155,7 @@ class Scheduler:
         return True
 
     def _find_space(self, job: Job, account: Account, search: _Search, now: float) -> bool:
-        """Reserve the job's space. If there is none, its account is set aside."""
+        """Reserve the job's space, and return whether there was any. If not, the search skips its account."""
         if self._reserve(job, job.size or self._likely_size(job.key), now):
             return True
         self.space_shortages[account.fingerprint] += 1
@@ -163,11 +163,14 @@ class Scheduler:
             self.short_of_space = search.is_blocked = True
             search.accounts.add(account)
         else:
-            self._runnable.pop(account, None)  # until its trainer moves
+            self._runnable.pop(account, None)  # until its trainer asks for or takes a batch
         return False
 
     def burst(self, first: Job, most: int, now: float) -> list[Job]:
-        """`first`, and if its trainer's batches take less time than handing one over, those that follow it."""
+        """Return the jobs to send to one worker at once, starting with `first`.
+
+        The trainer's next jobs are added if its batches take less time to build than to hand to a worker.
+        """
         jobs, account = [first], first.payer
         assert account
         if first.lease and not (first.deaths or self.short_of_space):
@@ -181,9 +184,10 @@ class Scheduler:
         return jobs
 
     def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:
-        """The build to give up when no worker is idle. `on_sample` is how long each has been on one sample.
+        """Return the build to abandon when no worker is idle and another stream waits, or None.
 
-        One sample that hangs can be in several of a stream's batches, and so hold every worker.
+        `on_sample` gives the seconds that each build has spent on its current sample. One sample that hangs can be in
+        several of a stream's batches, and so occupy every worker.
         """
         running = Counter(job.key.fingerprint for job in on_sample)
         if not any(account.waiting and not running[account.fingerprint] for account in self._runnable):
@@ -201,7 +205,10 @@ class Scheduler:
         return victim
 
     def resize(self, job: Job, size: int, now: float) -> bool:
-        """The frame is larger than its space. If no other is to be had now, the job starts again later."""
+        """Find space for a frame that has outgrown its lease.
+
+        If there is none now, requeue the job and return False.
+        """
         self.store.release(job)
         self._learn_size(job, size)
         if job.claims and self._reserve(job, size, now):
@@ -210,12 +217,12 @@ class Scheduler:
         return False
 
     def built(self, job: Job, size: int, now: float, seconds: float = math.inf) -> None:
-        """`seconds` is the time that it took by the worker's own clock."""
+        """Record a finished build. `seconds` is its duration by the worker's own clock."""
         assert job.lease and job.payer
         job.payer.build_time = max(seconds, 1e-6)
         self._settle(job, now)
         self._learn_size(job, size)
-        if size < job.lease.size * 0.75:  # less than that is not worth a hole in the arena
+        if size < job.lease.size * 0.75:  # a smaller saving is not worth a hole in the arena
             job.lease = self.store.allocator.shrink(job.lease, size)
         job.state = State.READY
         job.deaths.clear()
@@ -230,7 +237,7 @@ class Scheduler:
         self._wake(job)
 
     def requeue(self, job: Job, now: float) -> None:
-        """No worker can write into the job's space any more."""
+        """Free the job's space and let it be built again. No worker may still be able to write into that space."""
         self._settle(job, now)
         self.store.release(job)
         self._evicted(job)
@@ -247,7 +254,10 @@ class Scheduler:
             del self.jobs[job.key]
 
     def _evicted(self, job: Job) -> None:
-        """Its claimants are not fed: rebuilding at once for a trainer that stands still would only thrash."""
+        """Return a job to WAITING, or forget it if it is unclaimed.
+
+        Its accounts are not marked runnable, because rebuilding at once for a paused trainer would only thrash.
+        """
         job.state = State.WAITING
         for account, number in job.claims.items():
             if number not in account.unbuilt:
@@ -286,7 +296,10 @@ class Scheduler:
         return lease is not None
 
     def _is_crowded(self, job: Job, now: float) -> bool:
-        """Clients that connect, stall, are cut and connect again must not crowd out a trainer that reads."""
+        """Whether new clients hold too much space for this job to start.
+
+        Clients that repeatedly connect, stall and are cut must not crowd out a trainer that reads.
+        """
         if now - self._proven_at > _PROTECTED_FOR:
             return False
         if job.need(now) != AWAITED:
@@ -294,12 +307,16 @@ class Scheduler:
         return not self.store.admit_new_client(job.size or self._likely_size(job.key), now) and bool(job.claims)
 
     def _may_overtake(self, job: Job, now: float) -> bool:
-        """If anything could pass a frame that waits for space, it might never fit. But a stuck build may hold that."""
+        """Whether the job may go ahead of an awaited frame that has found no space.
+
+        Normally it may not, or that frame might never fit. A quick, awaited job may do so while a stuck build holds
+        space.
+        """
         is_quick = job.need(now) == AWAITED and self._cost.get(job.key.fingerprint, 0.0) < _STUCK / 2
         return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
 
     def _likely_size(self, key: JobKey) -> int:
-        """A little over the last such frame, and rounded, so that like frames fit each other's holes."""
+        """Estimate a frame's size: a little over the last similar frame, rounded so that holes can be reused."""
         row_size = self._row_size.get((key.fingerprint, key.format))
         if not row_size:
             return 0
@@ -316,7 +333,7 @@ class Scheduler:
 
     def _mark_runnable(self, account: Account) -> None:
         if account.unbuilt and account not in self._runnable:
-            account.spent = max(account.spent, self._clock)  # standing still earns no credit
+            account.spent = max(account.spent, self._clock)  # an idle account does not save up worker time
             self._runnable[account] = None
 
     def _start(self, job: Job, payer: Account, now: float) -> None:
@@ -327,6 +344,7 @@ class Scheduler:
         self._building[job] = None
 
     def _settle(self, job: Job, now: float) -> None:
+        """Correct the payer's estimated charge to the build's real time, and update the stream's average cost."""
         if job.payer:
             took, stream = (now - job.started) * job.share, job.key.fingerprint
             job.payer.spent += took - job.charged
@@ -335,7 +353,10 @@ class Scheduler:
             del self._building[job]
 
     def _must_leave_a_worker(self, job: Job, now: float) -> bool:
-        """Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one."""
+        """Whether the last idle worker must be kept for another stream.
+
+        Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one.
+        """
         if len(self.accounts) < 2:
             return False
         stream = job.key.fingerprint
@@ -347,8 +368,8 @@ class Scheduler:
         if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
             return True  # a sample that hangs must not hold every worker
         cost = max(self._cost.get(stream, math.inf), now - own[0].started)
-        return cost > _BRIEF and any(
-            # At its present pace, it would empty its queue before that build is done.
+        return cost > _SHORT_BUILD and any(
+            # At its current pace, this trainer would empty its queue before the slow build is done.
             len(account.takes) == account.takes.maxlen and now - account.takes[0] < min(cost, 10.0)
             for other, accounts in self.accounts.items()
             if not running[other] and self._cost.get(other, 0.0) * 4 < cost

@@ -1,6 +1,7 @@
-"""A generator stream's feed: workers of its own, its own part of the arena, and batches that go out once.
+"""The feed of a generator stream, which has its own workers and its own part of the arena.
 
-A generator cannot be asked again. So nothing here is evicted or retried, and a failure is final.
+A generator cannot produce a batch again. So each batch is sent once, nothing is evicted or retried, and a failure is
+final.
 """
 
 import asyncio
@@ -41,11 +42,11 @@ class FeedSetup(NamedTuple):
 class _Frame:
     def __init__(self, lease: Lease, rows: int) -> None:
         self.lease, self.rows = lease, rows
-        self.size = 0  # until it is written
+        self.size = 0  # 0 until the worker has written the frame
 
 
 class GeneratorFeed:
-    """Its workers start with its first subscriber, who also settles the batch size."""
+    """Runs a generator for its subscribers. The first subscriber starts the workers and fixes the batch size."""
 
     def __init__(self, stream: ServedStream, setup: FeedSetup) -> None:
         self.stream, self.setup = stream, setup
@@ -128,7 +129,7 @@ class GeneratorFeed:
 
     def worker_said(self, worker: Worker, message: Outcome) -> None:
         if worker not in self._workers:
-            return  # it is being stopped
+            return  # the worker is being stopped
         worker.rest()
         if isinstance(message, Failed):
             self._fail(from_wire(message.error))
@@ -148,7 +149,7 @@ class GeneratorFeed:
             self.wake_all()
 
     def move(self) -> None:
-        """Hand out whatever space and demand there is."""
+        """Give space to the workers that wait for it, and ask idle workers for batches while the queue has room."""
         while self._needy and not self.error and (lease := self._lease(self._needy[0][1].size)):
             worker, need = self._needy.popleft()
             self.frames.append(frame := _Frame(lease, need.rows))
@@ -169,7 +170,10 @@ class GeneratorFeed:
             )
 
     def _lease(self, size: int) -> Lease | None:
-        """A stalled connection is cut, and its batch lost, only if it keeps a waiting trainer from all batches."""
+        """Allocate space for a frame, or return None.
+
+        A stalled connection is cut, which loses its batch, only if a waiting trainer could otherwise get no batch.
+        """
         while not (lease := self.allocator.allocate(size)):
             sending = [other for other in self.subscriptions if other.pinned]
             oldest = min(sending, key=lambda other: other.active_at, default=None)
@@ -187,7 +191,10 @@ class GeneratorFeed:
 
 
 class FeedSubscription(Waiter):
-    """Used as a Subscription is. A batch is this trainer's from `pin` on, whether it arrives or not."""
+    """A subscription to a generator, with the interface of Subscription.
+
+    `pin` removes a batch from the feed, so no other trainer gets that batch even if sending it fails.
+    """
 
     def __init__(self, feed: GeneratorFeed, steps: int | None, identity: Identity | None = None) -> None:
         super().__init__(feed.stream, identity and feed.stream.trainers.attach(identity))

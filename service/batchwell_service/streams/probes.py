@@ -1,4 +1,4 @@
-"""What the service builds for itself: a stream's fields, and the samples that replicas compare."""
+"""Batches that the service builds for itself, to find a stream's fields and the digest that replicas compare."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ _MANY_FIELDS = 32
 async def build_one(
     engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0, purpose: Purpose = "probe"
 ) -> bytes:
-    """A copy of one batch's bytes, for the service's own use."""
+    """Build one batch for the service's own use, and return a copy of its bytes."""
     with Subscription(engine, stream, AddressRange(*address, steps=1), format, purpose, copy) as subscription:
         subscription.finished()
         while not await subscription.ready():
@@ -31,7 +31,7 @@ async def build_one(
 
 
 async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
-    """A stream's fields, from the first of its first few samples that can be made."""
+    """Return a stream's fields. They are found once, by trying the first few samples until one can be built."""
     if stream.plan.is_generator:
         return stream.fields or {}
     series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
@@ -50,7 +50,10 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
 
 
 async def sample_digest(engine: Engine, stream: ServedStream) -> str:
-    """What replicas compare besides the fingerprint, which cannot see the data that user code reads. Made once."""
+    """Return a digest of a few samples, which is computed once.
+
+    Replicas compare it as well as the fingerprint, because the fingerprint cannot include data that user code reads.
+    """
 
     async def make() -> str:
         series = stream.series(
@@ -66,7 +69,7 @@ async def sample_digest(engine: Engine, stream: ServedStream) -> str:
             stream.sample_digest = None
             raise
 
-    # A stream through a graph has none, since a model's last bits depend on the hardware.
+    # A stream with a graph has no digest, since a model's rounding depends on the hardware.
     if not stream.plan.has_user_code or stream.plan.is_generator or stream.plan.spec.graph:
         return ""
     stream.sample_digest = making = stream.sample_digest or asyncio.create_task(make())

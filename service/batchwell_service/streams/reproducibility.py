@@ -1,4 +1,4 @@
-"""The test of whether a stream's user code gives the same bytes again."""
+"""Tests whether a stream's user code is reproducible: whether it gives the same bytes for the same batch."""
 
 import asyncio
 import functools
@@ -15,19 +15,19 @@ from batchwell_service.streams.served_stream import ServedStream
 
 log = logging.getLogger("batchwell")
 
-_START_WAITS = 0.5  # seconds, after which the test goes on beside the trainers
+_START_WAITS = 0.5  # seconds that start-up waits for the test, which then continues in the background
 _TEST_TIME = 20.0
 _TESTED_ROWS = 4
 
 
 async def irreproducible(engine: Engine, stream: ServedStream, address: Address) -> str | None:
-    """Why an address does not always give the same bytes, if it does not."""
+    """Build an address three times. Return an explanation if the bytes differ, or else None."""
 
     async def digests(copy: int) -> dict[str, str]:
         found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy))
         return found
 
-    # One alone first, so that a sample that hangs holds one worker. Then that worker again, and another beside it.
+    # Build once alone, so that a hanging sample holds only one worker. Then build on that worker and another.
     first, *others = [await digests(1), *await asyncio.gather(digests(2), digests(3))]
     names = [name for name in first if any(other.get(name) != first[name] for other in others)]
     if all(other == first for other in others):
@@ -41,7 +41,7 @@ async def irreproducible(engine: Engine, stream: ServedStream, address: Address)
 
 
 async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
-    """On a few samples of what a trainer has asked for, or with none yet on the stream's last few."""
+    """Test a few samples at `asked`, or the stream's last few if it is None, and log a warning if they differ."""
     choices: dict[str, Any] = {"batch_size": min(_TESTED_ROWS, stream.samples), "last": "keep"}
     last = Address(stream.series(choices | {"shuffle": False}), Position(0, max(stream.samples - _TESTED_ROWS, 0)))
     address = Address(asked.series._replace(**choices, rank=0, world_size=1), asked.position) if asked else last
@@ -53,9 +53,10 @@ async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: A
 
 
 class CodeTests:
-    """The test of each stream's user code: at the start, or beside a trainer's first batch.
+    """Runs each stream's reproducibility test, either at start-up or when a trainer gets its first batch.
 
-    A trainer that starts its own service may be resuming, and its code must not be run on samples it has had.
+    The second is for a trainer that starts its own service. It may be resuming, and its code must not run on samples
+    that it has already had.
     """
 
     def __init__(self, engine: Engine) -> None:

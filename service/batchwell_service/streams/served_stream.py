@@ -19,7 +19,7 @@ from batchwell_workers.protocol.messages import Plan, Wire
 log = logging.getLogger("batchwell")
 
 MAX_LISTED = 1000
-_REFUSE_FOR = 60.0  # seconds; after that a sample that killed workers is tried again, since its cause may pass
+_REFUSE_FOR = 60.0  # seconds until a sample that killed workers is tried again; the cause may be transient
 _MAX_LOGGED = 100
 
 
@@ -40,7 +40,7 @@ class ServedStream:
         self._refused: dict[int, tuple[float, Wire]] = {}
 
     def series(self, choices: Mapping[str, Any]) -> Series:
-        """The stream's defaults under a trainer's choices."""
+        """Return the series that results from overriding the stream's defaults with a trainer's choices."""
         spec = self.plan.spec
         series = Series(self.samples, spec.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
         series.check()
@@ -52,7 +52,10 @@ class ServedStream:
 
     @functools.cached_property
     def decoders(self) -> str:
-        """Another version may give other bytes under the same fingerprint, so replicas must agree on these too."""
+        """The names and versions of the libraries that produce this stream's bytes.
+
+        Another version may give other bytes under the same fingerprint, so replicas must agree on this text too.
+        """
         from importlib import metadata
 
         spec, has_resizer = self.plan.spec, importlib.util.find_spec("cykooz_resizer")
@@ -122,7 +125,7 @@ class ServedStream:
             return None
         return SampleError(
             f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self._ceiling}, so "
-            f"it skips no more. See /v1/streams/{self.name}/errors, then mend them or raise max_bad. "
+            f"it skips no more. See /v1/streams/{self.name}/errors, then fix them or raise max_bad. "
             f"The last: {last['message']}",
             "too_many_bad_samples",
             id=last.get("id"),
@@ -130,7 +133,7 @@ class ServedStream:
         )
 
     def refuse(self, mark: int, error: Error) -> None:
-        """Spare the workers a sample that has killed several."""
+        """Refuse a sample for a while, because it has killed several workers."""
         self._refused[mark] = (time.monotonic() + _REFUSE_FOR, error.to_wire())
 
     def refused(self) -> dict[int, Wire]:

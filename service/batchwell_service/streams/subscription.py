@@ -35,9 +35,12 @@ class AddressRange(NamedTuple):
 
 
 class Subscription(Waiter):
-    """Used as: `ready` until it is true, `pin`, send the bytes, `advance`; and in the end `close`.
+    """A trainer's queue of batches.
 
-    A batch is promised only when the queue has room, and only promised batches are built.
+    For each batch, call `ready` until it returns True, call `pin`, send the bytes, and call `advance`. Call `close` at
+    the end.
+
+    A batch is promised (claimed from the scheduler) only when the queue has room, and only promised batches are built.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class Subscription(Waiter):
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
         self._closed = False
-        self.depth = self._queue.maxsize  # promised batches, the one being sent among them
+        self.depth = self._queue.maxsize  # the most batches promised at once, including the one being sent
         self.on_reset: Callable[[], None] = lambda: None
         self._account = Account(stream.plan.fingerprint, self._queue.maxsize, self.wake, self._reset)
         self._scheduler.open(self._account, time.monotonic())
@@ -73,7 +76,7 @@ class Subscription(Waiter):
         self.close()
 
     def finished(self) -> bool:
-        """Fill the queue, and say whether it has stayed empty."""
+        """Fill the queue, and return True if no batch is left to send."""
         while not self._closed and self._queue.qsize() + bool(self._head) < self.depth:
             if (key := next(self._keys, None)) is None:
                 break
@@ -83,7 +86,10 @@ class Subscription(Waiter):
         return self._head is None
 
     async def ready(self, timeout: float | None = None) -> bool:
-        """Whether the next batch has come within `timeout`. Raises its error. Cancelling changes nothing."""
+        """Wait up to `timeout` for the next batch, and return whether it is ready.
+
+        Raises the batch's error if its build failed. It is safe to cancel.
+        """
         self._engine.check_serving()
         assert self._head and not self._closed
         job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
@@ -96,14 +102,14 @@ class Subscription(Waiter):
         return job.state is State.READY
 
     async def wait_for_wake(self, timeout: float | None = None) -> None:
-        """Until `wake`. Raises if the service has stopped serving."""
+        """Wait until `wake` is called. Raises Unavailable if the service has stopped serving."""
         self._engine.check_serving()
         self._engine.dispatch()
         await self.sleep(timeout)
         self._engine.check_serving()
 
     def pin(self) -> memoryview:
-        """The ready batch's bytes. They hold until `advance`, `close` or a call of `on_reset`."""
+        """Return the ready batch's bytes. They stay valid until `advance`, `close` or a call of `on_reset`."""
         assert self._head and self._head.lease
         self._scheduler.pin(self._account, time.monotonic())
         self.pinned_at = self._head.lease.offset
@@ -113,7 +119,7 @@ class Subscription(Waiter):
         self._account.active_at = time.monotonic()
 
     def advance(self) -> None:
-        """The pinned batch has been sent."""
+        """Record that the pinned batch has been sent, and move on to the next."""
         job, self._head = self._head, None
         assert job
         if not self._closed:

@@ -1,4 +1,4 @@
-"""What both kinds of subscription share: sleeping until woken, and being counted as a trainer."""
+"""The base class of both kinds of subscription, which sleeps until woken and counts as a connected trainer."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from batchwell_service.streams.served_stream import ServedStream
 class Waiter:
     def __init__(self, stream: ServedStream, trainer: Trainer | None) -> None:
         self.stream, self.trainer = stream, trainer
-        self.pinned_at = 0  # in the arena
+        self.pinned_at = 0  # the pinned frame's offset in the arena
         self._future: asyncio.Future[None] | None = None
 
     async def sleep(self, timeout: float | None) -> None:
@@ -28,7 +28,7 @@ class Waiter:
             self._future.set_result(None)
 
     async def wait_for_batch(self, timeout: float | None) -> None:
-        """Sleep for want of a batch."""
+        """Sleep until woken, and count the time as spent waiting for the workers."""
         starved, count = self.stream.meter.starved, bool(self.trainer)
         starved.change(count, time.monotonic())
         try:
