@@ -65,7 +65,7 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
         if "target" in request
         else Document(request["config"], Path(request.get("root") or Path.cwd()), "")
     )
-    config = configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["parcel"])
+    config = configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["pickled_objects"])
     await app.serve(config, clean_token(request.get("token")), stop, lambda url: parent.send(url=url), is_child=True)
 
 

@@ -45,7 +45,7 @@ class Service:
             raise ConfigError("the service runs on Linux and macOS. From Windows, use a Loader, or WSL.")
         descriptors = [objects.fileno()] if objects else []
         try:
-            line = json.dumps(_plain({**request, "parcel": descriptors[0] if objects else None}))
+            line = json.dumps(_plain({**request, "pickled_objects": descriptors[0] if objects else None}))
         except (TypeError, RecursionError) as error:
             raise ConfigError(f"the config holds something that a config file could not: {error}") from None
         self._owner = os.getpid()

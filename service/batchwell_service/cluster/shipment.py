@@ -38,7 +38,7 @@ class Shipment(NamedTuple):
             self._mirror(folder / "mirror")
             tables = _map_calls(tables, lambda call: f"{folder}/mirror{call}" if os.path.isabs(call) else call)
             root = folder / "mirror" / root.relative_to("/")
-        return {"config": tables, "root": str(root), "server": server, "token": self.token, "parcel": None}
+        return {"config": tables, "root": str(root), "server": server, "token": self.token, "pickled_objects": None}
 
     def _mirror(self, top: Path) -> None:
         """Write the shipped code under `top`, with symlinks to this node's other files beside it.

@@ -11,7 +11,7 @@ from batchwell_service.memory.arena import Allocator, Lease
 from batchwell_service.scheduling.jobs import AWAITED, IDLE_AFTER, Account, Job, Need
 
 MAX_SHARED = 4096  # frames; bounds the bookkeeping when they are tiny
-KEPT_ON_SPEC = 64 << 20  # bytes kept until trainers share frames, so that one trainer does not page in the arena
+KEPT_BEFORE_SHARING = 64 << 20  # bytes kept until trainers share frames, so that one trainer does not page in the arena
 
 
 class FrameStore:
@@ -66,7 +66,7 @@ class FrameStore:
         self._queued.pop(job, None)
         self._shared[job] = None
         self._shared_bytes += job.size
-        while len(self._shared) > (MAX_SHARED if self.is_sharing or self._shared_bytes <= KEPT_ON_SPEC else 1):
+        while len(self._shared) > (MAX_SHARED if self.is_sharing or self._shared_bytes <= KEPT_BEFORE_SHARING else 1):
             self._evict(next(iter(self._shared)))
 
     def _unshare(self, job: Job) -> None:

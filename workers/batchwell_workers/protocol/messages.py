@@ -28,7 +28,7 @@ class Descriptors(msgspec.Struct):
     """The file descriptors that a worker inherits from the service."""
 
     channel: int
-    lifeline: int
+    parent_watch: int
     status: int
     arena: int
     index: int | None

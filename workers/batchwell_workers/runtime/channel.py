@@ -46,7 +46,7 @@ class WorkerResources:
         for descriptor in msgspec.structs.astuple(self.descriptors):
             if descriptor is not None:
                 os.set_inheritable(descriptor, False)
-        parent_watch.hold(self.descriptors.lifeline)
+        parent_watch.hold(self.descriptors.parent_watch)
         self.channel = Channel(self.descriptors.channel)
         self.status = Status(self.descriptors.status)
         self.status.own()
