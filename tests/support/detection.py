@@ -14,6 +14,13 @@ BOXES = [[[5.0, 10.0, 35.0, 40.0], [20.0, 5.0, 70.0, 55.0]], [], [[10.0, 10.0, 3
 LABELS = [[1, 2], [], [2]]
 ROWS = [{"boxes": boxes, "box_labels": labels} for boxes, labels in zip(BOXES, LABELS, strict=True)]
 RAGGED = {"ragged": ["boxes", "box_labels"]}
+FLIP = {"op": "flip", "p": 1}
+FLIPPED = [[[80 - x2, y1, 80 - x1, y2] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
+XYWH = [[[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
+
+
+def listed(rows):
+    return [row.astype(float).round(3).tolist() for row in rows]
 
 
 def code(name):

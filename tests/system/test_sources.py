@@ -14,25 +14,17 @@ import pytest
 import batchwell
 from batchwell import ConfigError, Loader
 from batchwell_workers.runtime import notes
-from support.detection import BOXES, Detections
+from support.detection import FLIP, FLIPPED, XYWH, Detections, listed
 from support.inline import Inline, photo, photo_folder, save
 from support.layouts import advised_config, make
 from support.service import frames
 from support.shards import encoded
 from support.video import write_video
 
-FLIP = {"op": "flip", "p": 1}
-FLIPPED = [[[80 - x2, y1, 80 - x1, y2] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
-XYWH = [[[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
-
 
 @pytest.fixture(autouse=True)
 def no_earlier_notes():
     notes.take()
-
-
-def listed(rows):
-    return [row.astype(float).round(3).tolist() for row in rows]
 
 
 def test_box_format_in_local_where_the_second_epoch_comes_from_the_cache():
@@ -148,22 +140,6 @@ def test_chat_data_with_a_broken_line_reaches_a_trainer(tmp_path, serve):
     path.write_text(path.read_text() + '{"messages": [')
     with Loader(serve({"a": {"source": {"path": str(path)}, **SKIP}}).url, batch_size=4, shuffle=False) as loader:
         assert json.dumps(loader[0]["messages"][:3]) == json.dumps(chats)
-
-
-@pytest.fixture
-def table(tmp_path):
-    def open_table(content, name="a.csv", **keys):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Inline("table", tmp_path / name, **keys)
-
-    return open_table
-
-
-def test_a_column_that_is_empty_in_every_row_is_missing(table):
-    stream = table("n,gap,file\n1,,1.png\n2, ,2.png\n")
-    assert stream.lists() == {"n": [1, 2], "gap": [None, None], "file": ["1.png", "2.png"]}
-    assert stream.notes == "column 'gap' is empty in every row, and is served as NaN. `fields` can leave it out."
-    assert table("n,gap\n1,\n", types={"gap": "text"}).lists()["gap"] == [""]
 
 
 def test_images_as_hugging_face_stores_them(tmp_path, serve):

@@ -7,13 +7,9 @@ import pytest
 
 from batchwell import ConfigError, SampleError
 from batchwell_workers.runtime import notes
-from support.detection import BOXES, LABELS, SOURCES, code, hugging_face
+from support.detection import BOXES, FLIP, FLIPPED, LABELS, SOURCES, XYWH, code, hugging_face, listed
 from support.inline import Inline, photo, save
 from support.shards import encoded, write_tar
-
-FLIP = {"op": "flip", "p": 1}
-FLIPPED = [[[80 - x2, y1, 80 - x1, y2] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
-XYWH = [[[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes] for boxes in BOXES]
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +19,6 @@ def no_earlier_notes():
 
 def call(name, **keys):
     return {"op": "call", "call": code(name), **keys}
-
-
-def listed(rows):
-    return [row.astype(float).round(3).tolist() for row in rows]
 
 
 def test_boxes_that_stay_are_warned_of_and_the_fix_moves_them(tmp_path):

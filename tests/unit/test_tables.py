@@ -104,6 +104,13 @@ def test_a_broken_file_is_refused_with_its_line(table, name, content, complaint)
         table(content, name)
 
 
+def test_a_column_that_is_empty_in_every_row_is_missing(table):
+    stream = table("n,gap,file\n1,,1.png\n2, ,2.png\n")
+    assert stream.lists() == {"n": [1, 2], "gap": [None, None], "file": ["1.png", "2.png"]}
+    assert stream.notes == "column 'gap' is empty in every row, and is served as NaN. `fields` can leave it out."
+    assert table("n,gap\n1,\n", types={"gap": "text"}).lists()["gap"] == [""]
+
+
 def test_text_is_kept_as_typed(table):
     stream = table(
         'word,zip,note,id,ok\nnull,007,"a\nb",12345678901234567890,TRUE\nNA,10, x ,1,false\n,3,"""",2,true\n'

@@ -3,6 +3,7 @@
 It builds the batch at an address from an order, a sample reader and a batch builder, and uses only their protocols.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from batchwell._wire.address import Address
@@ -31,7 +32,7 @@ class Stream:
         series, position = address
         offsets = series.rows(position.offset)
         origins, ids = self.order.picks(series.seed, series.shuffle, position.epoch, offsets)
-        header = self._header(address, origins, ids)
+        header = self._header(address, offsets, origins, ids)
         legend = self.builder.legend(
             self.plan.scan_result.classes, lambda row: self.reader.origins[origins[row]].locate(header["ids"][row])
         )
@@ -39,14 +40,14 @@ class Stream:
         clock.switch("read")
         if (columns := self.reader.read_columns(ids)) is not None:
             return Batch(header, *self.builder.from_columns(columns, header["ids"]), legend)
-        stream_key = name_key(self.plan.name)
-        keys = [Key(series.seed, stream_key, position.epoch, offset % series.samples) for offset in offsets]
+        first_key = Key(series.seed, name_key(self.plan.name), position.epoch, offsets.start % series.samples)
+        keys = (Key(*first_key[:3], offset % series.samples) for offset in offsets)
         rows = self._read_rows(header, origins, ids, keys, hooks)
-        return Batch(header, *self.builder.from_rows(rows, header["ids"], keys[0]), legend)
+        return Batch(header, *self.builder.from_rows(rows, header["ids"], first_key), legend)
 
-    def _header(self, address: Address, origins: Ids, ids: Ids) -> dict[str, Any]:
+    def _header(self, address: Address, offsets: range, origins: Ids, ids: Ids) -> dict[str, Any]:
         series, position = address
-        real_rows = max(0, min(len(ids), series.samples - series.rows(position.offset).start))
+        real_rows = max(0, min(len(ids), series.samples - offsets.start))
         header = {
             "type": "batch",
             "stream": self.plan.name,
@@ -64,7 +65,7 @@ class Stream:
         return header
 
     def _read_rows(
-        self, header: dict[str, Any], origins: Ids, ids: Ids, keys: list[Key], hooks: BuildHooks
+        self, header: dict[str, Any], origins: Ids, ids: Ids, keys: Iterator[Key], hooks: BuildHooks
     ) -> list[Any]:
         """Return the batch's rows, and record each replacement of a bad sample in `header`."""
         rows, size, prefetched = [], 0, self.reader.prefetch(origins, ids)
@@ -78,7 +79,7 @@ class Stream:
             rows.append(row)
             # A batch that is too large is refused before the worker has filled its own memory with it.
             size += self.builder.weigh(row)
-            likely_size = size * len(keys) // len(rows)
+            likely_size = size * len(ids) // len(rows)
             if size > hooks.frame_limit or (len(rows) >= _ROWS_TO_ESTIMATE and likely_size > 8 * hooks.frame_limit):
                 raise failures.too_large(likely_size, hooks.frame_limit)
         hooks.begin(NO_SAMPLE)

@@ -44,6 +44,11 @@ def range_header(start: int, size: int) -> str:
     return f"bytes={start}-{start + size - 1}"
 
 
+def range_unless_whole(start: int, size: int, file: Stamp) -> dict[str, str]:
+    """Return the Range header for a read, or no header if the read is of the whole file."""
+    return {} if size == file.size else {"Range": range_header(start, size)}
+
+
 class Store(ABC):
     """One kind of storage behind URLs. Any thread may call it.
 

@@ -10,7 +10,7 @@ from batchwell_workers.storage.stores.base import (
     Answer,
     Entry,
     FsspecStore,
-    range_header,
+    range_unless_whole,
     time_limit,
     to_stamp,
 )
@@ -42,7 +42,7 @@ class S3Store(FsspecStore):
 
         async def get() -> Answer:
             bucket, key, _ = self.fs.split_path(url)
-            wanted = {} if size == expected.size else {"Range": range_header(start, size)}
+            wanted = range_unless_whole(start, size, expected)
             try:
                 answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **self.fs.req_kw, **wanted)
             except OSError as error:
@@ -50,9 +50,8 @@ class S3Store(FsspecStore):
                     raise
                 return b"", None  # the object has shrunk
             try:
-                return await answer["Body"].read(), to_stamp(
-                    expected.size, answer["ETag"]
-                ) if "ETag" in answer else None
+                stamp = to_stamp(expected.size, answer["ETag"]) if "ETag" in answer else None
+                return await answer["Body"].read(), stamp
             finally:
                 answer["Body"].close()
 
@@ -71,7 +70,7 @@ class GoogleStore(FsspecStore):
         return self._entries(url, self.retrying(url, lambda: self.fs.find(f"{url}/", detail=True)).values())
 
     def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
-        wanted = {} if size == expected.size else {"Range": range_header(start, size)}
+        wanted = range_unless_whole(start, size, expected)
         try:
             headers, data = self.fs.call("GET", self.fs.url(url), headers=wanted, timeout=time_limit(size))
         except Exception as error:

@@ -22,6 +22,7 @@ from batchwell_workers.storage.stores.base import (
     Entry,
     FsspecStore,
     range_header,
+    range_unless_whole,
     time_limit,
     to_stamp,
 )
@@ -130,7 +131,7 @@ class WebStore(FsspecStore):
             return stamp
 
     async def _read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
-        wanted = {} if size == expected.size else {"Range": range_header(start, size)}
+        wanted = range_unless_whole(start, size, expected)
         async with self._request("GET", url, **wanted) as response:
             stamp = _stamp_in(response)
             if stamp and stamp.size != expected.size:
