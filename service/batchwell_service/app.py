@@ -43,7 +43,7 @@ class Stop:
 @contextlib.asynccontextmanager
 async def spawned(config: Config, bars: Bars) -> AsyncIterator[Engine]:
     """Create an engine and start its workers. The engine is closed when the block ends."""
-    engine = Engine(config, bars.update)
+    engine = Engine(config, bars)
     try:
         engine.spawn()
         yield engine

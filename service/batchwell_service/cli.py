@@ -75,6 +75,14 @@ def _parser() -> argparse.ArgumentParser:
     how.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
     check.add_argument("--id", type=int, metavar="N", help="with --inline: build only this sample")
 
+    prepare = command("prepare", "do every pass over the data and unpack it now, and print a summary", "workers")
+    prepare.add_argument("target", metavar="TARGET", help=_TARGET)
+    prepare.add_argument("--ray", metavar="ADDRESS", help="share the work among a Ray cluster: HOST:PORT, or auto")
+
+    cache = command("cache", "list what the cache folder holds, and remove what is not used")
+    cache.add_argument("--prune", action="store_true", help="remove what no running service holds")
+    cache.add_argument("--older-than", metavar="AGE", help="only what has not been used for so long, such as 30d")
+
     pull = command("pull", "drain a stream and print its speed")
     pull.add_argument("url", metavar="URL")
     pull.add_argument("stream", metavar="STREAM", nargs="?", default="default")
@@ -125,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(_spelt_out(sys.argv[1:] if argv is None else argv))
         return _run(arguments)
     except KeyboardInterrupt:
-        return 1 if arguments and arguments.command == "check" else 0
+        return 1 if arguments and arguments.command in ("check", "prepare", "cache") else 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # avoids a second error when Python exits
         return 1

@@ -14,6 +14,7 @@ from batchwell_service.memory.arena import Arena, Lease, nameless_file
 from batchwell_service.memory.sample_cache_file import Cache
 from batchwell_service.pool.process import WorkerSetup
 from batchwell_service.pool.worker import Worker
+from batchwell_service.runtime.console import Bars
 from batchwell_service.runtime.tasks import gather_all
 from batchwell_service.scheduling.dispatcher import Dispatcher
 from batchwell_service.scheduling.scheduler import Scheduler
@@ -21,11 +22,12 @@ from batchwell_service.streams.generator_feed import FeedSetup, GeneratorFeed
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Open
-from batchwell_workers.storage.index import Progress
+from batchwell_workers.storage.cache_usage import Usage
 
 
 class Engine:
-    def __init__(self, config: Config, progress: Progress) -> None:
+    def __init__(self, config: Config, bars: Bars) -> None:
+        self._bars, progress = bars, bars.update
         self.config, server = config, config.server
         self.streams: dict[str, ServedStream] = {}
         self.by_fingerprint: dict[str, ServedStream] = {}
@@ -39,7 +41,7 @@ class Engine:
         self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
         self.connections_reset = 0
         self.cache = Cache(server)
-        self._index = nameless_file("index")
+        self._index, self._usage = nameless_file("index"), Usage()
         worker_setup = WorkerSetup(
             config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor
         )
@@ -58,7 +60,8 @@ class Engine:
     async def open(self) -> None:
         server, specs = self.config.server, self.config.streams
         # One worker scans first, so that an index is built, or a data set downloaded, only once.
-        scanned = await self.pool.ask_first(messages.Scan(specs)) if specs else Open([], {})
+        scanned = await self.pool.ask_first(messages.Scan(specs, self._usage.name)) if specs else Open([], {})
+        self._usage.hold()
         assert isinstance(scanned, Open)
         await gather_all(graph.open(scanned) for graph in self.graphs.values())
         for plan in scanned.plans:
@@ -82,6 +85,7 @@ class Engine:
     async def close(self) -> None:
         self.refuse_all()
         await asyncio.gather(self.stop_workers(), *(graph.close() for graph in self.graphs.values()))
+        self._usage.release()
         os.close(self._index)
         self.cache.close()
         os.close(self.arena.descriptor)
@@ -103,7 +107,8 @@ class Engine:
     def check_open(self) -> None:
         """Raise Unavailable if the service is still starting or is shutting down."""
         if self.refusal:
-            raise Unavailable(str(self.refusal), self.refusal.code)
+            doing = f" It is {self._bars.state}." if self.refusal.code == "starting" and self._bars.state else ""
+            raise Unavailable(f"{self.refusal}{doing}", self.refusal.code)
 
     def check_serving(self) -> None:
         """Raise Unavailable as `check_open` does, and also if no worker can be started."""

@@ -15,6 +15,7 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode.library import Library
 from support.service import Frame
 
@@ -28,7 +29,8 @@ class Inline:
         specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
         self.bad = []
         with tempfile.TemporaryFile() as index:
-            plans = Catalog(Library(Path.cwd()), index.fileno()).scan(specs, lambda *progress: None)
+            self.usage = Usage()
+            plans = Catalog(Library(Path.cwd()), index.fileno()).scan(specs, lambda *progress: None, self.usage)
             catalog = Catalog(Library(Path.cwd()), index.fileno())  # another, as in a worker that did not scan
             catalog.plans = msgspec.msgpack.decode(
                 msgspec.msgpack.encode({p.name: p for p in plans}), type=dict[str, Plan]

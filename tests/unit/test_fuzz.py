@@ -8,7 +8,6 @@ import csv
 import io
 import subprocess
 import tarfile
-from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import example, given
@@ -19,6 +18,8 @@ from batchwell._wire.address import MAX_POSITION, Series
 from batchwell._wire.message import pack_message, unpack_message
 from batchwell_service.http import query
 from batchwell_service.streams.served_stream import ServedStream
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.storage.index import ScanResult
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.storage import layout, listing
 from support.inline import Inline
@@ -58,7 +59,7 @@ NUMBERS = st.sampled_from([0, 1, 2, 7, 103, 2**20, 2**53 - 1, 2**64, -1]).map(st
     )
 )
 def test_queries(parameters):
-    plan = SimpleNamespace(name="s", samples=103, fingerprint="0", spec=StreamSpec(source={"type": "images"}))
+    plan = Plan("s", StreamSpec(source={"type": "images"}), "0", ScanResult(), False, 103, 103)
     try:
         address_range = query.Query(parameters.items(), KEYS).address_range(ServedStream(plan))
     except (ConfigError, RequestError, StreamChanged):

@@ -234,12 +234,11 @@ def test_files_must_share_their_columns(table, tmp_path):
 def test_a_second_start_reads_no_table_and_an_edit_is_seen(table, tmp_path, monkeypatch):
     first = table("Title\n" + CLEAN)
     with monkeypatch.context() as patch:
-        patch.setattr("batchwell_workers.formats.tables.unpacking.Unpacking", None)
+        patch.setattr("batchwell_workers.formats.tables.files.TableFiles", None)
         again = Inline("table", tmp_path / "a.csv")
     assert (again.lists(), again.notes, again.fingerprint) == (ROWS, first.notes, first.fingerprint)
     assert table("Title\n" + CLEAN.replace("2007", "1999")).lists()["year"][0] == 1999
-    with pytest.raises(StreamChanged):
-        first.all()
+    assert first.lists() == ROWS
 
 
 def test_a_small_table_needs_no_cache_folder(table, tmp_path, monkeypatch):

@@ -22,21 +22,27 @@ from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol import messages
+from batchwell_workers.protocol.jobs import JobResult, Pass
 from batchwell_workers.protocol.messages import (
     Ask,
     Build,
     Built,
     Burst,
+    DoJob,
     Done,
     Failed,
     Finished,
+    JobEnded,
     NeedSpace,
     Open,
     Opened,
     Outcomes,
+    PassContext,
+    PassEnded,
     Pull,
     Scan,
     Space,
+    StartPass,
 )
 from batchwell_workers.runtime import notes, sample_cache
 from batchwell_workers.runtime.channel import WorkerResources
@@ -44,6 +50,7 @@ from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.failures import too_large
 from batchwell_workers.runtime.status import NO_SAMPLE
 from batchwell_workers.storage import mapped
+from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode import snapshot
 from batchwell_workers.usercode.library import Library, describe_failure
 
@@ -59,6 +66,8 @@ class Worker:
         sample_cache.attach(resources.descriptors.cache)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
+        self._usage: Usage | None = None
+        self._has_done_jobs = False
 
     def run(self) -> None:
         while True:
@@ -91,11 +100,11 @@ class Worker:
             return self._build(message, True)
         if isinstance(message, Pull):
             return self._pull(message)
+        if isinstance(message, DoJob):
+            return self._do_job(message)
         if isinstance(message, Scan):
-            plans = self._catalog.scan(message.specs, self._progress, notes.take)
-            gc.collect()
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)  # otherwise glibc keeps the memory that was used to build a large index
+            self._usage = Usage(message.usage)
+            plans = self._catalog.scan(message.specs, self._progress, self._usage, notes.take, self._run_pass)
             return Open(plans, snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
@@ -103,7 +112,39 @@ class Worker:
         self._catalog.open(message.plans)
         # The scanning worker already reported these notes. Do not attach them to another stream's batch.
         notes.discard(text for plan in message.plans for text in plan.scan_result.notes)
+        if self._usage or self._has_done_jobs:
+            gc.collect()
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)  # otherwise glibc keeps the memory that was used for a large index or a job
         return Opened()
+
+    def _run_pass(self, context: PassContext, todo: Pass) -> JobResult:
+        """Have the service share a pass among the workers, and do jobs for it until it has ended."""
+        own_notes = notes.take()
+        self._channel.send(StartPass(context, todo, snapshot.sources))
+        while isinstance(message := self._channel.receive(), DoJob):
+            self._channel.send(self._do_job(message))
+        assert isinstance(message, PassEnded)
+        for text in [*own_notes, *message.notes]:
+            notes.add(text)
+        return message.result
+
+    def _do_job(self, message: DoJob) -> JobEnded:
+        def work() -> JobResult:
+            if message.context:
+                snapshot.sources.update(message.code)
+                self._catalog.begin_pass(message.context)
+            return self._catalog.do_job(
+                message.job, message.waits, lambda share: self._progress("", int(share * 1000), 1000)
+            )
+
+        self._has_done_jobs = True
+        outcome = self._caught(work)
+        return (
+            JobEnded(JobResult(error=outcome.error), outcome.notes)
+            if isinstance(outcome, Failed)
+            else JobEnded(outcome, notes.take())
+        )
 
     def _progress(self, what: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._reported > _PROGRESS_INTERVAL:

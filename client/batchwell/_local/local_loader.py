@@ -171,6 +171,8 @@ _STREAM_KEYS = (
     "outputs",
     "annotations",
     "box_format",
+    "filter",
+    "pack",
 )
 
 
@@ -211,8 +213,9 @@ def local(
             - The arguments of `Loader`, except `url`, `stream` and `token`.
             - The server keys `workers`, `memory`, `cache`, `queue` and `sample_timeout`.
             - The stream keys `ragged`, `version`, `deterministic`, `on_error`, `max_bad`, `subset`, `weights`,
-                `samples`, `outputs`, `annotations` and `box_format`. `weights` may be an array with a number for each
-                sample. `subset` may be an array of ids, or a mask with a bool for each sample.
+                `samples`, `outputs`, `annotations`, `box_format`, `filter` and `pack`. `weights` may be an array with a
+                number for each sample. `subset` may be an array of ids, or a mask with a bool for each sample. `filter`
+                may be a function.
             - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
                 `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
 
@@ -246,6 +249,8 @@ def local(
             stream[key] = value if isinstance(value, str) else send(key, value)
     if isinstance(outputs := stream.get("outputs"), Mapping):
         stream["outputs"] = {name: tables(f"output{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
+    if callable(stream.get("filter")):
+        stream["filter"] = send("filter", stream["filter"])
     if collate or collate_fn:
         stream["collate"] = send("collate", collate or collate_fn)
 

@@ -10,7 +10,17 @@ from batchwell.errors import ProtocolError
 MAX_DEPTH = 32  # how deeply a sample may be nested
 
 
-class Info(NamedTuple):
+class _InfoFields(NamedTuple):
+    step: int
+    epoch: int
+    offset: int
+    ids: list[int]
+    valid: list[bool]
+    replaced: list[int]
+    origins: list[str] | None = None
+
+
+class Info(_InfoFields):
     """The metadata of one batch, as `loader.info` and `loader.fetch` give it.
 
     Attributes:
@@ -22,15 +32,10 @@ class Info(NamedTuple):
             that complete an epoch's last step.
         replaced: The indices of the rows in which another sample replaces a bad one, under `on_error="skip"`.
         origins: In a mix, the name of the child stream that each row comes from. Otherwise None.
+        documents: In a packed stream, the source ids of the documents in each row, in order. Otherwise None.
     """
 
-    step: int
-    epoch: int
-    offset: int
-    ids: list[int]
-    valid: list[bool]
-    replaced: list[int]
-    origins: list[str] | None = None  # in a mix, the child that each row is from
+    documents: list[list[int]] | None = None  # not part of the tuple, which programs may unpack
 
 
 class Batch(NamedTuple):
@@ -54,4 +59,5 @@ def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
     if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):
         raise ProtocolError(f"the batch at {position} does not list {rows} `ids` and `valid` flags.")
     info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []), header.get("origins"))
+    info.documents = header.get("documents")
     return Batch(info, series.after(position), header.get("structure"), frame.fields)

@@ -51,16 +51,16 @@ async def join(address: str) -> Any:
     return ray
 
 
+def name_of(node: dict[str, Any]) -> str:
+    return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, {node['NodeID'][:8]})"
+
+
 def fit(nodes: list[dict[str, Any]], replicas: int, workers: int | str) -> int:
     """Return the number of workers for each replica, or raise ConfigError if the replicas do not fit.
 
     Each worker reserves one CPU. `auto` picks the largest number with which all replicas fit.
     """
-    cpus = {
-        f"{n['NodeManagerHostname']} ({n['NodeManagerAddress']}, {n['NodeID'][:8]})": int(n["Resources"].get("CPU", 0))
-        for n in nodes
-        if n["Alive"]
-    }
+    cpus = {name_of(node): int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
     choices = [workers] if isinstance(workers, int) else range(min(max(*cpus.values(), 1), MAX_WORKERS), 0, -1)
     for count in choices:
         if sum(own // count for own in cpus.values()) >= replicas:

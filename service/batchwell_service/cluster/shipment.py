@@ -74,16 +74,16 @@ def pack(document: Document, config: Config, workers: int, token: str | None) ->
 
 
 def _map_calls(node: Any, change: Callable[[str], str]) -> Any:
-    """Return a copy of a config tree with `change` applied to each `call` and `collate`, except inside `args`."""
+    """Return a copy of a config with `change` applied to each key that names code, except inside arguments."""
     if isinstance(node, list):
         return [_map_calls(item, change) for item in node]
     if not isinstance(node, dict):
         return node
     return {
         key: change(item)
-        if key in ("call", "collate") and isinstance(item, str)
+        if key in ("call", "collate", "filter") and isinstance(item, str)
         else item
-        if key == "args"
+        if key in ("args", "template_args", "fields", "types")
         else _map_calls(item, change)
         for key, item in node.items()
     }

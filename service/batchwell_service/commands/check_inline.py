@@ -18,6 +18,7 @@ from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange
 from batchwell_workers.batches.batch import Batch, Legend
 from batchwell_workers.batches.encode import describe_fields, encode
+from batchwell_workers.batches.token_view import token_view
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
@@ -26,6 +27,7 @@ from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.messages import Pull, frame_limit
 from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD
+from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode import snapshot
 from batchwell_workers.usercode.library import Library
 
@@ -37,9 +39,10 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
     os.chdir(config.root)
     del sys.argv[1:]  # user code may parse them
     catalog = Catalog(Library(config.root), nameless_file("index"))
+    usage = Usage()
     try:
         with Bars() as bars:
-            plans = catalog.scan(config.streams, bars.update)
+            plans = catalog.scan(config.streams, bars.update, usage)
         return [_findings(catalog[plan.name], ServedStream(plan), config, id) for plan in plans]
     except Error as error:
         cause = error.__cause__
@@ -48,6 +51,8 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
             cause.add_note(str(error).partition(" failed ")[0])
             raise cause from cause.__cause__
         raise within(config.origin, ConfigError(str(error))) from None
+    finally:
+        usage.release()
 
 
 def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Findings:
@@ -63,6 +68,7 @@ def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Co
     ):
         encoded = encode(batch, "frame")
         encoded.write(np.empty(encoded.size, np.uint8))
+        findings.tokens = findings.tokens or token_view(batch)
         served.fields, rows = describe_fields(batch), rows + len(batch.header["ids"])
     findings.warnings += notes.take()
     findings.speed = f"{rows / (time.monotonic() - started):,.0f} samples/s in this process, over {rows} samples"
@@ -76,7 +82,8 @@ def _batches(
     if id is not None:
         if isinstance(stream, GeneratorStream) or served.plan.origins:
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
-        key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, served.plan.scan_result.samples - 1))
+        count = served.samples if spec.pack else served.plan.scan_result.samples
+        key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, count - 1))
         row = stream.rows.read(Pick(0, id, key), UNREAD, hooks)
         yield Batch({"ids": [id]}, *stream.builder.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):

@@ -36,7 +36,8 @@ class Worker:
 
     def __init__(self, worker_setup: WorkerSetup, timeout: float, owner: WorkerOwner, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
-        self._timeout, self._owner, self._progress = timeout, owner, progress
+        self._timeout, self._owner = timeout, owner
+        self._progress = self._usual_progress = progress
         self._timeout_key = "timeout" if worker_setup.indexes is None else "sample_timeout"
         self._reply: asyncio.Future[messages.FromWorker] | None = None
         self._busy_since: float | None = None
@@ -45,8 +46,14 @@ class Worker:
         self.process = WorkerProcess(worker_setup, self._receive)
         self._timer: asyncio.TimerHandle | None = None
 
-    async def ask(self, message: messages.Opening, timeout: float | None = None) -> messages.FromWorker | None:
-        """Send `message` and return the answer, or None if the worker dies first or is killed for being late."""
+    async def ask(
+        self, message: messages.Opening, timeout: float | None = None, progress: Progress | None = None
+    ) -> messages.FromWorker | None:
+        """Send `message` and return the answer, or None if the worker dies first or is killed for being late.
+
+        `progress` takes the progress reports until then, in place of the worker's usual receiver.
+        """
+        self._progress = progress or self._usual_progress
         reply = self._reply = self._loop.create_future()
         self.process.send(message)
         self._timer = self._timer or self._loop.call_later(self._timeout, self._check)
@@ -114,7 +121,10 @@ class Worker:
         if not (self._busy_since or self._reply):
             return
         since, sample = self.process.status.current()
-        since = max(since, self._busy_since) if self._busy_since else time.monotonic()
+        if self._busy_since:
+            since = max(since, self._busy_since)
+        elif sample == NO_SAMPLE:  # a start has no time limit, except for each sample that a pass reads
+            since = time.monotonic()
         left = since + self._timeout - time.monotonic()
         if (left <= 0 or self._reply) and self.process.is_stopped():
             self.kill("was stopped by a signal, and so killed")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
+from batchwell_service.pool.passes import run_pass
 from batchwell_service.pool.process import WorkerSetup
 from batchwell_service.pool.worker import Death, Worker, WorkerOwner, stop_all
 from batchwell_service.runtime.tasks import cancel_all, gather_all
@@ -49,7 +50,7 @@ class Pool:
         self.ready: set[Worker] = set()
         self.restarts = 0
         self._spawn: Callable[[], Worker] = lambda: Worker(worker_setup, timeout, owner, progress)
-        self._owner = owner
+        self._owner, self._progress = owner, progress
         self._workers: dict[Worker, None] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self.time_to_open = timeout  # the limit for a replacement worker; the first workers have none
@@ -76,12 +77,17 @@ class Pool:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
 
     async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
-        """Connect to all workers, send `message` to the first one only, and return its answer."""
-        started = time.monotonic()
+        """Connect to all workers, send `message` to the first one only, and return its answer.
+
+        Until it answers, that worker may have all of them make passes over the data.
+        """
+        started, first = time.monotonic(), next(iter(self._workers))
         for worker in self._workers:
             await worker.process.connect()
-        answer = await self._ask_at_start(next(iter(self._workers)), message)
-        self._first_took = time.monotonic() - started
+        while isinstance(answer := await self._ask_at_start(first, message), messages.StartPass):
+            self._first_took += time.monotonic() - started
+            message, started = await run_pass(answer, self.workers, self._progress), time.monotonic()
+        self._first_took += time.monotonic() - started
         return answer
 
     async def open(self, opening: messages.Opening, skip_first: bool = False) -> None:

@@ -23,6 +23,11 @@ _REFUSE_FOR = 60.0  # seconds until a sample that killed workers is tried again;
 _MAX_LOGGED = 100
 
 
+def _listed(error: Wire) -> Wire:
+    listed = {"id": error["id"], "file": error.get("file"), "code": error["code"], "message": error["message"][:4000]}
+    return listed | ({"origin": error["origin"]} if "origin" in error else {})
+
+
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
@@ -34,7 +39,7 @@ class ServedStream:
         self.trainers = Trainers(self.meter)
         self.bad_ids: set[tuple[str | None, int]] = set()
         self.on_served: Callable[[Address], None] = lambda address: None
-        self.bad_listed: list[Wire] = []
+        self.bad_listed: list[Wire] = [_listed(error) for error in plan.scan_result.left_out]
         self._logged_notes: set[str] = set()
         self._ceiling = plan.spec.bad_ceiling(self.samples)
         self._refused: dict[int, tuple[float, Wire]] = {}
@@ -47,7 +52,11 @@ class ServedStream:
         return series
 
     def headline(self) -> str:
-        size = "a generator" if self.plan.is_generator else counted(self.samples, "sample")
+        size = (
+            "a generator"
+            if self.plan.is_generator
+            else counted(self.samples, "row" if self.plan.spec.pack else "sample")
+        )
         return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
 
     @functools.cached_property
@@ -62,6 +71,7 @@ class ServedStream:
         names = ["cykooz.resizer", "pillow", "simplejpeg"] if has_resizer else ["pillow", "simplejpeg"]
         names += ["av"] if spec.kind in ("frames", "mix") else []
         names += ["onnxruntime", "onnxruntime-gpu"] if spec.graph else []
+        names += ["tokenizers"] if any(isinstance(op, dict) and "tokenizer" in op for op in spec.ops) else []
         found = [] if has_resizer else ["resized by Pillow"]
         for name in names:
             with contextlib.suppress(metadata.PackageNotFoundError):
@@ -110,13 +120,7 @@ class ServedStream:
             return
         self.bad_ids.add((error.get("origin"), id))
         if len(self.bad_listed) < MAX_LISTED:
-            listed = {
-                "id": id,
-                "file": error.get("file"),
-                "code": error["code"],
-                "message": error["message"][:4000],
-            }
-            self.bad_listed.append(listed | ({"origin": error["origin"]} if "origin" in error else {}))
+            self.bad_listed.append(_listed(error))
         if len(self.bad_ids) <= _MAX_LOGGED:
             log.warning("%s", error["message"].partition("\n")[0])
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from batchwell._wire.frame import Array
 from batchwell_workers.batches.columns import Field
 
+Decode = Callable[[list[int]], str]  # turns token ids into text
+
 
 class DisplayHints(NamedTuple):
     """A field's kind, and the ops to undo before the field is displayed."""
@@ -23,6 +25,7 @@ class Legend(NamedTuple):
     display_hints: Mapping[str, DisplayHints] = {}
     annotated: str | None = None  # the field that keypoints and boxes are drawn on
     locate: Callable[[int], str | None] = lambda row: None  # returns the file that a row came from
+    decoders: Mapping[str, Decode] = {}  # by field
 
 
 class Batch(NamedTuple):

@@ -124,6 +124,12 @@ def _json(batch: Batch) -> bytes:
     return view(batch)
 
 
+def _tokens(batch: Batch) -> bytes:
+    from batchwell_workers.batches.token_view import token_view
+
+    return token_view(batch).encode()
+
+
 def describe_fields(batch: Batch) -> dict[str, dict[str, Any]]:
     """Return each field's dtype and the shape of one row."""
     fields: dict[str, dict[str, Any]] = {}
@@ -158,6 +164,7 @@ _FILE_FORMATS: dict[str, Callable[[Batch], bytes]] = {
     "npz": _npz,
     "png": _png,
     "json": _json,
+    "tokens": _tokens,
     "digests": _digests,
     "fields": lambda batch: json.dumps(describe_fields(batch)).encode(),
 }

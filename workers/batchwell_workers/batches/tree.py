@@ -55,11 +55,13 @@ def leaves_of(sample: Any, in_lists: bool = True) -> dict[str, Any]:
 
 
 def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """Return a copy of the tree, with `change` applied to each leaf."""
+    """Return a copy of the tree, with `change` applied to each leaf, except those of a long list of Python numbers."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
     if isinstance(node, Mapping):
         return like(node, {key: map_leaves(child, change, depth + 1) for key, child in node.items()})
+    if isinstance(node, list) and len(node) > 8 and set(map(type, node)) <= {int, float}:
+        return like(node, list(node))  # such as token ids, where a call for each would cost more than tokenizing
     if isinstance(node, list | tuple):
         return like(node, [map_leaves(child, change, depth + 1) for child in node])
     return change(node)

@@ -25,6 +25,9 @@ from batchwell_workers.usercode.library import describe_failure
 class Prepare:
     def __init__(self, name: str, where: str, spec: StreamSpec, context: Context) -> None:
         self._steps = Steps(name, spec, context, where=where)
+        self._steps.scan(None)
+        self._steps.warm_up()
+        self._steps.inherit(())
         self._steps.boxes.are_required = False  # a request may be an image alone
         ops = [op for _, op in self._steps.named]
         self._images = {"image"} | {getattr(op, "field", "image") for op in ops if op.takes_picture}
@@ -32,6 +35,7 @@ class Prepare:
         self._arrays = {*self._images, *spec.followers, *(op.field for op in ops if isinstance(op, ArrayOp))}
         self._has_user_code = any(op.runs_user_code for op in ops)
         self.definition: list[Any] = [describe_steps(self._steps.named), spec.annotations, spec.scale_jpeg]
+        self.definition += self._steps.contents()
         if spec.box_format != "xyxy":
             self.definition.append(spec.box_format)
         if self._steps.converts_for_torchvision:

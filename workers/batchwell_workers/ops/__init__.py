@@ -22,6 +22,8 @@ OPS = {
     "cast": "numbers.Cast",
     "channels_first": "numbers.ChannelsFirst",
     "pad": "pad.Pad",
+    "tokenize": "tokenize.Tokenize",
+    "chat": "chat.Chat",
     "select": "fields.Select",
     "rename": "fields.Rename",
     "call": "call.Call",

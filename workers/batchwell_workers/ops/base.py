@@ -1,7 +1,7 @@
 """The base classes of ops. An op's Struct fields are its config keys, and an op can run without a stream."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -10,11 +10,12 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import DisplayHints
+from batchwell_workers.batches.batch import Decode, DisplayHints
 from batchwell_workers.batches.columns import Ragged, Values
 from batchwell_workers.formats.images.hints import Lines, Shrink
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.usercode.context import Context
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.usercode.context import Context, Needed
 
 MAX_SIDE = 16_384
 
@@ -28,6 +29,7 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
     costly: ClassVar[bool] = True  # whether the op is slow enough that its result is worth caching
     takes_picture: ClassVar[bool] = False  # whether its `field` must be an image, which a request may send encoded
     runs_user_code: ClassVar[bool] = False
+    ends_measuring: ClassVar[bool] = False  # whether the measuring pass stops before it, since it evens out sizes
     _window = -1  # the number of frames in a sample, if the source gives windows
 
     @property
@@ -37,6 +39,26 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
     @property
     def new_fields(self) -> Collection[str]:
         """The fields that the op creates or renames to. They may be annotations."""
+        return ()
+
+    @property
+    def ragged_fields(self) -> Collection[str]:
+        """The fields that the op creates with a length that differs between samples."""
+        return ()
+
+    @property
+    def decoders(self) -> Mapping[str, Decode]:
+        """For each field of token ids that the op creates, the function that turns them back into text."""
+        return {}
+
+    @property
+    def reads(self) -> Needed | None:
+        """The only fields that the op looks at, or None if it may need any."""
+        return None
+
+    @property
+    def library_versions(self) -> Sequence[str]:
+        """The versions of the libraries that its result depends on. A stored result is reused only under the same."""
         return ()
 
     @property
@@ -52,6 +74,20 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
     def open(self, context: Context) -> None:
         """Load what the op needs, once per worker."""
         self._window = context.window or -1
+
+    def scan(self, index: IndexBuilder | None, place: str) -> str:
+        """Find the files that the op needs, and return a digest of their content for the fingerprint.
+
+        It may store them in the index under the name `place`, so that all workers get the same through `attach`.
+        Without an index, as in a graph, it keeps them itself.
+        """
+        return ""
+
+    def attach(self, index: Index, place: str) -> None:
+        """Take what `scan` has stored."""
+
+    def warm_up(self) -> None:
+        """Load what is slow to load. This is called only in the workers that will run the op."""
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
         """Update the display hints of the fields that the op changes. Raise ConfigError if it cannot take a field."""

@@ -1,7 +1,7 @@
 """The `pad` op, which brings rows of varying length to one length and adds their true lengths as a field."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -21,6 +21,7 @@ Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 class Pad(Op, kw_only=True):
     """Pads a field's first axis to `length`, or to the batch's longest row if `length` is not set."""
 
+    ends_measuring: ClassVar[bool] = True
     field: str = "tokens"
     length: Length | None = None
     multiple: Length = 1

@@ -12,6 +12,7 @@ import numpy as np
 
 SOURCE_STAGE = 0  # op i is stage i + 1
 COLLATE_STAGE = 2**32
+FILTER_STAGE = 2**32 + 1
 
 _FIVE = struct.Struct("<5Q")
 _EIGHT = struct.Struct("<8Q")

@@ -34,7 +34,7 @@ def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> byte
             if isinstance(field, Column):
                 np.asarray(field)
         return json.dumps({"bad": bad, "forms": forms}).encode()
-    for offset, id, given in zip(offsets, ids.tolist(), setup.source.read_many(ids), strict=True):
+    for offset, id, given in zip(offsets, ids.tolist(), stream.reader.prefetch(np.zeros_like(ids), ids), strict=True):
         try:
             row = stream.rows.read(Pick(0, id, Key(series.seed, name_key(setup.name), 0, offset)), given, hooks)
         except SampleError as error:

@@ -1,17 +1,25 @@
 """The streams of one worker process. One worker scans them, and then every worker opens them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
+import msgspec
+
+from batchwell.errors import printable
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.mix_stream import MixStreamSetup
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.jobs import Job, JobQueue, JobResult, Pass
+from batchwell_workers.protocol.messages import PassContext, Plan
 from batchwell_workers.protocol.spec import StreamSpec
-from batchwell_workers.storage.index import IndexBuilder, Progress
+from batchwell_workers.storage import results
+from batchwell_workers.storage.cache_usage import Usage
+from batchwell_workers.storage.index import Index, IndexBuilder, Progress, ScanResult
 from batchwell_workers.usercode.library import Library
 
 Setup = SourceStreamSetup | MixStreamSetup | GeneratorStream
+RunPass = Callable[[PassContext, Pass], JobResult]
 
 
 class Catalog:
@@ -20,31 +28,66 @@ class Catalog:
         self.plans: dict[str, Plan] = {}
         self._setups: dict[str, Setup] = {}
         self._streams: dict[str, Stream | GeneratorStream] = {}
+        self._pass: tuple[PassContext, Index] | None = None
 
     def scan(
-        self, specs: Mapping[str, StreamSpec], progress: Progress, take_notes: Callable[[], list[str]] = list
+        self,
+        specs: Mapping[str, StreamSpec],
+        progress: Progress,
+        usage: Usage,
+        take_notes: Callable[[], list[str]] = list,
+        run_pass: RunPass | None = None,
     ) -> list[Plan]:
         """Scan and open the streams, and return their plans.
 
-        `take_notes` returns the warnings that arose outside the index while the latest stream was set up.
+        `take_notes` returns the warnings that arose outside the index while the latest stream was set up. `run_pass`
+        shares the jobs of a pass among the workers. Without it, this process does them all.
         """
+
+        def start_pass(setup: Setup, scan_result: ScanResult, todo: Pass) -> JobResult:
+            assert isinstance(setup, SourceStreamSetup)
+            context = PassContext(setup.name, setup.spec, scan_result, todo.kind, todo.budget)
+            return (run_pass or partial(self._run_alone, progress))(context, todo)
+
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
-            setup = self._make_setup(name, specs[name])
-            self.plans[name] = setup.scan(IndexBuilder(self._index, progress))
-            self._open(name, setup)
+            setup = self._setups[name] = self._make_setup(name, specs[name])
+            place = specs[name].source.get("path") or specs[name].source.get("call") or ""
+            label = printable(f"stream {name} of {self._library.root}: {place!s:.200}")
+            self.plans[name] = setup.scan(IndexBuilder(self._index, progress, partial(start_pass, setup), usage, label))
+            self._open(name)
             known = self.plans[name].scan_result.notes
             known += [text for text in take_notes() if text not in known]
         return [self.plans[name] for name in specs]
 
+    def begin_pass(self, context: PassContext) -> None:
+        """Make the following jobs belong to this pass."""
+        self._pass = context, Index(self._index, context.scan_result)
+
+    def do_job(self, job: Job, waits: bool, report: Callable[[float], None]) -> JobResult:
+        assert self._pass
+        context, index = self._pass
+        setup = self._setup_for(context.stream, context.spec)
+        assert isinstance(setup, SourceStreamSetup)
+        return results.do_job(job, partial(setup.do_job, context.kind, index, report), waits, context.budget)
+
+    def _run_alone(self, progress: Progress, context: PassContext, todo: Pass) -> JobResult:
+        queue = JobQueue(todo)
+        self.begin_pass(context)
+        while taken := queue.take():
+            progress(todo.what, round(queue.share_done * 1000), 1000)
+            queue.finish(taken[0], self.do_job(todo.jobs[taken[0]], taken[1], lambda share: None))
+        return queue.result()
+
     def open(self, plans: list[Plan]) -> None:
-        self.plans = {plan.name: plan for plan in plans}
+        self.plans, self._pass = {plan.name: plan for plan in plans}, None
         for plan in plans:
             self[plan.name].plan = plan  # the scanning worker's own plan lacks the graph's fingerprint
 
     def __getitem__(self, name: str) -> Stream | GeneratorStream:
         """Return the open stream. If it failed to open before, try again, so that the caller gets the reason."""
         if name not in self._streams:
-            self._open(name, self._make_setup(name, self.plans[name].spec))
+            self._setup_for(name, self.plans[name].spec)
+            self._open(name)
         return self._streams[name]
 
     def source_setup(self, name: str) -> SourceStreamSetup:
@@ -54,8 +97,18 @@ class Catalog:
         assert isinstance(setup, SourceStreamSetup)
         return setup
 
-    def _open(self, name: str, setup: Setup) -> None:
+    def _open(self, name: str) -> None:
+        setup = self._setups.pop(name)  # after a failure, the next try starts afresh
         self._streams[name], self._setups[name] = setup.open(self.plans[name], self._index), setup
+
+    def _setup_for(self, name: str, spec: StreamSpec) -> Setup:
+        """Return a stream's setup. One that was made for an earlier job is used again, since user code may be slow."""
+        known = self._setups.get(name)
+        if not (
+            isinstance(known, SourceStreamSetup) and msgspec.msgpack.encode(known.spec) == msgspec.msgpack.encode(spec)
+        ):
+            self._setups[name] = self._make_setup(name, spec)
+        return self._setups[name]
 
     def _make_setup(self, name: str, spec: StreamSpec) -> Setup:
         if spec.kind == "mix":

@@ -12,6 +12,7 @@ from batchwell_workers.ops.call import Call
 from batchwell_workers.order.rng import Draws, Key
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
 
 
@@ -47,23 +48,43 @@ class Chain:
         self.named = [
             (f"{label} {table['op']}".removeprefix("ops "), op) for table, op in zip(tables, self.ops, strict=True)
         ]
-        self._stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
+        self.calls: list[list[str]] = []  # the user code that each op has loaded
+        self.contents = [""] * len(tables)  # each op's digest of the files that it has loaded
+        self.stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
         self._timed = [f"{label}[{at}] {_title(table)}" for at, table in enumerate(tables)]
-        self._first_stage = first_stage
+        self._first_stage, self._label = first_stage, label
         self._ragged_given: list[list[str]] = [[] for _ in tables]  # for each op, the ragged fields that user code gets
 
     def open(self, context: Context, display_hints: Mapping[str, DisplayHints]) -> None:
         """Open the ops in order. `display_hints` describes the fields that the first op receives."""
         self.display_hints = dict(display_hints)
         for op, place in zip(self.ops, self._places, strict=True):
-            with failures.at(place):
+            with failures.at(place), context.recording() as calls:
                 op.open(context)
                 op.track(self.display_hints)
+            self.calls.append(calls)
             context = copy.copy(context)  # an annotation that an op renames is still an annotation
             renamed = {op.renamed(name) or name: kind for name, kind in context.annotations.items()}
             context.annotations = {**context.annotations, **renamed}
             context.annotated = op.renamed(context.annotated) or context.annotated
         self.context = context
+
+    def scan(self, index: IndexBuilder | None) -> None:
+        for at, (op, place) in enumerate(zip(self.ops, self._places, strict=True)):
+            with failures.at(place):
+                self.contents[at] = op.scan(index, place)
+        if index:
+            index.scan_result.meta[self._label] = self.contents
+
+    def attach(self, index: Index) -> None:
+        self.contents = index.meta.get(self._label, self.contents)
+        for op, place in zip(self.ops, self._places, strict=True):
+            op.attach(index, place)
+
+    def warm_up(self, count: int | None = None) -> None:
+        for op, place in zip(self.ops[:count], self._places, strict=False):
+            with failures.at(place):
+                op.warm_up()
 
     def inherit(self, ragged: Collection[str], may_stack: Collection[str]) -> tuple[set[str], set[str]]:
         """Track the incoming ragged fields through the ops.
@@ -76,7 +97,7 @@ class Chain:
             if isinstance(op, Call):
                 self._ragged_given[at] = [name for name in names if op.reaches(name)]
                 unsure.update(self._ragged_given[at])
-            names, unsure = _renamed(op, names), _renamed(op, unsure)
+            names, unsure = _renamed(op, names) | {*op.ragged_fields}, _renamed(op, unsure) - {*op.ragged_fields}
         return names, unsure
 
     def draws(self, at: int, key: Key, id: int) -> Draws:
@@ -84,7 +105,7 @@ class Chain:
 
     def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace, start: int = 0, stop: int | None = None) -> Any:
         for at, op in enumerate(self.ops[start:stop], start):
-            trace.stage = self._stages[at]
+            trace.stage = self.stages[at]
             clock.switch(self._timed[at])
             if isinstance(op, Call):
                 sample, resized = op.run(sample, self.draws(at, key, id), self._ragged_given[at])

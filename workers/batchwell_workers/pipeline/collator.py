@@ -54,7 +54,7 @@ class Collator:
         return self._adopt(columns, ids, self._steps.ragged)
 
     def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
-        return Legend(classes, self._steps.display_hints, self._steps.annotated, locate)
+        return Legend(classes, self._steps.display_hints, self._steps.annotated, locate, self._steps.decoders)
 
     def _adopt(self, batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
         collated = collate.adopt(self._empty_boxes.shaped(batch), ids, ragged)

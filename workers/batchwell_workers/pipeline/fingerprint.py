@@ -26,6 +26,7 @@ _STREAM_KEYS_LEFT_OUT = (
     "max_bad",
     "weights",
     "outputs",
+    "filter",
 )
 # The index and the code's digest already represent the data and code that these keys select.
 _SOURCE_KEYS_LEFT_OUT = (
@@ -56,6 +57,8 @@ def fingerprint(
         "steps": describe_steps([(spec.kind, source), *steps.named]),
         "code": code,
     }
+    if contents := steps.contents():
+        definition["contents"] = contents
     if steps.converts_for_torchvision:
         definition["torchvision"] = "converted"
     text = json.dumps(definition, sort_keys=True, default=str)

@@ -22,7 +22,7 @@ from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import NO_SAMPLE
-from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import Library
 
@@ -48,11 +48,14 @@ class GeneratorStream:
         self._count = 0
 
     def scan(self, index: IndexBuilder) -> Plan:
+        self._steps.scan(index)
         digest = fingerprint(self.name, self._spec, self._params, self._steps, self._context.code, index)
         return Plan(self.name, self._spec, digest, index.scan_result, True, 0, 0)
 
     def open(self, plan: Plan, index_descriptor: int) -> Self:
         self.plan = plan
+        self._steps.attach(Index(index_descriptor, plan.scan_result))
+        self._steps.inherit(())
         return self
 
     def pull(self, pull: Pull, hooks: BuildHooks) -> Batch | None:

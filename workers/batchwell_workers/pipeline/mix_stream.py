@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from batchwell.errors import ConfigError
+import numpy as np
+
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.order.mix import Mix, MixParams
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import name_key
@@ -18,7 +20,7 @@ from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.sources.base import UNREAD
-from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import Library
 
@@ -27,7 +29,8 @@ class MixReader:
     """Reads a sample with its child's reader, and then runs the mix's own ops."""
 
     def __init__(self, name: str, children: Mapping[str, SampleReader], steps: Steps, skips: bool) -> None:
-        self._readers, self._steps = list(children.values()), steps
+        self._readers, self._steps, nothing = list(children.values()), steps, np.zeros(0, np.int64)
+        self._has_packed_child = any(reader.documents(nothing, nothing) is not None for reader in self._readers)
         self.origins: Sequence[Origin] = [
             own._replace(label=f"{name}/{child}", child=child, skips=skips or own.skips)
             for child, reader in children.items()
@@ -37,6 +40,13 @@ class MixReader:
     def set_frame_limit(self, limit: int) -> None:
         for reader in self._readers:
             reader.set_frame_limit(limit)
+
+    def documents(self, origins: Ids, ids: Ids) -> list[list[int]] | None:
+        """Return each row's documents if any child is packed. A row of another child is one document."""
+        if not self._has_packed_child:
+            return None
+        rows = ((self._readers[origin], ids[at : at + 1]) for at, origin in enumerate(origins.tolist()))
+        return [(reader.documents(np.zeros_like(id), id) or [id.tolist()])[0] for reader, id in rows]
 
     def read_columns(self, ids: Ids) -> None:
         return None
@@ -66,14 +76,28 @@ class MixStreamSetup:
             raise ConfigError(
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
+        self._check_packed_alike()
         self._mix = Mix([child.stream.order for child in self.children], list(params.streams.values()), params.samples)
         self.context.window = self.children[0].context.window
         self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints)
+        self.steps.decoders = self.children[0].steps.decoders | self.steps.decoders
         ragged = {name for child in self.children for name in child.steps.ragged}
         always = {name for child in self.children for name in child.steps.ragged - child.steps.may_stack}
         self.steps.inherit(ragged, may_stack=ragged - always)
 
+    def _check_packed_alike(self) -> None:
+        shapes = {
+            (p.length, p.segment_ids, *sorted(p.carry)): child.name for child in self.children if (p := child.spec.pack)
+        }
+        if len(shapes) > 1 and not (self.spec.ops or self.spec.collate or self.spec.ragged):
+            one, other, *_ = shapes.values()
+            raise ConfigError(
+                f"{self.where}: the rows of {one!r} and {other!r} cannot share a batch. Give their pack the same "
+                "length, carry and segment_ids."
+            )
+
     def scan(self, index: IndexBuilder) -> Plan:
+        self.steps.scan(index)
         plans = [child.stream.plan for child in self.children]
         index.add_to_fingerprint(*(plan.fingerprint for plan in plans))
         index.scan_result.samples = samples = self._mix.samples
@@ -84,6 +108,11 @@ class MixStreamSetup:
         for (name, weight), quota in zip(self._params.streams.items(), self._mix.quotas, strict=True):
             if weight and not quota:
                 index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
+        for child, quota in zip(self.children, self._mix.quotas, strict=True):
+            own, unit = child.stream.order.samples, "row" if child.spec.pack else "sample"
+            index.scan_result.summary.append(
+                f"{child.name}: {quota:,} of an epoch, so it repeats its {counted(own, unit)} {quota / own:.2f} times"
+            )
         first = self.children[0].stream
         self.steps.probe_torchvision(
             lambda id, key, trace: first.reader.read(Pick(0, id, key), UNREAD, trace), first.plan.samples
@@ -95,6 +124,8 @@ class MixStreamSetup:
         )
 
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
+        self.steps.attach(Index(index_descriptor, plan.scan_result))
+        self.steps.warm_up()
         readers = {child.name: child.stream.reader for child in self.children}
         reader = MixReader(self.name, readers, self.steps, self.context.skips)
         return Stream(plan, self._mix, reader, Collator(self.name, self.spec, self.steps))

@@ -35,6 +35,7 @@ class Origin(NamedTuple):
     skips: bool  # whether its bad samples are replaced
     is_synthetic: bool  # whether a sample comes from its random draws alone, whatever its id
     locate: Callable[[int], str | None]  # returns the file that holds a sample id
+    describe: Callable[[int], str | None]  # the same for a message, with the line if there is one
 
 
 class SampleReader(Protocol):
@@ -44,6 +45,9 @@ class SampleReader(Protocol):
 
     def set_frame_limit(self, limit: int) -> None:
         """Let sources refuse a batch that is too large before they have read it."""
+
+    def documents(self, origins: Ids, ids: Ids) -> list[list[int]] | None:
+        """Return the source ids that each packed row holds, or None if the rows are not packed."""
 
     def read_columns(self, ids: Ids) -> Any:
         """Return all these samples at once, with a column for each field, or None if they must be read one by one."""

@@ -1,19 +1,44 @@
 """Reading one row of a batch: a transient failure is retried, and a bad sample may be replaced."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from batchwell._wire.address import MAX_POSITION
 from batchwell.errors import Error, SampleError
 from batchwell_workers.order.base import Order
 from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
-from batchwell_workers.runtime import failures
+from batchwell_workers.runtime import failures, status
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import mark
 from batchwell_workers.sources.base import UNREAD
 
+S = TypeVar("S")
+
 _MAX_REPLACEMENTS = 32  # the most replacements that are tried for one bad sample
+
+
+def with_retries(
+    read: Callable[[S, Any, SampleTrace], Any],
+    subject: S,
+    prefetched: Any,
+    explain: Callable[[S, BaseException, str], Error],
+) -> Any:
+    """Return `read(subject, prefetched, trace)`. Retry a transient failure, and raise others through `explain`."""
+    pauses = iter(failures.PAUSES)
+    while True:
+        trace = SampleTrace()
+        try:
+            return read(subject, prefetched, trace)
+        except (Exception, SystemExit) as error:
+            pause = next(pauses, None) if failures.is_transient(error) and not isinstance(error, Error) else None
+            if pause is None:
+                raise explain(subject, error, trace.stage) from error
+        prefetched = UNREAD
+        clock.switch("read")
+        time.sleep(pause)
+        status.beat()
 
 
 class RowReader:
@@ -22,22 +47,19 @@ class RowReader:
 
     def read(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> Any:
         """Return the row for `pick`, or raise an Error that names the sample and the stage at which it failed."""
-        pauses = iter(failures.PAUSES)
-        while True:
-            hooks.begin(mark(pick.origin, pick.id))
-            trace = SampleTrace()
-            try:
-                return self._builder.to_row(self._reader.read(pick, prefetched, trace), trace)
-            except (Exception, SystemExit) as error:
-                pause = next(pauses, None) if failures.is_transient(error) and not isinstance(error, Error) else None
-                if pause is None:
-                    origin = self._reader.origins[pick.origin]
-                    explained = failures.explain(error, origin.label, pick.id, origin.locate(pick.id), trace.stage)
-                    explained.origin = origin.child
-                    raise explained from error
-            prefetched = UNREAD
-            clock.switch("read")
-            time.sleep(pause)
+        hooks.begin(mark(pick.origin, pick.id))
+        return with_retries(self._row, pick, prefetched, self._explain)
+
+    def _row(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
+        return self._builder.to_row(self._reader.read(pick, prefetched, trace), trace)
+
+    def _explain(self, pick: Pick, error: BaseException, stage: str) -> Error:
+        origin = self._reader.origins[pick.origin]
+        explained = failures.explain(
+            error, origin.label, pick.id, origin.locate(pick.id), stage, origin.describe(pick.id)
+        )
+        explained.origin = origin.child
+        return explained
 
     def read_or_replace(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> tuple[Any, int | None]:
         """Return the row, and the id of the replacement if the sample was bad and was skipped (otherwise None)."""

@@ -19,23 +19,33 @@ _LISTED = 2**25  # affects the order: up to this source size a subset is stored 
 _BLOCK = 1 << 16
 
 
-def scan_selection(spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> Selection:
+def scan_subset(spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> None:
     if spec.subset == SENT_SUBSET:
         _scan_given_subset(context.sent(SENT_SUBSET), index)
     elif spec.subset:
-        _scan_subset(spec, source, index)
-    if spec.weights:
-        _scan_weights(spec, source, context, load_selection(index.opened()), index)
-    return load_selection(index.opened())
+        _scan_share(spec, source, index)
+
+
+def keep_only(ids: Ids, index: IndexBuilder) -> None:
+    """Make these ids the stream's members."""
+    index.add("subset", ids.astype(np.int64))
+    index.scan_result.meta["subset"] = [0, len(ids), False]
+
+
+def count_rows(rows: int, index: IndexBuilder) -> None:
+    """Make the stream's members this many packed rows, in place of the source's samples."""
+    index.scan_result.meta["rows"] = rows
 
 
 def load_selection(index: Index) -> Selection:
+    if rows := index.meta.get("rows"):
+        return Selection(rows, rows, rows)
     first, members, is_scattered = index.meta.get("subset", (0, index.samples, False))
     samples = index.meta.get("epoch", members)
     return Selection(index.samples, members, samples, first, is_scattered, index.get("subset"), index.get("weights"))
 
 
-def _scan_subset(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> None:
+def _scan_share(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> None:
     low, high = spec.share()
     whole, ids = index.scan_result.samples, source.share(low, high)
     is_scattered = ids is None
@@ -72,14 +82,12 @@ def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
         raise ConfigError(f"row {odd[0]} of subset is {ids[odd[0]]}; the source's ids run from 0 to {whole - 1}.")
     if given.shape == (whole,) and not is_mask and whole > 2 and ids.max() <= 1:
         raise ConfigError("subset holds a 0 or 1 for each sample, which would be taken for ids. Give a mask as bools.")
-    index.add("subset", ids.astype(np.int64))
-    index.scan_result.meta["subset"] = [0, len(ids), False]
+    keep_only(ids, index)
 
 
-def _scan_weights(
-    spec: StreamSpec, source: Source[Any], context: Context, members: Selection, index: IndexBuilder
-) -> None:
+def scan_weights(spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> None:
     assert spec.weights
+    members = load_selection(index.opened())
     if members.members > MAX_WEIGHTS:
         raise ConfigError(f"the stream has {members.members} samples; the limit for weights is {MAX_WEIGHTS}.")
     ids = members.ids_of(np.arange(members.members))

@@ -24,7 +24,9 @@ class SourceReader:
     def __init__(self, name: str, source: Source[Any], steps: Steps, source_key: str) -> None:
         """`source` must be open. `source_key` must differ between any two sources that may give different samples."""
         self._source, self._steps = source, steps
-        self.origins: Sequence[Origin] = [Origin(name, None, source.context.skips, source.is_synthetic, source.locate)]
+        self.origins: Sequence[Origin] = [
+            Origin(name, None, source.context.skips, source.is_synthetic, source.locate, source.describe)
+        ]
         self._shrink, self._cached_ops = steps.shrink(source.decoded), steps.cacheable_ops
         is_cacheable = not source.random and (source.costly or self._cached_ops > 0)
         caches_parts = source.cache_parts(source_key, is_cacheable and self._cached_ops > 0)
@@ -34,6 +36,9 @@ class SourceReader:
 
     def set_frame_limit(self, limit: int) -> None:
         self._source.context.frame_limit = limit
+
+    def documents(self, origins: Ids, ids: Ids) -> None:
+        return None
 
     def read_columns(self, ids: Ids) -> Any:
         if not (isinstance(self._source, ColumnSource) and self._steps.takes_columns and self._source.can_gather(ids)):

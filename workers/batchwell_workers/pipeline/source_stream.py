@@ -1,34 +1,55 @@
 """Setting up a stream over one source."""
 
-import msgspec
+from collections.abc import Callable
 
+import msgspec
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell_workers.measuring import stream_pass
+from batchwell_workers.measuring.stream_pass import StreamPass
+from batchwell_workers.measuring.tokens import fields_read
 from batchwell_workers.ops import usual_ops
+from batchwell_workers.order.selection import Selection
+from batchwell_workers.pipeline import selection_scan
 from batchwell_workers.pipeline.collator import Collator
 from batchwell_workers.pipeline.fingerprint import fingerprint
-from batchwell_workers.pipeline.selection_scan import load_selection, scan_selection
+from batchwell_workers.pipeline.packed_reader import PackedReader
+from batchwell_workers.pipeline.packing_scan import note_dropped_fields, scan_packing
+from batchwell_workers.pipeline.protocols import SampleReader
 from batchwell_workers.pipeline.source_reader import SourceReader, read_raw
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.messages import Plan
-from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.protocol.spec import PackSpec, StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.sources import make_source, with_type
+from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.token_store import TokenStore
 from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import Library
 
 
 class SourceStreamSetup:
-    """Sets up a stream over one source. One worker calls `scan`, and every worker then calls `open` with that plan."""
+    """Sets up a stream over one source. One worker calls `scan`, and every worker then calls `open` with that plan.
+
+    While the scan waits for a pass over the data, any worker may be asked to `do_job`.
+    """
 
     def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
         self.name, self.where, self.context = name, f"streams.{name}", Context(library, spec)
         self.steps = Steps(name, spec, self.context)
-        with failures.at(f"{self.where}.source"):
+        if spec.pack and spec.filter is None:
+            self.context.needed = self.steps.fields_read(fields_read(spec.pack))
+        with failures.at(f"{self.where}.source"), self.context.recording() as source_code:
             self.spec = msgspec.structs.replace(spec, source=with_type(spec.source, self.context))
             self.source = make_source(self.spec.source, self.context, f"{self.where}.source")
+        self.source.code = source_code
+        self._opened_for: Index | None = None
 
     def scan(self, index: IndexBuilder) -> Plan:
+        self.steps.scan(index)  # first, since a mistyped tokenizer should not wait for the data
         with failures.at(f"{self.where}.source"):
             index.scan_result.samples = self.source.scan(index)
             self.source.open(index.opened())
@@ -43,18 +64,42 @@ class SourceStreamSetup:
         if self.steps.has_stopped_shrinking(self.source.decoded):
             index.add_to_fingerprint("whole photos")
         with failures.at(self.where):
-            selection = scan_selection(self.spec, self.source, self.context, index)
+            selection = self._scan_order(index)
         self.steps.probe_torchvision(lambda id, key, trace: read_raw(self.source, id, key), index.scan_result.samples)
         digest = fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
+        has_user_code = bool(self.context.code)
         return Plan(
-            self.name,
-            self.spec,
-            digest,
-            index.scan_result,
-            bool(self.context.code),
-            selection.samples,
-            selection.members,
+            self.name, self.spec, digest, index.scan_result, has_user_code, selection.samples, selection.members
         )
+
+    def _scan_order(self, index: IndexBuilder) -> Selection:
+        """Choose the stream's samples: first by `subset`, then by the measuring pass. Then pack or weigh them."""
+        spec = self.spec
+        selection_scan.scan_subset(spec, self.source, self.context, index)
+        if spec.is_measured:
+            self._scan_measures(index)
+        if spec.weights:
+            selection_scan.scan_weights(spec, self.source, self.context, index)
+        return selection_scan.load_selection(index.opened())
+
+    def _scan_measures(self, index: IndexBuilder) -> None:
+        self._pass = measuring = StreamPass(self.name, self.spec, self.source, self.steps, self.context)
+        measuring.check(index)
+        selection = selection_scan.load_selection(index.opened())
+        members = selection.ids_of(np.arange(selection.members))
+        found = measuring.run(index, members) if measuring.is_needed else None
+        kept = measuring.kept(index, members, found)
+        if not (pack := self.spec.pack):
+            selection_scan.keep_only(kept, index)
+            return
+        if found and not measuring.packs_in_place:
+            TokenStore.save(index, *found.tokens())
+            note_dropped_fields(pack, index, found.fields)
+            lengths = found.sizes()
+        else:
+            lengths = index.opened()["token lengths"]
+        rows = scan_packing(pack, index, kept, lengths[kept], measuring.root(index), measuring.name_of)
+        selection_scan.count_rows(rows, index)
 
     def _choose_ops(self, purpose: str, index: IndexBuilder) -> None:
         field = index.scan_result.uneven_image
@@ -65,14 +110,42 @@ class SourceStreamSetup:
         self.spec = msgspec.structs.replace(self.spec, ops=usual_ops(purpose, field) if field else [])
         self.steps = Steps(self.name, self.spec, self.context)
 
+    def do_job(
+        self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
+    ) -> bytes:
+        """Do one job of a pass that the scan has started, and return its summary. `index` is the same for a pass."""
+        if kind != stream_pass.JOB_KIND:
+            return self.source.do_job(kind, index, report, pieces, out)
+        if self._opened_for is not index:
+            self.source.open(index)
+            self.steps.attach(index)
+            self._opened_for = index
+        if not hasattr(self, "_pass"):
+            self._pass = StreamPass(self.name, self.spec, self.source, self.steps, self.context)
+        return self._pass.do_job(index, report, pieces, out)
+
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
-        index, spec = Index(index_descriptor, plan.scan_result), self.spec
+        index, self._opened_for = Index(index_descriptor, plan.scan_result), None
         with failures.at(f"{self.where}.source"):
             self.source.open(index)
+        self.steps.attach(index)
+        reader = self._packed_reader(self.spec.pack, index) if self.spec.pack else self._source_reader(index)
+        self.selection = selection_scan.load_selection(index)
+        self.stream = Stream(plan, self.selection, reader, Collator(self.name, self.served, self.steps))
+        return self.stream
+
+    def _source_reader(self, index: Index) -> SampleReader:
+        spec = self.served = self.spec
+        self.steps.warm_up()
         self.steps.inherit(self.source.ragged)
         # The digest hashes only part of the data, so the key also needs the source's config, including its path.
         source_key = repr((spec.source, index.meta["source digest"], spec.version, spec.deterministic, spec.on_error))
-        reader = SourceReader(self.name, self.source, self.steps, source_key)
-        self.selection = load_selection(index)
-        self.stream = Stream(plan, self.selection, reader, Collator(self.name, spec, self.steps))
-        return self.stream
+        return SourceReader(self.name, self.source, self.steps, source_key)
+
+    def _packed_reader(self, pack: PackSpec, index: Index) -> SampleReader:
+        """Return the reader of the rows. The ops have done their work, so `steps` now describes only those rows."""
+        decode = self.steps.decoders.get(pack.field)
+        self.served = msgspec.structs.replace(self.spec, ops=[], ragged=[], annotations={}, box_format="xyxy")
+        self.steps = Steps(self.name, self.served, self.context)
+        self.steps.decoders = {"input_ids": decode} if decode else {}
+        return PackedReader(self.name, pack, index, by_row=bool(self.spec.collate))

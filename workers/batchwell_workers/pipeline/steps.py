@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.batch import DisplayHints
+from batchwell_workers.batches.batch import Decode, DisplayHints
 from batchwell_workers.formats.images.hints import Lines, Shrink
+from batchwell_workers.ops.base import Op
 from batchwell_workers.ops.call import Call
 from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.order.rng import Key
@@ -16,7 +17,8 @@ from batchwell_workers.pipeline.chain import Chain, SampleTrace
 from batchwell_workers.pipeline.outputs import Output
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
-from batchwell_workers.usercode.context import Context
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.usercode.context import Context, Needed
 
 _PROBED = 8  # the most samples that `probe_torchvision` tries in order to find a good one
 
@@ -65,8 +67,60 @@ class Steps:
         self.boxes = BoxConversion(spec, self.annotated)
         self.annotations = self._chain.context.annotations  # under their names after the ops
         self.array_fields = {*spec.ragged}  # fields in which a list is one array, not a branch of the sample
+        self.decoders: dict[str, Decode] = {
+            field: decode for _, op in self.named for field, decode in op.decoders.items()
+        }
         self._torchvision = [op.torchvision for _, op in self.named if isinstance(op, Call) and op.torchvision]
         self.converts_for_torchvision = bool(self._torchvision)
+
+    def scan(self, index: IndexBuilder | None) -> None:
+        """Let the ops find the files that they need, such as a tokenizer. See `Op.scan`."""
+        for chain in (self._chain, *self._outputs):
+            chain.scan(index)
+
+    def attach(self, index: Index) -> None:
+        """Give the ops what `scan` has found, in any worker."""
+        for chain in (self._chain, *self._outputs):
+            chain.attach(index)
+
+    def warm_up(self, leading_only: bool = False) -> None:
+        self._chain.warm_up(self.leading_ops if leading_only else None)
+        for output in () if leading_only else self._outputs:
+            output.warm_up()
+
+    def contents(self) -> list[str]:
+        """Return the digests of the files that the ops have loaded."""
+        return [digest for chain in (self._chain, *self._outputs) for digest in chain.contents if digest]
+
+    @property
+    def leading_ops(self) -> int:
+        """How many ops the measuring pass runs: those at the start that draw nothing and leave sizes uneven."""
+        return len(list(itertools.takewhile(lambda op: not (op.random or op.ends_measuring), self._chain.ops)))
+
+    @property
+    def after_leading_ops(self) -> list[tuple[str, Op]]:
+        """The other ops, with their names in messages."""
+        return list(zip(self._chain.stages, self._chain.ops, strict=True))[self.leading_ops :]
+
+    @property
+    def leading_code(self) -> list[str]:
+        return [call for calls in self._chain.calls[: self.leading_ops] for call in calls]
+
+    def describe_leading(self, is_shrunk: bool) -> Any:
+        """Describe what the result of the leading ops depends on, apart from their keys and their code."""
+        count, boxes = self.leading_ops, self.boxes.fields and self._spec.box_format
+        versions = [op.library_versions for op in self._chain.ops[:count]]
+        return self._chain.contents[:count], versions, is_shrunk and count > 0, self._spec.annotations, boxes
+
+    def fields_read(self, afterwards: Needed) -> Needed | None:
+        """Return the fields that the ops need of the source if only these are needed of them, or None if unknown."""
+        required, optional = afterwards
+        for op in reversed(self._chain.ops):
+            if op.reads is None:
+                return None
+            required = (*op.reads.required, *(name for name in required if name not in op.new_fields))
+            optional = (*op.reads.optional, *optional)
+        return Needed(required, optional)
 
     def probe_torchvision(self, read: Callable[[int, Key, SampleTrace], Any], samples: int) -> None:
         """Run one sample to find out whether torchvision's transforms need any field converted.
@@ -181,4 +235,4 @@ class Steps:
         spec, count = self._spec, max(self.cacheable_ops, is_shrunk)
         tables = [] if isinstance(spec.ops, str) else spec.ops[:count]
         keys = (spec.annotations, spec.ragged, self.boxes.fields and spec.box_format, self.annotated)
-        return repr((tables, self.cacheable_ops, is_shrunk, keys))
+        return repr((tables, self.cacheable_ops, is_shrunk, keys, self._chain.contents[:count]))

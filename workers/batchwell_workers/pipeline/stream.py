@@ -6,6 +6,8 @@ It builds the batch at an address from an order, a sample reader and a batch bui
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from batchwell._wire.address import Address
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.order.base import Order
@@ -39,11 +41,19 @@ class Stream:
         self.reader.set_frame_limit(hooks.frame_limit)
         clock.switch("read")
         if (columns := self.reader.read_columns(ids)) is not None:
-            return Batch(header, *self.builder.from_columns(columns, header["ids"]), legend)
+            return Batch(
+                self._with_documents(header, origins, ids), *self.builder.from_columns(columns, header["ids"]), legend
+            )
         first_key = Key(series.seed, name_key(self.plan.name), position.epoch, offsets.start % series.samples)
         keys = (Key(*first_key[:3], offset % series.samples) for offset in offsets)
         rows = self._read_rows(header, origins, ids, keys, hooks)
+        header = self._with_documents(header, origins, np.array(header["ids"]) if header["replaced"] else ids)
         return Batch(header, *self.builder.from_rows(rows, header["ids"], first_key), legend)
+
+    def _with_documents(self, header: dict[str, Any], origins: Ids, ids: Ids) -> dict[str, Any]:
+        if (documents := self.reader.documents(origins, ids)) is not None:
+            header["documents"] = documents
+        return header
 
     def _header(self, address: Address, offsets: range, origins: Ids, ids: Ids) -> dict[str, Any]:
         series, position = address

@@ -12,6 +12,7 @@ import msgspec
 from batchwell._wire.address import Address
 from batchwell_workers.graphs.spec import NodeSpec
 from batchwell_workers.order.rng import Key
+from batchwell_workers.protocol.jobs import Job, JobResult, Pass
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import Timing
 from batchwell_workers.storage.index import ScanResult, to_fingerprint
@@ -68,10 +69,49 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Scan(_Message):
     """Asks a worker to index these streams.
 
-    The worker replies with any number of Progress messages, then with Failed or with an Open for all workers.
+    The worker replies with any number of Progress and StartPass messages, then with Failed or with an Open for all
+    workers.
     """
 
     specs: dict[str, StreamSpec]
+    usage: str  # the name of the service's record in the cache folder
+
+
+class PassContext(msgspec.Struct):
+    """What a worker needs for any job of one pass."""
+
+    stream: str
+    spec: StreamSpec
+    scan_result: ScanResult  # as far as the scan has come
+    kind: str
+    budget: int
+
+
+class StartPass(_Message):
+    """Asks the service to share a pass among the workers. The sender does jobs too, until it gets PassEnded."""
+
+    context: PassContext
+    todo: Pass
+    code: dict[str, bytes]  # the user's code as the scanning worker has read it
+
+
+class DoJob(_Message):
+    """Asks a worker to do one job. The worker replies with any number of Progress messages, and then with JobEnded."""
+
+    job: Job
+    waits: bool  # whether to wait if another service has taken the job
+    context: PassContext | None = None  # sent with a worker's first job of a pass, like `code`
+    code: dict[str, bytes] = {}
+
+
+class JobEnded(_Message):
+    result: JobResult
+    notes: list[str] = []
+
+
+class PassEnded(_Message):
+    result: JobResult
+    notes: list[str] = []  # of all jobs
 
 
 class Progress(_Message):
@@ -257,11 +297,11 @@ def generator_place(step: int, offset: int, rows: int) -> dict[str, Any]:
     return {"step": step, "epoch": 0, "offset": offset, "next": {"epoch": 0, "offset": offset + rows}}
 
 
-Opening = Scan | Open | OpenNode
+Opening = Scan | DoJob | PassEnded | Open | OpenNode
 Work = Build | Burst | Pull | Space | Done | Run
 ToWorker = Opening | Work
 Outcome = NeedSpace | Built | Finished | Failed | Outcomes | Ask | Ran
-FromWorker = Progress | Open | Opened | NodeOpened | Outcome
+FromWorker = Progress | StartPass | JobEnded | Open | Opened | NodeOpened | Outcome
 
 _ENCODER = msgspec.msgpack.Encoder()
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping
+from types import UnionType
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -24,6 +25,7 @@ _WORDS = {
     "object": "a table",
 }
 _EXAMPLES = {"source": '{ path = "photos" }', "subset": '"0%:80%"', "ops": '[{ op = "flip" }]', "ragged": '["boxes"]'}
+_EXAMPLES |= {"pack": "{ length = 2048 }", "filter": '"filters.py:keep"'}
 
 
 def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:
@@ -32,11 +34,13 @@ def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> 
     `where` names the table in errors. `also` lists the extra keys that the caller handles itself.
     """
     if not isinstance(table, Mapping):
-        raise ConfigError(f"{where} is {table!r:.80}; it must be a table of keys and values.")
+        raise ConfigError(f"{where} is {table!r:.80}; it must be a table of keys and values{_example_for(where)}.")
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     values = {}
     for key, value in table.items():
-        if key in fields:
+        if key in fields and value is not None and (inner := _table_type(fields[key].type)):
+            values[key] = parse(value, inner, f"{where}.{key}")
+        elif key in fields:
             values[key] = _convert(value, fields[key].type, f"{where}.{key}", _EXAMPLES.get(key, ""))
         elif key not in also:
             raise ConfigError(f"{where} has an unknown key {key!r}. {suggest(key, [*fields, *also])}")
@@ -47,6 +51,17 @@ def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> 
         return kind(**values)
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
+
+
+def _example_for(where: str) -> str:
+    example = _EXAMPLES.get(where.rpartition(".")[2])
+    return f", as in {example}" if example else ""
+
+
+def _table_type(kind: Any) -> type[msgspec.Struct] | None:
+    """Return the Struct in the type of an optional table, such as `PackSpec | None`."""
+    options = kind.__args__ if isinstance(kind, UnionType) else ()
+    return next((each for each in options if isinstance(each, type) and issubclass(each, msgspec.Struct)), None)
 
 
 def choose(table: Any, key: str, known: Mapping[str, T], where: str) -> T:
@@ -90,6 +105,6 @@ def chosen(params: msgspec.Struct) -> dict[str, Any]:
     values = {}
     for field in msgspec.structs.fields(params):
         default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        if getattr(params, field.name) != default:
-            values[field.name] = getattr(params, field.name)
+        if (value := getattr(params, field.name)) != default:
+            values[field.name] = chosen(value) if isinstance(value, msgspec.Struct) else value
     return values

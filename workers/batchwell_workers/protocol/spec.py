@@ -2,7 +2,7 @@
 
 import re
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -20,6 +20,38 @@ BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 USUAL_ANNOTATIONS: dict[str, Annotation] = {"mask": "mask", "keypoints": "keypoints", "boxes": "boxes"}
 
 _PERCENT = r"\s*(\d{1,3}(?:\.\d{1,12})?) ?%\s*"
+
+
+IGNORED = -100  # the label of a token that is left out of the loss, as in PyTorch
+MAX_ROW = 1 << 24  # tokens in a packed row
+PACKED_FIELDS = ("input_ids", "position_ids", "labels", "segment_ids")
+
+
+def labels_of(field: str) -> str:
+    """Return the name of the labels that belong to a field of token ids."""
+    return "labels" if field == "input_ids" else f"{field}_labels"
+
+
+class PackSpec(msgspec.Struct, frozen=True, kw_only=True):
+    length: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROW)]
+    field: str = "input_ids"
+    method: Literal["concat", "fit"] = "concat"
+    overflow: Literal["error", "split", "truncate", "drop"] = "error"
+    pad: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    seed: int = 0
+    carry: Annotated[list[str], msgspec.Meta(max_length=64)] = []
+    segment_ids: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("seed", self.seed)
+        if self.method == "concat" and self.overflow not in ("error", "split"):
+            raise ConfigError(
+                f'overflow is "{self.overflow}", but concat cuts rows and loses nothing. Set method = "fit".'
+            )
+        if made := [name for name in self.carry if name in (*PACKED_FIELDS, self.field)]:
+            raise ConfigError(f"carry names {made[0]!r}, which pack makes itself. Leave it out, or rename that field.")
+        if len(set(self.carry)) < len(self.carry):
+            raise ConfigError("carry names a field twice.")
 
 
 class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +75,8 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     box_format: BoxFormat = "xyxy"
     graph: str | None = None
     scale_jpeg: bool = True
+    filter: str | None = None
+    pack: PackSpec | None = None
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)
@@ -51,13 +85,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.subset != SENT_SUBSET:
             self.share()
         if self.kind in ("mix", "generator"):
-            for key in ("subset", "weights", "samples"):
+            for key in ("subset", "weights", "samples", "filter", "pack"):
                 if getattr(self, key) is not None:
-                    fix = (
-                        "Set it on its children, or `samples` in its source"
-                        if self.kind == "mix"
-                        else "It has no index"
-                    )
+                    in_mix = "Set it in its source" if key == "samples" else "Set it on its children"
+                    fix = in_mix if self.kind == "mix" else "It has no index"
                     raise ConfigError(f"a {self.kind} takes no {key}. {fix}.")
         if self.kind == "mix" and self.box_format != "xyxy":
             raise ConfigError("a mix takes no box_format, since its children give x1, y1, x2, y2. Set it on them.")
@@ -69,6 +100,14 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(
                 "a generator takes no graph: its batches cannot be made again. Use batchwell.Graph in it."
             )
+        if self.pack and self.weights:
+            raise ConfigError(
+                "weights cannot go with pack, whose rows hold several samples. Mix packed streams instead."
+            )
+        if self.pack and self.outputs:
+            raise ConfigError(
+                "outputs are made from an image, which a packed row does not have. Remove one of the keys."
+            )
         if self.samples and not self.weights:
             raise ConfigError("samples is the length of a weighted epoch, and needs weights. For a part, use subset.")
 
@@ -76,6 +115,16 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     def kind(self) -> str:
         """The source's `type`, or "" if the type is left to be inferred."""
         return str(self.source.get("type", ""))
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the stream's order depends on a pass over its samples."""
+        return self.filter is not None or self.pack is not None
+
+    @property
+    def has_lasting_results(self) -> bool:
+        """Whether what is measured may outlive the service. Only `version` shows when the data behind code changes."""
+        return self.kind not in ("dataset", "function") or self.version != ""
 
     @property
     def children(self) -> list[str]:

@@ -51,10 +51,19 @@ def name_sample(stream: str, id: int, file: str | None) -> str:
 
 
 def explain(
-    error: BaseException, stream: str, id: int, file: str | None, stage: str, tries: int = len(PAUSES) + 1
+    error: BaseException,
+    stream: str,
+    id: int,
+    file: str | None,
+    stage: str,
+    place: str | None = None,
+    tries: int = len(PAUSES) + 1,
 ) -> Error:
-    """Convert an exception into an Error that names the stream, the sample and the stage that failed."""
-    sample = name_sample(stream, id, file)
+    """Convert an exception into an Error that names the stream, the sample and the stage that failed.
+
+    `place` says more exactly than `file` where the sample lies, as with its line.
+    """
+    sample = name_sample(stream, id, place or file)
     if isinstance(error, ConfigError):
         return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
     if isinstance(error, Error):

@@ -34,6 +34,12 @@ def unmark(number: int) -> tuple[int, int]:
     return divmod(number, MAX_POSITION)
 
 
+def begin(id: int) -> None:
+    """Publish the sample that this process is on, if it is a worker."""
+    if _own:
+        _own.begin(id)
+
+
 def beat() -> None:
     """Restart the current sample's timeout.
 

@@ -4,6 +4,7 @@ To add a type, add a module and an entry in `SOURCES`. Each module is imported o
 """
 
 import importlib
+import os
 from typing import Any
 
 from batchwell_workers.protocol.params import choose, parse
@@ -19,6 +20,8 @@ SOURCES = {
     "table": "TableSource",
     "tar": "TarSource",
     "tokens": "TokensSource",
+    "megatron": "MegatronSource",
+    "text": "TextSource",
     "frames": "FramesSource",
     "dataset": "DatasetSource",
     "function": "FunctionSource",
@@ -28,11 +31,24 @@ _OTHER_TYPES = {"mix": "", "generator": ""}  # these are not sources, but a mist
 
 def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
     """Return a source's config table. If it has no `type`, infer one from its path."""
+    table = table if "type" in table else _with_inferred_type(table, context)
+    # Without a length, a token file's samples can only be the documents that its index lists.
+    return (
+        {**table, "type": "megatron"}
+        if table.get("type") == "tokens" and table.keys().isdisjoint({"length", "stride"})
+        else table
+    )
+
+
+def _with_inferred_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
     path, options = table.get("path"), table.get("options", {})
-    if "type" in table or not isinstance(path, str) or not isinstance(options, dict):
+    path = path[0] if isinstance(path, list) and path else path
+    if not isinstance(path, str) or not isinstance(options, dict):
         return table
     if not is_url(path):
         located = str(context.locate(path))
+        if located.endswith(".idx") or (os.path.isfile(f"{located}.idx") and not os.path.exists(located)):
+            return {**table, "type": "tokens"}
         path = located if layout.split_pattern(located)[1] else str(context.path(path))
     folder, names = layout.first_names(path, options)
     if folder and not layout.commonest_type(names) and vision_layouts.recognise(folder):

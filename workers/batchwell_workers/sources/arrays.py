@@ -20,10 +20,12 @@ from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
 from batchwell_workers.storage import compressed, files, formats, layout, listing
+from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Span, local_item
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.mapped import Extent, File
-from batchwell_workers.storage.unpack import NoRoom, Unpacker
+from batchwell_workers.storage.passes import SourceFile
+from batchwell_workers.storage.unpack import Unpacker
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header ends with the sizes of the name and of the extra field
 _BLOCK = 4 << 20
@@ -86,6 +88,7 @@ class ArraysSource(RowSource[RowParams]):
         if len(shards) == 1 and len(items) > 1:
             named = [(str(items[0].folder), named[0][1])]
         chosen, lengths = stored.join_shards(named, self.params.fields, index)
+        self._shards = [sorted({shard[name].path for name in chosen.values()}) for shard in shards]
         unpacker, fields = Unpacker(index, self.params.unpack), {}
         chunk = compressed.chunk_size(
             sum(saved.member.file_size for s in shards for saved in s.values() if saved.member)
@@ -104,7 +107,14 @@ class ArraysSource(RowSource[RowParams]):
             fields[printable(new)] = _Field(list(shape[1:]), parts)
             index.add_to_fingerprint(new, parts[0][1], str(shape[1:]))
         index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
+        self._form = [
+            (new, name, field.row_shape, sorted({kind for _, kind in field.parts}))
+            for (new, name), field in zip(chosen.items(), fields.values(), strict=True)
+        ]
         return lengths
+
+    def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
+        return SourceFile.of(list(map(local_item, self._shards[shard])), samples, self._form)
 
     def _numbered(self, arrays: dict[str, Saved]) -> list[dict[str, Saved]]:
         """Group numbered .npy files into shards.
@@ -117,7 +127,8 @@ class ArraysSource(RowSource[RowParams]):
             if saved.member or not (parts := re.fullmatch(r"(.*?)[-_. ]*([0-9]+)", name)):
                 return [arrays]
             shards.setdefault(parts[2], {})[parts[1] or "data"] = saved
-        if len(shards) > 1 and layout.split_pattern(str(self.context.locate(self.params.path)))[1]:
+        path = self.params.path
+        if len(shards) > 1 and (isinstance(path, list) or layout.split_pattern(str(self.context.locate(path)))[1]):
             return list(shards.values())
         if len(shards) > 1 and self.params.fields is None:
             raise ConfigError(

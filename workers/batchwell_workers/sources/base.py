@@ -1,7 +1,7 @@
 """The base classes of sources."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,7 +15,9 @@ from batchwell_workers.batches.columns import rows_of
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
+from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.usercode.context import Context
 
 P = TypeVar("P", bound=msgspec.Struct)
@@ -36,6 +38,8 @@ class Source(ABC, Generic[P]):
     costly = False  # whether samples are slow enough to read that caching them pays
     decoded: Collection[str] | None = None  # all field names, if the source decodes one `image` using the hint
     ragged: Collection[str] = ()  # fields whose rows differ in length; set by `open`
+    mapped_tokens: str | None = None  # the field that `scan` saves as a TokenStore, with the array "token lengths"
+    code: Sequence[str] = ()  # the `call` of the user code that it has loaded
 
     def __init__(self, params: P, context: Context) -> None:
         self.params, self.context = params, context
@@ -73,6 +77,23 @@ class Source(ABC, Generic[P]):
     def locate(self, id: int) -> str | None:
         """Return the file that a sample comes from, for error messages."""
         return None
+
+    def describe(self, id: int) -> str | None:
+        """Return where a sample lies, for a person: its file, and its line or its place in there."""
+        return self.locate(id)
+
+    def files(self) -> Sequence[SourceFile]:
+        """Divide the samples, in order, into the runs that come from one file. Results are stored for each.
+
+        Only the worker that has scanned the source calls this.
+        """
+        raise ConfigError("this source cannot be measured, since it does not say which files its samples depend on.")
+
+    def do_job(
+        self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
+    ) -> bytes:
+        """Do one job of a pass that `scan` has started, and return its summary. The source need not be open."""
+        raise NotImplementedError
 
     def labels(self, ids: Ids, field: str) -> Sequence[Any] | Array:
         """Return the labels of `ids` for balanced sampling, without reading whole samples.

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchwell._local import pickled_objects
 from batchwell._wire.address import MAX_POSITION
 from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell.errors import ConfigError, StreamChanged
@@ -18,13 +19,16 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD, ColumnSource
+from batchwell_workers.storage import files
 from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.passes import SourceFile, key_of
 from batchwell_workers.usercode import getitems
 from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import construct
 from batchwell_workers.usercode.seeding import Seeder
 
 _AT_ONCE = 1024
+_COMPARED = 3
 
 
 class DatasetParams(msgspec.Struct, frozen=True):
@@ -77,6 +81,8 @@ class DatasetSource(ColumnSource[DatasetParams]):
                 'For a function that makes one sample use type = "function", and for one that yields, "generator".'
             )
         self._dataset = dataset
+        if context.is_measured and (type(dataset) in (list, tuple) or _plain_arrays(dataset) is not None):
+            self.random = False  # no user code runs when such a data set is read
         self._length = construct(f"len() of {params.call}", lambda: len(dataset))
         self._seed, self._arrays = Seeder(dataset), _plain_arrays(dataset)
         self.costly = self._arrays is None
@@ -102,6 +108,28 @@ class DatasetSource(ColumnSource[DatasetParams]):
                 "in a new worker. If its data has changed, restart the service.",
                 "source_changed",
             )
+
+    def files(self) -> list[SourceFile]:
+        """Return one run. An object that `local()` sent has no `args` to tell it from others, so a few samples do."""
+        is_sent = self.params.call.startswith(f"{pickled_objects.MODULE}:")
+        compared = map(self._digest, files.evenly(self._length, _COMPARED) if is_sent else ())
+        return [SourceFile(key_of(self._length, *compared), self._length, 0)]
+
+    def _digest(self, id: int) -> str:
+        try:
+            leaves = tree.leaves_of(self.read(id, Draws(b"compared"), None), in_lists=False)
+            data = [
+                (
+                    name,
+                    leaf
+                    if tree.is_value(leaf) or isinstance(leaf, list | tuple)
+                    else tree.to_array(leaf, name).tobytes(),
+                )
+                for name, leaf in leaves.items()
+            ]
+        except Exception as error:  # the pass reports a bad sample
+            return type(error).__name__
+        return key_of(data).hex()
 
     def can_gather(self, ids: Ids) -> bool:
         return self._arrays is not None

@@ -1,6 +1,7 @@
 """The `frames` source, which serves windows of consecutive frames from folders of images and from videos."""
 
 import contextlib
+import itertools
 import operator
 import os
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.unpack import Unpacker
 
 
@@ -142,10 +144,21 @@ class FramesSource(Source[FramesParams]):
         self._rows, self._first_files, self._first_frames = (
             index[f"first {what}"] for what in ("rows", "files", "frames")
         )
+        self._samples = index.samples
         self._frames, self._videos = index["frames"].view(video.FRAME), Videos()
         self._images = sidecars.image_reader(self.params, self.context, index)
         self._windows, self._sidecars = Windows(index), sidecars.Sidecars(index, self.params, self._images)
         self.random, self.ragged = self.params.gaps[0] != self.params.gaps[1], self._sidecars.ragged
+
+    def files(self) -> list[SourceFile]:
+        """Return a run for each clip."""
+        counts = np.diff(np.searchsorted(self._windows.first_rows(np.arange(self._samples)), self._rows)).tolist()
+        found = []
+        for clip, (first, end) in enumerate(itertools.pairwise(self._first_files.tolist())):
+            label = None if self._labels is None else int(self._labels[clip])
+            facts = self._names[clip], label, [self._sidecars.versions(at) for at in range(first, end)]
+            found.append(SourceFile.of([self._files[at] for at in range(first, end)], counts[clip], *facts))
+        return found
 
     def _place(self, id: int) -> tuple[int, int]:
         """Return a window's clip, and the position of the window's first frame in that clip."""

@@ -10,6 +10,7 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Count
 from batchwell_workers.sources.base import Source
 from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.storage.passes import SourceFile, key_of
 from batchwell_workers.usercode.context import Context
 
 
@@ -30,6 +31,9 @@ class FunctionSource(Source[FunctionParams]):
 
     def scan(self, index: IndexBuilder) -> int:
         return self.params.samples
+
+    def files(self) -> list[SourceFile]:
+        return [SourceFile(key_of(self.params.samples), self.params.samples, 0)]
 
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         sample = self._function(draws)

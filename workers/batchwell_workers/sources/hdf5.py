@@ -21,6 +21,7 @@ from batchwell_workers.sources.stored import Stored
 from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.unpack import Unpacker
 
 
@@ -52,7 +53,18 @@ class Hdf5Source(RowSource[Hdf5Params]):
         unpacker = Unpacker(index, self.params.unpack)
         fields = [self._field(new, name, [s[name] for s in shards], unpacker, index) for new, name in chosen.items()]
         index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
+        self._shards = [[shard[name] for name in chosen.values()] for shard in shards]
+        self._form = [
+            (field.path, field.row_shape, field.items, sorted({kind for _, kind in field.parts})) for field in fields
+        ]
         return lengths
+
+    def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
+        found = self._shards[shard]
+        read_as = [
+            (each.dataset, each.member, each.sample_axis, msgspec.msgpack.encode(each.decoding)) for each in found
+        ]
+        return SourceFile.of(list(dict.fromkeys(each.item for each in found)), samples, read_as, self._form)
 
     def _as_served(self, shard: dict[str, Found], index: IndexBuilder) -> dict[str, Found]:
         """Return the datasets of a shard that can be served, each with its sample axis and its decoding."""

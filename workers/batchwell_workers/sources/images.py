@@ -25,6 +25,7 @@ from batchwell_workers.storage import files, layout, listing, vision_layouts
 from batchwell_workers.storage.folders import Folder, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.passes import SourceFile
 
 _FINGERPRINT_FILES, _FINGERPRINT_PIECES = 128, 4
 
@@ -135,7 +136,7 @@ class ImagesSource(Source[ImagesParams]):
         if parts := layout.splits(root) or (sorted(found) if all(map(layout.split_of, found)) else []):
             raise ConfigError(
                 f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
-                f"in {os.path.join(self.params.path, parts[0])}. If they are classes, list them in `classes`."
+                f"in {os.path.join(str(self.params.path), parts[0])}. If they are classes, list them in `classes`."
             )
         classes = class_list(root, index)
         if len(found) == 1 and not found <= set(classes):
@@ -153,6 +154,13 @@ class ImagesSource(Source[ImagesParams]):
         self.ragged = self._sidecars.ragged
         is_annotated = self.params.masks or self.params.keypoints or self.params.boxes
         self.decoded = None if is_annotated else ("image", "label", "path")
+
+    def files(self) -> list[SourceFile]:
+        labels = itertools.repeat(None) if self._labels is None else self._labels.tolist()
+        return [
+            SourceFile.of([self._files[id]], 1, self._files.name(id), label, self._sidecars.versions(id))
+            for id, label in zip(range(len(self._files)), labels, strict=False)
+        ]
 
     def expect(self, ids: list[int]) -> None:
         self._files.folder.expect(itertools.chain((self._files[id].whole() for id in ids), self._sidecars.spans(ids)))

@@ -1,5 +1,6 @@
 """The base class of sources that serve rows. A sample is one row, or with `window` several consecutive rows."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
@@ -17,6 +18,7 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import ColumnSource, split_rows
 from batchwell_workers.sources.windows import Windowed, Windows
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
+from batchwell_workers.storage.passes import SourceFile
 
 _BLOCK = 1 << 16
 _USUAL_LABELS = ("label", "labels", "y", "target", "class")
@@ -47,8 +49,18 @@ class RowSource(ColumnSource[P]):
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
         """Like `gather`, but takes row numbers. If `only` names a field, the other fields may be left out."""
 
+    @abstractmethod
+    def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
+        """Describe one of the shards whose rows `scan_rows` has counted, which has these rows and this many samples."""
+
+    def files(self) -> list[SourceFile]:
+        edges = starts(self._lengths)
+        ids = np.searchsorted(self.first_rows(np.arange(self._samples)), edges) if self._windows else edges
+        rows = itertools.starmap(range, itertools.pairwise(edges.tolist()))
+        return list(map(self.describe_shard, itertools.count(), rows, np.diff(ids).tolist()))
+
     def scan(self, index: IndexBuilder) -> int:
-        lengths = np.array(self.scan_rows(index), np.int64)
+        self._lengths = lengths = np.array(self.scan_rows(index), np.int64)
         if not lengths.any():
             raise ConfigError(f"{self.params.path} has no rows.")
         index.add_to_fingerprint(lengths)
@@ -99,6 +111,7 @@ class RowSource(ColumnSource[P]):
 
     def open(self, index: Index) -> None:
         self.open_rows(index)
+        self._samples = index.samples
         self._windows = Windows(index) if self.params.window else None
         self.random = self.params.gaps[0] != self.params.gaps[1]
         if self._windows and self.ragged:

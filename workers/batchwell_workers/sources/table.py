@@ -3,29 +3,34 @@
 A column may hold encoded images, or the paths of image files.
 """
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
 from batchwell_workers.formats.images import decode, reader
 from batchwell_workers.formats.images.hints import Hint
-from batchwell_workers.formats.tables import row_store, slots
+from batchwell_workers.formats.tables import preparing, row_store, slots
 from batchwell_workers.formats.tables.params import TableParams
 from batchwell_workers.formats.tables.slots import Layout
+from batchwell_workers.formats.tables.survey import survey_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import split_rows
 from batchwell_workers.sources.rows import RowSource
 from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.folders import Folder, Item, is_url
-from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.passes import SourceFile, key_of
 
 _BLOCK = 1 << 14
 _INSPECTED_ROWS = 16
@@ -37,7 +42,7 @@ class TableSource(RowSource[TableParams]):
     def scan_rows(self, index: IndexBuilder) -> Sequence[int]:
         items = listing.find(self.params, self.context, index, layout.TABLE_SUFFIXES, remote=True)
         listing.add_to_fingerprint(index, items)
-        found = row_store.keep(items, self.params, index, self.context.skips)
+        found = preparing.TableScan(items, self.params, self.context, index).run()
         if found.bad_rows:
             first = found.bad_rows[min(found.bad_rows)]
             if not self.context.skips:  # a stream that skips bad samples unpacked these files
@@ -55,6 +60,15 @@ class TableSource(RowSource[TableParams]):
         if rows := sum(found.lengths):
             self._scan_images(items[0], rows, index)
         return found.lengths
+
+    def do_job(
+        self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
+    ) -> bytes:
+        return preparing.TableJob(index, self.params, self.context.skips, report).run(kind, pieces, out)
+
+    def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
+        images = [place.versions(rows) if isinstance(place, Listed) else place for place in self._images.values()]
+        return preparing.source_file(self._files[shard], samples, self._form, images)
 
     def _scan_images(self, table: Item, rows: int, index: IndexBuilder) -> None:
         looked_at, named = np.array(files.evenly(rows, _INSPECTED_ROWS)), self.params.images
@@ -122,6 +136,9 @@ class TableSource(RowSource[TableParams]):
         found = msgspec.msgpack.decode(index.meta["layout"], type=Layout)
         self._slots, self._record = found.slots, slots.record_of(found.slots)
         self._rows = row_store.open_rows(index, found, self.params)
+        self._files, self._first_rows = Listed(index, self.params), starts(found.lengths)
+        self._form = key_of(msgspec.msgpack.encode(found.slots), index.meta.get("schema"))
+        self._survey = functools.lru_cache(1)(functools.partial(survey_of, index)) if "surveys" in index else None
         self._reasons, self._bad_rows = found.bad_rows, np.array(sorted(found.bad_rows), np.int64)
         self._last_record = sum(found.lengths) - len(found.bad_rows) - 1
         given = self.params.fields
@@ -195,7 +212,20 @@ class TableSource(RowSource[TableParams]):
 
     def locate(self, id: int) -> str | None:
         row = int(self.first_rows(np.array([id]))[0])
-        return next((place.name(row) for place in self._images.values() if isinstance(place, Listed)), None)
+        images = (place.name(row) for place in self._images.values() if isinstance(place, Listed))
+        return next(images, self._files.name(self._file_of(row)))
+
+    def describe(self, id: int) -> str | None:
+        if any(isinstance(place, Listed) for place in self._images.values()):
+            return self.locate(id)
+        row = int(self.first_rows(np.array([id]))[0])
+        file = self._file_of(row)
+        row -= int(self._first_rows[file])
+        line = self._survey(file).line_of(row) if self._survey else None
+        return f"{self._files.name(file)}, {f'line {line}' if line else f'row {row}'}"
+
+    def _file_of(self, row: int) -> int:
+        return int(np.searchsorted(self._first_rows, row, "right")) - 1
 
 
 def _is_image(cell: str | bytes) -> bool:

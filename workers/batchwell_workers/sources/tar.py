@@ -2,9 +2,11 @@
 
 import contextlib
 import gzip
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,12 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.sources.stored import Fields
 from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Item, LocalFolder, Span
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
-from batchwell_workers.storage.unpack import NoRoom, Unpacker
+from batchwell_workers.storage.passes import SourceFile
+from batchwell_workers.storage.unpack import Unpacker
 
 _SLACK = 16 << 10  # members at most this many bytes apart are fetched in one read
 _PLAIN, _UNPACKED, _GZIP = range(3)
@@ -111,6 +115,18 @@ class TarSource(Source[TarParams]):
         self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
         self._images = ImageReader(self.params, self.context, self._fields, index)
         self._inflated: dict[int, compressed.Inflated] = {}
+
+    def files(self) -> list[SourceFile]:
+        """Return a run for each shard, and one for each sample whose members lie in two."""
+        shards = self._places[:, :, SHARD]
+        spans = np.stack([np.where(shards < 0, len(self._shards), shards).min(1), shards.max(1)], 1)
+        edges = [0, *(np.flatnonzero((spans[1:] != spans[:-1]).any(1)) + 1).tolist(), len(spans)]
+        found = []
+        for first, end in itertools.pairwise(edges):
+            items = [self._shards[at] for at in range(spans[first, 0], spans[first, 1] + 1)]
+            places = blake2b(self._places[first:end, :, [START, SIZE]].tobytes()).digest()
+            found.append(SourceFile.of(items, end - first, self._fields, self._key_field, places))
+        return found
 
     def _stretches(self, id: int) -> list[list[int]]:
         """Return the shard, start and size of each read that a sample needs. Adjacent members need only one read."""

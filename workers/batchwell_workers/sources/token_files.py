@@ -82,7 +82,7 @@ def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | No
         found = TokenFile(np.dtype(_LLM_C_DTYPES[magic]), _LLM_C_HEADER, count)
     elif head.startswith(_LIT_MAGIC):
         code, count = _LIT_HEADER.unpack_from(head.ljust(_LIT_HEADER.size, b"\0"))
-        found = TokenFile(_dtype_of_code(code, item), _LIT_HEADER.size, count)
+        found = TokenFile(dtype_of_code(code, item), _LIT_HEADER.size, count)
         # A state that was saved when this header was still read as tokens must not resume.
         index.add_to_fingerprint("LitGPT header")
     else:
@@ -92,7 +92,7 @@ def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | No
     return found
 
 
-def _dtype_of_code(code: int, item: Item) -> np.dtype[Any]:
+def dtype_of_code(code: int, item: Item) -> np.dtype[Any]:
     if code not in _DTYPE_CODES:
         raise ConfigError(f"{item} states the dtype code {code}, which is no integer type. {_NARROW}.")
     return np.dtype(_DTYPE_CODES[code])
@@ -122,7 +122,7 @@ def _raw(item: Item, given: str | None, index: IndexBuilder) -> TokenFile:
 def _indexed_dtype(index_file: Item) -> str | None:
     head = index_file.head(32).ljust(32, b"\0")
     codes = [head[place] for magic, place in _INDEX_MAGICS.items() if head.startswith(magic)]
-    return _dtype_of_code(codes[0], index_file).name if codes else None
+    return dtype_of_code(codes[0], index_file).name if codes else None
 
 
 def _refuse_other_formats(item: Item, head: bytes, given: str | None) -> None:

@@ -16,6 +16,7 @@ from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.mapped import Extent, File
+from batchwell_workers.storage.passes import SourceFile
 
 _INSPECTED_BYTES = 1 << 16
 
@@ -28,10 +29,7 @@ class TokensParams(listing.Located, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.length is None:
-            raise ConfigError(
-                "a token file does not say how long a sample is. In a config, write "
-                f'source = {{ type = "tokens", path = "{self.path}", dtype = "uint16", length = 1024 }}.'
-            )
+            raise ConfigError("stride is the step between windows, and needs their length, as in length = 1024.")
 
 
 class TokensSource(ColumnSource[TokensParams]):
@@ -50,12 +48,16 @@ class TokensSource(ColumnSource[TokensParams]):
             counts.append(count)
             if item is items[0] and not offset:
                 _warn_of_wrong_dtype(item, dtype, index)
+        self._scanned = [(item, extent.rows, dtype) for item, (extent, dtype) in zip(items, parts, strict=True)]
         index.scan_result.meta["parts"] = msgspec.msgpack.encode(parts)
         return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
 
     def open(self, index: Index) -> None:
         parts = msgspec.msgpack.decode(index.meta["parts"], type=list[tuple[Extent, str]])
         self._tokens, self._windows = Stored(parts, [self.params.length or 1], np.dtype(np.int64)), Windows(index)
+
+    def files(self) -> list[SourceFile]:
+        return [SourceFile.of([item], windows, dtype) for item, windows, dtype in self._scanned]
 
     def gather(self, ids: Ids) -> Any:
         return {"tokens": self._tokens.gather(ids)}

@@ -14,6 +14,13 @@ from batchwell_workers.storage.files import Stamp
 
 DEFAULT_RETRY = 120.0
 
+# The parameters with which S3, CloudFront, Google Cloud Storage and Azure sign a link. They change with each signing.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eprtv]|spr|sk(oid|tid|[estv]))=",
+    re.IGNORECASE,
+)
+
 Entries = list[tuple[str, Stamp | None]]
 
 
@@ -109,6 +116,12 @@ class Folder(ABC):
 
     @abstractmethod
     def open(self, item: Item) -> IO[bytes]: ...
+
+    def identity(self, item: Item) -> tuple[str, str]:
+        """Return where a file lies, and its name. A link's name keeps its query, except for the signing parameters."""
+        path, _, query = item.name.partition("?")
+        kept = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
+        return str(item) if is_url(str(item)) else os.path.realpath(item.path), f"{path}?{kept}" if kept else path
 
     def origin(self, item: Item) -> tuple[Any, ...]:
         """Return a value that changes whenever the file changes."""

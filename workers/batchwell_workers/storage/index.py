@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +12,8 @@ import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import printable
+from batchwell_workers.protocol.jobs import JobResult, Pass
+from batchwell_workers.storage.cache_usage import Usage
 
 Progress = Callable[[str, int, int | None], None]  # arguments: the activity, the amount done, and the total if known
 
@@ -29,17 +32,39 @@ class ScanResult(msgspec.Struct):
     samples: int = 0
     classes: list[str] | None = None
     notes: list[str] = []
+    summary: list[str] = []  # what the measuring pass found, as `prepare` prints it
+    left_out: list[dict[str, Any]] = []  # the first bad samples of that pass, as errors in their wire form
+    unread: list[str] = []  # the source's fields that are not read, because no op needs them
     uneven_image: str | None = None  # the name of the only image field, if its images differ in size
     meta: dict[str, Any] = {}
     arrays: dict[str, Placed] = {}
 
 
 class IndexBuilder:
-    def __init__(self, descriptor: int, progress: Progress) -> None:
-        self._descriptor = descriptor
-        self.progress = progress
+    """Collects the result of one stream's scan, and gives the scan its access to the other workers and the cache."""
+
+    def __init__(
+        self,
+        descriptor: int,
+        progress: Progress,
+        run_pass: Callable[[ScanResult, Pass], JobResult],
+        usage: Usage,
+        label: str,
+    ) -> None:
+        """`label` names the stream in the listing of the cache folder."""
+        self._descriptor, self._run_pass, self._label = descriptor, run_pass, label
+        self.progress, self.usage = progress, usage
         self.scan_result = ScanResult()
         self.digest = blake2b()
+
+    def run_pass(self, todo: Pass) -> JobResult:
+        """Have the workers do these jobs, and wait for them. They can read what the index holds so far."""
+        return self._run_pass(self.scan_result, todo)
+
+    def hold(self, entries: Sequence[Path]) -> None:
+        """Keep these entries of the cache folder from being pruned while the service runs."""
+        if entries:
+            self.usage.add(self._label, entries)
 
     def note(self, text: str) -> None:
         """Warn the user at start-up of something that was left out or changed."""

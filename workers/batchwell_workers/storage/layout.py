@@ -25,6 +25,7 @@ ARROW_SUFFIXES = _suffixes("arrow arrows feather ipc")  # also a fallback: they 
 TAR_SUFFIXES = _suffixes("tar tgz tzst")
 COMPRESSED_SUFFIXES = _suffixes("gz bz2 xz zst zstd")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
+TEXT_SUFFIXES = _suffixes("txt md markdown text")  # a fallback, since such files lie beside any kind of data
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
 TRAIN_NAMES = ("train", "training")
 HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # names of a folder beside `train`
@@ -39,7 +40,7 @@ _TYPES = {
     "tar": TAR_SUFFIXES,
     "tokens": TOKEN_SUFFIXES,
 }
-_FALLBACK_TYPES = {"hdf5": HDF5_BASED_SUFFIXES, "table": ARROW_SUFFIXES}
+_FALLBACK_TYPES = {"hdf5": HDF5_BASED_SUFFIXES, "table": ARROW_SUFFIXES, "text": TEXT_SUFFIXES}
 _UNSUPPORTED_COMPRESSIONS = {
     ".7z": "7-Zip",
     ".br": "Brotli",
@@ -67,7 +68,7 @@ def suffix(name: str) -> str:
 
 def fallback_suffixes(suffixes: Collection[str]) -> Collection[str]:
     """Return the suffixes that a source falls back to in a folder that has no file with its usual `suffixes`."""
-    return next((others for kind, others in _FALLBACK_TYPES.items() if _TYPES[kind] == suffixes), ())
+    return next((others for kind, others in _FALLBACK_TYPES.items() if _TYPES.get(kind) == suffixes), ())
 
 
 def unsupported_compression(name: str) -> str | None:
@@ -170,7 +171,8 @@ def infer_type(path: str, names: list[str]) -> str:
     if kind := commonest_type(names):
         return kind
     for kind, suffixes in _FALLBACK_TYPES.items():
-        if any(suffix(name) in suffixes for name in names):
+        # A README beside data of an unknown kind, or beside data that was never fetched, is no data set.
+        if sum(suffix(name) in suffixes for name in names) > (len(names) / 2 if kind == "text" else 0):
             return kind
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"

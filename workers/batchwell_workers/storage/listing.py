@@ -7,7 +7,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Protocol
+from hashlib import blake2b
+from typing import Annotated, Any, Protocol
 
 import msgspec
 import numpy as np
@@ -16,14 +17,15 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some, suggest
 from batchwell_workers.protocol.units import parse_duration, parse_size
 from batchwell_workers.storage import files, layout, placeholders, saved_datasets
+from batchwell_workers.storage.cache_folder import DEFAULT_BUDGET
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.locations import folder_at
-from batchwell_workers.storage.unpack import DEFAULT_BUDGET
 from batchwell_workers.usercode.context import Context
 
 MAX_NAMES = 1_000_000  # the most names that a brace pattern may expand to
+MAX_PATHS = 100_000  # in a `path` that is a list
 _PIECE = 4096
 _REMOTE_HEADS = 8  # remote files of one source that are checked for being placeholders
 
@@ -31,7 +33,7 @@ _REMOTE_HEADS = 8  # remote files of one source that are checked for being place
 class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """The keys that say where a source's files are, and how they are reached."""
 
-    path: str
+    path: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PATHS)]
     split: str | None = None
     options: dict[str, Any] = {}
     retry: float | str = DEFAULT_RETRY
@@ -52,17 +54,54 @@ class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return folder
 
     def as_folder(self, context: Context) -> Folder:
+        if not isinstance(self.path, str):
+            raise ConfigError("this type takes one folder as its path. To serve several, make a mix of streams.")
         return self.folder(self.path if is_url(self.path) else str(context.path(self.path)))
 
 
 def find(
-    where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool = False
+    where: Located,
+    context: Context,
+    index: IndexBuilder,
+    suffixes: Collection[str],
+    remote: bool = False,
+    stem_suffix: str = "",
 ) -> list[Item]:
-    """Return a source's files in the natural order of their names. If the path is a folder, `suffixes` filter them."""
-    items = _of_split(where, context, index, suffixes, remote)
+    """Return a source's files: for each of its paths in turn, in the natural order of their names.
+
+    If a path is a folder, `suffixes` filter its files. If it does not exist, `stem_suffix` may complete it.
+    """
+    found = []
+    for path in [where.path] if isinstance(where.path, str) else where.path:
+        is_stem = (
+            stem_suffix
+            and not os.path.exists(context.locate(path))
+            and os.path.exists(context.locate(path + stem_suffix))
+        )
+        found.append(_of_split(where, path + stem_suffix if is_stem else path, context, index, suffixes, remote))
+    items = found[0] if len(found) == 1 else _in_one_folder(where, list(itertools.chain.from_iterable(found)))
     _refuse_placeholders(items, index)
     for note in items[0].folder.notes:
         index.note(note)
+    return items
+
+
+def _in_one_folder(where: Located, items: list[Item]) -> list[Item]:
+    """Name the files of several paths from the deepest folder that holds them all."""
+    folders = {
+        folder: str(folder) if is_url(str(folder)) else os.path.abspath(str(folder))
+        for folder in {item.folder for item in items}
+    }
+    shared = os.path.commonprefix([text.rstrip("/").split("/") for text in folders.values()])  # noqa: RUF071
+    if len(shared) < (3 if any(map(is_url, folders.values())) else 1):
+        one, *_, other = sorted(folders.values())
+        raise ConfigError(f"the paths lie in different places, {one} and {other}. Serve them as a mix of streams.")
+    top = where.folder("/".join(shared) or "/")
+    items = [
+        Item(top, "/".join([*folders[i.folder].rstrip("/").split("/")[len(shared) :], i.name]), i.stamp) for i in items
+    ]
+    if twice := [name for name, count in Counter(item.name for item in items).items() if count > 1]:
+        raise ConfigError(f"the paths name {top.show(twice[0])} twice. List it once; a mix can give it more weight.")
     return items
 
 
@@ -92,12 +131,11 @@ def _refuse_placeholders(items: Sequence[Item], index: IndexBuilder) -> None:
 
 
 def _of_split(
-    where: Located, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool
+    where: Located, text: str, context: Context, index: IndexBuilder, suffixes: Collection[str], remote: bool
 ) -> list[Item]:
-    text = where.path
     if is_url(text) and not remote:
         raise ConfigError(
-            "this type reads this machine's files only. Copy or mount them; images, tar and table take URLs."
+            "this type reads this machine's files only. Copy or mount them; images, tar, table and text take URLs."
         )
     base, pattern = layout.split_pattern(text if is_url(text) else str(context.locate(text)))
     if not is_url(text) and (not pattern or not text.strip()):
@@ -279,6 +317,14 @@ class Listed:
 
     def __getitem__(self, at: int) -> Item:
         return Item(self.folder, os.fsdecode(self._names[at]), Stamp(int(self._sizes[at]), int(self._modified[at])))
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def versions(self, places: range) -> tuple[str, bytes]:
+        """Return a value that changes whenever one of these files does."""
+        stamps = np.stack([self._sizes[places.start : places.stop], self._modified[places.start : places.stop]])
+        return str(self.folder), blake2b(stamps.data).digest()
 
     def name(self, at: int) -> str:
         return self.folder.plain_name(self._names[at].decode("utf-8", "backslashreplace"))

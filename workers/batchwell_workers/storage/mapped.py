@@ -52,6 +52,10 @@ class File(msgspec.Struct, frozen=True, array_like=True):
             _read.add(self)
         return _mapping(self)
 
+    def mapped_entry(self) -> mmap.mmap:
+        """Return the mapping of an entry in the cache folder. An entry never changes, so it needs no check."""
+        return _mapping(self)
+
 
 _read: set[File] = set()
 

@@ -1,8 +1,19 @@
 """Turning the bytes of a user's file into text."""
 
+import codecs
 import json
 
+from batchwell.errors import ConfigError
+
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
+
+
+def check_encoding(name: str | None) -> None:
+    """Refuse a config's `encoding` unless it names an encoding of text."""
+    try:
+        "".encode(codecs.lookup(name or "utf-8").name)
+    except (LookupError, ValueError):
+        raise ConfigError(f'encoding {name!r} is unknown. Write it like "utf-8" or "cp1252".') from None
 
 
 def encoding_of(head: bytes, stated: str | None = None) -> str:

@@ -1,9 +1,10 @@
 """The services that a source or an op can use while it is set up: paths, user code and the stream's settings."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell._wire.frame import MAX_FRAME
 from batchwell.errors import ConfigError
@@ -11,6 +12,13 @@ from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.storage import placeholders
 from batchwell_workers.usercode.library import Library, UserFunction
+
+
+class Needed(NamedTuple):
+    """The fields of a sample that some code looks at."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
 
 
 class Context:
@@ -24,6 +32,10 @@ class Context:
         self.window = spec.source.get("window", 1 if spec.kind == "frames" else None)
         self.annotated = "image"  # the field whose geometry the annotations follow
         self.code: list[str] = []
+        self._calls: list[str] = []
+        self.is_measured = spec.is_measured
+        self.reads_once = spec.pack is not None  # whether the samples are read only by the measuring pass, in order
+        self.needed: Needed | None = None  # the only fields that the stream needs of its source, if they are known
         self.frame_limit = MAX_FRAME
 
     def check_size(self, size: int) -> None:
@@ -55,7 +67,20 @@ class Context:
     def resolve(self, call: str) -> Any:
         target, identity = self._library.resolve(call)
         self.code.append(identity)
+        self._calls.append(call)
         return target
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[str]]:
+        """Provide a list which, after the block, holds the `call` of all user code that was loaded in it."""
+        calls: list[str] = []
+        before = len(self._calls)
+        yield calls
+        calls += self._calls[before:]
+
+    def describe_code(self, call: str) -> str:
+        """Return a text that changes when the code behind `call` does."""
+        return self._library.describe_code(call)
 
     def sent(self, name: str) -> Any:
         """Return data that `local()` sent.

@@ -102,6 +102,23 @@ class Library:
             digest.update(blake2b(snapshot.read(file).replace(b"\r\n", b"\n")).digest())
         return target, f"{Path(place).name if is_file else place}:{name}:{digest.hexdigest()}"
 
+    def describe_code(self, call: str) -> str:
+        """Return a text that changes when the code behind `call` does.
+
+        A fingerprint leaves out the functions that `local()` sent, but results that they made must not outlast them.
+        """
+        target, identity = self.resolve(call)
+        if identity:
+            return identity
+        import cloudpickle
+
+        digest = blake2b(cloudpickle.dumps(target), digest_size=16)
+        file = Path(getattr(inspect.getmodule(target), "__file__", None) or "")  # such code is pickled by its name
+        if file.suffix == ".py" and not file.is_relative_to(_OWN_FOLDER):
+            for each in snapshot.reachable(file, [file.parent]):
+                digest.update(snapshot.read(each))
+        return digest.hexdigest()
+
     def _load_module(self, name: str) -> tuple[ModuleType, list[Path]]:
         if not re.fullmatch(r"\w+(\.\w+)*", name):
             raise ConfigError(f"{name!r} is neither a .py file nor a module's name.")

@@ -17,10 +17,11 @@ from batchwell_workers.formats.hdf5.library import h5py, open_file, reading
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.stored import dtype_from_text, dtype_to_text
 from batchwell_workers.storage import compressed
+from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Item, local_item
 from batchwell_workers.storage.index import IndexBuilder, starts
 from batchwell_workers.storage.mapped import Extent, File
-from batchwell_workers.storage.unpack import NoRoom, Unpacker, content_size
+from batchwell_workers.storage.unpack import Unpacker, content_size
 
 _BLOCK, _LARGEST_BLOCK = 4 << 20, 256 << 20
 _ROWS_OF_TEXT = 4096  # variable-length rows in one block

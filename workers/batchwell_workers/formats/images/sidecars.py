@@ -159,6 +159,10 @@ class Sidecars:
         items = (listed[at] for listed in self._files.values() for at in places)
         return (item.whole() for item in items if 0 <= item.stamp.size <= decode.MAX_FILE)
 
+    def versions(self, at: int) -> list[object]:
+        """Return values that change whenever an image's annotations may have."""
+        return [self._yolo, *((str(listed[at]), listed[at].stamp) for listed in self._files.values())]
+
     def _item(self, key: str, at: int) -> Item | None:
         item = self._files[key][at]
         if item.stamp == _ABSENT and key != "boxes":

@@ -4,10 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from batchwell.errors import ConfigError
-from batchwell_workers.formats.tables.columnar import ColumnarReader, cast_columns
+from batchwell_workers.formats.tables.columnar import cast_columns, parse_schema, unify_schemas
+from batchwell_workers.formats.tables.columns import Columns
+from batchwell_workers.formats.tables.reader import Reader, Skip
+from batchwell_workers.formats.tables.survey import Survey
 from batchwell_workers.storage.folders import Item, LocalFolder
 
 FILE_MAGIC = b"ARROW1\0\0"
@@ -32,42 +36,44 @@ def _opened(item: Item) -> Iterator[tuple[pa.Schema, Iterator[Any]]]:
         raise ConfigError(f"{item} is truncated, damaged or not Arrow: {error}") from None
 
 
-def conform(batch: Any, item: Item, schema: pa.Schema, columns: list[str]) -> pa.Table:
-    """Return these columns of a record batch, cast to the types of `schema`."""
-    return cast_columns({name: batch.column(name) for name in columns}, item, schema, columns)
+def conform(batch: Any, item: Item, schema: pa.Schema) -> pa.Table:
+    """Return the columns of a record batch that `schema` has, cast to its types."""
+    return cast_columns({name: batch.column(name) for name in schema.names}, item, schema)
 
 
-class ArrowReader(ColumnarReader):
-    def schema(self) -> pa.Schema:
-        self.schemas = []  # one for each file
-        for item in self.items:
-            with _opened(item) as (schema, _):
-                self.schemas.append(schema)
-            wanted = self.wanted(self.schemas[0].names)
-            self.check_columns(self.schemas[0].names, item, schema.names, wanted)
-            if item.head(8) != FILE_MAGIC and item.tail(8) != _END_OF_STREAM:
-                self.note(f"{item.name} lacks the mark that ends an Arrow stream, so its last rows may be missing.")
-        unified = self.unify(zip(self.items, self.schemas, strict=True), wanted)
-        self._schema = pa.schema([unified.field(name) for name in wanted])
-        return self._schema
+class Details(msgspec.Struct):
+    schema: bytes
+    batches: list[tuple[int, int]] | None  # each record batch's byte offset and row count, if it can be read in place
 
-    def tables(self, item: Item, columns: list[str]) -> Iterator[pa.Table]:
-        self.reached(item, 0)
-        with _opened(item) as (_, batches):
+
+class ArrowReader(Reader):
+    def inspect(self) -> Details:
+        item = self.item
+        with _opened(item) as (schema, batches):
+            columns = [name for name in self.among_fields(schema.names) if schema.names.count(name) == 1]
+            located = _locate(item, columns) if isinstance(item.folder, LocalFolder) else None
+            self.count(sum(map(len, batches)) if located is None else sum(rows for _, rows in located))
+        if item.head(8) != FILE_MAGIC and item.tail(8) != _END_OF_STREAM:
+            self.note(f"{item.name} lacks the mark that ends an Arrow stream, so its last rows may be missing.")
+        return Details(schema.serialize().to_pybytes(), located)
+
+    @classmethod
+    def unify(cls, table: Columns) -> pa.Schema:
+        schemas = [(item, parse_schema(details.schema)) for item, details in table.details(Details)]
+        wanted = table.wanted(first := schemas[0][1].names)
+        for item, schema in schemas:
+            table.check_same(first, item, schema.names, wanted)
+        table.is_mapped = all(details.batches is not None for _, details in table.details(Details))
+        unified = unify_schemas(table, schemas, wanted)
+        return pa.schema([unified.field(name) for name in wanted])
+
+    def tables(self, survey: Survey, schema: pa.Schema, skip: Skip) -> Iterator[pa.Table]:
+        with _opened(self.item) as (_, batches):
             for batch in batches:
                 rows = max(1, _BLOCK * len(batch) // max(batch.get_total_buffer_size(), 1))
-                for start in range(0, len(batch), rows):
-                    yield conform(batch.slice(start, rows), item, self._schema, columns)
-
-    def locate_batches(self) -> list[tuple[int, int, int]] | None:
-        """Return the file number, byte offset and row count of every record batch, or None if they must be unpacked."""
-        found = []
-        for number, item in enumerate(self.items):
-            self.reached(item, 0)
-            if not isinstance(item.folder, LocalFolder) or (batches := _locate(item, self._schema.names)) is None:
-                return None
-            found += [(number, offset, rows) for offset, rows in batches]
-        return found
+                for part in (batch.slice(start, rows) for start in range(0, len(batch), rows)):
+                    if not skip(len(part)):
+                        yield conform(part, self.item, schema)
 
 
 def _locate(item: Item, columns: list[str]) -> list[tuple[int, int]] | None:

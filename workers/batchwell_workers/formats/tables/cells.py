@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,7 @@ EXACT = 2**53  # the largest whole number that a float64 is sure to hold
 
 Where = Callable[[int], str]  # maps a cell's index to a description of its line, for messages
 
+_MARK = b"decimal"  # the metadata key of a column whose numbers have a decimal comma or thousands marks
 _SPACES = " \u00a0\u202f\u2009'’"
 
 
@@ -50,8 +52,25 @@ def _count_numeric(cells: Any) -> int:
     return pc.sum(pc.and_not(numeric, pc.match_substring_regex(cells, _FILE_NAME))).as_py() or 0
 
 
+class CellCounts(msgspec.Struct):
+    """A summary of the cells seen in one column."""
+
+    misfits: dict[str, str] = {}  # for each number format, the first cell that does not match it
+    filled: int = 0
+    blank: int = 0
+    numeric: int = 0
+    largest: int = 0
+    is_empty: bool = True
+
+    def merge(self, later: "CellCounts") -> None:
+        self.misfits = later.misfits | self.misfits
+        self.filled, self.blank = self.filled + later.filled, self.blank + later.blank
+        self.numeric, self.largest = self.numeric + later.numeric, max(self.largest, later.largest)
+        self.is_empty &= later.is_empty
+
+
 class Cells:
-    """Infers one column's type. Call `see` with all of its cells, then `decide`, and then `convert`."""
+    """One column. `see` counts its cells, `decide` chooses its Arrow field, and `convert` applies that."""
 
     def __init__(self, name: str, params: TableParams) -> None:
         self.name, self._forced, self._is_missing_given = name, params.types.get(name), params.missing is not None
@@ -59,10 +78,7 @@ class Cells:
             MISSING if params.missing is None else ["", *_spellings(params.missing)], pa.large_string()
         )
         self._patterns = _FORCED_FORMS if self._forced == "number" else _FORMS
-        self._misfits: dict[str, str] = {}  # for each number format, the first cell that does not match it
-        self._filled = self._blank = self._numeric = self._largest = 0
-        self._mark, self._is_empty = ".", True
-        self.type = pa.large_string()
+        self.seen = CellCounts()
 
     def _trimmed(self, cells: Any) -> Any:
         cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "−", "-")
@@ -70,28 +86,28 @@ class Cells:
 
     def see(self, cells: Any, where: Where) -> None:
         if self._forced == "text" or (
-            len(self._misfits) == len(_FORMS) and self._filled > max(1000, 4 * self._numeric)
+            len(self.seen.misfits) == len(_FORMS) and self.seen.filled > max(1000, 4 * self.seen.numeric)
         ):
             return
-        self._is_empty = self._is_empty and not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
+        self.seen.is_empty = self.seen.is_empty and not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
         cells = self._trimmed(cells)
         filled = len(cells) - cells.null_count
-        self._filled, self._blank = self._filled + filled, self._blank + cells.null_count
+        self.seen.filled, self.seen.blank = self.seen.filled + filled, self.seen.blank + cells.null_count
         are_whole = False
         for form, pattern in self._patterns.items():
-            if form not in self._misfits and not (are_whole and form != "flag"):
+            if form not in self.seen.misfits and not (are_whole and form != "flag"):
                 at = pc.index(pc.match_substring_regex(cells, pattern), False).as_py()
                 are_whole = form == "whole" and at < 0
                 if at >= 0:
-                    self._misfits[form] = f"{cells[at].as_py()!r:.60} in {where(at)}"
-        fits = "plain" not in self._misfits
-        self._numeric += filled if fits else _count_numeric(cells)
-        if filled and pc.max(pc.binary_length(cells)).as_py() > 15 and len(self._misfits) < len(_FORMS):
+                    self.seen.misfits[form] = f"{cells[at].as_py()!r:.60} in {where(at)}"
+        fits = "plain" not in self.seen.misfits
+        self.seen.numeric += filled if fits else _count_numeric(cells)
+        if filled and pc.max(pc.binary_length(cells)).as_py() > 15 and len(self.seen.misfits) < len(_FORMS):
             long = cells.filter(pc.match_substring_regex(cells, r"^[-+]?\d{16,}$")).to_pylist()
-            self._largest = max([self._largest, *(abs(int(cell[:40])) for cell in long)])
+            self.seen.largest = max([self.seen.largest, *(min(abs(int(cell[:40])), 2**63) for cell in long)])
 
     def _fits(self, form: str) -> bool:
-        return bool(self._filled) and form not in self._misfits
+        return bool(self.seen.filled) and form not in self.seen.misfits
 
     @property
     def evidence(self) -> str | None:
@@ -99,31 +115,35 @@ class Cells:
         marks = [mark for mark in ".," if self._fits(mark)]
         return marks[0] if len(marks) == 1 else None
 
-    def decide(self, decimal: str | None, marks: set[str], separator: str, note: Callable[[str], None]) -> None:
-        """Choose the column's type. `decimal` is the config key, and `marks` holds the `evidence` of all columns."""
+    def decide(self, decimal: str | None, marks: set[str], separator: str, note: Callable[[str], None]) -> Any:
+        """Return the column's field. `decimal` is the config key, and `marks` holds the `evidence` of all columns."""
+        kind, metadata = pa.large_string(), {}
         if self._fits("flag"):
-            self.type = pa.bool_()
+            kind = pa.bool_()
         elif self._fits(decimal or ".") or self._fits(decimal or ","):
-            self._mark = decimal or self._choose_mark(marks, separator)
-            is_whole = self._fits("whole") and not self._blank
-            if self._largest > (2**63 - 1 if is_whole else EXACT):
+            mark = decimal or self._choose_mark(marks, separator)
+            is_whole = self._fits("whole") and not self.seen.blank
+            if self.seen.largest > (2**63 - 1 if is_whole else EXACT):
                 note(f"column {self.name!r} is text: its numbers are too long to be held exactly.")
-                return
-            self.type = pa.int64() if is_whole else pa.float64()
-            if self._fits("whole") and self._blank:
-                note(f"column {self.name!r} is float64, with NaN for its {self._blank} missing values.")
-            if not decimal and (self._mark == "," or not self._fits("plain")):
-                note(f"column {self.name!r} is read with {self._mark!r} as its decimal mark: {self._misfits['whole']}.")
-        elif self._forced == "number" and self._filled:
-            raise ConfigError(f"column {self.name!r} is to be a number, but has {self._misfits[decimal or '.']}.")
+                return pa.field(self.name, kind, False)
+            kind = pa.int64() if is_whole else pa.float64()
+            if not (self._fits("whole") or (self._fits("plain") and mark == ".")):
+                metadata = {_MARK: mark}
+            if self._fits("whole") and self.seen.blank:
+                note(f"column {self.name!r} is float64, with NaN for its {self.seen.blank} missing values.")
+            if not decimal and (mark == "," or not self._fits("plain")):
+                note(f"column {self.name!r} is read with {mark!r} as its decimal mark: {self.seen.misfits['whole']}.")
+        elif self._forced == "number" and self.seen.filled:
+            raise ConfigError(f"column {self.name!r} is to be a number, but has {self.seen.misfits[decimal or '.']}.")
         elif self._forced == "number":
-            self.type = pa.float64()
-        elif self._is_empty and self._forced is None:
-            self.type = pa.float64()
+            kind = pa.float64()
+        elif self.seen.is_empty and self._forced is None:
+            kind = pa.float64()
             note(f"column {self.name!r} is empty in every row, and is served as NaN. `fields` can leave it out.")
-        elif self._numeric * 2 > self._filled:
-            misfit = self._misfits[decimal or next(iter(marks - {"."}), ".")]
+        elif self.seen.numeric * 2 > self.seen.filled:
+            misfit = self.seen.misfits[decimal or next(iter(marks - {"."}), ".")]
             note(f"column {self.name!r} is text, because of {misfit}. `missing` and `types` can change that.")
+        return pa.field(self.name, kind, bool(self.seen.blank) and kind == pa.bool_(), metadata or None)
 
     def _choose_mark(self, marks: set[str], separator: str) -> str:
         if self._fits("whole") or self.evidence == "." or (self.evidence == "," and separator != ","):
@@ -135,21 +155,17 @@ class Cells:
         if not self.evidence and len(marks) == 1 and (marks == {"."} or allows_comma):
             return next(iter(marks))
         raise ConfigError(
-            f'column {self.name!r} is ambiguous: {self._misfits["whole"]}. Set decimal = "," if a comma is its decimal '
-            f'mark, decimal = "." if a point is, or types = {{ "{self.name}" = "text" }}.'
+            f'column {self.name!r} is ambiguous: {self.seen.misfits["whole"]}. Set decimal = "," if a comma is its '
+            f'decimal mark, decimal = "." if a point is, or types = {{ "{self.name}" = "text" }}.'
         )
 
-    @property
-    def is_nullable(self) -> bool:
-        return bool(self._blank) and self.type == pa.bool_()
-
-    def convert(self, cells: Any) -> Any:
-        if self.type == pa.large_string():
+    def convert(self, cells: Any, field: Any) -> Any:
+        if field.type == pa.large_string():
             return pc.if_else(pc.is_in(cells, self._missing[1:]), None, cells) if self._is_missing_given else cells
         cells = self._trimmed(cells)
-        if self.type == pa.bool_():
+        if field.type == pa.bool_():
             return pc.equal(pc.utf8_lower(cells), "true")
-        if not (self._fits("whole") or (self._fits("plain") and self._mark == ".")):
-            cells = pc.replace_substring_regex(cells, f"[{'.' if self._mark == ',' else ','}{_SPACES}]", "")
+        if field.metadata:
+            cells = pc.replace_substring_regex(cells, f"[{'.' if field.metadata[_MARK] == b',' else ','}{_SPACES}]", "")
             cells = pc.replace_substring(cells, ",", ".")
-        return pc.utf8_ltrim(cells, "+").cast(self.type)
+        return pc.utf8_ltrim(cells, "+").cast(field.type)

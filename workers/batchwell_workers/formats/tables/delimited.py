@@ -7,68 +7,89 @@ import csv
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from batchwell.errors import ConfigError
-from batchwell_workers.formats.tables.cells import Cells, Where
+from batchwell.errors import ConfigError, printable
+from batchwell_workers.formats.tables.cells import CellCounts, Cells
+from batchwell_workers.formats.tables.columns import Columns
 from batchwell_workers.formats.tables.dialect import LINES_LOOKED_AT, Dialect, sniff
-from batchwell_workers.formats.tables.reader import BLOCK, MAX_LINE, Reader
+from batchwell_workers.formats.tables.params import MAX_COLUMNS
+from batchwell_workers.formats.tables.reader import BLOCK, MAX_LINE, Reader, Skip
+from batchwell_workers.formats.tables.survey import Survey
 from batchwell_workers.storage.folders import Item
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 
 
-class DelimitedReader(Reader):
-    def schema(self) -> pa.Schema:
-        csv.field_size_limit(MAX_LINE)
-        self._dialects = {item: self._sniff(item) for item in self.items}
-        first = self._dialects[self.items[0]]
-        self._columns = {name: Cells(name, self.params) for name in self.wanted(first.names)}
-        for item in self.items:
-            self.check_columns(first.names, item, self._dialects[item].names, list(self._columns))
-            for columns, where in self._blocks(item, list(self._columns)):
-                for cells, column in zip(self._columns.values(), columns, strict=True):
-                    cells.see(column, where)
-        marks = {cells.evidence for cells in self._columns.values() if cells.evidence}
-        for cells in self._columns.values():
-            cells.decide(self.params.decimal, marks, first.separator, self.note)
-        return pa.schema([pa.field(name, cells.type, cells.is_nullable) for name, cells in self._columns.items()])
+class _Details(msgspec.Struct):
+    dialect: Dialect
+    columns: dict[str, CellCounts]
 
-    def _sniff(self, item: Item) -> Dialect:
+
+class DelimitedReader(Reader):
+    def inspect(self) -> _Details:
+        csv.field_size_limit(MAX_LINE)
+        self._dialect = self._sniff()
+        if len(self._dialect.names) > MAX_COLUMNS:  # refused when the files are unified
+            return _Details(self._dialect, {})
+        columns = {name: Cells(name, self.params) for name in self.among_fields(self._dialect.names)}
+        for cells, lines in self._cells():
+            for column, own in zip(columns.values(), self._split(cells, columns), strict=True):
+                column.see(own, lambda at: f"line {lines[at]} of {printable(self.item.name)}")  # noqa: B023
+        return _Details(self._dialect, {name: column.seen for name, column in columns.items()})
+
+    @classmethod
+    def unify(cls, table: Columns) -> pa.Schema:
+        _, first = next(table.details(_Details))
+        wanted = table.wanted(first.dialect.names)
+        columns = {name: Cells(name, table.params) for name in first.columns}
+        for item, details in table.details(_Details):
+            table.check_same(first.dialect.names, item, details.dialect.names, wanted)
+            for name in columns.keys() & details.columns.keys():
+                columns[name].seen.merge(details.columns[name])
+        marks = {cells.evidence for cells in columns.values() if cells.evidence}
+        separator = first.dialect.separator
+        return pa.schema([columns[name].decide(table.params.decimal, marks, separator, table.note) for name in wanted])
+
+    def _sniff(self) -> Dialect:
         head, size = [], 0
-        for line in itertools.islice(self.lines(item), LINES_LOOKED_AT + (self.params.skip_rows or 0)):
+        for line in itertools.islice(self.lines(), LINES_LOOKED_AT + (self.params.skip_rows or 0)):
             head.append(line)
             if (size := size + len(line)) > 8 * BLOCK and len(head) > (self.params.skip_rows or 0) + 8:
                 break
-        return sniff(head, item, self.params, self.note)
+        return sniff(head, self.item, self.params, self.note)
 
-    def tables(self, item: Item, columns: list[str]) -> Iterator[pa.Table]:
-        for block, _ in self._blocks(item, columns):
-            yield pa.table(
-                {name: self._columns[name].convert(cells) for name, cells in zip(columns, block, strict=True)}
-            )
+    def tables(self, survey: Survey, schema: pa.Schema, skip: Skip) -> Iterator[pa.Table]:
+        csv.field_size_limit(MAX_LINE)
+        self._dialect = msgspec.msgpack.decode(survey.details, type=_Details).dialect
+        columns = [(field, Cells(field.name, self.params)) for field in schema]
+        for cells, lines in self._cells():
+            if not skip(len(lines)):
+                split = zip(columns, self._split(cells, schema.names), strict=True)
+                yield pa.table({field.name: column.convert(own, field) for (field, column), own in split})
 
-    def _blocks(self, item: Item, columns: list[str]) -> Iterator[tuple[list[Any], Where]]:
-        names = self._dialects[item].names
-        places = {name: at for at, name in enumerate(names)}
-        for cells, lines in self._cells(item):
-            flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), len(names))
-            yield [flat.take(starts + places[name]) for name in columns], lambda at: f"line {lines[at]} of {item.name}"  # noqa: B023
+    def _split(self, cells: list[str], columns: Iterable[str]) -> list[Any]:
+        """Return these columns of a block of rows."""
+        places = {name: at for at, name in enumerate(self._dialect.names)}
+        flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), len(self._dialect.names))
+        return [flat.take(starts + places[name]) for name in columns]
 
-    def _cells(self, item: Item) -> Iterator[tuple[list[str], list[int]]]:
+    def _cells(self) -> Iterator[tuple[list[str], list[int]]]:
         """Yield blocks of rows: their cells as one flat list, and the line that each row starts on."""
-        width, size = len(self._dialects[item].names), 0
+        width, size = len(self._dialect.names), 0
         cells: list[str] = []
         lines: list[int] = []
-        for place, (row, line, length) in enumerate(self._rows(item)):
+        for place, (row, line, length) in enumerate(self._rows()):
+            self.count_line(line)
             try:
-                cells += row if len(row) == width else _fitted(row, width, f"line {line} of {item}")
+                cells += row if len(row) == width else _fitted(row, width, f"line {line} of {self.item}")
             except ConfigError as error:
-                self.reject(item, place, str(error))
+                self.reject(place, str(error))
                 continue
             lines.append(line)
             if (size := size + length + width) > BLOCK * min(1 + width // 32, 16):
@@ -77,11 +98,11 @@ class DelimitedReader(Reader):
         if cells:
             yield cells, lines
 
-    def _rows(self, item: Item) -> Iterator[tuple[list[str], int, int]]:
+    def _rows(self) -> Iterator[tuple[list[str], int, int]]:
         """Yield each row of data, with its first line's number and its length in characters."""
-        dialect, footer = self._dialects[item], self.params.footer or 0
+        item, dialect, footer = self.item, self._dialect, self.params.footer or 0
         reader, is_narrow = (
-            dialect.rows(itertools.islice(self.lines(item), dialect.skip, None)),
+            dialect.rows(itertools.islice(self.lines(), dialect.skip, None)),
             len(dialect.names) == 1,
         )
         held: deque[tuple[list[str], int, int]] = deque()

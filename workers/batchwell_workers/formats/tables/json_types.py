@@ -4,10 +4,12 @@ Numbers, text and regular lists get an Arrow type, and an object whose rows shar
 member. Everything else is served whole, exactly as it was parsed: an Arrow type would add keys and turn 1 into 1.0.
 """
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
 import msgpack
+import msgspec
 import pyarrow as pa
 
 from batchwell._wire.batch import MAX_DEPTH
@@ -17,108 +19,136 @@ MAX_KEYS = 256  # an object with more keys than this is treated as a mapping, no
 WHOLE = pa.large_binary()  # values as MessagePack. JSON has no bytes, so nothing else gets this type
 
 _MAX_DEPTH = MAX_DEPTH - 2  # a sample and a batch add a level each
-_SCALARS = {(): pa.null(), (str,): pa.large_string(), (bool,): pa.bool_()}
+_SCALARS = {(): pa.null(), ("str",): pa.large_string(), ("bool",): pa.bool_()}
 
 
-class JsonType:
+class JsonType(msgspec.Struct):
     """A summary of the values seen in one column, or at one path inside a column."""
 
-    def __init__(self, depth: int = 0) -> None:
-        self.kinds: set[type] = set()
-        self._depth, self._largest, self._has_null = depth, 0, False
-        self._items: JsonType | None = None
-        self._lengths: set[int] = set()  # two at most
-        self._members: dict[str | None, JsonType] = {}  # None stands for all keys past MAX_KEYS
-        self._key_orders: set[tuple[str, ...]] = set()  # two at most
-        self._most_keys, self._fewest_keys = 0, MAX_KEYS
+    depth: int = 0
+    kinds: set[str] = set()  # the names of their Python types
+    largest: int = 0
+    has_null: bool = False
+    items: "JsonType | None" = None
+    lengths: set[int] = set()  # two at most
+    members: "dict[str, JsonType]" = {}
+    further: "JsonType | None" = None  # for all members past MAX_KEYS
+    key_orders: set[tuple[str, ...]] = set()  # two at most
+    most_keys: int = 0
+    fewest_keys: int = MAX_KEYS
 
     def see(self, values: list[Any]) -> None:
         kinds = set(map(type, values))
-        self._has_null |= type(None) in kinds
-        self.kinds |= kinds - {type(None)}
-        if self._depth >= _MAX_DEPTH:
+        self.has_null |= type(None) in kinds
+        self.kinds |= {kind.__name__ for kind in kinds - {type(None)}}
+        if self.depth >= _MAX_DEPTH:
             return
         if int in kinds:
-            self._largest = max(self._largest, max(abs(value) for value in values if type(value) is int))
+            numbers = values if len(kinds) == 1 else [value for value in values if type(value) is int]
+            self.largest = min(max(self.largest, max(numbers), -min(numbers)), 2**63)
         if list in kinds:
             lists = [value for value in values if type(value) is list]
-            self._lengths = set(list(self._lengths.union(map(len, lists)))[:2])
-            self._items = self._items or JsonType(self._depth + 1)
-            self._items.see([item for value in lists for item in value])
+            self.lengths = _two_of(self.lengths.union(map(len, lists)))
+            self.items = self.items or JsonType(self.depth + 1)
+            self.items.see(list(itertools.chain.from_iterable(lists)))
         if dict in kinds:
             self._see_objects([value for value in values if type(value) is dict])
 
     def _see_objects(self, objects: list[dict[str, Any]]) -> None:
-        self._most_keys = max(self._most_keys, *map(len, objects))
-        self._fewest_keys = min(self._fewest_keys, *map(len, objects))
-        if len(self._key_orders) < 2:
-            self._key_orders = set(list(self._key_orders.union(map(tuple, objects)))[:2])
+        self.most_keys = max(self.most_keys, *map(len, objects))
+        self.fewest_keys = min(self.fewest_keys, *map(len, objects))
+        if len(self.key_orders) < 2:
+            self.key_orders = _two_of(self.key_orders.union(map(tuple, objects)))
         by_key = defaultdict(list)
         for each in objects:
             for key, value in each.items():
                 by_key[key].append(value)
         for key, values in by_key.items():
-            name = key if key in self._members or len(self._members) < MAX_KEYS else None
-            if name not in self._members:
-                self._members[name] = JsonType(self._depth + 1)
-            self._members[name].see(values)
+            self._member(key).see(values)
+
+    def _member(self, key: str | None) -> "JsonType":
+        if key is not None and (key in self.members or len(self.members) < MAX_KEYS):
+            return self.members.setdefault(key, JsonType(self.depth + 1))
+        self.further = self.further or JsonType(self.depth + 1)
+        return self.further
+
+    def merge(self, other: "JsonType") -> None:
+        """Add the summary of a later file, with the same result as if its values had been seen."""
+        self.kinds |= other.kinds
+        self.has_null |= other.has_null
+        self.largest = max(self.largest, other.largest)
+        self.lengths = _two_of(self.lengths | other.lengths)
+        self.key_orders = _two_of(self.key_orders | other.key_orders)
+        self.most_keys = max(self.most_keys, other.most_keys)
+        self.fewest_keys = min(self.fewest_keys, other.fewest_keys)
+        if other.items:
+            self.items = self.items or JsonType(self.depth + 1)
+            self.items.merge(other.items)
+        for key, member in other.members.items():
+            self._member(key).merge(member)
+        if other.further:
+            self._member(None).merge(other.further)
 
     def _inner(self) -> list["JsonType"]:
-        return [*self._members.values(), *([self._items] if self._items else [])]
+        return [*self.members.values(), *filter(None, [self.further, self.items])]
 
     @property
     def can_be_sent(self) -> bool:
         """Whether a batch's frame can hold every value. It cannot hold very deep nesting or very large integers."""
-        fits = self._depth < _MAX_DEPTH and self._largest < 2**63
+        fits = self.depth < _MAX_DEPTH and self.largest < 2**63
         return fits and all(inner.can_be_sent for inner in self._inner())
 
     @property
     def is_nested(self) -> bool:
-        return not self.kinds.isdisjoint({list, dict})
+        return not self.kinds.isdisjoint({"list", "dict"})
 
     def arrow_type(self, split: bool = False) -> Any:
         """Return the Arrow type to store the values in, or WHOLE if no other type holds them unchanged.
 
         An object is split into fields if some row has all of its keys, or with `split` in any case.
         """
-        if self.kinds == {dict} and self._members and None not in self._members:
-            if split or self._most_keys == len(self._members):
-                return pa.struct({key: member.arrow_type(split) for key, member in self._members.items()})
+        if self.kinds == {"dict"} and self.members and not self.further:
+            if split or self.most_keys == len(self.members):
+                return pa.struct({key: member.arrow_type(split) for key, member in self.members.items()})
         elif (kind := self._leaf_type()) is not None:
             return kind
         return WHOLE
 
     def _leaf_type(self, lists_above: int = 0, is_regular: bool = True) -> Any:
         """Return the Arrow type of a scalar or of nested lists of scalars, or None if there is none."""
-        if self.kinds == {list} and self._items:
+        if self.kinds == {"list"} and self.items:
             if lists_above:  # an array's inner axes have one length
-                is_regular &= len(self._lengths) == 1 and 0 not in self._lengths and not self._has_null
-            inner = self._items._leaf_type(lists_above + 1, is_regular)
+                is_regular &= len(self.lengths) == 1 and 0 not in self.lengths and not self.has_null
+            inner = self.items._leaf_type(lists_above + 1, is_regular)
             return None if inner is None else pa.large_list(inner)
-        if self.kinds == {int}:
+        if self.kinds == {"int"}:
             return pa.int64()
-        if self.kinds == {float} or (self.kinds == {int, float} and is_regular and self._largest <= EXACT):
+        if self.kinds == {"float"} or (self.kinds == {"int", "float"} and is_regular and self.largest <= EXACT):
             return pa.float64()
         return _SCALARS.get(tuple(self.kinds))
 
     @property
     def is_uniform(self) -> bool:
         """Whether one Arrow type holds the values unchanged. If so, release 0.1.0 served them correctly too."""
-        is_record = len(self._key_orders) < 2 and self._key_orders != {()} and None not in self._members
-        return len(self.kinds) < 2 and is_record and self._depth < 16 and all(i.is_uniform for i in self._inner())
+        is_record = len(self.key_orders) < 2 and self.key_orders != {()} and not self.further
+        return len(self.kinds) < 2 and is_record and self.depth < 16 and all(i.is_uniform for i in self._inner())
 
     def lacks_keys(self, kind: Any) -> bool:
         """Whether an object that `kind` splits into fields lacks one of them in some row."""
         if not pa.types.is_struct(kind):
             return False
-        members = (self._members[field.name].lacks_keys(field.type) for field in kind)
-        return self._fewest_keys < len(self._members) or any(members)
+        members = (self.members[field.name].lacks_keys(field.type) for field in kind)
+        return self.fewest_keys < len(self.members) or any(members)
 
     def is_corrected(self, kind: Any) -> bool:
         """Whether release 0.1.0 served different values for a part that `kind` keeps whole."""
         if pa.types.is_struct(kind):
-            return any(self._members[field.name].is_corrected(field.type) for field in kind)
+            return any(self.members[field.name].is_corrected(field.type) for field in kind)
         return bool(kind == WHOLE) and not self.is_uniform
+
+
+def _two_of(values: set[Any]) -> set[Any]:
+    return set(itertools.islice(values, 2))
 
 
 def to_arrow(values: list[Any], kind: Any) -> Any:

@@ -1,6 +1,5 @@
 """The keys of a `table` source."""
 
-import codecs
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,6 +7,7 @@ import msgspec
 from batchwell.errors import ConfigError
 from batchwell_workers.formats.images.reader import Decode, Orientation
 from batchwell_workers.sources.rows import RowParams
+from batchwell_workers.storage.text import check_encoding
 
 MAX_COLUMNS = 16_384
 DELIMITED_KEYS = ("separator", "decimal", "header", "skip_rows", "subheader", "footer", "quotes", "escape", "missing")
@@ -40,7 +40,4 @@ class TableParams(RowParams, frozen=True, kw_only=True):
             raise ConfigError('records is true; name the array that holds the samples, as in records = "data".')
         if {self.separator, self.escape} & {'"', "\n", "\r"} or (self.escape and self.escape == self.separator):
             raise ConfigError("separator and escape must differ from each other, from a quote and from a line's end.")
-        try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except (LookupError, ValueError):
-            raise ConfigError(f'encoding {self.encoding!r} is unknown. Write it like "utf-8" or "cp1252".') from None
+        check_encoding(self.encoding)

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,8 +14,8 @@ import pyarrow.compute as pc
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.formats.tables.cells import EXACT
+from batchwell_workers.formats.tables.columns import Columns
 from batchwell_workers.formats.tables.json_types import WHOLE
-from batchwell_workers.formats.tables.reader import Reader
 from batchwell_workers.formats.tables.slots import Slot, record_of
 from batchwell_workers.storage.index import starts
 
@@ -56,27 +57,43 @@ def _is_number(kind: Any) -> bool:
     return any(test(kind) for test in tests)
 
 
-class _ColumnStats:
-    """Statistics of one leaf column's values, from which its slot is chosen."""
+class ValueStats(msgspec.Struct):
+    """Statistics of one leaf column's values, with an item for each level of nesting."""
+
+    lengths: list[set[int]]  # two at most
+    nulls: list[int]
+    largest: int = 0
+
+    def see(self, array: Any) -> None:
+        for at, level in enumerate(_levels(array)):
+            is_list = at < len(self.lengths)
+            self.nulls[at] += level.null_count
+            if len(level) > level.null_count and (is_list or _is.is_integer(level.type)):
+                ends = pc.min_max(pc.list_value_length(level) if is_list else level).as_py().values()
+                if is_list:
+                    self.lengths[at] = _two_least({*self.lengths[at], *ends})
+                else:
+                    self.largest = max(self.largest, *map(abs, ends))
+
+    def merge(self, other: "ValueStats") -> None:
+        self.lengths = [_two_least(ours | theirs) for ours, theirs in zip(self.lengths, other.lengths, strict=True)]
+        self.nulls = [ours + theirs for ours, theirs in zip(self.nulls, other.nulls, strict=True)]
+        self.largest = max(self.largest, other.largest)
+
+
+def _two_least(lengths: set[int]) -> set[int]:
+    return set(sorted(lengths)[:2])
+
+
+class _LeafColumn:
+    """A column, or a member of a struct column, for which a slot is to be chosen."""
 
     def __init__(self, empty: Any, nullable: bool) -> None:
         *lists, items = _levels(empty)
         self._kind, self._depth = items.type, len(lists)
-        self._lengths: list[set[int]] = [set() for _ in lists]
-        self._nulls = [0] * (self._depth + 1)
-        self._largest = 0
+        self.seen = ValueStats([set() for _ in lists], [0] * (self._depth + 1))
         has_no_nan = _is.is_integer(self._kind) or _is.is_boolean(self._kind)
         self.needs_values = _is_number(self._kind) and (bool(lists) or (nullable and has_no_nan))
-
-    def see(self, array: Any) -> None:
-        for at, level in enumerate(_levels(array)):
-            self._nulls[at] += level.null_count
-            if len(level) > level.null_count and (at < self._depth or _is.is_integer(level.type)):
-                ends = pc.min_max(pc.list_value_length(level) if at < self._depth else level).as_py().values()
-                if at < self._depth:
-                    self._lengths[at] = set(sorted({*self._lengths[at], *ends})[:2])
-                else:
-                    self._largest = max(self._largest, *map(abs, ends))
 
     def slot(self, path: list[str], note: Callable[[str], None]) -> Slot:
         kind, name = self._kind, "/".join(path)
@@ -85,8 +102,8 @@ class _ColumnStats:
                 note(f"the times and decimals inside column {name!r} are served as text.")
             is_text = _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind) or _is.is_null(kind)
             return Slot(path, "value" if self._depth or _is.is_nested(kind) else "text" if is_text else "bytes")
-        lengths = [min(seen, default=0) for seen in self._lengths]
-        if any(len(seen) > 1 for seen in self._lengths[1:]) or any(self._nulls[1:-1]) or 0 in lengths[1:]:
+        lengths = [min(seen, default=0) for seen in self.seen.lengths]
+        if any(len(seen) > 1 for seen in self.seen.lengths[1:]) or any(self.seen.nulls[1:-1]) or 0 in lengths[1:]:
             note(f"column {name!r} is served as plain lists, since its inner lists differ in length.")
             return Slot(path, "value")
         if _is.is_temporal(kind):
@@ -95,41 +112,61 @@ class _ColumnStats:
         elif _is.is_decimal(kind):
             note(f"column {name!r} is {kind}, and is served as float64.")
             dtype = "float64"
-        elif self._nulls[-1] and not _is.is_floating(kind):
-            if self._largest > EXACT:
+        elif self.seen.nulls[-1] and not _is.is_floating(kind):
+            if self.seen.largest > EXACT:
                 note(f"column {name!r} is not an array: it has missing values, and numbers too long for float64.")
                 return Slot(path, "value" if self._depth else "text")
-            note(f"column {name!r} is float64, with NaN for its {self._nulls[-1]} missing values.")
+            note(f"column {name!r} is float64, with NaN for its {self.seen.nulls[-1]} missing values.")
             dtype = "float64"
         else:
             dtype = pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name
-        if self._depth and (len(self._lengths[0]) > 1 or self._nulls[0]):
-            if self._nulls[0]:
-                note(f"column {name!r} has {self._nulls[0]} missing lists, which are served as empty ones.")
+        if self._depth and (len(self.seen.lengths[0]) > 1 or self.seen.nulls[0]):
+            if self.seen.nulls[0]:
+                note(f"column {name!r} has {self.seen.nulls[0]} missing lists, which are served as empty ones.")
             return Slot(path, "ragged", dtype, lengths[1:])
         return Slot(path, "array", dtype, lengths)
 
 
-def plan(reader: Reader, schema: pa.Schema) -> list[Slot]:
-    stats = {
-        path: _ColumnStats(leaf, len(path) > 1 or schema.field(path[0]).nullable)
+def _leaf_columns(schema: pa.Schema) -> dict[tuple[str, ...], _LeafColumn]:
+    return {
+        path: _LeafColumn(leaf, len(path) > 1 or schema.field(path[0]).nullable)
         for path, leaf in leaves(schema.empty_table()).items()
     }
-    if columns := list(dict.fromkeys(path[0] for path, column in stats.items() if column.needs_values)):
-        for item in reader.items:
-            for table in reader.tables(item, columns):
-                for path, leaf in leaves(table).items():
-                    if stats[path].needs_values:
-                        stats[path].see(leaf)
-    slots = [column.slot(list(path), reader.note) for path, column in stats.items()]
+
+
+def undecided(schema: pa.Schema) -> pa.Schema:
+    """Return the columns whose slots depend on their values, and not only on their types."""
+    names = dict.fromkeys(path[0] for path, column in _leaf_columns(schema).items() if column.needs_values)
+    return pa.schema(map(schema.field, names), schema.metadata)
+
+
+def value_stats(tables: Iterable[pa.Table], schema: pa.Schema) -> list[ValueStats]:
+    """Return the statistics of one file, from its tables with the `undecided` columns."""
+    columns = {path: column for path, column in _leaf_columns(schema).items() if column.needs_values}
+    for table in tables:
+        for path, leaf in leaves(table).items():
+            if path in columns:
+                columns[path].seen.see(leaf)
+    return [column.seen for column in columns.values()]
+
+
+def choose_slots(
+    table: Columns, schema: pa.Schema, stats: Iterable[list[ValueStats]], binary_is_packed: bool
+) -> list[Slot]:
+    """Choose how each column is stored. `stats` has the `value_stats` of each file."""
+    columns = _leaf_columns(schema)
+    for of_file in stats:
+        for column, seen in zip([column for column in columns.values() if column.needs_values], of_file, strict=True):
+            column.seen.merge(seen)
+    slots = [column.slot(list(path), table.note) for path, column in columns.items()]
     for slot in slots:
-        if slot.kind == "bytes" and reader.binary_is_packed:
+        if slot.kind == "bytes" and binary_is_packed:
             slot.kind = "value"
-        if shape := reader.shapes.get(slot.path[0]):
+        if shape := table.shapes.get(slot.path[0]):
             if slot.kind == "array" and math.prod(slot.shape) == math.prod(shape):
                 slot.shape = shape
             else:
-                reader.note(f"the tensors of {slot.path[0]!r} are served flat, since not all fill the shape {shape}.")
+                table.note(f"the tensors of {slot.path[0]!r} are served flat, since not all fill the shape {shape}.")
     return slots
 
 

@@ -1,5 +1,6 @@
 """The stored form of a table: a fixed-size record for each row, and a heap for values of varying length."""
 
+import itertools
 from typing import Any, Literal
 
 import msgpack
@@ -29,7 +30,7 @@ class Layout(msgspec.Struct):
     notes: list[str]
     classes: dict[str, list[str]]
     lengths: list[int] = []  # the row count of each file
-    heap: int = 0  # the size in bytes of the heap, which precedes the records
+    heap: int = 0  # in an entry of release 0.1.0, the size in bytes of the heap, which precedes the records
     # The parse error of each bad row, by row number. Bad rows count in `lengths`, but have no record.
     bad_rows: dict[int, str] = {}
     is_corrected: bool = False  # whether release 0.1.0 gave other values in the same slots
@@ -45,7 +46,9 @@ def record_of(slots: list[Slot]) -> np.dtype[Any]:
 
 
 def pieces(places: Array, heap: Any) -> list[bytes | None]:
-    return [heap[start : start + size] if size >= 0 else None for start, size in places.tolist()]
+    """Cut each row's value out of a heap. `heap` may also be a list, with a heap for each row."""
+    rows = zip(heap if isinstance(heap, list) else itertools.repeat(heap), places.tolist(), strict=False)
+    return [own[start : start + size] if size >= 0 else None for own, (start, size) in rows]
 
 
 def to_field(slot: Slot, rows: list[bytes | None]) -> Ragged | Values:

@@ -1,0 +1,156 @@
+"""A stream's measuring pass: what its results depend on, how it is started, and which samples it keeps."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell.errors import ConfigError, counted
+from batchwell_workers.measuring.job import MeasuringJob, Reading, bad_sample
+from batchwell_workers.measuring.measurements import Measurements
+from batchwell_workers.measuring.summary import BAD, FILTERED, KEPT, Meter
+from batchwell_workers.measuring.tokens import TokenMeter
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.pipeline.fingerprint import describe_steps
+from batchwell_workers.pipeline.steps import Steps
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.protocol.units import parse_size, show_size
+from batchwell_workers.runtime import failures
+from batchwell_workers.sources.base import Source
+from batchwell_workers.storage import results
+from batchwell_workers.storage.cache_folder import EntryWriter, NoRoom, OverBudget
+from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.passes import run_pass
+from batchwell_workers.usercode.context import Context
+
+JOB_KIND = "measure"
+MAX_LISTED = 1000
+_VERIFIED = 1 << 30  # bytes of stored tokens that each start reads to check them
+
+
+class StreamPass:
+    def __init__(self, name: str, spec: StreamSpec, source: Source[Any], steps: Steps, context: Context) -> None:
+        self._name, self._spec, self._source, self._steps, self._context = name, spec, source, steps, context
+        with failures.at(f"streams.{name}.filter"), context.recording() as self._filter_code:
+            self._keep = context.function(spec.filter, {}, 1) if spec.filter is not None else None
+        # Token files are packed where they lie, unless an op may change the tokens.
+        self.packs_in_place = bool(spec.pack and not steps.named and source.mapped_tokens == spec.pack.field)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._keep or self._meter())
+
+    def _meter(self) -> Meter | None:
+        pack = self._spec.pack
+        return TokenMeter(pack, self._context.skips) if pack and not self.packs_in_place else None
+
+    def check(self, index: IndexBuilder) -> None:
+        """Refuse a stream whose measures could differ from one reading to the next."""
+        key, later = "pack" if self._spec.pack else "filter", self._steps.after_leading_ops
+        if self._source.random:
+            has_code = self._spec.kind in ("dataset", "function")
+            fix = "If its code draws nothing, mark it with deterministic = true." if has_code else "Give it one gap."
+            raise ConfigError(f"{key} reads each sample once, but the source may give another each time. {fix}")
+        for stage, op in later:
+            if self._spec.pack and op.runs_user_code and op.random:
+                raise ConfigError(
+                    f"{stage} comes before pack, whose tokens are stored once, but it may draw random numbers. If it "
+                    "draws nothing, mark it with deterministic = true. If it does, make it an op of a mix "
+                    "of this stream."
+                )
+            if self._spec.pack and (op.random or op.ends_measuring):
+                reason = "draws random numbers, and its tokens are stored once" if op.random else "pads rows itself"
+                raise ConfigError(f"{stage} cannot come before pack, which {reason}. Remove it.")
+        if self._keep and later and later[0][1].runs_user_code:
+            index.note(f"the filter gets each sample before {later[0][0]}, which is not marked deterministic = true.")
+
+    def root(self, index: IndexBuilder) -> Path | None:
+        """Return the folder for results that must not outlive the service, or None if they may."""
+        return None if self._spec.has_lasting_results else index.usage.temporary_folder()
+
+    def run(self, index: IndexBuilder, members: Ids) -> Measurements:
+        """Measure all samples of the source, so that streams with other subsets share the results."""
+        if self._spec.subset and not self._context.skips:
+            index.add("members", np.isin(np.arange(index.scan_result.samples), members), in_fingerprint=False)
+        unpack = getattr(self._source.params, "unpack", None)
+        budget = sys.maxsize if unpack is None else parse_size("unpack", unpack)
+        try:
+            folder = results.folder_for(self._definition(), self.root(index))
+            what = f"measuring {self._name}"
+            return Measurements(run_pass(index, JOB_KIND, what, folder, self._source.files(), budget, _VERIFIED))
+        except OverBudget as error:
+            enough = -(-error.needed * 5 // 4 // 2**20)
+            raise ConfigError(
+                f"its token ids take about {show_size(error.needed)}, and the source has "
+                f'unpack = "{show_size(budget)}". '
+                f'Set unpack = "{f"{enough}MiB" if enough < 1024 else f"{-(-enough // 1024)}GiB"}" there.'
+            ) from None
+        except NoRoom as reason:
+            raise ConfigError(f"the results of measuring its samples must be stored, but {reason}.") from None
+
+    def _definition(self) -> Any:
+        spec, pack = self._spec, self._spec.pack
+        return (
+            describe_steps([(spec.kind, self._source.params)]),
+            describe_steps(self._steps.named[: self._steps.leading_ops]),
+            self._steps.describe_leading(bool(self._steps.shrink(self._source.decoded))),
+            [
+                self._context.describe_code(call)
+                for call in (*self._source.code, *self._steps.leading_code, *self._filter_code)
+            ],
+            (pack.field, pack.carry) if pack and not self.packs_in_place else None,
+            spec.version,
+        )
+
+    def do_job(self, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter) -> bytes:
+        members, skips = index.get("members"), self._context.skips
+        self._steps.warm_up(leading_only=True)
+
+        def stops_at(id: int) -> bool:
+            return not skips and (members is None or bool(members[id]))
+
+        reading = Reading(self._name, self._source, self._steps, self._keep, stops_at)
+        return MeasuringJob(reading, self._meter(), pieces).run(out, report)
+
+    def kept(self, index: IndexBuilder, members: Ids, found: Measurements | None) -> Ids:
+        """Return the members that the pass has kept, and report the others. `found` is None if no pass was needed."""
+        if found is None:
+            index.scan_result.summary.append(f"samples: {len(members):,} kept, 0 left out")
+            return members
+        states = found.states[members]
+        self._report_bad(index, np.unique(members[states == BAD]), len(members), found)
+        kept: Ids = members[states == KEPT]
+        if not len(kept):
+            raise ConfigError(f"none of its {len(members):,} samples is left: the filter drops all that can be read.")
+        for remark, ids in found.counted.items():
+            if len(own := np.intersect1d(ids, kept)):
+                index.note(f"{remark} in {counted(len(own), 'sample')}, first in {self.name_of(int(own[0]))}.")
+        filtered, bad = np.count_nonzero(states == FILTERED), np.count_nonzero(states == BAD)
+        causes = f" ({filtered:,} by the filter, {bad:,} bad)" if filtered or bad else ""
+        index.scan_result.summary.append(f"samples: {len(kept):,} kept, {filtered + bad:,} left out{causes}")
+        return kept
+
+    def name_of(self, id: int) -> str:
+        return f"sample id {id}" + (f" ({place})" if (place := self._source.describe(id)) else "")
+
+    def _report_bad(self, index: IndexBuilder, bad: Ids, members: int, found: Measurements) -> None:
+        if not len(bad):
+            return
+        errors = [
+            bad_sample(self._name, self._source, id, found.reasons.get(id, "it failed when it was measured"))
+            for id in bad[:MAX_LISTED].tolist()
+        ]
+        first, ceiling = str(errors[0]).partition(", ")[2].rstrip("."), self._spec.bad_ceiling(members)
+        again = "If the cause lay outside the data and the code, change `version` to measure again."
+        if not self._context.skips:
+            raise ConfigError(f'{first}. To leave such samples out, set on_error = "skip". {again}')
+        if len(bad) > ceiling or len(bad) == members:
+            limit = (
+                f"past its max_bad of {ceiling:,}. Fix them, or raise max_bad" if len(bad) > ceiling else "all it has"
+            )
+            raise ConfigError(f"it has {counted(len(bad), 'bad sample')}, {limit}. The first is {first}. {again}")
+        index.note(f"left out {counted(len(bad), 'bad sample')}. The first is {first}.")
+        index.scan_result.left_out = [error.to_wire() for error in errors]

@@ -1,0 +1,77 @@
+"""The sample reader of a packed stream. A sample is a row, which it fills from the stored tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell_workers.measuring.tokens import decode_labels
+from batchwell_workers.order.packing import spread
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.packing_scan import load_packing
+from batchwell_workers.pipeline.protocols import Origin, Pick
+from batchwell_workers.protocol.spec import IGNORED, PackSpec
+from batchwell_workers.runtime import failures
+from batchwell_workers.sources.base import UNREAD
+from batchwell_workers.storage.index import Index
+from batchwell_workers.storage.token_store import TokenStore
+
+
+class PackedReader:
+    def __init__(self, name: str, pack: PackSpec, index: Index, by_row: bool) -> None:
+        """With `by_row`, as for a user's `collate`, a batch is never read at once."""
+        self._pack, self._by_row = pack, by_row
+        self._store, self._plan = TokenStore(index), load_packing(index)
+        self.origins: Sequence[Origin] = [Origin(name, None, False, False, lambda id: None, lambda id: None)]
+        stored = {(name, column.dtype) for part in self._store.parts for name, column in part.columns.items()}
+        self._has_labels = any(name == "labels" for name, _ in stored)
+        self._carried = {name: np.float32 if (name, "<f4") in stored else np.int64 for name in pack.carry}
+        self._frame_limit = 2**63
+
+    def set_frame_limit(self, limit: int) -> None:
+        self._frame_limit = limit
+
+    def documents(self, origins: Ids, ids: Ids) -> list[list[int]]:
+        edges = zip(self._plan.rows[ids].tolist(), self._plan.rows[ids + 1].tolist(), strict=True)
+        return [self._plan.documents[first:end].tolist() for first, end in edges]
+
+    def read_columns(self, ids: Ids) -> dict[str, Array] | None:
+        return None if self._by_row else self._rows(ids)
+
+    def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
+        return iter([UNREAD] * len(ids))
+
+    def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> dict[str, Array]:
+        return {name: rows[0] for name, rows in self._rows(np.array([pick.id])).items()}
+
+    def _rows(self, rows: Ids) -> dict[str, Array]:
+        pack, plan, size = self._pack, self._plan, len(rows) * self._pack.length
+        if (frame := size * 8 * (3 + pack.segment_ids)) > self._frame_limit:
+            raise failures.too_large(frame, self._frame_limit)
+        counts = plan.rows[rows + 1] - plan.rows[rows]
+        pieces = spread(plan.rows[rows], counts)
+        documents, offsets, lengths = (array[pieces].astype(np.int64) for array in plan[1:])
+        # A segment is a piece, or the padding that ends each row, which may be empty.
+        row_ends = np.cumsum(counts)
+        segments = np.insert(lengths, row_ends, pack.length - np.add.reduceat(lengths, row_ends - counts))
+        is_piece = np.insert(np.ones(len(pieces), np.bool_), row_ends, False)
+        starts = np.cumsum(segments) - segments
+        places = starts[is_piece].tolist()
+
+        def column(name: str, padding: int, dtype: Any = np.int64) -> Array:
+            out = np.full(size, padding, dtype)
+            for place, piece in zip(places, self._store.read(name, documents, offsets, lengths), strict=True):
+                if piece is not None:
+                    out[place : place + len(piece)] = piece
+            return out
+
+        ids = column("input_ids", pack.pad)
+        labels = decode_labels(column("labels", 0), ids) if self._has_labels else ids.copy()
+        labels[places] = labels[spread(starts[~is_piece], segments[~is_piece])] = IGNORED
+        fields = {"input_ids": ids, "position_ids": np.arange(size) - np.repeat(starts, segments), "labels": labels}
+        if pack.segment_ids:
+            fields["segment_ids"] = np.repeat(np.insert(spread(np.ones_like(counts), counts), row_ends, 0), segments)
+        fields |= {name: column(name, 0, dtype) for name, dtype in self._carried.items()}
+        return {name: field.reshape(len(rows), pack.length) for name, field in fields.items()}
