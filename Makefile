@@ -17,7 +17,7 @@ test: .venv/installed compiled
 	$(PYTEST) -m "not slow"
 
 # Also needs nginx, chromium, prometheus and micromamba on PATH.
-integration: .venv/integration .venv/programs/bin/weed compiled
+integration: .venv/integration .venv/hub .venv/programs/bin/weed compiled
 	$(PYTEST) -m slow
 	$(PYTEST) -n 2 tests/integration
 
@@ -58,6 +58,11 @@ lint: .venv/installed
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest .venv/wheels . hatchling
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target .venv/old-transformers \
 		transformers==5.24.1
+	touch $@
+
+# Real tokenizers and a small model from the Hugging Face hub. The tests then read them with no network.
+.venv/hub: tests/integration/hub.py | .venv/installed
+	$(BIN)/python tests/integration/hub.py
 	touch $@
 
 .venv/programs/bin/weed: | .venv/installed

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import tarfile
 from pathlib import Path
 
@@ -64,6 +65,53 @@ def write_shards(root, rows):
                     archive.addfile(info, io.BytesIO(data))
 
 
+def tell(rng):
+    """A made-up story of a few sentences."""
+    colors, shapes = ("red", "green", "blue", "small", "large"), ("circle", "square", "star")
+    verbs = ("follows", "hides behind", "rolls past", "waits for", "is brighter than")
+    words = ((rng.choice(each) for each in (colors, shapes, verbs, colors, shapes)) for _ in range(rng.integers(1, 7)))
+    return " ".join("The {} {} {} the {} {}.".format(*sentence) for sentence in words)
+
+
+def converse(rng, error=0):
+    """Sums, asked and answered. `error` is added to the last answer."""
+    messages = []
+    for left in range(rng.integers(1, 4), 0, -1):
+        a, b = rng.integers(0, 20, 2).tolist()
+        messages.append({"role": "user", "content": f"What is {a} plus {b}?"})
+        messages.append({"role": "assistant", "content": f"It is {a + b + (error if left == 1 else 0)}."})
+    return messages
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_texts(root):
+    """Stories, conversations and preference pairs, with a tokenizer of a few hundred tokens that is trained on them."""
+    import tokenizers
+
+    rng = np.random.default_rng(1)
+    stories, chats = [tell(rng) for _ in range(120)], [converse(rng) for _ in range(80)]
+    for shard in range(2):
+        write_lines(root / "stories" / f"{shard}.jsonl", ({"text": text} for text in stories[shard::2]))
+    write_lines(root / "chats.jsonl", ({"messages": messages} for messages in chats))
+    pairs = ([converse(np.random.default_rng(seed), error) for error in (0, 3)] for seed in range(24))
+    write_lines(root / "pairs.jsonl", ({"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs))
+    tokenizer, special = tokenizers.ByteLevelBPETokenizer(), ["<|end|>", "<|user|>", "<|assistant|>"]
+    texts = [*stories, *(message["content"] for messages in chats for message in messages)]
+    tokenizer.train_from_iterator(texts, 384, show_progress=False, special_tokens=special)
+    (root / "tokenizer").mkdir(exist_ok=True)
+    tokenizer.save(str(root / "tokenizer" / "tokenizer.json"), pretty=False)
+    template = (
+        "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": template}
+    (root / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
 def main():
     root, rng = Path(__file__).with_name("data"), np.random.default_rng(0)
     write_shards(root, draw_photos(root, rng))
@@ -72,6 +120,7 @@ def main():
     signal = np.sin(np.arange(200)[:, None] * [0.1, 0.3] + episode[:, None]).astype(np.float32)
     np.savez(root / "signals.npz", signal=signal, episode=episode)
     rng.integers(0, 50_000, 1025, np.uint16).tofile(root / "tokens.bin")
+    write_texts(root)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@
 - `serve()` starts a service from a config or a data path, as a child process.
 - `Graph` and `AsyncGraph` send inference requests to a service.
 - `Reporter` logs a run's metrics and pictures.
-- `batchwell.keras`, `batchwell.lightning` and `batchwell.transformers` adapt these to their frameworks.
+- `flatten_packed()` prepares a batch of packed tokens for variable-length attention.
+- The modules `keras`, `lightning`, `transformers` and `trl` adapt these to their frameworks.
 
 All of the package's exceptions derive from `Error`.
 """
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from batchwell._local.local_loader import local
     from batchwell.graph import AsyncGraph, Graph
     from batchwell.loader import AsyncLoader, Loader
+    from batchwell.packed import flatten_packed
     from batchwell.report import Reporter
 
 __version__ = "0.1.0"
@@ -57,6 +59,7 @@ __all__ = [
     "ServiceError",
     "StreamChanged",
     "Unavailable",
+    "flatten_packed",
     "local",
     "serve",
 ]
@@ -69,6 +72,7 @@ _LAZY_MODULES = {
     "Loader": "loader",
     "Reporter": "report",
     "Service": "_local.child_service",
+    "flatten_packed": "packed",
     "local": "_local.local_loader",
     "serve": "_local.child_service",
 }

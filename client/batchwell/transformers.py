@@ -1,6 +1,8 @@
 """Subclasses of Hugging Face's Trainer and Seq2SeqTrainer that accept loaders in place of data sets."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,22 @@ import transformers.trainer
 from batchwell._loader.tensors import to_tensor
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
+from batchwell.packed import flatten_packed
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
+
+log = logging.getLogger("batchwell")
 
 _SAVED_AS = "batchwell"
 _UNSET_BATCH_SIZE = 8  # TrainingArguments' default
 
 
 class _Batches:
-    """Yields a loader's batches as dicts of keyword arguments for a model."""
+    """Yields a loader's batches as dicts of keyword arguments for a model, which `convert` makes."""
 
-    def __init__(self, loader: Loader, columns: list[str] | None, label: str | None) -> None:
-        self.loader, self._columns, self._label, self.set_epoch = loader, columns, label, loader.set_epoch
+    def __init__(self, loader: Loader, convert: Callable[[Mapping[str, Any], bool], dict[str, Any]]) -> None:
+        self.loader, self._convert, self.set_epoch = loader, convert, loader.set_epoch
+        self._latest: Mapping[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -30,10 +36,18 @@ class _Batches:
         for batch in self.loader:
             if not isinstance(batch, Mapping):
                 raise ConfigError("Trainer takes batches that are dicts. Name the fields in an op or a collate_fn.")
-            kept = {name: rows for name, rows in batch.items() if self._columns is None or name in self._columns}
-            if (label := kept.pop("label", None)) is not None and self._label:
-                kept.setdefault(self._label, label)
-            yield {name: to_tensor(rows) if isinstance(rows, np.ndarray) else rows for name, rows in kept.items()}
+            self._latest = batch
+            yield self._inputs(batch)
+
+    def first_rows(self, count: int) -> dict[str, Any]:
+        """Return the arguments for only the first rows of the latest batch."""
+        is_single = {name: not isinstance(rows, list) and np.shape(rows) == () for name, rows in self._latest.items()}
+        return self._inputs({name: rows if is_single[name] else rows[:count] for name, rows in self._latest.items()})
+
+    def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        is_packed = bool(self.loader.info and self.loader.info.documents) and "position_ids" in batch
+        inputs = self._convert(batch, is_packed)
+        return {name: to_tensor(rows) if isinstance(rows, np.ndarray) else rows for name, rows in inputs.items()}
 
 
 def _keep_loaders_from_being_skipped() -> None:
@@ -83,7 +97,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     A loader's batches must be dicts, and its batch size replaces the one in TrainingArguments. As usual, `label`
     becomes `labels`, and fields that the model does not take are dropped. Checkpoints hold the loader's position, so a
-    resume replays no batches.
+    resume replays no batches. Packed rows are given to the model so that their documents do not attend to each other.
 
     Example::
 
@@ -102,7 +116,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._has_collator = kwargs.get("data_collator") is not None or (len(args) > 2 and args[2] is not None)
         self._asked: dict[str, int] = {}
         super().__init__(*args, **kwargs)
-        self._evaluated: Loader | None = None
+        self._evaluated: _Batches | None = None
+        self._has_told_of_packing = False
 
     def _adopt_batch_size(self, key: str, loader: Loader) -> None:
         """Set the training argument `key` to the loader's batch size. Refuse a conflicting size or a collator."""
@@ -113,18 +128,41 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise ConfigError("a loader's batches are collated already. Give data_collator to it, as collate_fn.")
         setattr(self.args, key, loader.batch_size)
 
-    def _batches(self, loader: Loader) -> _Batches:
+    def _model_inputs(self, batch: Mapping[str, Any], is_packed: bool) -> dict[str, Any]:
+        """Return the keyword arguments that the model gets for a batch."""
         self._set_signature_columns_if_needed()
         columns = self._signature_columns
+        kept = {name: rows for name, rows in batch.items() if name in columns or not self.args.remove_unused_columns}
         # `label` becomes `labels`, as with Trainer's own collators, unless the model wants neither or just that.
-        label = "label" if "label" in self.label_names else "labels" if {"labels", "kwargs"} & {*columns} else None
-        return _Batches(loader, columns if self.args.remove_unused_columns else None, label)
+        wanted = "label" if "label" in self.label_names else "labels" if {"labels", "kwargs"} & {*columns} else None
+        if (label := kept.pop("label", None)) is not None and wanted:
+            kept.setdefault(wanted, label)
+        return self._packed_inputs(kept | {"position_ids": batch["position_ids"]}) if is_packed else kept
+
+    def _packed_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Give packed rows in the form in which transformers keeps their documents apart."""
+        model = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+        taken = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+        fields.pop("attention_mask", None)  # with a mask or a cache, transformers ignores where the positions restart
+        is_decoder = "use_cache" in taken and getattr(model, "can_generate", lambda: True)()
+        if not ("position_ids" in taken and is_decoder) and not self._has_told_of_packing:
+            self._has_told_of_packing = True
+            log.warning(
+                "batchwell: %s is no decoder that takes position_ids and use_cache, so the documents in a packed row "
+                "may attend to each other.",
+                type(model).__name__,
+            )
+        if "position_ids" not in taken:
+            del fields["position_ids"]
+        elif "flash" in str(getattr(getattr(model, "config", None), "_attn_implementation", "")):
+            fields = flatten_packed(fields)
+        return fields | {"use_cache": False} if "use_cache" in taken else fields
 
     def _for_evaluation(self, loader: Loader) -> _Batches:
         self._adopt_batch_size("per_device_eval_batch_size", loader)
         if loader.samples and loader.series.world_size > 1 and loader.series.last == "keep":
             loader._choices["last"] = "pad"  # Trainer weighs each rank's loss as that of a whole batch
-        return self._batches(loader)
+        return _Batches(loader, self._model_inputs)
 
     def get_train_dataloader(self) -> Any:
         """Return the training batches. Raises ConfigError if the loader's world size is not the data-parallel size."""
@@ -145,7 +183,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"the loader shards for {loader.series.world_size} ranks, and Trainer has {ranks} that take data of "
                 "their own. Give the loader the data-parallel rank= and world_size=."
             )
-        return self._batches(loader)
+        return _Batches(loader, self._model_inputs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the batches of `eval_dataset`: a loader, a data set, the name of one, or None for the trainer's."""
@@ -163,7 +201,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the usual evaluation over `dataloader`, and remember its loader for `prediction_step`."""
-        self._evaluated = dataloader.loader if isinstance(dataloader, _Batches) else None
+        self._evaluated = dataloader if isinstance(dataloader, _Batches) else None
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
@@ -175,12 +213,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         All ranks compute it again, because the model's forward pass may be a collective operation.
         """
         loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        loader = self._evaluated
-        if loss is None or not (loader and loader.info and loader.samples):
+        if loss is None or self._evaluated is None:
+            return loss, *rest
+        if not ((loader := self._evaluated.loader).info and loader.samples):
             return loss, *rest
         if loader.series.last == "pad" and loader.info.offset + loader.series.span > loader.samples:
             count = max(1, sum(loader.info.valid) + len(loader.info.replaced))
-            loss = super().prediction_step(model, {name: rows[:count] for name, rows in inputs.items()}, True)[0]
+            loss = super().prediction_step(model, self._evaluated.first_rows(count), True)[0]
         return loss, *rest
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:

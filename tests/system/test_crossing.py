@@ -11,6 +11,7 @@ import pytest
 import batchwell
 from batchwell import ConfigError, Loader, NoAddress, SampleError
 from batchwell_workers.sources import SOURCES as REGISTERED
+from support.documents import write_megatron
 from support.inline import photo
 from support.service import CAST, Served, cast
 from support.shards import encoded, write_tar
@@ -28,6 +29,9 @@ SOURCES = {
     "table": ({"path": "{data}/shapes.csv", "fields": {"image": "file"}, "images": ["image"]}, CROP),
     "tar": ({"path": "{data}/a.tar", "fields": {"image": "png"}}, CROP),
     "tokens": ({"type": "tokens", "path": "{data}/tokens.bin", "dtype": "uint16", "length": 50}, []),
+    "megatron": ({"path": "{data}/documents.bin"}, []),
+    "text": ({"path": "{data}/notes"}, []),
+    "packed": ({"path": "{data}/stories"}, [{"op": "tokenize", "tokenizer": "data/tokenizer"}]),
     "frames": ({"type": "frames", "path": "{data}/clips", "window": 2, "masks": "{stem}_mask.png"}, CROP),
     "video": ({"type": "frames", "path": "{data}/videos", "window": 2}, CROP),
     "dataset": (cast("Numbers", n=23)["source"], []),
@@ -35,6 +39,7 @@ SOURCES = {
     "mix": (MIXED, []),
     "generator": ({"type": "generator", "call": f"{CAST}:count", "args": {"n": 23}}, []),
 }
+KEYS = {"packed": {"pack": {"length": 128}}}
 DAMAGED = {"images", "table", "tar", "frames"}  # the others have no file to damage, so an op refuses some samples
 CACHED = {"images", "table", "tar", "frames", "video", "mix"}  # the others have nothing worth keeping
 REFUSED = {
@@ -53,7 +58,7 @@ def stream(source, is_bad=False, **keys):
         table = table | {"path": table["path"].replace("{data}", "damaged" if is_bad and source in DAMAGED else "data")}
     if is_bad and source not in DAMAGED:
         ops = [{"op": "call", "call": f"{CAST}:refuse_some", "deterministic": True}, *ops]
-    return {"source": table, "ops": ops, **keys}
+    return {"source": table, "ops": ops, **KEYS.get(source, {}), **keys}
 
 
 def variants(source):
@@ -74,6 +79,10 @@ def write_data(root, is_damaged):
         file["x"] = np.arange(66).reshape(22, 3)
     pictures = {f"{at}.png": encoded(photo(seed=at)) for at in range(20)}
     write_tar(root / "a.tar", pictures | ({"3.png": b"", "4.png": b"\x89PNG"} if is_damaged else {}))
+    write_megatron(root / "documents", [range(at, 2 * at + 1) for at in range(21)])
+    (root / "notes").mkdir()
+    for at in range(22):
+        (root / "notes" / f"{at}.md").write_text(f"note {at}")
     (root / "videos").mkdir()
     for at in range(3):
         write_video(root / "videos" / f"{at}.mp4", count=7 + at)
@@ -90,7 +99,7 @@ def services(tmp_path_factory):
     streams = {f"generator.{feature}": stream("generator") for feature in FEATURES}
     for source in SOURCES.keys() - {"generator"}:
         streams |= {source + end: table for end, table in variants(source).items()}
-    del streams["mix.most"], streams["mix.rest"]
+    del streams["mix.most"], streams["mix.rest"], streams["packed.fails"]
     started = [Served(folder, streams, workers=1, cache=size) for size in ("0", "16MiB")]
     yield started
     for served in started:
@@ -124,6 +133,11 @@ class Pair:
         ranks = [self.steps(end, batch_size=2, rank=rank, world_size=3, **options) for rank in range(3)]
         return [([row for rows, _ in step for row in rows], step[2][1]) for step in zip(*ranks, strict=True)]
 
+    def members(self, end):
+        infos = self.infos(end)
+        documents = {id for info in infos for row in info.documents or [] for id in row}
+        return list(documents) or [id for info in infos for id in info.ids]
+
     def infos(self, end):
         with self.loader(end) as loader:
             return [loader.info for _ in loader]
@@ -155,6 +169,9 @@ def resume(pair):
 
 
 def skip(pair):
+    if pair.source == "packed":  # a bad document is left out before the rows are made
+        assert set() < set(pair.members(".skips")) < set(pair.members(""))
+        return
     skipping, plain = pair.infos(".skips"), pair.infos("")
     assert any(info.replaced for info in skipping) and any(any(info.valid) for info in skipping)
     for info, sound in zip(skipping, plain, strict=True):
@@ -165,7 +182,7 @@ def skip(pair):
 
 
 def subset(pair):
-    most, rest, every = ([id for info in pair.infos(end) for id in info.ids] for end in (".most", ".rest", ""))
+    most, rest, every = map(pair.members, (".most", ".rest", ""))
     assert len(most) > len(rest) > 0 and len({*most, *rest}) == len(most) + len(rest) and {*most, *rest} <= {*every}
 
 
@@ -208,4 +225,4 @@ def test_each_pair_works_or_is_refused(services, source, feature):
 
 
 def test_no_source_is_left_out():
-    assert {*REGISTERED, "mix", "generator", "video"} == set(SOURCES)
+    assert {*REGISTERED, "mix", "generator", "video", "packed"} == set(SOURCES)

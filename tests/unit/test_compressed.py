@@ -5,7 +5,10 @@ import functools
 import gzip
 import hashlib
 import lzma
+import struct
+import zlib
 
+import msgpack
 import pyarrow as pa
 import pytest
 
@@ -97,12 +100,27 @@ def test_two_names_for_one_file_have_an_entry_each(tmp_path):
     assert [stream.lists() for stream in streams] == [{"n": [1]}] * 2
 
 
+def write_first_release_entry(cache, path, slots, heap, record):
+    """Write a table of one row as release 0.1.0 did. Its content shows whether it is what a stream then serves."""
+
+    def digest(text):
+        return hashlib.blake2b(text.encode(), digest_size=16)
+
+    layout = msgpack.packb({"slots": slots, "notes": [], "classes": {}, "lengths": [1], "heap": len(heap)})
+    content = heap + struct.pack("<2q", *record) + layout + struct.pack("<Q", len(layout))
+    status = path.stat()
+    origin = digest(repr([(path.name, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))])).digest()
+    (entry := cache / "unpacked-v1" / digest("\0".join([str(path), "1", "table {}"])).hexdigest()).parent.mkdir()
+    entry.write_bytes(content + struct.pack("<8sI16sQI", b"BWUNPACK", 1, origin, len(content), zlib.crc32(content)))
+
+
 @pytest.mark.parametrize(("row", "is_reused"), [('{"n": 1, "s": "a"}', True), ('{"calls": [{"a": 1}]}', False)])
 def test_an_entry_of_the_first_release_is_reused_unless_it_may_be_misread(tmp_path, monkeypatch, row, is_reused):
     monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path))
     (path := tmp_path / "a.jsonl").write_text(row)
-    expected = Inline("table", path).lists()
-    (entry,) = (file for file in (tmp_path / "unpacked-v1").iterdir() if not file.suffix)
-    name = hashlib.blake2b("\0".join([str(path), "1", "table {}"]).encode(), digest_size=16).hexdigest()
-    old = entry.rename(entry.with_name(name))
-    assert Inline("table", path).lists() == expected and entry.samefile(old) == is_reused
+    kind = "text" if is_reused else "value"
+    write_first_release_entry(
+        tmp_path, path, [[["s"], kind, "", []]], b"\xa3old", [0, 4] if kind == "value" else [1, 3]
+    )
+    assert (Inline("table", path).lists() == {"s": ["old"]}) == is_reused
+    assert (tmp_path / "results-v1").exists() != is_reused

@@ -90,9 +90,8 @@ class Chat(TextOp, kw_only=True):
 
     @functools.cached_property
     def _turns(self) -> TurnFinder:
-        return TurnFinder(
-            [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
-        )
+        special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+        return TurnFinder(special, self.saved.special_tokens.get("eos_token"))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         messages, tools = self._messages(sample), _tools(sample)
