@@ -31,3 +31,8 @@ def walks(worker, workers):
 def add_noise(image, rng, deviation=0.1):
     """An op on one field."""
     return image + rng.normal(0, deviation, image.shape).astype(image.dtype)
+
+
+def is_long(sample):
+    """A filter."""
+    return len(sample["text"]) > 100
