@@ -18,6 +18,7 @@ import pytest
 import trustme
 
 from batchwell import Graph, Loader, Reporter
+from support.documents import random_documents, write_lines
 from support.graphs import graph
 from support.service import eventually, free_port, is_gone, run, write_config
 
@@ -210,4 +211,30 @@ def test_what_cannot_work_is_an_error_that_names_the_node(cluster, project):
         last = refusal(cluster.address, 3, workers=2).partition("error: the replica on")[2]
         assert odd in last and reason in last
         cluster.order(remove=odd)
+    eventually(lambda: not cluster.ours())
+
+
+def test_prepare_spreads_the_pass_over_the_nodes(cluster, serve, tmp_path):
+    # No job can end before both nodes, and the command itself, have each begun one.
+    (tmp_path / "noting.py").write_text(
+        "import os, time\n"
+        "def note(sample):\n"
+        f"    with open({str(tmp_path / 'calls')!r}, 'a+') as file:\n"
+        "        print(os.getppid(), file=file, flush=True)\n"
+        "        while file.seek(0) == 0 and len(set(file)) < 3:\n"
+        "            time.sleep(0.05)\n"
+        "    return sample\n"
+    )
+    write_lines(tmp_path / "a.jsonl", ({"input_ids": ids} for ids in random_documents(1000, 60)))
+    ops = [{"op": "call", "call": "noting.py:note", "deterministic": True}]
+    streams = {"s": {"source": {"path": "a.jsonl"}, "ops": ops, "pack": {"length": 128}}}
+    cache = {"BATCHWELL_CACHE_DIR": str(tmp_path / "cache")}
+    done = run(
+        "prepare", write_config(tmp_path, streams), "--ray", cluster.address, env=os.environ | cluster.env | cache
+    )
+    assert done.returncode == 0 and "1,000 kept" in done.stdout and "on 2 nodes, with 4 workers" in done.stderr
+    shared = serve(streams, env=cache).get("/v1/streams/s/batches/0")
+    calls = (tmp_path / "calls").read_text().split()
+    assert len(calls) == 1000 and len(set(calls)) == 3
+    assert serve(streams, env={"BATCHWELL_CACHE_DIR": str(tmp_path / "own")}).get("/v1/streams/s/batches/0") == shared
     eventually(lambda: not cluster.ours())

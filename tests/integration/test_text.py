@@ -189,7 +189,7 @@ def test_turns_are_located_in_the_templates_of_real_models():
                 continue
             if "one said" in whole:  # some templates take only lists of parts
                 spans = TurnFinder(special, "<EOS>").spans(
-                    whole, messages, lambda part, ask: template.render(part, None, ask)
+                    whole, messages, lambda part, ask, template=template: template.render(part, None, ask)
                 )
                 one, two = (whole[start:end] for start, end in spans)
                 assert "one said" in one and "two said" in two and "ASKED" not in one + two and "two" not in one

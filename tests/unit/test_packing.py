@@ -61,8 +61,12 @@ def test_fit_leaves_under_a_hundredth_of_padding_when_documents_are_a_fifth_of_a
 @pytest.mark.parametrize(
     ("pack", "fingerprint", "digest"),
     [
-        ({}, "", ""),
-        ({"method": "fit", "overflow": "split", "seed": 7, "segment_ids": True}, "", ""),
+        ({}, "084d1e2f77ec3b7c2234008c", "f634a353fb85d6df"),
+        (
+            {"method": "fit", "overflow": "split", "seed": 7, "segment_ids": True},
+            "72972e013b85311cb9a9f4db",
+            "d0cb4496fb3794ee",
+        ),
     ],
 )
 def test_golden_fingerprints_and_frames(tmp_path, pack, fingerprint, digest):
