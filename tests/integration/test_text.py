@@ -74,16 +74,14 @@ def test_an_epoch_holds_what_the_tokenizer_gives(tmp_path, name, eos):
     assert "field 'text' is empty in 1 sample, first in sample id 5 (a.jsonl, line 6)" in packed.notes
 
 
-def test_a_name_a_folder_and_a_file_are_one_tokenizer_whose_content_counts(serve, tmp_path):
+def test_a_name_a_folder_and_a_file_are_one_tokenizer_whose_content_counts(serve, tmp_path, monkeypatch):
     copy = shutil.copytree(folder_of(GPT2), tmp_path / "copy")
     rows = [{"text": "long " * 50}]
     expected = stream_of(tmp_path, rows, "tokenize")
-    with Loader(
-        serve(
-            {"test": {"source": {"path": "a.jsonl"}, "ops": [{"op": "tokenize", "tokenizer": GPT2}]}}, env=OFFLINE
-        ).url
-    ) as loader:
-        assert loader.fingerprint == expected.fingerprint
+    monkeypatch.delenv("SSL_CERT_FILE")  # the hub's client refuses an empty one, even offline
+    by_name = {"source": {"path": "a.jsonl"}, "ops": [{"op": "tokenize", "tokenizer": GPT2}]}
+    with Loader(serve({"test": by_name}, env=OFFLINE).url) as loader:
+        assert loader.state_dict()["fingerprint"] == expected.fingerprint
     saved = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
     saved.enable_truncation(8), saved.enable_padding(length=99), saved.save(str(copy / "tokenizer.json"))
     for place in (copy, copy / "tokenizer.json"):
