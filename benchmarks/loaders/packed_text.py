@@ -30,7 +30,8 @@ def with_zephon(corpus, tokenizer, scratch):
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
-    source = StaticMixtureWorkSource([Dataset.from_path("text", corpus)], {"text": 1.0}, chunk_size=1024)
+    datasets = [Dataset.from_path("text", corpus)]
+    source = StaticMixtureWorkSource(datasets, {"text": 1.0}, chunk_size=1024, exhausted_policy="redistribute")
     rows = Pipeline(source).tokenize(
         tokenizer_id=tokenizer, field="text", special_tokens="eos", add_attention_mask=False, parallelism=WORKERS
     )
