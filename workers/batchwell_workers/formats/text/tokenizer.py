@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,10 @@ class SavedTokenizer(msgspec.Struct):
 
     def load(self) -> Any:
         """Return the `tokenizers.Tokenizer`, without truncation or padding."""
-        tokenizer = extras.need("tokenizers", "text", "a tokenizer").Tokenizer.from_str(self.backend)
+        parse = extras.need("tokenizers", "text", "a tokenizer").Tokenizer.from_str
+        # Parsing fragments the heap, which slows encoding by about a sixth. glibc gives another thread its own heap.
+        with ThreadPoolExecutor(1) as thread:
+            tokenizer = thread.submit(parse, self.backend).result()
         tokenizer.no_truncation()
         tokenizer.no_padding()
         if getattr(tokenizer.model, "dropout", None):  # it draws random numbers that cannot be seeded
