@@ -60,11 +60,14 @@ def test_links_that_differ_in_their_query_have_an_entry_each_whatever_their_sign
         try:
             link = f"http://127.0.0.1:{server.server_port}/a.csv"
             queries = ["id=1&X-Amz-Signature=a", "id=2&X-Amz-Signature=b", "id=1&X-Amz-Signature=c"]
-            streams = [Inline("table", f"{link}?{query}") for query in queries]
+            streams, stored = [], []
+            for query in queries:
+                streams.append(Inline("table", f"{link}?{query}"))
+                stored.append(len(list(tmp_path.glob("results-v1/*/*"))))
             assert [stream.lists()["n"] for stream in streams] == [[1], [2], [1]]
         finally:
             server.shutdown()
-    assert len([path for path in (tmp_path / "unpacked-v1").iterdir() if not path.suffix]) == 2
+    assert 0 < stored[0] < stored[1] == stored[2]
 
 
 def test_the_same_bytes_for_any_workers(serve, tmp_path):

@@ -157,7 +157,7 @@ def test_refusals(tmp_path):
     with pytest.raises(ConfigError, match="it must return True to keep a sample"):
         filtered(tmp_path, "vague", on_error="skip")
     with pytest.raises(ConfigError, match="mark it with deterministic = true"):
-        Inline("function", None, stream={"filter": "builtins:bool"}, call="random:random", samples=3)
+        Inline("function", None, stream={"filter": "operator:truth"}, call="random:random", samples=3)
 
 
 def stored_bytes(cache):
