@@ -223,6 +223,13 @@ def test_a_bad_conversation_is_named_or_left_out(tmp_path, messages, template, r
         stream_of(tmp_path, rows, "chat", CHAT, **keys).all()
 
 
+def test_a_misspelt_role_is_counted(tmp_path):
+    misspelt = [user("Hi"), {"role": "Assistant", "content": "Hello"}, user("Bye"), assistant("Bye")]
+    rows = [{"messages": CHATS[1]}, {"messages": misspelt}]
+    notes = stream_of(tmp_path, rows, "chat", CHAT, {"pack": {"length": 64}}).notes
+    assert "templates leave out, occurs in 1 sample, first in sample id 1 (a.jsonl, line 2)" in notes
+
+
 def test_a_line_of_100_megabytes_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"\(a.jsonl, line 2\).*100,000,000 characters; the limit is"):
         stream_of(tmp_path, [{"text": "a"}, {"text": "word " * 20_000_000}], "tokenize", stream={"pack": {"length": 8}})

@@ -17,12 +17,14 @@ from batchwell_workers.formats.text.turns import TurnFinder
 from batchwell_workers.ops.text import TextOp
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.spec import IGNORED
+from batchwell_workers.runtime import notes
 from batchwell_workers.storage.index import IndexBuilder
 from batchwell_workers.storage.text import decode_text
 from batchwell_workers.usercode.context import Needed
 
 MAX_MESSAGES = 2000  # the conversation is rendered again for each of the assistant's turns
 MAX_TEMPLATE = 1 << 20
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 # Arguments of apply_chat_template that would change what it returns, rather than reach the template.
 _RESERVED = {
@@ -99,6 +101,11 @@ class Chat(TextOp, kw_only=True):
             roles = list(dict.fromkeys(message["role"] for message in messages))
             raise ValueError(
                 f"the conversation has no assistant turn, so nothing to learn. Its roles are {roles!s:.100}"
+            )
+        if any(message["role"] not in _USUAL_ROLES for message in messages):
+            notes.count(
+                f"a role other than {', '.join(_USUAL_ROLES)}, which does not count as the assistant and which some "
+                "templates leave out, occurs"
             )
         text = self._template.render(messages, tools)
         encoding = self.encode(text, False, with_offsets=self.loss == "assistant")
