@@ -115,9 +115,7 @@ def test_trl_resumes_exactly(url, tmp_path, kind, stream):
     weights, seen = [], []
     for checkpoint in (None, str(tmp_path / "checkpoint-3")):
         seen.append([])
-        with Loader(
-            url, stream, batch_size=3, transform=lambda batch: seen[-1].append(repr(batch)) or batch
-        ) as loader:
+        with Loader(url, stream, batch_size=3, transform=lambda batch: seen[-1].append(repr(batch)) or batch) as loader:
             trainer = make_trainer(kind, loader, tmp_path)
             trainer.train(checkpoint)
         weights.append(trainer.model.state_dict())
