@@ -14,6 +14,16 @@ def same(request):
     return request
 
 
+class SlowToRestart:
+    def __init__(self, marker):
+        if Path(marker).exists():
+            time.sleep(3)
+        Path(marker).touch()
+
+    def __call__(self, request):
+        return request
+
+
 class Obeying:
     def __init__(self, name, delay=0.0):
         self.name, self.delay = name, delay

@@ -192,6 +192,13 @@ def test_retries_and_a_worker_that_dies_at_rest(serve, tmp_path):
         assert served.post("/v1/graphs/g", {"id": 1})["id"] == 1
 
 
+def test_a_short_timeout_does_not_limit_the_start_of_a_new_worker(serve, tmp_path):
+    slow = node("SlowToRestart", args={"marker": str(tmp_path / "started")}, timeout="500ms")
+    served = serve({}, graphs={"g": graph(a=slow)})
+    served.workers()[0].kill()
+    assert served.post("/v1/graphs/g", {"id": 1}) == {"id": 1} and served.metric("graphs/g/nodes/a/restarts") == 1
+
+
 async def test_a_death_among_calls_that_were_sent_ahead_fails_only_the_one_at_fault(serve):
     async with AsyncGraph(serve({}, graphs={"g": graph(a=obeying("a"))}).url, "g") as ask:
         requests = [{"id": id, "a": "die" if id == 150 else None} for id in range(200)]

@@ -244,7 +244,7 @@ def test_a_low_ulimit_with_many_shards_and_many_batches_kept(serve, tmp_path):
 
 @pytest.mark.parametrize("fault", ["complain", "hang"])
 def test_a_new_worker_that_cannot_open_is_replaced_and_fails_no_batch(serve, tmp_path, fault):
-    served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, sample_timeout="1s")
+    served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, sample_timeout="1s", timers={"open": 2})
     (tmp_path / "poison").write_text(fault)
     served.workers()[0].kill()
     eventually(lambda: served.metric("workers/restarts") >= 2, timeout=90)

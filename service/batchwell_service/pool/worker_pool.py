@@ -26,6 +26,8 @@ log = logging.getLogger("batchwell")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, timer("respawn", 5.0)
 _BROKEN_AFTER = 4  # consecutive failed starts for each worker of the pool
 _OPEN_MARGIN = 10  # a new worker gets this multiple of the time that the first workers took to open
+# That time leaves out the imports that they did in the background, and the machine may be busier by now.
+_LEAST_TIME_TO_OPEN = timer("open", 30.0)
 
 
 class PoolOwner(WorkerOwner, Protocol):
@@ -53,7 +55,7 @@ class Pool:
         self._owner, self._progress = owner, progress
         self._workers: dict[Worker, None] = {}
         self._keepers: list[asyncio.Task[None]] = []
-        self.time_to_open = timeout  # the limit for a replacement worker; the first workers have none
+        self.time_to_open = max(timeout, _LEAST_TIME_TO_OPEN)  # for a replacement; the first workers have no limit
         self._failed_starts = 0
         self._first_took = 0.0
         self._last_failure = ""
