@@ -19,7 +19,7 @@ from batchwell import AsyncGraph, Graph, NodeError
 from batchwell._wire.message import pack_message
 from batchwell_service.config.definitions import read_definitions
 from support.graphs import graph, node, obeying
-from support.service import Served, eventually, free_port, run, write_config
+from support.service import Served, cast, eventually, free_port, run, write_config
 
 GRAPHS = {
     "diamond": graph(
@@ -194,8 +194,10 @@ def test_retries_and_a_worker_that_dies_at_rest(serve, tmp_path):
 
 def test_a_short_timeout_does_not_limit_the_start_of_a_new_worker(serve, tmp_path):
     slow = node("SlowToRestart", args={"marker": str(tmp_path / "started")}, timeout="500ms")
-    served = serve({}, graphs={"g": graph(a=slow)})
-    served.workers()[0].kill()
+    # The node's first worker does its imports while the stream is scanned, so it seems to start at once.
+    served = serve({"s": cast("Fragile", poison=tmp_path / "none")}, graphs={"g": graph(a=slow)})
+    for worker in served.workers():
+        worker.kill()
     assert served.post("/v1/graphs/g", {"id": 1}) == {"id": 1} and served.metric("graphs/g/nodes/a/restarts") == 1
 
 
