@@ -229,6 +229,7 @@ def test_prepare_spreads_the_pass_over_the_nodes(cluster, serve, tmp_path):
     ops = [{"op": "call", "call": "noting.py:note", "deterministic": True}]
     streams = {"s": {"source": {"path": "a.jsonl"}, "ops": ops, "pack": {"length": 128}}}
     cache = {"BATCHWELL_CACHE_DIR": str(tmp_path / "cache")}
+    cluster.order(remove=cluster.order(num_cpus=1))  # Ray lists a killed node as alive for some seconds more
     done = run(
         "prepare", write_config(tmp_path, streams), "--ray", cluster.address, env=os.environ | cluster.env | cache
     )

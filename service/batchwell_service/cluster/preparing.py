@@ -51,10 +51,8 @@ async def nodes_preparing(
         )
     ray = await placement.join(address)
     try:
-        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
-        if not nodes:
+        if not (nodes := await _nodes_sharing_cache(ray)):
             raise ConfigError(f"no node of the Ray cluster at {address!r} has a CPU.")
-        await _check_shared_cache(ray, nodes)
         # The graphs are left out, since a node need not have the devices of their models.
         streams = {name: _without(table, "graph") for name, table in document.tables.get("streams", {}).items()}
         local = config._replace(server=replace(config.server, tls_cert="", tls_key="", cache="0"))
@@ -102,8 +100,13 @@ def _unseen(path: str) -> str | None:
     return f"it does not see {Path(path).parents[1]}. Set BATCHWELL_CACHE_DIR to a folder that all nodes share."
 
 
-async def _check_shared_cache(ray: Any, nodes: dict[str, Any]) -> None:
-    folder = cache_folder() / TEMPORARY
+def _live_nodes(ray: Any) -> dict[str, Any]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
+
+
+async def _nodes_sharing_cache(ray: Any) -> dict[str, Any]:
+    """Return the nodes that can work, by id. Raise ConfigError if one of them does not see the cache folder."""
+    folder, nodes = cache_folder() / TEMPORARY, _live_nodes(ray)
     try:
         with writing_in(folder), tempfile.NamedTemporaryFile(dir=folder) as mark:
             for id, task in {id: _on(ray, id, _unseen, 0)(mark.name) for id in nodes}.items():
@@ -111,7 +114,10 @@ async def _check_shared_cache(ray: Any, nodes: dict[str, Any]) -> None:
                     problem = await asyncio.wait_for(_outcome(ray, task), _CHECK_TIME)
                 except TimeoutError:
                     problem = f"it did not answer in {_CHECK_TIME:g} s."
-                if problem:
+                if problem and id in _live_nodes(ray):
                     raise ConfigError(f"the node {placement.name_of(nodes[id])} cannot prepare: {problem}")
+                if problem:  # Ray lists a node for some seconds after it has died
+                    log.warning("the node %s has left the cluster", placement.name_of(nodes.pop(id)))
     except NoRoom as reason:
         raise ConfigError(f"the nodes share their results through the cache folder, but {reason}.") from None
+    return nodes
