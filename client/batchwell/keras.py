@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from batchwell._loader.frameworks import callers
+from batchwell._loader.frameworks import BUCKETS_REORDER, callers
 from batchwell._wire.batch import Info
 from batchwell.errors import ConfigError, suggest
 from batchwell.loader import Loader
@@ -105,6 +105,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._purpose, known = (call.f_code.co_name, call.f_locals) if call else ("fit", {})
         if self._purpose == "predict" and self.loader.series.shuffle:
             raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
+        if self._purpose == "predict" and self.loader.batch_size is None:
+            raise ConfigError(BUCKETS_REORDER)
         with self._lock:
             if (iterator := known.get("epoch_iterator")) is not None and iterator is not self._caller():
                 self._caller = weakref.ref(iterator)

@@ -23,7 +23,7 @@ from batchwell._local.dataloader_args import unknown_argument
 from batchwell._transport.endpoint import Endpoint, check_timeout
 from batchwell._transport.remote_stream import MAX_REPLICAS, Description, Remote
 from batchwell._transport.subscribe import TRANSPORTS
-from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
+from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, no_batch_size, whole_number
 from batchwell._wire.batch import Info
 from batchwell.errors import ConfigError, StreamChanged, no_address
 
@@ -31,7 +31,7 @@ log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
 _WAIT_SLICE = 0.1  # seconds. On Windows, Ctrl-C does not interrupt a wait for a lock
-_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "service")
+_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "_epoch_end", "service")
 
 
 def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
@@ -106,7 +106,7 @@ class _BaseLoader:
 
     @property
     def samples(self) -> int | None:
-        """The number of samples in an epoch, over all ranks. None for a generator stream."""
+        """The number of samples in an epoch, over all ranks. With buckets, of batches. None for a generator stream."""
         return self._describe().samples
 
     @property
@@ -115,9 +115,13 @@ class _BaseLoader:
         return self._describe().classes
 
     @property
-    def batch_size(self) -> int:
-        """The rows in a full batch of this rank: the `batch_size` argument, or else the stream's default."""
-        return int(self._chosen("batch_size"))
+    def batch_size(self) -> int | None:
+        """The rows in a full batch of this rank: the `batch_size` argument, or else the stream's default.
+
+        None for a stream with buckets, whose batches differ in size.
+        """
+        size: int | None = self._chosen("batch_size")
+        return size
 
     @property
     def sampler(self) -> Sampler:
@@ -227,7 +231,7 @@ class _BaseLoader:
         self._closed = threading.Event()
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] = lambda: None
-        self._wait_reporter = WaitReporter()
+        self._wait_reporter, self._epoch_end = WaitReporter(), frameworks.EpochEnd()
         weakref.finalize(self, self._wait_reporter.stop)
 
     def close(self) -> None:
@@ -261,6 +265,8 @@ class _BaseLoader:
 
     def _series(self, action: str = "tell its length") -> Series:
         samples = self._counted(action)
+        if self._describe().rows and "batch_size" in self._choices:
+            raise no_batch_size(self._describe().name, self._choices["batch_size"])
         rank, world_size = self._found_rank or find_rank(self._choices.get("rank"), self._choices.get("world_size"))
         choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
         series = Series(samples, **choices)
@@ -293,7 +299,9 @@ class _BaseLoader:
             while (position := self._cursor.wanted(iteration, series)) is not None:
                 self._cursor.interrupt()  # leaving the loop before this batch is yielded must not count as a `break`
                 end.note(series, position)
-                yield self._prefetch(AddressedRequest(description, Address(series, position)), series, position)
+                prefetcher = self._prefetch(AddressedRequest(description, Address(series, position)), series, position)
+                self._epoch_end = end
+                yield prefetcher
 
     def _prefetch(self, request: BatchRequest, series: Series | None, position: Position) -> Prefetcher:
         """Return a prefetcher whose next batch is at `position`. The current one is reused if it is there."""
@@ -320,6 +328,7 @@ class _BaseLoader:
         batch = prefetcher.take()
         presented = self._present(batch)
         self._cursor.advance(batch.next)
+        self._epoch_end.note_batch(batch)
         self.info, self._wait_reporter.step = batch.info, batch.info.step
         return presented
 
@@ -355,7 +364,8 @@ class Loader(_BaseLoader):
     Args:
         url: The service's URL, which may have a path prefix, or a list of the URLs of replicas.
         stream: The stream's name in the service's config.
-        batch_size: The rows in a batch, for each rank. Defaults to the stream's setting.
+        batch_size: The rows in a batch, for each rank. Defaults to the stream's setting. A stream with buckets
+            takes none.
         rank: This process's rank, counted from 0. Defaults to the rank in an initialised `torch.distributed`, or else
             to the environment variable RANK.
         world_size: The number of ranks that share each epoch. Defaults to the size of an initialised

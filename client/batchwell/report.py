@@ -257,6 +257,7 @@ class Reporter:
             self._counted_otherwise.update(names if step != loader.info.step else ())
             described = loader._describe()
             told = {"stream": described.name, "fingerprint": described.fingerprint, **series._asdict()}
+            told = {name: value for name, value in told.items() if value is not None}  # buckets have no batch size
             told |= {"seed": str(series.seed), "except": sorted(self._counted_otherwise)}
             told = told if len(self._counted_otherwise) <= _MAX_EXCEPTED else {}
         if told != self._series:

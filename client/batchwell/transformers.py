@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 import transformers.trainer
+from accelerate.utils import recursively_apply
 
+from batchwell._loader.frameworks import BUCKETS_REORDER
 from batchwell._loader.tensors import to_tensor
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
@@ -122,11 +125,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _adopt_batch_size(self, key: str, loader: Loader) -> None:
         """Set the training argument `key` to the loader's batch size. Refuse a conflicting size or a collator."""
         asked = self._asked.setdefault(key, getattr(self.args, key))
-        if asked not in (_UNSET_BATCH_SIZE, loader.batch_size):
-            raise ConfigError(f"{key} is {asked}, and the loader's batch_size is {loader.batch_size}. Set only one.")
+        size = loader.batch_size or 1  # with buckets, Trainer counts each batch as one item
+        if asked not in (_UNSET_BATCH_SIZE, size):
+            theirs = f"batch_size is {size}" if loader.batch_size else "stream has buckets, which size each batch"
+            raise ConfigError(f"{key} is {asked}, and the loader's {theirs}. Set only one.")
         if self._has_collator:
             raise ConfigError("a loader's batches are collated already. Give data_collator to it, as collate_fn.")
-        setattr(self.args, key, loader.batch_size)
+        setattr(self.args, key, size)
 
     def _model_inputs(self, batch: Mapping[str, Any], is_packed: bool) -> dict[str, Any]:
         """Return the keyword arguments that the model gets for a batch."""
@@ -170,7 +175,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_train_dataloader()
         self._adopt_batch_size("per_device_train_batch_size", loader)
-        self._train_batch_size = loader.batch_size
+        self._train_batch_size = loader.batch_size or 1
         if loader.samples:
             self.add_callback(_Position(loader))
         ranks = (
@@ -192,20 +197,38 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._for_evaluation(given) if isinstance(given, Loader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """Return the batches of `test_dataset`. Raises ConfigError if it is a loader that shuffles."""
+        """Return the batches of `test_dataset`. Raises ConfigError if it is a loader that reorders samples."""
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         if test_dataset.samples and test_dataset.series.shuffle:
             raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
+        if test_dataset.batch_size is None:
+            raise ConfigError(BUCKETS_REORDER)
         return self._for_evaluation(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the usual evaluation over `dataloader`, and remember its loader for `prediction_step`."""
         self._evaluated = dataloader if isinstance(dataloader, _Batches) else None
+        usual_gather: Any = self.gather_function  # type: ignore[has-type]
+        if self._evaluated and self._evaluated.loader.batch_size is None:
+            self.gather_function = self._gather_unequal
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
-            self._evaluated = None
+            self._evaluated, self.gather_function = None, usual_gather
+
+    def _gather_unequal(self, outputs: Any) -> Any:
+        """Join the ranks' outputs where their batches differ in size, and leave out filler batches."""
+        assert self._evaluated and self._evaluated.loader.info
+        info, series = self._evaluated.loader.info, self._evaluated.loader.series
+        is_real = info.offset + series.rank < series.samples
+
+        def gather(rows: Any) -> Any:
+            counts = self.accelerator.gather(torch.tensor([len(rows) * is_real], device=rows.device)).tolist()
+            parts = self.accelerator.gather(self.accelerator.pad_across_processes(rows)).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return recursively_apply(gather, outputs)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Run the usual prediction step. If the step has filler rows, compute the loss again without them.
@@ -217,6 +240,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return loss, *rest
         if not ((loader := self._evaluated.loader).info and loader.samples):
             return loss, *rest
+        if loader.batch_size is None:
+            return loss.repeat(len(loader.info.ids)), *rest  # so that the mean weighs each batch by its rows
         if loader.series.last == "pad" and loader.info.offset + loader.series.span > loader.samples:
             count = max(1, sum(loader.info.valid) + len(loader.info.replaced))
             loss = super().prediction_step(model, self._evaluated.first_rows(count), True)[0]
@@ -230,7 +255,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def num_examples(self, dataloader: Any) -> Any:
         """Return the number of samples in an epoch of `dataloader`, over all ranks."""
-        return dataloader.loader.samples if isinstance(dataloader, _Batches) else super().num_examples(dataloader)
+        if not isinstance(dataloader, _Batches):
+            return super().num_examples(dataloader)
+        return dataloader.loader._describe().rows or dataloader.loader.samples
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]

@@ -169,24 +169,22 @@ class Worker:
         stream = self._catalog[build.stream]
         assert isinstance(stream, Stream)
         if build.purpose == "audit":
-            encoded = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks))
+            encoded, rows = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks)), 0
         else:
             batch: Batch | None = stream.build(build.address, hooks)
             if batch and stream.plan.spec.graph:
                 batch = self._through_graph(batch, build)
             if batch is None:
                 return None
-            encoded = encode(batch, build.format, build.frame_limit)
+            encoded, rows = encode(batch, build.format, build.frame_limit), len(batch.header["ids"])
         if build.capacity < encoded.size <= build.frame_limit and not may_ask:
             return NeedSpace(encoded.size)
         if not self._make_room(build, encoded.size):
             return None
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.check_unchanged()
-        timing = clock.stop(build.stream, started)
-        return Built(
-            encoded.size, self._bad, time.monotonic() - started, None, timing, sample_cache.take_counts(), notes.take()
-        )
+        timing, seconds = clock.stop(build.stream, started), time.monotonic() - started
+        return Built(encoded.size, rows, self._bad, seconds, None, timing, sample_cache.take_counts(), notes.take())
 
     def _make_room(self, build: Build, size: int) -> bool:
         """Make sure that the build has `size` bytes of the arena. Return False if the service drops the batch."""
@@ -226,12 +224,12 @@ class Worker:
         if (size := encode(batch, "frame").size) > pull.frame_limit:
             raise too_large(size, pull.frame_limit)
         seconds, timing = time.monotonic() - started, clock.stop(pull.stream, started)  # excludes the wait for space
-        space = self._space(NeedSpace(size, sum(batch.header["valid"])))
+        space = self._space(NeedSpace(size, rows := sum(batch.header["valid"])))
         assert space.offset is not None
         batch.header.update(space.place)
         encoded = encode(batch, "frame")
         encoded.write(self._arena[space.offset : space.offset + encoded.size])
-        return Built(encoded.size, [], seconds, describe_fields(batch), timing, notes=notes.take())
+        return Built(encoded.size, rows, [], seconds, describe_fields(batch), timing, notes=notes.take())
 
     def _space(self, need: NeedSpace) -> Space:
         self._channel.send(need)

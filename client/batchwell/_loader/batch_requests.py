@@ -15,8 +15,7 @@ log = logging.getLogger("batchwell")
 def query_for(address: Address) -> dict[str, Any]:
     series, position = address
     query = {**series._asdict(), **position._asdict(), "shuffle": "true" if series.shuffle else "false"}
-    del query["samples"]
-    return query
+    return {name: value for name, value in query.items() if name != "samples" and value is not None}
 
 
 class AddressedRequest:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from batchwell._wire.address import Position, Series
+from batchwell._wire.batch import Batch
 from batchwell.errors import ConfigError
 
 _HOW_TO_USE = (
@@ -19,6 +20,10 @@ _HOW_TO_USE = (
 NO_DATASET = (
     "a Loader has no dataset, since the service holds it. For its size, use loader.samples. "
     "To resume, use load_state_dict (with Accelerate, register_for_checkpointing) instead of skipping batches."
+)
+BUCKETS_REORDER = (
+    "buckets sort the samples by size, so predictions could not be matched to them. Predict on a stream without "
+    "buckets, or loop over the loader and keep loader.info.ids."
 )
 
 
@@ -65,7 +70,11 @@ class EpochEnd:
 
     def note(self, series: Series, position: Position) -> None:
         self.end_of_dataloader = series.after(position).epoch != position.epoch
-        self.remainder = min(series.samples - position.offset, series.span)
+        self.remainder = min(series.samples - position.offset, series.span) if series.batch_size else -1
+
+    def note_batch(self, batch: Batch) -> None:
+        """With buckets, only the batch itself says how many of its step's rows are real."""
+        self.remainder = batch.step_rows or self.remainder
 
 
 @contextlib.contextmanager

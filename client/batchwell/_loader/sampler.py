@@ -2,11 +2,13 @@
 
 from typing import Any, Protocol
 
+from batchwell._transport.remote_stream import Description
 from batchwell._wire.address import Series
 
 
 class _Loader(Protocol):
     def _series(self) -> Series: ...
+    def _describe(self) -> Description: ...
     def set_epoch(self, epoch: int) -> None: ...
 
 
@@ -17,8 +19,13 @@ class Sampler:
         self._loader = loader
 
     def __len__(self) -> int:
-        """The rows that this rank gets in a whole epoch. Filler counts, as a DistributedSampler counts its padding."""
+        """The rows that this rank gets in a whole epoch. Filler counts, as a DistributedSampler counts its padding.
+
+        With buckets, a rank's rows differ from epoch to epoch, so this is the epoch's rows divided among the ranks.
+        """
         series = self._loader._series()
+        if series.batch_size is None:
+            return -(-(self._loader._describe().rows or 0) // series.world_size)
         last_step = series.rows((series.steps - 1) * series.span)
         return (series.steps - 1) * series.batch_size + len(last_step)
 

@@ -7,7 +7,7 @@ from batchwell.errors import ConfigError, suggest
 
 _NOT_NEEDED = {
     "sampler": "Ranks and shuffling are built in; for others, see `weights` and `subset`.",
-    "batch_sampler": "Use batch_size, and a `collate_fn` or the `pad` op for rows of unequal length.",
+    "batch_sampler": "Use batch_size, or `buckets` to batch by length or shape.",
     "worker_init_fn": "The random generators are seeded for each sample; open files on first use in __getitem__.",
     "generator": "Use seed.",
 }

@@ -173,6 +173,7 @@ _STREAM_KEYS = (
     "box_format",
     "filter",
     "pack",
+    "buckets",
 )
 
 
@@ -202,7 +203,7 @@ def local(
 
     Args:
         dataset: Any object with `__len__` and `__getitem__`.
-        batch_size: The rows in a batch, for each rank. Defaults to 64.
+        batch_size: The rows in a batch, for each rank. Defaults to 64. With `buckets`, leave it out.
         shuffle: Whether each epoch has a new random order. Defaults to True.
         ops: The steps that the workers apply to each sample, in order. Each is a function of a sample, or a dict that
             names a built-in op, such as `{"op": "flip"}`.
@@ -213,9 +214,9 @@ def local(
             - The arguments of `Loader`, except `url`, `stream` and `token`.
             - The server keys `workers`, `memory`, `cache`, `queue` and `sample_timeout`.
             - The stream keys `ragged`, `version`, `deterministic`, `on_error`, `max_bad`, `subset`, `weights`,
-                `samples`, `outputs`, `annotations`, `box_format`, `filter` and `pack`. `weights` may be an array with a
-                number for each sample. `subset` may be an array of ids, or a mask with a bool for each sample. `filter`
-                may be a function.
+                `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack` and `buckets`. `weights` may be an
+                array with a number for each sample. `subset` may be an array of ids, or a mask with a bool for each
+                sample. `filter` may be a function.
             - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
                 `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
 
@@ -227,6 +228,8 @@ def local(
         ServiceError: The service ended before it was ready.
     """
     _check_dataset(dataset)
+    if batch_size is not None and options.get("buckets"):
+        raise ConfigError(f"batch_size is {batch_size!r}, but buckets decide the size of a batch. Set `rows` in there.")
     options = translate_dataloader_args({**options, "batch_size": batch_size, "shuffle": shuffle})
     sends_changes = options.pop("persistent_workers", None) not in (None, True)
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}

@@ -44,6 +44,7 @@ class Description(NamedTuple):
     workers: int = 1
     arena: Any = None  # how a trainer on the same machine opens the service's shared memory
     is_cluster: bool = False  # whether batches come from replicas that this service lists
+    rows: int | None = None  # with buckets, the rows of an epoch, whose `samples` then counts batches
 
 
 Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number of workers, by URL
@@ -181,6 +182,7 @@ def parse_description(body: Any) -> Description:
             int(body.get("workers", 1)),
             body.get("arena"),
             bool(body.get("replicas")),
+            body.get("rows"),
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, RequestError
 
 MAX_POSITION = 2**53  # exclusive; a JSON number holds every integer below it
 LAST_RULES = ("keep", "pad", "drop")
@@ -22,8 +22,8 @@ class Position(NamedTuple):
 class Series(NamedTuple):
     """The parameters that decide which batches one rank gets from a stream. With a Position, it forms an Address."""
 
-    samples: int
-    batch_size: int
+    samples: int  # the positions in an epoch
+    batch_size: int | None  # None in a stream with buckets, where a position is a whole batch
     rank: int
     world_size: int
     seed: int
@@ -32,8 +32,8 @@ class Series(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The number of rows in one step, over all ranks."""
-        return self.batch_size * self.world_size
+        """The number of positions in one step, over all ranks."""
+        return (self.batch_size or 1) * self.world_size
 
     @property
     def steps(self) -> int:
@@ -57,17 +57,23 @@ class Series(NamedTuple):
         return Position(position.epoch, offset) if self.has_step(offset) else Position(position.epoch + 1, 0)
 
     def rows(self, offset: int) -> range:
-        """Return the offsets of this rank's rows in the step at `offset`. Offsets from `samples` up are filler."""
-        size, left = self.batch_size, self.samples - offset
+        """Return this rank's positions in the step at `offset`. Those from `samples` up are filler."""
+        size, left = self.batch_size or 1, self.samples - offset
         if self.last == "keep" and left < self.span:
             size = -(-left // self.world_size)
         return range(offset + self.rank * size, offset + (self.rank + 1) * size)
 
     def check(self) -> None:
         for name in RANGES:
-            check_choice(name, getattr(self, name))
+            if (value := getattr(self, name)) is not None:
+                check_choice(name, value)
         check_choice("last", self.last)
         check_rank(self.rank, self.world_size)
+        if self.steps == 0 and self.batch_size is None:
+            raise ConfigError(
+                f"an epoch has no step: last is 'drop', and its {self.samples} batches are too few for "
+                f"{self.world_size} ranks. Use a smaller budget or fewer rows in buckets, or last = 'keep'."
+            )
         if self.steps == 0:
             raise ConfigError(
                 f"an epoch has no step: last is 'drop', and {self.samples} samples do not fill one step of "
@@ -108,6 +114,13 @@ def check_choice(name: str, value: Any) -> Any:
             raise ConfigError(f"shuffle is {value!r:.80}; it must be true or false.")
         return bool(value)
     return value
+
+
+def no_batch_size(stream: str, given: Any) -> RequestError:
+    return RequestError(
+        f"batch_size is {given}, but stream {stream!r} has buckets, whose `budget` and `rows` decide the size of each "
+        "batch. Leave batch_size out."
+    )
 
 
 def check_rank(rank: int, world_size: int) -> None:

@@ -26,7 +26,7 @@ class Info(_InfoFields):
     Attributes:
         step: The batch's step, counted from 0 across epochs.
         epoch: The batch's epoch, counted from 0.
-        offset: The number of rows, over all ranks, that come before this step in its epoch.
+        offset: The number of rows, over all ranks, that come before this step in its epoch. With buckets, of batches.
         ids: The sample id of each row.
         valid: For each row, False if it is filler or is listed in `replaced`. Filler rows are copies of early samples
             that complete an epoch's last step.
@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     next: Position
     structure: Any
     fields: dict[Any, Any]
+    step_rows: int | None = None  # with buckets, in a step that has filler: the real rows of all ranks
     await_arrival: Callable[[], object] | None = None  # call this before using the tensors on their device
 
 
@@ -56,8 +57,10 @@ def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
             "Is a cache or a proxy answering in the service's place?"
         )
     ids, valid, rows = header.get("ids"), header.get("valid"), len(series.rows(position.offset))
+    if series.batch_size is None and isinstance(ids, list):
+        rows = max(len(ids), 1)
     if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):
         raise ProtocolError(f"the batch at {position} does not list {rows} `ids` and `valid` flags.")
     info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []), header.get("origins"))
     info.documents = header.get("documents")
-    return Batch(info, series.after(position), header.get("structure"), frame.fields)
+    return Batch(info, series.after(position), header.get("structure"), frame.fields, header.get("step_rows"))

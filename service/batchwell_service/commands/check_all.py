@@ -67,7 +67,7 @@ async def read_all(engine: Engine, findings: Findings) -> None:
             raise errors.exceptions[0] from None
     spec = findings.stream.plan.spec
     findings.read = f"all {audit.done:,} samples, {audit.count:,} bad"
-    skips = spec.on_error == "skip" and audit.count <= spec.bad_ceiling(findings.stream.samples)
+    skips = spec.on_error == "skip" and audit.count <= findings.stream.max_bad
     for bad in (bad for start in sorted(audit.bad) for bad in audit.bad[start]):
         (findings.warnings if skips and bad["code"] == "sample_failed" else findings.problems).append(bad["message"])
     for name, forms in audit.forms.items():

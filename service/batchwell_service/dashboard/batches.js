@@ -12,15 +12,15 @@ let shown = { path: null };
 function choices(query, status) {
   const streams = status.streams.filter((stream) => stream.samples);
   const stream = streams.find(({ name }) => name === query.get("stream")) ?? streams[0];
-  const usual = stream && { stream: stream.name, step: "0", batch_size: stream.batch_size, world_size: "1", seed: stream.seed };
+  const usual = stream && { stream: stream.name, step: "0", ...(stream.batch_size && { batch_size: stream.batch_size }), world_size: "1", seed: stream.seed };
   return { streams, chosen: stream && { ...usual, ...Object.fromEntries(query) } };
 }
 
-/** Without a rank, all ranks' rows are shown together, if there are not too many. */
+/** Without a rank, all ranks' rows are shown together, if there are not too many. Buckets have no batch size to add up. */
 function pathOf({ stream, step, ...address }) {
   if (!address.rank) {
     const whole = address.batch_size * address.world_size;
-    Object.assign(address, whole <= MOST_ROWS ? { batch_size: whole, world_size: 1 } : {}, { rank: 0 });
+    Object.assign(address, address.batch_size && whole <= MOST_ROWS ? { batch_size: whole, world_size: 1 } : {}, { rank: 0 });
   }
   const query = new URLSearchParams({ ...address, format: "json" });
   return [`v1/streams/${encodeURIComponent(stream)}/batches/${encodeURIComponent(step)}?${query}`, address];
@@ -54,7 +54,7 @@ function form(streams, chosen) {
     { onsubmit: go, "data-key": JSON.stringify(chosen) },
     h("label", "Stream", h("select", { name: "stream", onchange: submit }, streams.map(({ name }) => h("option", { selected: name === chosen.stream }, name)))),
     field("step", "Step"),
-    field("batch_size", "Batch size"),
+    streams.find(({ name }) => name === chosen.stream)?.batch_size !== null && field("batch_size", "Batch size"),
     field("world_size", "Ranks"),
     field("rank", "Rank", "all"),
     field("seed", "Seed"),

@@ -41,6 +41,8 @@ function figures({ service, streams, graphs }) {
 
 function card(stream, status) {
   const [title, tone] = CAUSES[stream.verdict.cause] ?? CAUSES.unknown;
+  const epoch = stream.batch_size ? plural(stream.samples, "sample") : `${count(stream.samples)} bucketed ${stream.samples === 1 ? "batch" : "batches"}`;
+  const size = stream.samples ? epoch : "a generator";
   const isResting = stream.verdict.cause === "idle" && !stream.history.some(([, rate]) => rate);
   return h(
     "section.card.stream",
@@ -49,7 +51,7 @@ function card(stream, status) {
       "header",
       h("h2", stream.name),
       h(`span.badge.${tone}`, title),
-      h("span.note", stream.samples ? plural(stream.samples, "sample") : "a generator", ` · ${count(stream.batches_served)} batches sent`),
+      h("span.note", size, ` · ${count(stream.batches_served)} batches sent`),
       stream.samples && h("a.push", { href: link("batches", { stream: stream.name }) }, "Browse batches"),
     ),
     !isResting && [

@@ -43,7 +43,7 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "name": stream.name,
         "samples": None if stream.plan.is_generator else stream.samples,
         "fingerprint": stream.plan.fingerprint,
-        "batch_size": spec.batch_size,
+        "batch_size": stream.batch_size,
         "seed": str(spec.seed),  # a JSON number cannot hold every seed
         "verdict": monitor.verdict(stream)._asdict(),
         "samples_per_second": stream.rate.per_second(time.monotonic()),

@@ -166,6 +166,7 @@ class Dispatcher:
                 stream.meter.built(message.seconds, message.timing)
                 stream.cache_hits += message.cache[0]
                 stream.cache_misses += message.cache[1]
+            job.rows = message.rows
             self._scheduler.built(job, message.size, time.monotonic(), message.seconds)
 
     def _fail(self, job: Job, error: Error) -> None:

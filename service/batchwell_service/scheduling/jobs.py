@@ -51,6 +51,7 @@ class Job:
         self.claims: dict[Account, int] = {}  # the job's number in each claiming account's sequence
         self.lease: Lease | None = None
         self.size = 0  # the frame's bytes, or 0 until known
+        self.rows = 0  # known once it is built
         self.error: Error | None = None
         self.deaths: list[int] = []  # for each worker that died on this job, the sample that it was on
         self.was_preempted = False

@@ -21,6 +21,7 @@ _STUCK = 1.0  # a build is stuck after this many seconds, plus several times its
 _SHORT_BUILD = 0.02  # seconds; a build shorter than this keeps nobody waiting
 _NEWEST_FIRST_FOR = 10.0  # seconds after a stalled connection was cut
 _LARGE_FRAME = 256 << 10
+_FADING = 0.998  # how much of the largest bucketed frame's size is remembered after each further one
 
 
 @dataclass
@@ -326,8 +327,11 @@ class Scheduler:
 
     def _learn_size(self, job: Job, size: int) -> None:
         job.size = size
-        if _rows(job.key) == job.key.address.series.batch_size:  # an epoch's last, short batch is mostly header
-            self._row_size[job.key.fingerprint, job.key.format] = size / _rows(job.key)
+        kind, batch_size = (job.key.fingerprint, job.key.format), job.key.address.series.batch_size
+        if batch_size is None:  # bucketed frames differ, and spare space costs less than a frame that does not fit
+            self._row_size[kind] = max(size, self._row_size.get(kind, 0) * _FADING)
+        elif _rows(job.key) == batch_size:  # an epoch's last, short batch is mostly header
+            self._row_size[kind] = size / batch_size
 
     # Fairness: start-time fair queueing between trainers.
 

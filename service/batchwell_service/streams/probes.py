@@ -34,7 +34,7 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
     """Return a stream's fields. They are found once, by trying the first few samples until one can be built."""
     if stream.plan.is_generator:
         return stream.fields or {}
-    series = stream.series({"batch_size": 1, "shuffle": False, "last": "keep"})
+    series = stream.small_series(1, shuffle=False)
     for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
         try:
             stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
@@ -56,9 +56,7 @@ async def sample_digest(engine: Engine, stream: ServedStream) -> str:
     """
 
     async def make() -> str:
-        series = stream.series(
-            {"batch_size": min(_PROBED_SAMPLES, stream.samples), "seed": 0, "shuffle": True, "last": "keep"}
-        )
+        series = stream.small_series(_PROBED_SAMPLES, seed=0, shuffle=True)
         try:
             return blake2b(
                 await build_one(engine, stream, Address(series, Position(0, 0)), "digests"), digest_size=8

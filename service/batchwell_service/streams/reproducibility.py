@@ -4,7 +4,6 @@ import asyncio
 import functools
 import json
 import logging
-from typing import Any
 
 from batchwell._wire.address import Address, Position
 from batchwell.errors import Error, some
@@ -42,9 +41,10 @@ async def irreproducible(engine: Engine, stream: ServedStream, address: Address)
 
 async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
     """Test a few samples at `asked`, or the stream's last few if it is None, and log a warning if they differ."""
-    choices: dict[str, Any] = {"batch_size": min(_TESTED_ROWS, stream.samples), "last": "keep"}
-    last = Address(stream.series(choices | {"shuffle": False}), Position(0, max(stream.samples - _TESTED_ROWS, 0)))
-    address = Address(asked.series._replace(**choices, rank=0, world_size=1), asked.position) if asked else last
+    series = stream.small_series(_TESTED_ROWS, shuffle=False)
+    address = Address(series, Position(0, stream.samples - series.span))
+    if asked:
+        address = Address(series._replace(seed=asked.series.seed, shuffle=asked.series.shuffle), asked.position)
     try:
         if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _TEST_TIME):
             log.warning("stream %s is %s", stream.name, reason)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from batchwell._wire.address import Address, Series
+from batchwell._wire.address import Address, Series, no_batch_size
 from batchwell.errors import Error, SampleError, counted
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
@@ -41,22 +41,26 @@ class ServedStream:
         self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = [_listed(error) for error in plan.scan_result.left_out]
         self._logged_notes: set[str] = set()
-        self._ceiling = plan.spec.bad_ceiling(self.samples)
+        self.batch_size = None if plan.is_bucketed else plan.spec.batch_size
+        self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
         self._refused: dict[int, tuple[float, Wire]] = {}
 
     def series(self, choices: Mapping[str, Any]) -> Series:
         """Return the series that results from overriding the stream's defaults with a trainer's choices."""
         spec = self.plan.spec
-        series = Series(self.samples, spec.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
+        if self.plan.is_bucketed and "batch_size" in choices:
+            raise no_batch_size(self.name, choices["batch_size"])
+        series = Series(self.samples, self.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
         series.check()
         return series
 
+    def small_series(self, rows: int, **choices: Any) -> Series:
+        """Return a series of one rank for the service's own look at a few rows. Buckets keep their own sizes."""
+        size = {} if self.plan.is_bucketed else {"batch_size": min(rows, self.samples)}
+        return self.series({"last": "keep", **size, **choices})
+
     def headline(self) -> str:
-        size = (
-            "a generator"
-            if self.plan.is_generator
-            else counted(self.samples, "row" if self.plan.spec.pack else "sample")
-        )
+        size = "a generator" if self.plan.is_generator else counted(self.samples, self.plan.unit)
         return f"stream {self.name}: {size}, fingerprint {self.plan.fingerprint}"
 
     @functools.cached_property
@@ -70,6 +74,7 @@ class ServedStream:
         spec, has_resizer = self.plan.spec, importlib.util.find_spec("cykooz_resizer")
         names = ["cykooz.resizer", "pillow", "simplejpeg"] if has_resizer else ["pillow", "simplejpeg"]
         names += ["av"] if spec.kind in ("frames", "mix") else []
+        names += ["soundfile", "soxr"] if self.plan.scan_result.audio_rate else []
         names += ["onnxruntime", "onnxruntime-gpu"] if spec.graph else []
         names += ["tokenizers"] if any(isinstance(op, dict) and "tokenizer" in op for op in spec.ops) else []
         found = [] if has_resizer else ["resized by Pillow"]
@@ -79,11 +84,13 @@ class ServedStream:
         return ", ".join([*found, "scaled JPEGs"] if spec.scale_jpeg else found)
 
     def describe(self) -> dict[str, Any]:
-        spec = self.plan.spec
+        spec, found = self.plan.spec, self.plan.scan_result
+        where_known = {"rows": self.plan.bucketed_rows, "buckets": found.buckets, "rate": found.audio_rate}
         return {
             "name": self.name,
+            "unit": "batch" if self.plan.is_bucketed else "sample",
             "samples": None if self.plan.is_generator else self.samples,
-            "batch_size": spec.batch_size,
+            "batch_size": self.batch_size,
             "shuffle": spec.shuffle,
             "seed": spec.seed,
             "last": spec.last,
@@ -93,6 +100,7 @@ class ServedStream:
             "classes": self.plan.scan_result.classes,
             "notes": self.plan.scan_result.notes,
             "decoders": self.decoders,
+            **{key: value for key, value in where_known.items() if value},
         }
 
     def count_served(self, rows: int, size: int) -> None:
@@ -112,11 +120,7 @@ class ServedStream:
 
     def record_bad(self, error: Wire) -> None:
         id = error.get("id")
-        if (
-            id is None
-            or (error.get("origin"), id) in self.bad_ids
-            or len(self.bad_ids) > max(self._ceiling, MAX_LISTED)
-        ):
+        if id is None or (error.get("origin"), id) in self.bad_ids or len(self.bad_ids) > max(self.max_bad, MAX_LISTED):
             return
         self.bad_ids.add((error.get("origin"), id))
         if len(self.bad_listed) < MAX_LISTED:
@@ -125,10 +129,10 @@ class ServedStream:
             log.warning("%s", error["message"].partition("\n")[0])
 
     def over_ceiling(self, last: Wire) -> Error | None:
-        if len(self.bad_ids) <= self._ceiling:
+        if len(self.bad_ids) <= self.max_bad:
             return None
         return SampleError(
-            f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self._ceiling}, so "
+            f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self.max_bad}, so "
             f"it skips no more. See /v1/streams/{self.name}/errors, then fix them or raise max_bad. "
             f"The last: {last['message']}",
             "too_many_bad_samples",

@@ -126,7 +126,7 @@ class Subscription(Waiter):
             self._scheduler.take(self._account, time.monotonic())
             series, position = job.key.address
             if job.key.purpose == "serve":
-                self.stream.count_served(len(series.rows(position.offset)), job.size)
+                self.stream.count_served(job.rows, job.size)
                 if self.trainer:
                     self.trainer.sent = (series.step_of(position), *position)
                 self.stream.on_served(job.key.address)

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell.errors import ConfigError, SampleError, printable
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.columns import Column, Field, Ragged, Stack, Unpadded, Values, Whole, rows_of
+from batchwell_workers.batches.columns import Column, Field, Padded, Ragged, Stack, Unpadded, Values, Whole, rows_of
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -118,7 +118,7 @@ def _padded(name: str, leaves: list[Unpadded], ids: Sequence[int]) -> Field:
     filled = [(id, leaf.row) for id, leaf in zip(ids, leaves, strict=True) if len(leaf.row)]
     if filled:  # check that the rows' items have the same dtype and shape
         _field(name, [row[:1] for _, row in filled], [id for id, _ in filled], False)
-    return Whole(leaves[0].padding.stack([leaf.row for leaf in leaves]))
+    return Padded([leaf.row for leaf in leaves], leaves[0].padding)
 
 
 def adopt(batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:

@@ -81,13 +81,24 @@ class Padding(NamedTuple):
     left: bool
 
     def stack(self, rows: Sequence[Array], length: int | None = None) -> Array:
-        length = length or -(-max(map(len, rows)) // self.multiple) * self.multiple
-        model = max(rows, key=len)
-        out = np.full((len(rows), length, *model.shape[1:]), self.value, model.dtype)
-        for place, row in zip(out, rows, strict=True):
+        return np.asarray(Padded(rows, self, length))
+
+
+class Padded(Column):
+    """Rows that are padded as they are written: to `length`, or else to the longest row."""
+
+    def __init__(self, rows: Sequence[Array], padding: Padding, length: int | None = None) -> None:
+        self._rows, self._padding, longest = rows, padding, max(rows, key=len)
+        length = length or -(-len(longest) // padding.multiple) * padding.multiple
+        self.dtype, self.shape = longest.dtype, (len(rows), length, *longest.shape[1:])
+        self._value = np.full((), padding.value, self.dtype)
+
+    def write(self, out: Array) -> None:
+        for place, row in zip(out, self._rows, strict=True):
+            start = len(place) - len(row) if self._padding.left else 0
+            place[:start] = place[start + len(row) :] = self._value
             if len(row):
-                place[slice(length - len(row), None) if self.left else slice(len(row))] = row
-        return out
+                place[start : start + len(row)] = row
 
 
 class Unpadded:

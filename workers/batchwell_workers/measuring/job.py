@@ -36,7 +36,9 @@ class Reading(NamedTuple):
     stream: str
     source: Source[Any]
     steps: Steps
-    keep: UserFunction | None
+    measured_ops: int  # how many ops run before a sample is measured
+    keep: UserFunction | None  # gets the sample after all the leading ops
+    skimmed: str | None  # the only field that is needed, if no op and no filter runs
     stops_at: Callable[[int], bool]  # whether a bad sample with this id ends the pass
 
 
@@ -49,13 +51,14 @@ def bad_sample(stream: str, source: Source[Any], id: int, reason: str) -> Sample
 class MeasuringJob:
     def __init__(self, reading: Reading, meter: Meter | None, pieces: Array) -> None:
         self._reading, self._meter = reading, meter
-        self._source, self._steps, self._ops = reading.source, reading.steps, reading.steps.leading_ops
+        self._source, self._steps, self._ops = reading.source, reading.steps, reading.measured_ops
         self._ids = spread(pieces["id"], pieces["count"])
         # A sample's id changes when a file is added, so its draws are keyed by its file and its place in there.
         self._draw_ids = np.repeat(pieces["seed"], pieces["count"]) + spread(pieces["start"], pieces["count"]).astype(
             "u8"
         )
-        self._hint = self._steps.shrink(self._source.decoded) if self._ops else None
+        runs_ops = self._ops or (reading.keep and self._steps.leading_ops)
+        self._hint = self._steps.shrink(self._source.decoded) if runs_ops else None
         self._states = np.full(len(self._ids), KEPT, np.uint8)
         self._reasons: dict[int, str] = {}
         self._counted = defaultdict[str, list[int]](list)
@@ -126,12 +129,15 @@ class MeasuringJob:
     def _read(self, at: int, sample: Any, trace: SampleTrace) -> Any:
         id, draw_id, keep = int(self._ids[at]), int(self._draw_ids[at]), self._reading.keep
         self._remarks.clear()
+        if sample is UNREAD and self._reading.skimmed:
+            sample = self._source.skim(id, self._reading.skimmed)
         if sample is UNREAD:
             sample = self._source.read(id, draws_for(False, _NO_KEY, draw_id, SOURCE_STAGE), self._hint)
         sample = self._steps.begin(sample, _NO_KEY, draw_id, trace, self._ops).sample
         if keep:
+            judged = self._steps.apply_ops(sample, _NO_KEY, draw_id, trace, range(self._ops, self._steps.leading_ops))
             trace.stage = "filter"
-            verdict = keep(draws_for(False, _NO_KEY, draw_id, FILTER_STAGE), tree.private_copy(sample))
+            verdict = keep(draws_for(False, _NO_KEY, draw_id, FILTER_STAGE), tree.private_copy(judged))
             if not (isinstance(verdict, bool) or ("bool" in str(getattr(verdict, "dtype", "")) and not verdict.shape)):
                 raise ConfigError(f"it returned {verdict!r:.60}; it must return True to keep a sample, or False.")
             if not verdict:

@@ -11,8 +11,10 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
 from batchwell_workers.measuring.job import MeasuringJob, Reading, bad_sample
 from batchwell_workers.measuring.measurements import Measurements
+from batchwell_workers.measuring.sizes import SizeMeter
 from batchwell_workers.measuring.summary import BAD, FILTERED, KEPT, Meter
 from batchwell_workers.measuring.tokens import TokenMeter
+from batchwell_workers.ops.base import Op
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.fingerprint import describe_steps
 from batchwell_workers.pipeline.steps import Steps
@@ -44,17 +46,37 @@ class StreamPass:
         return bool(self._keep or self._meter())
 
     def _meter(self) -> Meter | None:
-        pack = self._spec.pack
-        return TokenMeter(pack, self._context.skips) if pack and not self.packs_in_place else None
+        pack, buckets, skips = self._spec.pack, self._spec.buckets, self._context.skips
+        if buckets:
+            unmarked = [stage for stage, op in self._later_ops if op.runs_user_code]
+            fix = (
+                f" If {unmarked[0]} makes it, that must be marked deterministic = true, to run first."
+                if unmarked
+                else ""
+            )
+            return SizeMeter(self._steps.bucketed_field, buckets.is_aspect, skips, fix)
+        return TokenMeter(pack, skips) if pack and not self.packs_in_place else None
+
+    @property
+    def _later_ops(self) -> list[tuple[str, Op]]:
+        """The ops that the pass cannot run, with their names in messages."""
+        return self._steps.staged_ops[self._steps.leading_ops :]
 
     def check(self, index: IndexBuilder) -> None:
         """Refuse a stream whose measures could differ from one reading to the next."""
-        key, later = "pack" if self._spec.pack else "filter", self._steps.after_leading_ops
+        key, later = "pack" if self._spec.pack else "buckets" if self._spec.buckets else "filter", self._later_ops
         if self._source.random:
             has_code = self._spec.kind in ("dataset", "function")
             fix = "If its code draws nothing, mark it with deterministic = true." if has_code else "Give it one gap."
             raise ConfigError(f"{key} reads each sample once, but the source may give another each time. {fix}")
         for stage, op in later:
+            if self._spec.buckets and (field := self._steps.bucketed_field) in op.new_fields:
+                first, ender = later[0]
+                fix = "Mark that with deterministic = true, or move" if ender.runs_user_code else "Move"
+                raise ConfigError(
+                    f"buckets measures {field!r}, which {stage} makes, but measuring must stop before {first}. "
+                    f"{fix} it to the front, or measure the field that it is made from."
+                )
             if self._spec.pack and op.runs_user_code and op.random:
                 raise ConfigError(
                     f"{stage} comes before pack, whose tokens are stored once, but it may draw random numbers. If it "
@@ -92,17 +114,19 @@ class StreamPass:
             raise ConfigError(f"the results of measuring its samples must be stored, but {reason}.") from None
 
     def _definition(self) -> Any:
-        spec, pack = self._spec, self._spec.pack
+        spec, pack, steps = self._spec, self._spec.pack, self._steps
+        count = steps.leading_ops if self._keep else steps.measured_ops
         return (
             describe_steps([(spec.kind, self._source.params)]),
-            describe_steps(self._steps.named[: self._steps.leading_ops]),
-            self._steps.describe_leading(bool(self._steps.shrink(self._source.decoded))),
+            describe_steps(steps.named[:count]),
+            steps.describe_first(count, bool(steps.shrink(self._source.decoded))),
             [
                 self._context.describe_code(call)
-                for call in (*self._source.code, *self._steps.leading_code, *self._filter_code)
+                for call in (*self._source.code, *steps.code_of_first(count), *self._filter_code)
             ],
             (pack.field, pack.carry) if pack and not self.packs_in_place else None,
             spec.version,
+            (spec.buckets.is_aspect, steps.bucketed_field, steps.measured_ops) if spec.buckets else None,
         )
 
     def do_job(self, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter) -> bytes:
@@ -112,7 +136,9 @@ class StreamPass:
         def stops_at(id: int) -> bool:
             return not skips and (members is None or bool(members[id]))
 
-        reading = Reading(self._name, self._source, self._steps, self._keep, stops_at)
+        ops = self._steps.measured_ops
+        skimmed = self._steps.bucketed_field if self._spec.buckets and not (ops or self._keep) else None
+        reading = Reading(self._name, self._source, self._steps, ops, self._keep, skimmed, stops_at)
         return MeasuringJob(reading, self._meter(), pieces).run(out, report)
 
     def kept(self, index: IndexBuilder, members: Ids, found: Measurements | None) -> Ids:

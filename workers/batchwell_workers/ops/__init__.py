@@ -11,6 +11,7 @@ OPS = {
     "center_crop": "crop.CenterCrop",
     "random_crop": "crop.RandomCrop",
     "random_resized_crop": "resize.RandomResizedCrop",
+    "fit_bucket": "fit_bucket.FitBucket",
     "flip": "flip.Flip",
     "affine": "affine.Affine",
     "warp": "warp.Warp",

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,6 +23,14 @@ MAX_SIDE = 16_384
 Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Size = Side | Annotated[list[Side], msgspec.Meta(min_length=2, max_length=2)]  # with a tuple, msgspec 0.23 crashes
 Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)]
+
+
+class LengthLimit(NamedTuple):
+    """The most items that a field can have at some point of a stream's ops. `buckets` counts its rows with it."""
+
+    field: str
+    items: int
+    unit: int = 1  # how many of the measured items each one stands for, such as the samples of a spectrogram's frame
 
 
 class Op(msgspec.Struct, kw_only=True, dict=True):
@@ -71,6 +80,20 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         """Keys that are set but change no batch, and so stay out of the fingerprint."""
         return ()
 
+    @property
+    def stretch(self) -> Fraction:
+        """The most that the op lengthens a sample, as a factor."""
+        return Fraction(1)
+
+    def changes(self, field: str) -> bool:
+        """Return whether the op may create this field, or change its shape or its value."""
+        own = [*self.new_fields, *([self.field] if hasattr(self, "field") else [])]
+        return any(f"{field}/".startswith(f"{name}/") for name in own)
+
+    def limit_after(self, limit: LengthLimit) -> LengthLimit:
+        """Return the limit that holds after this op. A higher limit before it must never give a lower one."""
+        return limit
+
     def open(self, context: Context) -> None:
         """Load what the op needs, once per worker."""
         self._window = context.window or -1
@@ -91,6 +114,9 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
         """Update the display hints of the fields that the op changes. Raise ConfigError if it cannot take a field."""
+
+    def turn_to(self, id: int) -> None:
+        """Learn which sample the next call is for."""
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         """Return the changed sample. A ConfigError blames the op, and any other exception blames the sample."""
@@ -124,6 +150,16 @@ def array_at(sample: Any, field: str) -> tuple[list[Any], Array]:
         kind = "text" if isinstance(leaf, Values | str | list) else type(leaf).__name__
         raise ConfigError(f"field {field!r} is {kind}, not an array. Name the right one with `field`.")
     return path, tree.to_array(leaf, field)
+
+
+def with_fields(sample: Any, added: Mapping[str, Any], fix: str) -> Any:
+    """Return the sample with further fields, which a tuple gets at its end. `fix` is advice for a name in use."""
+    if isinstance(sample, list | tuple):
+        return (*sample, *added.values())
+    sample = sample if isinstance(sample, Mapping) else {tree.LONE: sample}
+    if taken := sample.keys() & added.keys():
+        raise ConfigError(f"the sample has a field {min(taken)!r} already. {fix}")
+    return {**sample, **added}
 
 
 class ArrayOp(Op, kw_only=True):

@@ -49,6 +49,9 @@ class Call(Op, kw_only=True):
         """Whether the function is given the field `name`."""
         return self.field is None or f"{name}/".startswith(f"{self.field}/")
 
+    def changes(self, field: str) -> bool:
+        return self.reaches(field) or self.torchvision is not None
+
     def __call__(self, sample: Any, draws: Draws) -> Any:
         return self.run(sample, draws, ())[0]
 

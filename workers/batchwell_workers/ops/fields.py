@@ -8,7 +8,7 @@ import msgspec
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
-from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.base import LengthLimit, Op
 from batchwell_workers.order.rng import Draws
 
 
@@ -24,6 +24,9 @@ class Select(_FieldsOp, kw_only=True):
     """Keeps the named fields or branches. A tuple stays a tuple, with the kept parts in the order given."""
 
     fields: Annotated[list[str], msgspec.Meta(min_length=1)]
+
+    def changes(self, field: str) -> bool:
+        return field[:1].isdigit()  # the parts of a tuple get other numbers
 
     def apply_batch(self, columns: Any) -> Any:
         return _keep(columns, [tree.path_to(columns, name) for name in self.fields])
@@ -52,6 +55,9 @@ class Rename(_FieldsOp, kw_only=True):
     def renamed(self, name: str) -> str | None:
         old = next((old for old in self.fields if f"{name}/".startswith(f"{old}/")), None)
         return name if old is None else self.fields[old] + name.removeprefix(old)
+
+    def limit_after(self, limit: LengthLimit) -> LengthLimit:
+        return limit._replace(field=self.renamed(limit.field) or limit.field)
 
     def apply_batch(self, columns: Any) -> Any:
         top = columns if isinstance(columns, Mapping | list | tuple) else {tree.LONE: columns}

@@ -65,6 +65,9 @@ class GeometricOp(Op, kw_only=True):
                 "Remove this op, or set annotations = {} on the stream."
             )
 
+    def changes(self, field: str) -> bool:
+        return field == self.field or field in self._followers
+
     def draw(self, draws: Draws, height: int, width: int) -> Move:
         raise NotImplementedError
 

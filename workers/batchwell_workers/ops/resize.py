@@ -59,11 +59,13 @@ class Resize(GeometricOp, kw_only=True):
             rows, columns = self.size * height // shorter, self.size * width // shorter
         else:
             rows, columns = self.size
-        if rows * columns > MAX_PIXELS:
-            raise ValueError(
-                f"a {height}×{width} image would become {rows}×{columns}; the limit is {MAX_PIXELS} pixels"
-            )
+        check_pixels(height, width, rows, columns)
         return rows, columns
+
+
+def check_pixels(height: int, width: int, rows: int, columns: int) -> None:
+    if rows * columns > MAX_PIXELS:
+        raise ValueError(f"a {height}×{width} image would become {rows}×{columns}; the limit is {MAX_PIXELS} pixels")
 
 
 class RandomResizedCrop(GeometricOp, kw_only=True):

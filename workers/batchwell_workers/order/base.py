@@ -21,3 +21,10 @@ class Order(Protocol):
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         """Return the id to try in place of a bad sample: an id of the same origin that this order can draw."""
+
+
+class BatchOrder(Order, Protocol):
+    """An order in which a position is a whole batch. `picks` takes one offset, and returns all rows of that batch."""
+
+    def count_rows(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> int:
+        """Return how many rows the batches at these offsets have in all."""

@@ -1,19 +1,21 @@
 """The order of a mix: which child fills each position, and with which of its samples. Golden vectors pin it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell_workers.order import permutation
-from batchwell_workers.order.base import Order
+from batchwell_workers.order.base import BatchOrder, Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import words
 from batchwell_workers.protocol.params import Count
+
+Child = TypeVar("Child", bound=Order)
 
 MAX_CHILDREN = 1000
 _BLOCK = 4096  # changing this changes the order: each block holds the children in proportion, shuffled
@@ -44,15 +46,31 @@ def quotas(weights: Sequence[float], samples: int) -> list[int]:
     return counts
 
 
-class Mix:
-    def __init__(self, children: Sequence[Order], weights: Sequence[float], samples: int | None) -> None:
+class _Run(NamedTuple):
+    """Consecutive positions of one child, and where they stand among the positions that were asked of the mix."""
+
+    origin: int
+    epoch: int
+    offsets: range
+    places: Ids
+
+
+class Mix(Generic[Child]):
+    def __init__(self, children: Sequence[Child], weights: Sequence[float], samples: int | None) -> None:
         self.samples = samples or sum(child.samples for child in children)
         self._children, self.quotas = children, tuple(quotas(weights, self.samples))
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
         """Return the child and the id at each offset. Offsets from `samples` up are padding, and wrap around."""
+        origins, ids = np.empty((2, len(offsets)), np.int64)
+        for run in self._runs(seed, shuffle, epoch, offsets):
+            origins[run.places] = run.origin
+            ids[run.places] = self._children[run.origin].picks(seed, shuffle, run.epoch, run.offsets)[1]
+        return origins, ids
+
+    def _runs(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> Iterator[_Run]:
         places, slots_key = np.arange(offsets.start, offsets.stop) % self.samples, (seed, epoch) if shuffle else (0, 0)
-        origins, turns, ids = (np.empty(len(places), np.int64) for _ in range(3))
+        origins, turns = np.empty((2, len(places)), np.int64)
         for block in np.unique(places // _BLOCK).tolist():
             rows = places // _BLOCK == block
             origins[rows], turns[rows] = _block(self.quotas, *slots_key, block)[:, places[rows] % _BLOCK]
@@ -62,11 +80,23 @@ class Mix:
             # A child's draws are consecutive, except where one of its epochs ends or padding wraps around.
             for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(own) != 1) + 1):
                 span = range(int(own[run[0]]), int(own[run[-1]]) + 1)
-                ids[rows[run]] = child.picks(seed, shuffle, int(epochs[run[0]]), span)[1]
-        return origins, ids
+                yield _Run(origin, int(epochs[run[0]]), span, rows[run])
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         return self._children[origin].replacement(seed, 0, bad_id, attempt)
+
+
+class BatchMix(Mix[BatchOrder]):
+    """A mix of streams with buckets. A position is one whole batch of one child."""
+
+    def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
+        (run,) = self._runs(seed, shuffle, epoch, offsets)
+        _, ids = self._children[run.origin].picks(seed, shuffle, run.epoch, run.offsets)
+        return np.full(len(ids), run.origin), ids
+
+    def count_rows(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> int:
+        runs = self._runs(seed, shuffle, epoch, offsets)
+        return sum(self._children[run.origin].count_rows(seed, shuffle, run.epoch, run.offsets) for run in runs)
 
 
 @lru_cache(maxsize=16)

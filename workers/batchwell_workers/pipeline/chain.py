@@ -111,6 +111,7 @@ class Chain:
                 sample, resized = op.run(sample, self.draws(at, key, id), self._ragged_given[at])
                 trace.resized |= resized
             else:
+                op.turn_to(id)
                 sample = self._acting(op, sample)(sample, self.draws(at, key, id))
                 if trace.resized:
                     trace.resized |= _renamed(op, trace.resized)

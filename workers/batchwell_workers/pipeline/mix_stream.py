@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from batchwell.errors import ConfigError, counted
-from batchwell_workers.order.mix import Mix, MixParams
+from batchwell_workers.order.mix import BatchMix, Mix, MixParams
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import name_key
+from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.collator import Collator
 from batchwell_workers.pipeline.fingerprint import fingerprint
 from batchwell_workers.pipeline.protocols import Origin, Pick, SampleReader
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.steps import Steps
-from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.pipeline.stream import BucketedStream, Stream
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
@@ -77,13 +78,54 @@ class MixStreamSetup:
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
         self._check_packed_alike()
-        self._mix = Mix([child.stream.order for child in self.children], list(params.streams.values()), params.samples)
+        self._is_bucketed = self._has_buckets()
+        weights = list(params.streams.values())
+        self._mix: Mix[Any] = (
+            BatchMix([child.buckets for child in self.children], weights, params.samples)
+            if self._is_bucketed
+            else Mix([child.stream.order for child in self.children], weights, params.samples)
+        )
         self.context.window = self.children[0].context.window
         self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints)
         self.steps.decoders = self.children[0].steps.decoders | self.steps.decoders
         ragged = {name for child in self.children for name in child.steps.ragged}
         always = {name for child in self.children for name in child.steps.ragged - child.steps.may_stack}
         self.steps.inherit(ragged, may_stack=ragged - always)
+
+    def _has_buckets(self) -> bool:
+        kinds = {child.spec.buckets is not None: child.name for child in self.children}
+        if len(kinds) > 1:
+            raise ConfigError(
+                f"{self.where}: its child {kinds[True]!r} has buckets, and {kinds[False]!r} has none. A mix takes "
+                "either whole batches or single rows, so give buckets to all of its children, or to none."
+            )
+        return True in kinds
+
+    def _budgets(self) -> list[Budget | None]:
+        """Return the children's budgets, as they are after the mix's own ops."""
+        ops = [op for _, op in self.steps.staged_ops]
+        return [child.budget and child.budget.followed_by(ops) for child in self.children]
+
+    def _check_budgets(self) -> None:
+        for child, budget in zip(self.children, self._budgets(), strict=True):
+            for bucket in child.stream.plan.scan_result.buckets or () if budget else ():
+                assert budget and child.budget
+                edge, rows = bucket["edge"], bucket["rows"]
+                if child.budget.fits(edge, rows) and not budget.fits(edge, rows):
+                    raise ConfigError(
+                        f"{self.where}: its ops stretch or pad the rows of {child.name!r} past that stream's budget. "
+                        "Give those ops to the children, which then count their rows with them."
+                    )
+
+    def _audio_rate(self) -> int | None:
+        rates = {rate: child.name for child in self.children if (rate := child.stream.plan.scan_result.audio_rate)}
+        if len(rates) > 1:
+            (one, first), (other, second), *_ = rates.items()
+            raise ConfigError(
+                f"{self.where}: the audio of {first!r} has {one} Hz, and that of {second!r} {other} Hz. Give their "
+                "sources the same `rate`."
+            )
+        return next(iter(rates), None)
 
     def _check_packed_alike(self) -> None:
         shapes = {
@@ -101,6 +143,10 @@ class MixStreamSetup:
         plans = [child.stream.plan for child in self.children]
         index.add_to_fingerprint(*(plan.fingerprint for plan in plans))
         index.scan_result.samples = samples = self._mix.samples
+        index.scan_result.audio_rate = self._audio_rate()
+        if self._is_bucketed:
+            self.steps.attach(index.opened())
+            self._check_budgets()
         classes = {tuple(plan.scan_result.classes) for plan in plans if plan.scan_result.classes}
         if len(classes) > 1:
             index.note("its children have different classes, so one label may mean two. Give them the same `classes`.")
@@ -109,7 +155,7 @@ class MixStreamSetup:
             if weight and not quota:
                 index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
         for child, quota in zip(self.children, self._mix.quotas, strict=True):
-            own, unit = child.stream.order.samples, "row" if child.spec.pack else "sample"
+            own, unit = child.stream.order.samples, child.stream.plan.unit
             index.scan_result.summary.append(
                 f"{child.name}: {quota:,} of an epoch, so it repeats its {counted(own, unit)} {quota / own:.2f} times"
             )
@@ -119,8 +165,10 @@ class MixStreamSetup:
         )
         digest = fingerprint(self.name, self.spec, self._params, self.steps, self.context.code, index)
         has_user_code = bool(self.context.code) or any(plan.has_user_code for plan in plans)
+        shares = zip(plans, self._mix.quotas, strict=True)
+        rows = round(sum(quota * plan.bucketed_rows / plan.samples for plan, quota in shares))
         return Plan(
-            self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, list(self._params.streams)
+            self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, list(self._params.streams), rows
         )
 
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
@@ -128,4 +176,7 @@ class MixStreamSetup:
         self.steps.warm_up()
         readers = {child.name: child.stream.reader for child in self.children}
         reader = MixReader(self.name, readers, self.steps, self.context.skips)
-        return Stream(plan, self._mix, reader, Collator(self.name, self.spec, self.steps))
+        collator = Collator(self.name, self.spec, self.steps)
+        if self._is_bucketed:
+            return BucketedStream(plan, self._mix, reader, collator, self._budgets())
+        return Stream(plan, self._mix, reader, collator)

@@ -1,12 +1,13 @@
 """Reading one row of a batch: a transient failure is retried, and a bad sample may be replaced."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from batchwell._wire.address import MAX_POSITION
 from batchwell.errors import Error, SampleError
 from batchwell_workers.order.base import Order
+from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
 from batchwell_workers.runtime import failures, status
@@ -42,8 +43,11 @@ def with_retries(
 
 
 class RowReader:
-    def __init__(self, order: Order, reader: SampleReader, builder: BatchBuilder) -> None:
-        self._order, self._reader, self._builder = order, reader, builder
+    def __init__(
+        self, order: Order, reader: SampleReader, builder: BatchBuilder, budgets: Sequence[Budget | None]
+    ) -> None:
+        """`budgets` has an item for each origin of a stream with buckets, and is otherwise empty."""
+        self._order, self._reader, self._builder, self._budgets = order, reader, builder, budgets
 
     def read(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> Any:
         """Return the row for `pick`, or raise an Error that names the sample and the stage at which it failed."""
@@ -51,7 +55,11 @@ class RowReader:
         return with_retries(self._row, pick, prefetched, self._explain)
 
     def _row(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
-        return self._builder.to_row(self._reader.read(pick, prefetched, trace), trace)
+        sample = self._reader.read(pick, prefetched, trace)
+        if self._budgets and (budget := self._budgets[pick.origin]):
+            trace.stage = "buckets"
+            budget.check(pick.id, sample)
+        return self._builder.to_row(sample, trace)
 
     def _explain(self, pick: Pick, error: BaseException, stage: str) -> Error:
         origin = self._reader.origins[pick.origin]

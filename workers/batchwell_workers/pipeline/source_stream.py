@@ -12,6 +12,7 @@ from batchwell_workers.measuring.tokens import fields_read
 from batchwell_workers.ops import usual_ops
 from batchwell_workers.order.selection import Selection
 from batchwell_workers.pipeline import selection_scan
+from batchwell_workers.pipeline.bucket_scan import BucketScan, load_buckets, load_budget
 from batchwell_workers.pipeline.collator import Collator
 from batchwell_workers.pipeline.fingerprint import fingerprint
 from batchwell_workers.pipeline.packed_reader import PackedReader
@@ -19,7 +20,7 @@ from batchwell_workers.pipeline.packing_scan import note_dropped_fields, scan_pa
 from batchwell_workers.pipeline.protocols import SampleReader
 from batchwell_workers.pipeline.source_reader import SourceReader, read_raw
 from batchwell_workers.pipeline.steps import Steps
-from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.pipeline.stream import BucketedStream, Stream
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.spec import PackSpec, StreamSpec
 from batchwell_workers.runtime import failures
@@ -68,12 +69,15 @@ class SourceStreamSetup:
         self.steps.probe_torchvision(lambda id, key, trace: read_raw(self.source, id, key), index.scan_result.samples)
         digest = fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
         has_user_code = bool(self.context.code)
-        return Plan(
+        plan = Plan(
             self.name, self.spec, digest, index.scan_result, has_user_code, selection.samples, selection.members
         )
+        if self.spec.buckets:
+            plan.samples, plan.bucketed_rows = load_buckets(index.opened(), index.scan_result).samples, plan.members
+        return plan
 
     def _scan_order(self, index: IndexBuilder) -> Selection:
-        """Choose the stream's samples: first by `subset`, then by the measuring pass. Then pack or weigh them."""
+        """Choose the stream's samples: first by `subset`, then by the measuring pass. Then pack, sort or weigh them."""
         spec = self.spec
         selection_scan.scan_subset(spec, self.source, self.context, index)
         if spec.is_measured:
@@ -89,6 +93,11 @@ class SourceStreamSetup:
         members = selection.ids_of(np.arange(selection.members))
         found = measuring.run(index, members) if measuring.is_needed else None
         kept = measuring.kept(index, members, found)
+        if found and self.spec.buckets:
+            if self.spec.batch_size != StreamSpec(source={}).batch_size:
+                index.note("batch_size is ignored, since `budget` and `rows` in buckets decide the size of a batch.")
+            self.steps.attach(index.opened())  # an op may need the audio's rate to know how long a row can get
+            kept = BucketScan(self.spec.buckets, self.steps, index, measuring.name_of).run(kept, found.sizes())
         if not (pack := self.spec.pack):
             selection_scan.keep_only(kept, index)
             return
@@ -131,7 +140,13 @@ class SourceStreamSetup:
         self.steps.attach(index)
         reader = self._packed_reader(self.spec.pack, index) if self.spec.pack else self._source_reader(index)
         self.selection = selection_scan.load_selection(index)
-        self.stream = Stream(plan, self.selection, reader, Collator(self.name, self.served, self.steps))
+        collator = Collator(self.name, self.served, self.steps)
+        if self.spec.buckets:
+            self.buckets = load_buckets(index, plan.scan_result)
+            self.budget = load_budget(self.spec.buckets, self.steps, index)
+            self.stream: Stream = BucketedStream(plan, self.buckets, reader, collator, [self.budget])
+        else:
+            self.stream = Stream(plan, self.selection, reader, collator)
         return self.stream
 
     def _source_reader(self, index: Index) -> SampleReader:

@@ -98,17 +98,30 @@ class Steps:
         return len(list(itertools.takewhile(lambda op: not (op.random or op.ends_measuring), self._chain.ops)))
 
     @property
-    def after_leading_ops(self) -> list[tuple[str, Op]]:
-        """The other ops, with their names in messages."""
-        return list(zip(self._chain.stages, self._chain.ops, strict=True))[self.leading_ops :]
+    def staged_ops(self) -> list[tuple[str, Op]]:
+        """The ops, without those of the outputs, and with their names in messages."""
+        return list(zip(self._chain.stages, self._chain.ops, strict=True))
 
     @property
-    def leading_code(self) -> list[str]:
-        return [call for calls in self._chain.calls[: self.leading_ops] for call in calls]
+    def bucketed_field(self) -> str:
+        """The field that `buckets` measures."""
+        assert self._spec.buckets
+        return self.annotated if self._spec.buckets.is_aspect else self._spec.buckets.by
 
-    def describe_leading(self, is_shrunk: bool) -> Any:
-        """Describe what the result of the leading ops depends on, apart from their keys and their code."""
-        count, boxes = self.leading_ops, self.boxes.fields and self._spec.box_format
+    @property
+    def measured_ops(self) -> int:
+        """How many ops run before a sample is measured. For `buckets`, the leading ops up to the last that matters."""
+        leading = self._chain.ops[: self.leading_ops]
+        if not self._spec.buckets:
+            return len(leading)
+        return max((at + 1 for at, op in enumerate(leading) if op.changes(self.bucketed_field)), default=0)
+
+    def code_of_first(self, count: int) -> list[str]:
+        return [call for calls in self._chain.calls[:count] for call in calls]
+
+    def describe_first(self, count: int, is_shrunk: bool) -> Any:
+        """Describe what the result of the first ops depends on, apart from their keys and their code."""
+        boxes = self.boxes.fields and self._spec.box_format
         versions = [op.library_versions for op in self._chain.ops[:count]]
         return self._chain.contents[:count], versions, is_shrunk and count > 0, self._spec.annotations, boxes
 
@@ -189,10 +202,10 @@ class Steps:
     def begin(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: int) -> PartialSample:
         """Run the first `ops` ops on a sample. `finish` runs the rest."""
         unseen = [name for name in self._spec.annotations or () if tree.find(sample, name) is None]
-        sample = self._apply_ops(self.boxes.convert(sample, trace), key, id, trace, range(ops))
+        sample = self.apply_ops(self.boxes.convert(sample, trace), key, id, trace, range(ops))
         return PartialSample(sample, ops, unseen, trace.resized, trace.has_corners)
 
-    def _apply_ops(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: range) -> Any:
+    def apply_ops(self, sample: Any, key: Key, id: int, trace: SampleTrace, ops: range) -> Any:
         """Run a range of ops. If an op adds boxes by renaming or parsing a field, convert them right after that op."""
         if not self.boxes.is_due(trace):
             return self._chain.apply(sample, key, id, trace, ops.start, ops.stop) if ops else sample
@@ -207,7 +220,7 @@ class Steps:
             partial_sample.has_corners,
             partial_sample.unseen,
         )
-        sample = self._apply_ops(partial_sample.sample, key, id, trace, range(partial_sample.ops, len(self._chain.ops)))
+        sample = self.apply_ops(partial_sample.sample, key, id, trace, range(partial_sample.ops, len(self._chain.ops)))
         self.boxes.check_found(sample, trace)
         if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
             trace.stage = "annotations"  # a misspelled name would silently leave the real field unmoved

@@ -48,6 +48,17 @@ class Plan(msgspec.Struct):
     samples: int  # the number of positions in an epoch
     members: int  # the number of distinct samples that the stream can draw from its own source
     origins: list[str] = []  # the names of a mix's children
+    bucketed_rows: int = 0  # with buckets, the rows of an epoch. For a mix, this is their mean over the epochs
+
+    @property
+    def is_bucketed(self) -> bool:
+        """Whether a position is a whole batch, and not one row."""
+        return self.bucketed_rows > 0
+
+    @property
+    def unit(self) -> str:
+        """What a position is called in messages."""
+        return "batch" if self.is_bucketed else "row" if self.spec.pack else "sample"
 
     @property
     def is_generator(self) -> bool:
@@ -196,6 +207,7 @@ class Space(_Message):
 
 class Built(_Message):
     size: int
+    rows: int
     bad: list[Wire]
     seconds: float = 0.0
     fields: dict[str, Any] | None = None  # set only for a generator, whose fields cannot be probed

@@ -25,7 +25,7 @@ _WORDS = {
     "object": "a table",
 }
 _EXAMPLES = {"source": '{ path = "photos" }', "subset": '"0%:80%"', "ops": '[{ op = "flip" }]', "ragged": '["boxes"]'}
-_EXAMPLES |= {"pack": "{ length = 2048 }", "filter": '"filters.py:keep"'}
+_EXAMPLES |= {"pack": "{ length = 2048 }", "filter": '"filters.py:keep"', "buckets": '{ by = "audio", rows = 8 }'}
 
 
 def parse(table: Any, kind: type[S], where: str, also: Collection[str] = ()) -> S:

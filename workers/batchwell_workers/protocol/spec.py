@@ -1,5 +1,6 @@
 """The config keys of a stream, and their validation."""
 
+import itertools
 import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from batchwell._local import pickled_objects
-from batchwell._wire.address import check_choice
+from batchwell._wire.address import RANGES, check_choice
 from batchwell.errors import ConfigError
 from batchwell_workers.protocol.params import Count
 
@@ -54,6 +55,41 @@ class PackSpec(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError("carry names a field twice.")
 
 
+MAX_ROWS = RANGES["batch_size"][1]
+MAX_EDGES = 4096
+_ImageSide = Annotated[int, msgspec.Meta(ge=1, le=8192)]
+
+
+class BucketSpec(msgspec.Struct, frozen=True, kw_only=True):
+    by: Annotated[str, msgspec.Meta(min_length=1)]
+    budget: Annotated[float, msgspec.Meta(gt=0, le=2**53)] | None = None
+    rows: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)] | None = None
+    edges: Annotated[list[float], msgspec.Meta(min_length=1, max_length=MAX_EDGES)] | None = None
+    stretch: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1
+    overflow: Literal["error", "drop"] = "error"
+    size: _ImageSide | None = None
+    multiple: _ImageSide = 64
+
+    def __post_init__(self) -> None:
+        if self.budget is None and self.rows is None:
+            raise ConfigError("it needs `budget` (rows × the longest row), or `rows`, or both.")
+        if self.edges and (self.edges[0] <= 0 or any(a >= b for a, b in itertools.pairwise(self.edges))):
+            raise ConfigError(f"edges is {self.edges!s:.80}; they are upper lengths, so they must be above 0 and rise.")
+        if not self.is_aspect and (self.size or self.multiple != 64):
+            raise ConfigError('size and multiple go with by = "aspect". To round lengths up, give `pad` a multiple.')
+        if self.is_aspect and (self.edges or self.stretch != 1):
+            raise ConfigError('edges and stretch are about lengths. With by = "aspect", set size and multiple.')
+        if self.is_aspect and (self.size or 0) < self.multiple:
+            raise ConfigError(
+                f'by = "aspect" needs a size of at least multiple, which is {self.multiple}. With size = 1024, an '
+                "image gets about 1024×1024 pixels."
+            )
+
+    @property
+    def is_aspect(self) -> bool:
+        return self.by == "aspect"
+
+
 class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     source: dict[str, Any]
     ops: list[Any] | Literal["train", "val"] = []
@@ -77,6 +113,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     scale_jpeg: bool = True
     filter: str | None = None
     pack: PackSpec | None = None
+    buckets: BucketSpec | None = None
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)
@@ -85,7 +122,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.subset != SENT_SUBSET:
             self.share()
         if self.kind in ("mix", "generator"):
-            for key in ("subset", "weights", "samples", "filter", "pack"):
+            for key in ("subset", "weights", "samples", "filter", "pack", "buckets"):
                 if getattr(self, key) is not None:
                     in_mix = "Set it in its source" if key == "samples" else "Set it on its children"
                     fix = in_mix if self.kind == "mix" else "It has no index"
@@ -104,6 +141,12 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(
                 "weights cannot go with pack, whose rows hold several samples. Mix packed streams instead."
             )
+        if self.buckets and self.weights:
+            raise ConfigError(
+                "weights cannot go with buckets, which serve each sample once an epoch. Mix bucketed streams instead."
+            )
+        if self.buckets and self.pack:
+            raise ConfigError("pack makes rows of one length, so buckets have nothing to sort. Remove one of the keys.")
         if self.pack and self.outputs:
             raise ConfigError(
                 "outputs are made from an image, which a packed row does not have. Remove one of the keys."
@@ -119,7 +162,7 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_measured(self) -> bool:
         """Whether the stream's order depends on a pass over its samples."""
-        return self.filter is not None or self.pack is not None
+        return self.filter is not None or self.pack is not None or self.buckets is not None
 
     @property
     def has_lasting_results(self) -> bool:

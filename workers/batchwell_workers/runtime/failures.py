@@ -77,7 +77,8 @@ def explain(
 def too_large(size: int, limit: int) -> RequestError:
     return RequestError(
         f"this batch takes {show_size(size)} or more, and the limit for a frame is {show_size(limit)}, half of its "
-        f'share of memory. Use a smaller batch_size, or set memory = "{-(-size * 2.1 // 2**20):.0f}MiB" or more.',
+        "share of memory. Use a smaller batch_size (with buckets, a smaller budget or fewer rows), or set "
+        f'memory = "{-(-size * 2.1 // 2**20):.0f}MiB" or more.',
         "frame_too_large",
     )
 

@@ -55,6 +55,13 @@ class Source(ABC, Generic[P]):
     def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
         """Return one sample, which the caller may modify. `hint` says how much of its `image` the first op keeps."""
 
+    def skim(self, id: int, field: str) -> Any:
+        """Return enough of a sample to measure `field` without decoding anything, or UNREAD to have it read.
+
+        In place of an image or a clip it gives `placeholder` of the shape that the file's header states.
+        """
+        return UNREAD
+
     def read_many(self, ids: Ids) -> Iterator[Any]:
         """Yield the sample for each id, or UNREAD to make the caller use `read` for that id.
 
@@ -108,6 +115,11 @@ class Source(ABC, Generic[P]):
         A source whose samples overlap overrides this, because a scattered subset would leak data between subsets.
         """
         return None
+
+
+def placeholder(*shape: int) -> Array:
+    """Return an array that has this shape, and takes no memory."""
+    return np.broadcast_to(np.uint8(0), shape)
 
 
 class ColumnSource(Source[P]):

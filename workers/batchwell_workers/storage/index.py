@@ -36,6 +36,8 @@ class ScanResult(msgspec.Struct):
     left_out: list[dict[str, Any]] = []  # the first bad samples of that pass, as errors in their wire form
     unread: list[str] = []  # the source's fields that are not read, because no op needs them
     uneven_image: str | None = None  # the name of the only image field, if its images differ in size
+    buckets: list[dict[str, Any]] | None = None  # as the stream's description lists them
+    audio_rate: int | None = None  # of the audio that the source decodes, in Hz
     meta: dict[str, Any] = {}
     arrays: dict[str, Placed] = {}
 
@@ -114,6 +116,7 @@ def starts(lengths: Iterable[int]) -> Array:
 class Index:
     def __init__(self, descriptor: int, scan_result: ScanResult) -> None:
         self.samples, self.meta, self._arrays = scan_result.samples, scan_result.meta, scan_result.arrays
+        self.audio_rate = scan_result.audio_rate
         size = os.fstat(descriptor).st_size if scan_result.arrays else 0
         self._memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) if size else b""
 

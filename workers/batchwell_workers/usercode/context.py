@@ -33,7 +33,8 @@ class Context:
         self.annotated = "image"  # the field whose geometry the annotations follow
         self.code: list[str] = []
         self._calls: list[str] = []
-        self.is_measured = spec.is_measured
+        self.is_measured, self.buckets = spec.is_measured, spec.buckets
+        self.audio_rate = spec.source.get("rate")
         self.reads_once = spec.pack is not None  # whether the samples are read only by the measuring pass, in order
         self.needed: Needed | None = None  # the only fields that the stream needs of its source, if they are known
         self.frame_limit = MAX_FRAME

@@ -1,0 +1,83 @@
+"""Measures samples for `buckets`: a field's length, a number, or an image's height and width."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._wire.frame import Array
+from batchwell._wire.leaves import is_instance
+from batchwell.errors import ConfigError
+from batchwell_workers.batches import tree
+from batchwell_workers.batches.columns import Column, Unpadded, rows_of
+from batchwell_workers.ops.base import image_size
+from batchwell_workers.storage import token_store
+from batchwell_workers.storage.cache_folder import EntryWriter
+
+MEASURES = "bucket measures"  # the index's array with the measure of each id
+
+
+def unpack_size(measure: Any) -> tuple[Any, Any]:
+    """Return the height and the width in an image's measure, or in an array of them."""
+    return measure >> 32, measure & 0xFFFFFFFF
+
+
+def length_of(leaf: Any) -> int | None:
+    """Return the length of a field's first axis, or None if it has no axis."""
+    leaf = leaf.row if isinstance(leaf, Unpadded) else leaf
+    return len(leaf) if isinstance(leaf, list | tuple | str | bytes) or getattr(leaf, "ndim", 0) > 0 else None
+
+
+class SizeMeter:
+    """A length or an image's size is stored as an integer, and a number as a float, which tells them apart later."""
+
+    def __init__(self, field: str, is_aspect: bool, skips: bool, fix: str) -> None:
+        """`fix` is the advice for a sample that lacks the field."""
+        self._field, self._is_aspect, self._skips, self._fix = field, is_aspect, skips, fix
+        self._measures: list[float] = []
+
+    def _leaf(self, sample: Any) -> Any:
+        try:
+            return tree.get(sample, tree.path_to(sample, self._field))
+        except ConfigError as error:
+            raise (ValueError if self._skips else ConfigError)(f"{error}{self._fix}") from None
+
+    def take(self, sample: Any) -> float:
+        return self._measure(self._leaf(sample))
+
+    def take_columns(self, columns: Any) -> Sequence[float]:
+        if isinstance(leaf := self._leaf(columns), dict | tuple):
+            raise ValueError("the field holds several fields")  # `take` words the error
+        if isinstance(leaf, Column | np.ndarray) and len(leaf.shape) > 1:  # all rows have one shape, so none is read
+            return [self._measure(np.broadcast_to(0, leaf.shape[1:]))] * leaf.shape[0]
+        rows = rows_of(leaf)
+        return list(map(self._measure, rows.tolist() if isinstance(rows, np.ndarray) else rows))
+
+    def _measure(self, leaf: Any) -> float:
+        if self._is_aspect:
+            height, width = self._image_size(leaf)
+            return height << 32 | width
+        if (length := length_of(leaf)) is not None:
+            return length
+        if isinstance(leaf, dict):
+            raise ConfigError(
+                f"{self._field!r} holds several fields. Name one, as in {self._field}/{next(iter(leaf), '')}."
+            )
+        if not hasattr(leaf, "__float__") or not 0 <= float(leaf) < math.inf:
+            raise ValueError(f"field {self._field!r} is {leaf!r:.60}; buckets need a length, or a number from 0 up")
+        return float(leaf)
+
+    def _image_size(self, leaf: Any) -> tuple[int, int]:
+        if is_instance(leaf, "PIL.Image", "Image"):
+            return leaf.height, leaf.width
+        if tree.is_value(leaf) or isinstance(leaf, dict):
+            raise ValueError(f"field {self._field!r} is {leaf!r:.60}, not an image")
+        return image_size(leaf if isinstance(leaf, np.ndarray) else tree.to_array(leaf, self._field), self._field)
+
+    def add(self, taken: Sequence[float]) -> None:
+        self._measures += taken
+
+    def finish(self, out: EntryWriter) -> tuple[Array, dict[str, token_store.Column]]:
+        is_number = any(isinstance(measure, float) for measure in self._measures)
+        return np.array(self._measures, "<f8" if is_number else "<i8"), {}
