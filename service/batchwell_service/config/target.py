@@ -58,6 +58,8 @@ def _streams(path: str) -> dict[str, Any]:
     folder, names = layout.first_names(path)
     if folder and layout.commonest_type(names) in ("images", None):  # the first names may all be annotations
         vision_layouts.refuse(folder)
+    if folder and "validated.tsv" in names and (parts := layout.common_voice_splits(folder)):
+        return {part: _stream(part, "audio", folder.show(f"{part}.tsv")) for part in parts[:-1] or parts}
     if folder and (parts := layout.splits(folder)):
         paths = {part.lower(): folder.show(part) for part in parts}
         return {name: _stream(name, layout.infer_type(at, layout.first_names(at)[1]), at) for name, at in paths.items()}

@@ -124,7 +124,8 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
 
 _STAGES = {
     "read": ("the source", "Read fewer fields, or profile code of your own with `batchwell check --inline`"),
-    "decode": ("decoding", "Let `cache` hold them all, or store the pictures smaller"),
+    "decode": ("decoding", "Let `cache` hold them all, or store the files smaller"),
+    "resample": ("resampling", "Let `cache` hold the clips, or store them at the stream's rate"),
     "collate": ("collating", "Send fewer or smaller fields, such as uint8 images"),
     "compress": ("compressing", "The link may be fast enough without compress=True"),
     "cache": ("filling the cache", "That ends with the first epoch"),

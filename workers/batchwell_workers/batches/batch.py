@@ -15,6 +15,7 @@ class DisplayHints(NamedTuple):
     kind: str = "image"
     undo: tuple[Callable[[Array], Array], ...] = ()
     is_bgr: bool = False
+    is_time_last: bool = False  # whether a spectrogram is bands × frames
 
     def undone_by(self, undo: Callable[[Array], Array]) -> "DisplayHints":
         return self._replace(undo=(undo, *self.undo))

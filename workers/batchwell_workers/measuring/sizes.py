@@ -23,10 +23,12 @@ def unpack_size(measure: Any) -> tuple[Any, Any]:
     return measure >> 32, measure & 0xFFFFFFFF
 
 
-def length_of(leaf: Any) -> int | None:
-    """Return the length of a field's first axis, or None if it has no axis."""
+def length_of(leaf: Any, axis: int = 0) -> int | None:
+    """Return the length of a field's axis, or None if it has no axes."""
     leaf = leaf.row if isinstance(leaf, Unpadded) else leaf
-    return len(leaf) if isinstance(leaf, list | tuple | str | bytes) or getattr(leaf, "ndim", 0) > 0 else None
+    if getattr(leaf, "ndim", 0) > axis:
+        return int(leaf.shape[axis])
+    return len(leaf) if isinstance(leaf, list | tuple | str | bytes) else None
 
 
 class SizeMeter:

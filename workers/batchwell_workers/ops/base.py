@@ -31,6 +31,7 @@ class LengthLimit(NamedTuple):
     field: str
     items: int
     unit: int = 1  # how many of the measured items each one stands for, such as the samples of a spectrogram's frame
+    axis: int = 0
 
 
 class Op(msgspec.Struct, kw_only=True, dict=True):

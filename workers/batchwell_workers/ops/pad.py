@@ -53,7 +53,7 @@ class Pad(Op, kw_only=True):
 
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         items = self.length or -(-limit.items // self.multiple) * self.multiple
-        return limit._replace(items=items) if limit.field in self._fields else limit
+        return limit._replace(items=items) if limit.field in self._fields and not limit.axis else limit
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         for field in self._fields:

@@ -79,7 +79,7 @@ class Budget:
             return
         limit = self._limit(measured := int(self._measures[id]))
         path = tree.find(sample, limit.field) or ([] if limit.field == tree.LONE else None)
-        if path is not None and (length := length_of(tree.get(sample, path)) or 0) > limit.items:
+        if path is not None and (length := length_of(tree.get(sample, path), limit.axis) or 0) > limit.items:
             enough = math.ceil(self._stretch * length / max(limit.items, 1) * 100) / 100
             raise ConfigError(
                 f"field {limit.field!r} has {length:,} items, and may have {limit.items:,}: the sample was measured at "

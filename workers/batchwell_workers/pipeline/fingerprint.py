@@ -35,6 +35,7 @@ _SOURCE_KEYS_LEFT_OUT = (
     "masks",
     "keypoints",
     "boxes",
+    "captions",
     "split",
     "call",
     "unpack",

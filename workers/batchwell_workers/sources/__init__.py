@@ -22,6 +22,7 @@ SOURCES = {
     "tokens": "TokensSource",
     "megatron": "MegatronSource",
     "text": "TextSource",
+    "audio": "AudioSource",
     "frames": "FramesSource",
     "dataset": "DatasetSource",
     "function": "FunctionSource",

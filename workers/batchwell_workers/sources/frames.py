@@ -26,7 +26,7 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.sample_cache import CacheSection
 from batchwell_workers.sources.base import Source
-from batchwell_workers.sources.images import class_list
+from batchwell_workers.sources.class_folders import class_list
 from batchwell_workers.sources.windows import Windowed, Windows
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item

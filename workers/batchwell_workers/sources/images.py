@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import re
-import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Collection
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, some, suggest
+from batchwell.errors import ConfigError, printable, some
 from batchwell_workers.formats.images import sidecars
 from batchwell_workers.formats.images.decode import read_image
 from batchwell_workers.formats.images.hints import Hint
@@ -20,7 +18,8 @@ from batchwell_workers.formats.images.reader import Decode, Orientation, picture
 from batchwell_workers.formats.images.yolo import Kind
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.sources.base import Source
+from batchwell_workers.sources.base import UNREAD, Source, placeholder
+from batchwell_workers.sources.class_folders import Classes, check_classes, choose_classes
 from batchwell_workers.storage import files, layout, listing, vision_layouts
 from batchwell_workers.storage.folders import Folder, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
@@ -34,15 +33,15 @@ class ImagesParams(listing.Located, frozen=True, kw_only=True):
     masks: str | None = None
     keypoints: str | None = None
     boxes: str | None = None
+    captions: str | None = None
     yolo: Kind | None = None
-    classes: list[str] | bool = True
+    classes: Classes = True
     decode: Decode = None
     orientation: Orientation = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.classes, list) and (twice := [n for n, c in Counter(self.classes).items() if c > 1]):
-            raise ConfigError(f"classes lists {twice[0]!r} twice.")
+        check_classes(self.classes)
         if self.split:
             raise ConfigError(f"images take no split. Name its folder in the path, as in {self.path}/{self.split}.")
 
@@ -97,7 +96,7 @@ class ImagesSource(Source[ImagesParams]):
         sample = [listed[id] for id in files.evenly(len(names), _FINGERPRINT_FILES)]
         listing.add_bytes_to_fingerprint(index, sample, _FINGERPRINT_PIECES)
         sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
-        if self.params.masks or self.params.keypoints or self.params.boxes:
+        if self.params.masks or self.params.keypoints or self.params.boxes or self.params.captions:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         return len(names)
 
@@ -116,35 +115,11 @@ class ImagesSource(Source[ImagesParams]):
             index.note(f"{root} is laid out as {found.name}, but all its images are served alike, masks included.")
 
     def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
-        given = self.params.classes
+        counts = Counter[str]()
+        for folder in filter(lambda folder: folder.top, folders):
+            counts[folder.top] += len(folder.names)
         loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
-        filed = sum(len(folder.names) for folder in folders) - len(loose)
-        if given is False or (given is True and not filed):
-            return None
-        if len(loose) >= filed:
-            raise ConfigError(
-                f"{root} has {len(loose)} images of its own and {filed} in folders, so they cannot all be "
-                "labelled. Put each in its class's folder, or set classes = false to serve all without labels."
-            )
-        if loose:
-            index.note(f"left out {some(loose)}: not in a class folder. classes = false would serve them.")
-        found = {folder.top for folder in folders if folder.top}
-        if isinstance(given, list):
-            if unknown := sorted(found - set(given)):
-                raise ConfigError(f"the folder {unknown[0]!r} is not in classes. {suggest(unknown[0], given)}")
-            return given
-        if parts := layout.splits(root) or (sorted(found) if all(map(layout.split_of, found)) else []):
-            raise ConfigError(
-                f"{root} holds the splits {', '.join(parts)}, which would be taken for classes. Give one of them, as "
-                f"in {os.path.join(str(self.params.path), parts[0])}. If they are classes, list them in `classes`."
-            )
-        classes = class_list(root, index)
-        if len(found) == 1 and not found <= set(classes):
-            index.note(f"served without labels: its one folder, {found.pop()!r}, is no class of the training split.")
-            return None
-        if empty := [name for name in classes if name not in found]:
-            index.note(f"no images of class {some(empty)}; the classes keep their numbers.")
-        return classes
+        return choose_classes(self.params.classes, root, counts, loose, "images", index)
 
     def open(self, index: Index) -> None:
         self._files = Listed(index, self.params)
@@ -153,7 +128,7 @@ class ImagesSource(Source[ImagesParams]):
         self._sidecars = sidecars.Sidecars(index, self.params, self._images)
         self.ragged = self._sidecars.ragged
         is_annotated = self.params.masks or self.params.keypoints or self.params.boxes
-        self.decoded = None if is_annotated else ("image", "label", "path")
+        self.decoded = None if is_annotated else ("image", "label", "path", "caption")
 
     def files(self) -> list[SourceFile]:
         labels = itertools.repeat(None) if self._labels is None else self._labels.tolist()
@@ -172,6 +147,10 @@ class ImagesSource(Source[ImagesParams]):
             sample["label"] = int(self._labels[id])
         sample["path"] = self._files.name(id)
         return sample | self._sidecars.read(id, picture_size(sample["image"]), item)
+
+    def skim(self, id: int, field: str) -> Any:
+        size = self._images.size_of_file(field, self._files[id]) if field == "image" else None
+        return {"image": placeholder(*size, 3)} if size else UNREAD
 
     def locate(self, id: int) -> str:
         return self._files.name(id)
@@ -207,29 +186,3 @@ def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[
     if others:
         index.note(f"left out files that are not named as images: {kinds}.")
     return sorted(folders, key=lambda folder: (folder.top, folder.prefix.rstrip("/")))
-
-
-def class_list(root: Folder, index: IndexBuilder) -> list[str]:
-    """Return the names of the class folders.
-
-    Splits share one list: the classes of `train` come first, and then those that only other splits have.
-    """
-    is_split = root.name.lower() in layout.TRAIN_NAMES + layout.HELD_OUT_NAMES
-    parts = [root.at("..").at(part) for part in layout.splits(root.at(".."))] if is_split else []
-    train, *others = (part.subfolders() for part in [*parts, root])
-    spelt, in_train = {_plain(name): name for name in train}, set(train)
-    # A split with one folder of another name, such as `test/images`, has no labels.
-    extra = dict.fromkeys(name for names in others if len(names) > 1 for name in names if name not in in_train)
-    for name in [name for names in others for name in names if name not in in_train]:
-        if _plain(name) in spelt:
-            raise ConfigError(
-                f"the splits of {root.at('..')} spell a class both {spelt[_plain(name)]!r} and {name!r}, which would "
-                "get two labels. Rename one."
-            )
-    if extra:
-        index.note(f"the training split has no folder {some(list(extra))}; those classes are numbered last.")
-    return [*train, *extra]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())

@@ -1,10 +1,9 @@
 """The `table` source, which serves rows of CSV, TSV, JSON, Parquet and Arrow files.
 
-A column may hold encoded images, or the paths of image files.
+A column may hold encoded images or audio, or the paths of such files.
 """
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,9 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, suggest
+from batchwell.errors import printable
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
-from batchwell_workers.formats.images import decode, reader
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.tables import preparing, row_store, slots
 from batchwell_workers.formats.tables.params import TableParams
@@ -23,17 +21,15 @@ from batchwell_workers.formats.tables.slots import Layout
 from batchwell_workers.formats.tables.survey import survey_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.sources.base import split_rows
+from batchwell_workers.sources.base import UNREAD, split_rows
 from batchwell_workers.sources.rows import RowSource
-from batchwell_workers.storage import files, layout, listing
+from batchwell_workers.sources.table_media import MediaColumns, MediaScan
+from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.cache_folder import EntryWriter
-from batchwell_workers.storage.folders import Folder, Item, is_url
+from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.passes import SourceFile, key_of
-
-_BLOCK = 1 << 14
-_INSPECTED_ROWS = 16
 
 
 class TableSource(RowSource[TableParams]):
@@ -53,12 +49,12 @@ class TableSource(RowSource[TableParams]):
         for note in found.notes:
             index.note(note)
         index.add_to_fingerprint(msgspec.msgpack.encode(found.slots))
-        index.scan_result.meta |= {"layout": msgspec.msgpack.encode(found), "images": {}}
+        index.scan_result.meta |= {"layout": msgspec.msgpack.encode(found), "images": {}, "audio": {}}
         if len(found.classes) == 1:
             (index.scan_result.classes,) = found.classes.values()
         self.open_rows(index.opened())
         if rows := sum(found.lengths):
-            self._scan_images(items[0], rows, index)
+            MediaScan(self.params, self.context, index, rows, self.field, items[0].folder).run(self.columns)
         return found.lengths
 
     def do_job(
@@ -67,70 +63,7 @@ class TableSource(RowSource[TableParams]):
         return preparing.TableJob(index, self.params, self.context.skips, report).run(kind, pieces, out)
 
     def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
-        images = [place.versions(rows) if isinstance(place, Listed) else place for place in self._images.values()]
-        return preparing.source_file(self._files[shard], samples, self._form, images)
-
-    def _scan_images(self, table: Item, rows: int, index: IndexBuilder) -> None:
-        looked_at, named = np.array(files.evenly(rows, _INSPECTED_ROWS)), self.params.images
-        tops = list(dict.fromkeys(path[0] for path, _ in self._fields))
-        if unknown := [name for name in named or [] if name not in tops]:
-            raise ConfigError(f"images names {unknown[0]!r}, which is no field. {suggest(unknown[0], tops)}")
-        sizes: set[tuple[int, int] | None] = set()
-        for name in tops if named is None else named:
-            leaves = {"/".join(path[1:]): self._slots[at].kind for path, at in self._fields if path[0] == name}
-            if leaves.keys() == {"bytes", "path"}:  # as Hugging Face stores an image, or a sound
-                leaf = f"{name}/bytes" if any(self.field(looked_at, f"{name}/bytes")) else f"{name}/path"
-            elif named is None:
-                continue
-            elif leaves in ({"": "bytes"}, {"": "text"}):
-                leaf = name
-            else:
-                raise ConfigError(f"images names {name!r}, which holds neither bytes nor paths.")
-            cells = [cell for cell in self.field(looked_at, leaf) if cell]
-            has_paths = any(isinstance(cell, str) for cell in cells)
-            if named is None and not any(map(_is_image, cells)):
-                continue
-            if has_paths:
-                listed = self._list_images(name, leaf, table, rows, index)
-                cells = [
-                    listed[row].whole().read() for row in looked_at if 0 <= listed[row].stamp.size <= decode.MAX_FILE
-                ]
-                self._reader.inspect_files(name, [listed[row] for row in reader.inspected(rows)], index)
-            else:
-                self._reader.inspect(name, self._cells_to_inspect(leaf, rows, cells), index)
-            sizes = set(map(decode.image_size, cells)) - {None}
-            index.scan_result.meta["images"][name] = None if has_paths else leaf
-        if len(index.scan_result.meta["images"]) == 1 and len(sizes) > 1:
-            (index.scan_result.uneven_image,) = index.scan_result.meta["images"]
-
-    def _cells_to_inspect(self, leaf: str, rows: int, examples: list[bytes]) -> list[bytes]:
-        """Return as many images of a column as a scan may read, assuming that they are about as large as `examples`."""
-        places = reader.inspected(rows)
-        chosen = [places[at] for at in reader.within_limits([max(map(len, examples), default=0)] * len(places))]
-        return [cell for cell in self.field(np.array(chosen, np.int64), leaf) if cell]
-
-    def _list_images(self, name: str, leaf: str, table: Item, rows: int, index: IndexBuilder) -> Listed:
-        root = self.params.root
-        folder: Folder = (
-            self.params.folder(root if is_url(root) else str(self.context.path(root))) if root else table.folder
-        )
-        names: list[bytes] = []
-        stamps = np.empty((rows, 2), np.int64)
-        for start in range(0, rows, _BLOCK):
-            index.progress(f"finding the images of {name}", start, rows)
-            paths = [(cell or "").strip() for cell in self.field(np.arange(start, min(start + _BLOCK, rows)), leaf)]
-            stamps[start : start + _BLOCK] = [stamp or (-1, 0) for stamp in folder.stamps(paths)]
-            names += map(os.fsencode, paths)
-        if (missing := np.flatnonzero(stamps[:, 0] < 0)).size:
-            first = f"row {missing[0]} names {os.fsdecode(names[missing[0]])!r}, which is no file in {folder}"
-            if len(missing) == rows:
-                raise ConfigError(f"no image of {name!r} is found: {first}. Set `root` to where the paths start.")
-            index.note(f"{len(missing)} images of {name!r} are missing, and are bad samples: {first}.")
-        Listed.save(index, folder, names, stamps, f"{name}/")
-        listed = Listed(index.opened(), self.params, f"{name}/")
-        present = np.flatnonzero(stamps[:, 0] >= 0)
-        listing.add_bytes_to_fingerprint(index, [listed[present[at]] for at in files.evenly(len(present), 128)], 4)
-        return listed
+        return preparing.source_file(self._files[shard], samples, self._form, self._media.versions(rows))
 
     def open_rows(self, index: Index) -> None:
         found = msgspec.msgpack.decode(index.meta["layout"], type=Layout)
@@ -148,10 +81,6 @@ class TableSource(RowSource[TableParams]):
                 ([new, *path[1:]], at) for new, old in given.items() for path, at in self._fields if path[0] == old
             ]
         self.ragged = ["/".join(path) for path, at in self._fields if found.slots[at].kind == "ragged"]
-        self._reader = reader.ImageReader(self.params, self.context, {path[0] for path, _ in self._fields}, index)
-        self._images: dict[str, str | Listed] = {
-            name: leaf or Listed(index, self.params, f"{name}/") for name, leaf in index.meta["images"].items()
-        }
 
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
         if self._reasons:  # a bad row has no record, so it borrows its neighbour's, which `read` never serves
@@ -176,49 +105,46 @@ class TableSource(RowSource[TableParams]):
 
     def open(self, index: Index) -> None:
         super().open(index)
-        self.costly = bool(self._images)
+        self._media = MediaColumns(self.params, self.context, index, {path[0] for path, _ in self._fields})
+        self.ragged, self.costly = [*self.ragged, *self._media.audio], bool(self._media)
         self.decoded = (
             None if self.params.window else ["/".join(path[:n]) for path, _ in self._fields for n in (1, None)]
         )
 
     def can_gather(self, ids: Ids) -> bool:
-        if not super().can_gather(ids) or self._images:
+        if not super().can_gather(ids) or self._media:
             return False
         return not (self._reasons and np.isin(self.rows_at(ids, None), self._bad_rows).any())
 
     def expect(self, ids: list[int]) -> None:
-        for listed in self._images.values():
-            if isinstance(listed, Listed) and not self.random:
-                images = (listed[row] for row in self.rows_at(np.array(ids), None).tolist())
-                listed.folder.expect(item.whole() for item in images if 0 <= item.stamp.size <= decode.MAX_FILE)
+        if not self.random:
+            self._media.expect(self.rows_at(np.array(ids), None).tolist())
 
-    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
-        rows = self.rows_at(np.array([id]), draws)
+    def _stored(self, rows: Ids, only: str | None = None) -> Any:
+        """Return the columns of one sample's rows, with the media still encoded."""
         if bad := self._reasons.keys() & rows.tolist():
             raise ValueError(self._reasons[min(bad)])
-        columns = self.gather_rows(rows)
-        annotated, pictures = None, {}
-        for name, place in self._images.items():
-            if isinstance(place, Listed):
-                cells = [decode.read_image(_existing(place[row])) for row in rows.tolist()]
-            else:
-                cells = tree.get(columns, tree.path_to(columns, place)).rows
-            images = [self._reader.read(name, cell or b"", hint if name == "image" else None) for cell in cells]
-            pictures[name], annotated = images[0], cells[0] if name == self.context.annotated else annotated
-            columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
-        if annotated:
-            self._reader.check_masks(annotated, reader.picture_size(pictures[self.context.annotated]), pictures)
+        return self.gather_rows(rows, only)
+
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
+        columns = self._stored(rows := self.rows_at(np.array([id]), draws))
+        self._media.decode(columns, rows.tolist(), hint)
         return split_rows(self.folded(columns), 1)[0]
+
+    def skim(self, id: int, field: str) -> Any:
+        if self.params.window or not (columns := self._stored(np.array([id]), field)):
+            return UNREAD
+        columns = self._media.skim(columns, id, field)
+        return UNREAD if columns is UNREAD else split_rows(columns, 1)[0]
 
     def locate(self, id: int) -> str | None:
         row = int(self.first_rows(np.array([id]))[0])
-        images = (place.name(row) for place in self._images.values() if isinstance(place, Listed))
-        return next(images, self._files.name(self._file_of(row)))
+        return self._media.file_of(row) or self._files.name(self._file_of(row))
 
     def describe(self, id: int) -> str | None:
-        if any(isinstance(place, Listed) for place in self._images.values()):
-            return self.locate(id)
         row = int(self.first_rows(np.array([id]))[0])
+        if media_file := self._media.file_of(row):
+            return media_file
         file = self._file_of(row)
         row -= int(self._first_rows[file])
         line = self._survey(file).line_of(row) if self._survey else None
@@ -227,14 +153,16 @@ class TableSource(RowSource[TableParams]):
     def _file_of(self, row: int) -> int:
         return int(np.searchsorted(self._first_rows, row, "right")) - 1
 
+    @property
+    def columns(self) -> dict[str, dict[str, str]]:
+        """The kind of each leaf of each column, by the leaf's path inside its column."""
+        found: dict[str, dict[str, str]] = {}
+        for path, at in self._fields:
+            found.setdefault(path[0], {})["/".join(path[1:])] = self._slots[at].kind
+        return found
 
-def _is_image(cell: str | bytes) -> bool:
-    return (
-        layout.suffix(cell) in layout.IMAGE_SUFFIXES if isinstance(cell, str) else decode.image_size(cell) is not None
-    )
-
-
-def _existing(item: Item) -> Item:
-    if item.stamp.size < 0:
-        raise ValueError(f"{item} did not exist when the service started")
-    return item
+    def items_of(self, rows: Ids) -> list[Item]:
+        """Return the file of the table that each of these rows is in."""
+        numbers = (np.searchsorted(self._first_rows, rows, "right") - 1).tolist()
+        items = {number: self._files[number] for number in set(numbers)}
+        return [items[number] for number in numbers]

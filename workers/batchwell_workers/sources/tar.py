@@ -13,7 +13,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, suggest
+from batchwell_workers.formats.audio.encoded import Encoded
+from batchwell_workers.formats.audio.reader import (
+    INSPECTED_CLIPS,
+    AudioReader,
+    Channels,
+    Rate,
+    check_audio_keys,
+    choose_rate,
+)
 from batchwell_workers.formats.images import decode, reader
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.images.reader import Decode, ImageReader, Orientation
@@ -22,7 +31,7 @@ from batchwell_workers.formats.shards.grouping import EXTENSION, SHARD, SIZE, ST
 from batchwell_workers.formats.shards.shard import Contents
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.sources.base import Source
+from batchwell_workers.sources.base import UNREAD, Source, placeholder
 from batchwell_workers.sources.stored import Fields
 from batchwell_workers.storage import compressed, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
@@ -40,6 +49,13 @@ class TarParams(listing.Located, frozen=True, kw_only=True):
     fields: Fields = None
     decode: Decode = None
     orientation: Orientation = None
+    audio: list[str] | None = None
+    rate: Rate | None = None
+    channels: Channels = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_audio_keys(self, self.audio)
 
 
 class TarSource(Source[TarParams]):
@@ -76,11 +92,35 @@ class TarSource(Source[TarParams]):
         index.scan_result.meta["chunk"] = compressed.chunk_size(size)
         count = found.save(self.params.fields, items, index)
         self.open(index.opened())
+        self._scan_audio(count, index)
         index.scan_result.uneven_image = self._uneven_image(count)
         for at, field in enumerate(self._fields):
             if images := self._images_to_inspect(at, count):
                 self._images.inspect(field, self._members(images), index)
         return count
+
+    def _scan_audio(self, count: int, index: IndexBuilder) -> None:
+        named = self.params.audio or []
+        if unknown := [name for name in named if name not in self._fields]:
+            raise ConfigError(f"audio names {unknown[0]!r}, which is no field. {suggest(unknown[0], self._fields)}")
+        for field, kind in zip(self._fields, self._places[0, :, EXTENSION], strict=True):
+            if f".{members.kind_of(self._extensions[kind])}" in layout.AUDIO_SUFFIXES and field not in named:
+                index.note(f'{field!r} is audio, and is served as it is stored. To decode it, set audio = ["{field}"].')
+        if named:
+            choose_rate(self.params, self._clips_to_inspect(count, named), index)
+
+    def _clips_to_inspect(self, count: int, fields: list[str]) -> Iterator[tuple[str, Encoded]]:
+        for id, field in itertools.product(files.evenly(count, INSPECTED_CLIPS), fields):
+            with contextlib.suppress(ValueError, zlib.error):  # the error is reported when a batch needs the member
+                yield self.locate(id), self._clip(id, field)
+
+    def _clip(self, id: int, field: str) -> Encoded:
+        """Return a member of audio for a look at its header."""
+        at, kind, start, size = self._places[id, self._fields.index(field)].tolist()
+        is_plain = at >= 0 and self._ways[at] != _GZIP and not self._extensions[kind].endswith(".gz")
+        if is_plain and isinstance((span := self._span(at, start, size)).item.folder, LocalFolder):
+            return Encoded.at(span, is_needed_whole=False)
+        return Encoded.of(members.unpacked(*self._members_of(id)[field]))
 
     def _images_to_inspect(self, field: int, count: int) -> list[list[int]]:
         places = self._places[reader.inspected(count), field].tolist()
@@ -114,6 +154,8 @@ class TarSource(Source[TarParams]):
         self._extensions: list[str] = index.meta["extensions"]
         self._key_field, self._chunk = index.meta["key"], index.meta["chunk"]
         self._images = ImageReader(self.params, self.context, self._fields, index)
+        self._audio = AudioReader(self.params, index) if index.audio_rate else None
+        self.ragged = self.params.audio or []
         self._inflated: dict[int, compressed.Inflated] = {}
 
     def files(self) -> list[SourceFile]:
@@ -125,7 +167,8 @@ class TarSource(Source[TarParams]):
         for first, end in itertools.pairwise(edges):
             items = [self._shards[at] for at in range(spans[first, 0], spans[first, 1] + 1)]
             places = blake2b(self._places[first:end, :, [START, SIZE]].tobytes()).digest()
-            found.append(SourceFile.of(items, end - first, self._fields, self._key_field, places))
+            facts = self._fields, self._key_field, places, self._audio and self._audio.version
+            found.append(SourceFile.of(items, end - first, *facts))
         return found
 
     def _stretches(self, id: int) -> list[list[int]]:
@@ -145,35 +188,55 @@ class TarSource(Source[TarParams]):
         stretches = (stretch for id in wanted for stretch in self._stretches(id) if self._ways[stretch[0]] == _PLAIN)
         self._shards.folder.expect(Span(self._shards[at], start, size) for at, start, size in stretches)
 
+    def _span(self, at: int, start: int, size: int) -> Span:
+        return Span((self._copies if self._ways[at] == _UNPACKED else self._shards)[at], start, size)
+
     def _read(self, at: int, start: int, size: int) -> bytes:
         if self._ways[at] != _GZIP:
-            return Span((self._copies if self._ways[at] == _UNPACKED else self._shards)[at], start, size).read()
+            return self._span(at, start, size).read()
         if at not in self._inflated:
             self._inflated[at] = compressed.Inflated(self._shards[at].whole(), compressed.GZIP, self._chunk)
         return self._inflated[at].read(start, size)
 
-    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
+    def _members_of(self, id: int) -> dict[str, tuple[str, bytes]]:
+        """Return the extension and the bytes of each of a sample's members, by field."""
         stretches = [(at, start, self._read(at, start, size)) for at, start, size in self._stretches(id)]
-        sample: dict[str, Any] = {self._key_field: self._key(id)} if self._key_field else {}
-        image = None
+        found = {}
         for field, (at, kind, start, size) in zip(self._fields, self._places[id].tolist(), strict=True):
             if at < 0:
                 raise ValueError(f"it has no member for the field {field!r}")
             _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
-            extension = self._extensions[kind]
-            member = data[start - first :][:size]
+            found[field] = self._extensions[kind], data[start - first :][:size]
+        return found
+
+    def _decode(self, id: int, field: str, extension: str, member: bytes, hint: Hint | None) -> Any:
+        try:
+            if self._audio and field in self.ragged:
+                return self._audio.read(Encoded.of(members.unpacked(extension, member)))
             read_image = partial(self._images.read, field, hint=hint if field == "image" else None)
-            try:
-                sample[field] = members.decode(extension, member, read_image)
-            except ConfigError:
-                raise
-            except Exception as error:
-                raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
-            if field == self.context.annotated and members.kind_of(extension) == "image":
-                image = member
-        if image:
-            self._images.check_masks(image, reader.picture_size(sample[self.context.annotated]), sample)
+            return members.decode(extension, member, read_image)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ValueError(f"the member {self._key(id)}.{extension} cannot be decoded: {error}") from None
+
+    def read(self, id: int, draws: Draws, hint: Hint | None) -> Any:
+        found, annotated = self._members_of(id), self.context.annotated
+        sample: dict[str, Any] = {self._key_field: self._key(id)} if self._key_field else {}
+        sample |= {field: self._decode(id, field, *member, hint) for field, member in found.items()}
+        if annotated in found and members.kind_of(found[annotated][0]) == "image":
+            self._images.check_masks(found[annotated][1], reader.picture_size(sample[annotated]), sample)
         return sample
+
+    def skim(self, id: int, field: str) -> Any:
+        name = field.partition("/")[0]
+        if name not in self._fields or (self._places[id, :, SHARD] < 0).any():
+            return UNREAD
+        if self._audio and name in self.ragged:
+            return {name: placeholder(self._audio.length(self._clip(id, name)))}
+        extension, member = self._members_of(id)[name]
+        size = self._images.size_of(name, member) if members.kind_of(extension) == "image" else None
+        return {name: placeholder(*size, 3) if size else self._decode(id, name, extension, member, None)}
 
     def _key(self, id: int) -> str:
         return self._keys[id].decode("utf-8", "backslashreplace")

@@ -27,6 +27,9 @@ COMPRESSED_SUFFIXES = _suffixes("gz bz2 xz zst zstd")
 TOKEN_SUFFIXES = _suffixes("bin tokens")
 TEXT_SUFFIXES = _suffixes("txt md markdown text")  # a fallback, since such files lie beside any kind of data
 VIDEO_SUFFIXES = _suffixes("mp4 m4v mov mkv webm avi mpg mpeg mts m2ts ts wmv flv ogv 3gp y4m h264 hevc")
+# A fallback too. Release 0.1.0 took a folder of clips with a table beside them for that table.
+AUDIO_SUFFIXES = _suffixes("wav wave flac mp3 ogg oga opus aif aiff sph")
+TRANSCRIPTS = ".trans.txt"  # how LibriSpeech's files of transcripts end
 TRAIN_NAMES = ("train", "training")
 HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # names of a folder beside `train`
 HELD_OUT_WORDS = (*HELD_OUT_NAMES, "eval", "dev", "pred")  # recognised as a word anywhere in a name
@@ -40,7 +43,8 @@ _TYPES = {
     "tar": TAR_SUFFIXES,
     "tokens": TOKEN_SUFFIXES,
 }
-_FALLBACK_TYPES = {"hdf5": HDF5_BASED_SUFFIXES, "table": ARROW_SUFFIXES, "text": TEXT_SUFFIXES}
+_FALLBACK_TYPES = {"audio": AUDIO_SUFFIXES, "hdf5": HDF5_BASED_SUFFIXES, "table": ARROW_SUFFIXES, "text": TEXT_SUFFIXES}
+_LEAST_SHARES = {"audio": 0.2, "text": 0.5}  # of a folder's files, for these fallbacks
 _UNSUPPORTED_COMPRESSIONS = {
     ".7z": "7-Zip",
     ".br": "Brotli",
@@ -144,7 +148,7 @@ def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | No
     """
     base, pattern = split_pattern(path)
     name = without_query(path).rstrip("/").rpartition("/")[2]
-    if _kind(name) if pattern or is_url(base) else not os.path.isdir(base):
+    if (_kind(name) or suffix(name) in AUDIO_SUFFIXES) if pattern or is_url(base) else not os.path.isdir(base):
         return None, [name]
     folder, names = folder_at(base, options), []
     if pattern:
@@ -172,7 +176,7 @@ def infer_type(path: str, names: list[str]) -> str:
         return kind
     for kind, suffixes in _FALLBACK_TYPES.items():
         # A README beside data of an unknown kind, or beside data that was never fetched, is no data set.
-        if sum(suffix(name) in suffixes for name in names) > (len(names) / 2 if kind == "text" else 0):
+        if sum(suffix(name) in suffixes for name in names) > len(names) * _LEAST_SHARES.get(kind, 0):
             return kind
     if len(names) == 1 and suffix(names[0]) == ".json":
         return "table"
@@ -197,3 +201,11 @@ def file_splits(kind: str, names: list[str]) -> list[str]:
     found = set(map(split_of, own or [name for name in names if suffix(name) in _FALLBACK_TYPES.get(kind, ())]))
     is_split = len(found) > 1 and None not in found and kind != "images"
     return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if is_split else []
+
+
+def common_voice_splits(folder: Folder) -> list[str]:
+    """Return the splits of one language of Common Voice, which has a TSV file for each and a folder `clips`."""
+    splits = ["train", "dev", "test", "validated"]
+    stamps = folder.stamps([f"{split}.tsv" for split in splits])
+    found = [split for split, stamp in zip(splits, stamps, strict=True) if stamp]
+    return found if found and "clips" in folder.subfolders() else []

@@ -108,11 +108,11 @@ def _in_one_folder(where: Located, items: list[Item]) -> list[Item]:
 def _refuse_placeholders(items: Sequence[Item], index: IndexBuilder) -> None:
     """Raise ConfigError if a file is a placeholder for data that was never downloaded.
 
-    Images and videos are left to their decoders, since `on_error` may skip a bad one. The readers of other formats open
-    every file anyway, so one more short read costs little on a disk. For a remote file it costs a request, so only the
-    smallest are read: a placeholder is nearly always smaller than real data.
+    Images, videos and audio are left to their decoders, since `on_error` may skip a bad one. The readers of other
+    formats open every file anyway, so one more short read costs little on a disk. For a remote file it costs a request,
+    so only the smallest are read: a placeholder is nearly always smaller than real data.
     """
-    decoded = layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES
+    decoded = layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES | layout.AUDIO_SUFFIXES
     suspects = [
         item
         for item in items
@@ -189,6 +189,8 @@ def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> l
     if not items:
         holds = f"holds only {some(others)}" if others else "is empty or does not exist"
         raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
+    if suffixes == layout.AUDIO_SUFFIXES:
+        others = [name for name in others if not name.endswith(layout.TRANSCRIPTS)]
     if others:
         index.note(f"left out files of other kinds: {some(others)}.")
     return sorted(_without_copies(items, index), key=lambda item: files.natural(item.name))

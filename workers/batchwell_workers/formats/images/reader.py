@@ -12,7 +12,7 @@ from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.images.stored_values import decode_stored
 from batchwell_workers.runtime import notes
 from batchwell_workers.storage import files, placeholders
-from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.folders import Item, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
 
@@ -23,6 +23,7 @@ Orientation = Literal["upright", "stored"] | None
 INSPECTED_IMAGES = 128
 INSPECTED_BYTES = 32 << 20
 
+_HEAD = 128 << 10  # bytes that hold the header of nearly any JPEG
 _UNDO_TURN = {6: 8, 8: 6}  # every other EXIF orientation undoes itself
 
 
@@ -101,6 +102,23 @@ class ImageReader:
         height = 1 if pixels.ndim == 4 else 0  # the axis of the height, which follows the pages if there are any
         turned = jpeg.upright(np.moveaxis(pixels, 0, 2 * height), _UNDO_TURN.get(turn, turn))
         return np.moveaxis(turned, 2 * height, 0)
+
+    def size_of(self, field: str, data: bytes) -> tuple[int, int] | None:
+        """Return the height and width that `read` would give, if the header alone makes that certain."""
+        if jpeg.is_jpeg(data):
+            size = jpeg.size(data)
+        else:
+            stored = decode.image_size(data) if data.startswith((b"\x89PNG", b"RIFF")) else None
+            size = stored and (stored[1], stored[0])
+        if size is None or self._mode(field) == "stored" or size[0] * size[1] > decode.MAX_PIXELS:
+            return None
+        is_turned = self._keys.orientation != "stored" and decode.orientation_of(data) >= 5
+        return (size[1], size[0]) if is_turned else size
+
+    def size_of_file(self, field: str, item: Item) -> tuple[int, int] | None:
+        """Like `size_of`. A JPEG on a disk is not read to its end; a remote file has been prefetched whole anyway."""
+        head = item.head(_HEAD) if isinstance(item.folder, LocalFolder) else b""
+        return self.size_of(field, head if jpeg.size(head) else decode.read_image(item))
 
     def check_masks(self, data: bytes, size: tuple[int, ...], fields: Mapping[str, Any]) -> None:
         """Raise a ValueError if a mask among `fields` fits its image only in the other orientation.

@@ -1,4 +1,4 @@
-"""Masks, keypoints and boxes in files beside the images, or in a folder that mirrors theirs."""
+"""Masks, keypoints, boxes and captions in files beside the images, or in a folder that mirrors theirs."""
 
 import contextlib
 import io
@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,15 +25,21 @@ from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.text import decode_text
 from batchwell_workers.usercode.context import Context
 
-FIELDS = {"masks": "mask", "keypoints": "keypoints", "boxes": "boxes"}  # config key -> field name
+FIELDS = {
+    "masks": "mask",
+    "keypoints": "keypoints",
+    "boxes": "boxes",
+    "captions": "caption",
+}  # config key -> field name
 _TEXT = {".txt", ".csv"}
 _ROWS = {".npy", ".json", *_TEXT}
 _SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
+_SUFFIXES["captions"] = {".txt", ".caption"}
 _ABSENT = Stamp(-1, 0)
 
 
 class Annotated(reader.ImageKeys, Protocol):
-    """The config keys of a source that may have annotation files. They include the keys of FIELDS."""
+    """The config keys of a source that may have annotation files. They include keys of FIELDS."""
 
     @property
     def masks(self) -> str | None: ...
@@ -43,7 +49,7 @@ class Annotated(reader.ImageKeys, Protocol):
 
 
 def _given(params: Annotated) -> dict[str, str]:
-    return {key: getattr(params, key) for key in FIELDS if getattr(params, key)}
+    return {key: getattr(params, key) for key in FIELDS if getattr(params, key, None)}
 
 
 def image_reader(params: Annotated, context: Context, index: Index) -> ImageReader:
@@ -94,9 +100,8 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
             first = stamps.index(_ABSENT)
             example = f"{printable(names[first])} has no {printable(folder.show(own[first]))}"
             if not present:
-                raise ConfigError(
-                    f'no file of {key} is found: {example}. Write it like "{{stem}}_mask.png", or name a folder.'
-                )
+                usual = "{stem}.txt" if key == "captions" else "{stem}_mask.png"
+                raise ConfigError(f'no file of {key} is found: {example}. Write it like "{usual}", or name a folder.')
             outcome = "have no boxes" if key == "boxes" else "are bad samples"
             index.note(f"{len(names) - len(present)} files lack their {key}, and {outcome}: {example}.")
         Listed.save(index, folder, list(map(os.fsencode, own)), np.array(stamps), f"{key}/")
@@ -169,12 +174,15 @@ class Sidecars:
             raise ValueError(f"{item} did not exist when the service started")
         return None if item.stamp == _ABSENT else item
 
-    def read(self, at: int, size: tuple[int, ...], image: Item) -> dict[str, Array]:
+    def read(self, at: int, size: tuple[int, ...], image: Item) -> dict[str, Any]:
         """Return the annotation fields of image number `at`. `image` is its file, and `size` its height and width."""
-        fields: dict[str, Array] = {}
+        fields: dict[str, Any] = {}
         for key in self._files:
             item = self._item(key, at)
             try:
+                if key == "captions" and item:
+                    fields["caption"] = _caption(item)
+                    continue
                 if key == "boxes" and self._yolo:
                     fields |= yolo.to_boxes(_rows(item, key, even=False) if item else [], self._yolo, size)
                     continue
@@ -231,6 +239,13 @@ def _contents(item: Item) -> bytes:
     if stand_in := placeholders.describe(data):
         raise ValueError(f"it {stand_in}")
     return data
+
+
+def _caption(item: Item) -> str:
+    try:
+        return "\n".join(decode_text(_contents(item)).rstrip("\x1a").strip().splitlines())
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8. Save it as UTF-8") from None
 
 
 def _array(item: Item) -> Array:
