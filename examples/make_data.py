@@ -1,13 +1,19 @@
-"""Draws the small data set in examples/data, on which the configs and the docs' examples run."""
+"""Draws the small data set in examples/data, on which the configs and the docs' examples run.
+
+The speech needs the program espeak-ng.
+"""
 
 import csv
 import io
 import json
+import subprocess
 import tarfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+import soundfile
+import soxr
+from PIL import Image, ImageColor, ImageDraw
 
 SIDE = 64
 
@@ -112,6 +118,31 @@ def write_texts(root):
     (root / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def draw_captioned(root, rng):
+    """Wide, square and tall pictures, each with its caption in a text file."""
+    root.mkdir(exist_ok=True)
+    for at in range(18):
+        shape, color = ("circle", "square")[at % 2], ("red", "green", "blue")[at // 6]
+        picture = draw(shape, 32, 32, rng.uniform(10, 20), ((0, 0, 0), ImageColor.getrgb(color)))[0]
+        wider, taller = ((24, 0), (0, 0), (0, 24))[at % 3] + rng.integers(0, 4, 2)
+        picture.crop((-wider, -taller, SIDE + wider, SIDE + taller)).save(root / f"{at}.png", optimize=True)
+        (root / f"{at}.txt").write_text(f"a {color} {shape}\n")
+
+
+def write_speech(root):
+    """Synthetic speech, laid out as LibriSpeech: a folder for each speaker and chapter, with a file of transcripts."""
+    starts = ("the fox", "a small bird", "the old grey cat")
+    endings = ("slept", "ran home", "found a stone by the river", "waited under the tree until the rain had stopped")
+    (folder := root / "1" / "1").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for at, text in enumerate(f"{start} {ending}" for start in starts for ending in endings):
+        spoken, rate = soundfile.read(io.BytesIO(subprocess.check_output(["espeak-ng", "--stdout", text])))
+        samples = soxr.resample(spoken, rate, 16000)
+        soundfile.write(folder / f"1-1-{at:04}.opus", samples, 16000, "OPUS", format="OGG", compression_level=0.96)
+        lines.append(f"1-1-{at:04} {text}\n")
+    (folder / "1-1.trans.txt").write_text("".join(lines))
+
+
 def main():
     root, rng = Path(__file__).with_name("data"), np.random.default_rng(0)
     write_shards(root, draw_photos(root, rng))
@@ -121,6 +152,8 @@ def main():
     np.savez(root / "signals.npz", signal=signal, episode=episode)
     rng.integers(0, 50_000, 1025, np.uint16).tofile(root / "tokens.bin")
     write_texts(root)
+    draw_captioned(root / "captioned", np.random.default_rng(0))
+    write_speech(root / "speech")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ OFFLINE = {"HF_HUB_CACHE": str(CACHE), "HF_HUB_OFFLINE": "1"}
 
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
 CHAT, SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-WITH_WEIGHTS = [SMALL_MODEL]
+WHISPER = "openai/whisper-tiny"
+WITH_WEIGHTS = [SMALL_MODEL, WHISPER]
 
 
 def folder_of(name):

@@ -107,6 +107,21 @@ def test_a_click_on_a_loss_spike_shows_its_batch(serve, page, photos, tmp_path, 
     expect(page.locator("pre.error")).to_contain_text("whole number")
 
 
+def test_a_stream_with_buckets_counts_batches_and_can_be_browsed(serve, page, tmp_path):
+    source = {"path": photo_folder(tmp_path / "photos", 7)}
+    buckets = {"by": "aspect", "size": 64, "multiple": 32, "rows": 3}
+    served = serve({"s": {"source": source, "ops": [{"op": "fit_bucket"}], "buckets": buckets}}, workers=1)
+    page.goto(served.url)
+    expect(page.get_by_text("3 bucketed batches")).to_be_visible()
+    page.get_by_role("link", name="Browse batches").click()
+    page.get_by_label("Ranks").fill("2")
+    page.get_by_label("Rank", exact=True).fill("1")
+    page.get_by_role("button", name="Show").click()
+    with Loader(served.url, rank=1, world_size=2) as loader:
+        expect(page.locator(".sample code")).to_have_text(loader[0]["path"])
+    expect(page.get_by_label("Batch size")).to_have_count(0)
+
+
 def test_a_graph_is_drawn_with_its_load(serve, page):
     served = serve({}, graphs={"g": graph(a=obeying("a"), b=node("same", "a"), c=node("same", "a", "b"))})
     served.post("/v1/graphs/g", {"a": "raise", "id": ODD}, 500)

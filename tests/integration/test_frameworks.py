@@ -34,6 +34,16 @@ def served(tmp_path_factory):
     served.close()
 
 
+@pytest.fixture(scope="module")
+def bucketed(tmp_path_factory):
+    """The same samples in batches of 1 to 9 rows. The streams have 15 and 5, so two ranks need filler."""
+    keys = {"deterministic": True, "buckets": {"by": "id", "budget": 816, "rows": 9, "edges": [9, 19, 28, 102]}}
+    streams = {"train": cast("Numbers") | keys, "val": cast("Numbers", n=29) | keys | {"shuffle": False}}
+    served = Served(tmp_path_factory.mktemp("service"), streams, workers=1)
+    yield served
+    served.close()
+
+
 def launch(*words, ranks=0, **variables):
     torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}"
     command = [sys.executable, *torchrun.split() * bool(ranks), SCRIPT, *map(str, words)]
@@ -136,6 +146,24 @@ def test_keras_over_three_epochs_with_validation(served, tmp_path, backend):
         (line["epoch"], pytest.approx(line["value"])) for line in printed[1::2]
     ]
     assert sorted(read.Tags()["images"]) == [f"input_and_output/{at}" for at in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "words"),
+    [("accelerated", 2, []), ("hugging_face", 2, []), ("lightning", 0, [2]), ("keras_fit", 0, [])],
+)
+def test_each_framework_with_batches_that_differ_in_size(bucketed, tmp_path, script, ranks, words):
+    launch(script, bucketed.url, tmp_path, *words, ranks=ranks, KERAS_BACKEND="torch", KERAS_HOME=str(tmp_path))
+    assert_seen_once(bucketed, tmp_path, epochs=(0, 1, 2, 7) if script == "keras_fit" else (0, 1, 2))
+
+
+def test_trainer_resumes_with_buckets_and_refuses_to_predict(bucketed, tmp_path):
+    TRAINERS["hugging_face"](bucketed.url, tmp_path, stop=4)
+    trainer = TRAINERS["hugging_face"](bucketed.url, tmp_path, resume=4)
+    assert [stream["samples"] for stream in bucketed.json("/v1/streams")] == [15, 5] and trainer.state.global_step == 15
+    assert_seen_once(bucketed, tmp_path)
+    with batchwell.Loader(bucketed.url, "val") as loader, pytest.raises(batchwell.ConfigError, match="buckets sort"):
+        trainer.predict(loader)
 
 
 def test_a_batch_is_a_plain_pytree(served):

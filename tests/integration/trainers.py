@@ -17,6 +17,8 @@ def record(folder, rank, kind, epoch, ids, valid):
 
 def loaders(url, **options):
     options = {"batch_size": 8, "with_info": True, "output": "torch", **options}
+    if batchwell.Loader(url, "train").batch_size is None:  # the streams have buckets
+        del options["batch_size"]
     return batchwell.Loader(url, "train", **options), batchwell.Loader(url, "val", **options)
 
 
@@ -55,7 +57,7 @@ def accelerated(url, folder):
             record(folder, accelerator.process_index, "train", epoch, batch["id"], batch["valid"])
         assert accelerator.sync_gradients  # at the epoch's seventh step
         for batch in val:
-            ids = accelerator.gather_for_metrics(batch["id"])
+            ids = accelerator.gather_for_metrics(batch["id"] if val.batch_size else batch["id"].tolist())
             record(folder, accelerator.process_index, "val", epoch, ids, [accelerator.is_main_process] * len(ids))
 
     class Wrapped(torch.utils.data.IterableDataset):
@@ -200,12 +202,16 @@ def keras_fit(url, folder):
     callbacks = [Write(), batchwell.keras.Report(batchwell.Reporter("keras", train, logdir=folder), held_out)]
     model.fit(data, validation_data=held_out, epochs=3, callbacks=callbacks)
     model.fit(data, validation_data=held_out, epochs=8, initial_epoch=7, callbacks=callbacks[:1], verbose=0)
-    model.fit(data, epochs=19, initial_epoch=18, steps_per_epoch=7, verbose=0)
+    model.fit(data, epochs=19, initial_epoch=18, steps_per_epoch=(len(data) + 1) // 2, verbose=0)
     assert train.info.epoch == 9
     model.fit(held_out, steps_per_epoch=3, verbose=0)  # which stops in mid-epoch
     ids = np.arange(29, dtype="float32")[:, None]
     expected = keras.ops.convert_to_numpy(model(ids))
-    assert np.allclose(model.predict(held_out, verbose=0), expected)
+    if val.batch_size:
+        assert np.allclose(model.predict(held_out, verbose=0), expected)
+    else:
+        with np.testing.assert_raises_regex(batchwell.ConfigError, "buckets sort the samples"):
+            model.predict(held_out)
     next(iter(val))
     assert np.isclose(
         model.evaluate(held_out, verbose=0, return_dict=True)["loss"], np.square(expected - ids).mean(), 1e-3

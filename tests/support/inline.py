@@ -44,7 +44,8 @@ class Inline:
         self.fingerprint = self.plan.fingerprint
 
     def encoded(self, format="frame", batch_size=None, shuffle=False, epoch=0, offset=0, seed=0):
-        series = Series(self.samples, batch_size or self.samples, 0, 1, seed, shuffle, "keep")
+        batch_size = None if self.plan.is_bucketed else batch_size or self.samples
+        series = Series(self.samples, batch_size, 0, 1, seed, shuffle, "keep")
         hooks = BuildHooks(1 << 30, lambda id: None, self.bad.append)
         batch = self.stream.build(Address(series, Position(epoch, offset)), hooks)
         encoded = encode(batch, format)

@@ -11,6 +11,7 @@ import pytest
 import batchwell
 from batchwell import ConfigError, Loader, NoAddress, SampleError
 from batchwell_workers.sources import SOURCES as REGISTERED
+from support.audio import clip_folder
 from support.documents import write_megatron
 from support.inline import photo
 from support.service import CAST, Served, cast
@@ -34,14 +35,21 @@ SOURCES = {
     "packed": ({"path": "{data}/stories"}, [{"op": "tokenize", "tokenizer": "data/tokenizer"}]),
     "frames": ({"type": "frames", "path": "{data}/clips", "window": 2, "masks": "{stem}_mask.png"}, CROP),
     "video": ({"type": "frames", "path": "{data}/videos", "window": 2}, CROP),
+    "audio": ({"path": "{data}/sounds"}, [{"op": "time_crop", "seconds": 0.05}]),
     "dataset": (cast("Numbers", n=23)["source"], []),
     "function": ({"type": "function", "call": f"{CAST}:noise", "samples": 21}, []),
     "mix": (MIXED, []),
     "generator": ({"type": "generator", "call": f"{CAST}:count", "args": {"n": 23}}, []),
 }
 KEYS = {"packed": {"pack": {"length": 128}}}
-DAMAGED = {"images", "table", "tar", "frames"}  # the others have no file to damage, so an op refuses some samples
-CACHED = {"images", "table", "tar", "frames", "video", "mix"}  # the others have nothing worth keeping
+DAMAGED = {
+    "audio",
+    "images",
+    "table",
+    "tar",
+    "frames",
+}  # the others have no file to damage, so an op refuses some samples
+CACHED = {"audio", "images", "table", "tar", "frames", "video", "mix"}  # the others have nothing worth keeping
 REFUSED = {
     ("mix", "subset"): (ConfigError, "a mix takes no subset. Set it on its children"),
     ("generator", "subset"): (ConfigError, "a generator takes no subset. It has no index"),
@@ -86,7 +94,12 @@ def write_data(root, is_damaged):
     (root / "videos").mkdir()
     for at in range(3):
         write_video(root / "videos" / f"{at}.mp4", count=7 + at)
-    for file in [*root.glob("photos/train/*/3.png"), *root.glob("clips/*/*3.png")] * is_damaged:
+    clip_folder(root / "sounds", 21)
+    for file in [
+        root / "sounds/yes/3.flac",
+        *root.glob("photos/train/*/3.png"),
+        *root.glob("clips/*/*3.png"),
+    ] * is_damaged:
         file.write_bytes(file.read_bytes()[:60])
 
 

@@ -67,7 +67,7 @@ class SizeMeter:
                 f"{self._field!r} holds several fields. Name one, as in {self._field}/{next(iter(leaf), '')}."
             )
         if not hasattr(leaf, "__float__") or not 0 <= float(leaf) < math.inf:
-            raise ValueError(f"field {self._field!r} is {leaf!r:.60}; buckets need a length, or a number from 0 up")
+            raise ValueError(f"field {self._field!r} is {leaf!s:.60}; buckets need a length, or a number from 0 up")
         return float(leaf)
 
     def _image_size(self, leaf: Any) -> tuple[int, int]:

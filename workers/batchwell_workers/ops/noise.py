@@ -25,7 +25,9 @@ from batchwell_workers.usercode.context import Context
 class AddNoise(RandomAudioOp, kw_only=True):
     """Adds noise at a signal-to-noise ratio that is drawn from the range `snr`, in decibels."""
 
-    snr: float | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)] = [10.0, 30.0]  # noqa: RUF012
+    snr: float | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)] = msgspec.field(
+        default_factory=lambda: [10.0, 30.0]
+    )
     path: str | None = None
 
     def __post_init__(self) -> None:

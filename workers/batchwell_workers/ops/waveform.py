@@ -139,7 +139,9 @@ class Gain(RandomAudioOp, kw_only=True):
 class Speed(RandomAudioOp, kw_only=True):
     """Plays a clip faster or slower by one of `factors`, which changes its pitch too, as Kaldi's perturbation does."""
 
-    factors: Annotated[list[Factor], msgspec.Meta(min_length=1, max_length=1000)] = [0.9, 1.0, 1.1]  # noqa: RUF012
+    factors: Annotated[list[Factor], msgspec.Meta(min_length=1, max_length=1000)] = msgspec.field(
+        default_factory=lambda: [0.9, 1.0, 1.1]
+    )
 
     def __post_init__(self) -> None:
         self._ratios = [1 / Fraction(str(factor)).limit_denominator(10_000) for factor in self.factors]
