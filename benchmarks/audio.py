@@ -142,8 +142,8 @@ def seconds_of_audio(epochs, folder, option, seconds):
 def cold_epoch(epochs, folder, option):
     """Return the seconds from nothing stored to the first batch, and to the last."""
     shutil.rmtree(os.environ["BATCHWELL_CACHE_DIR"], ignore_errors=True)
-    started = time.perf_counter()
-    times = [time.perf_counter() - started for _ in next(source := epochs(folder, option))]
+    started, source = time.perf_counter(), epochs(folder, option)
+    times = [time.perf_counter() - started for _ in next(source)]
     source.close()
     return times[0], times[-1]
 
