@@ -247,6 +247,15 @@ def test_common_voice(tmp_path):
     }
 
 
+def test_a_manifest_from_a_spreadsheet(tmp_path):
+    write(tmp_path / "a.wav", sound())
+    (tmp_path / "m.tsv").write_bytes('"Path"\t"Sentence"\r\n"a.wav"\t"She said ""yes""."\r\n'.encode("utf-16"))
+    assert Inline("audio", tmp_path / "m.tsv").all()["text"] == ['She said "yes".']
+    (tmp_path / "metadata.csv").write_text("file_name,words,duration\na.wav,yes,500\n")
+    stream = Inline("audio", tmp_path / "metadata.csv")
+    assert "`fields` can serve words" in stream.notes and len(stream.all()["audio"][0]) == 8000
+
+
 def line(name, offset=None, duration=None, **others):
     times = {key: value for key, value in {"offset": offset, "duration": duration}.items() if value is not None}
     return {"audio_filepath": str(name), **times, "text": "a", **others}

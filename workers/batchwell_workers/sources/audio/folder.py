@@ -39,14 +39,14 @@ class FolderClips:
         named = [item for item in items if layout.suffix(item.folder.plain_name(item.name)) in layout.AUDIO_SUFFIXES]
         items, root = named or items, items[0].folder  # a pattern may also match the transcripts
         texts = self._transcripts(items, index)
-        given = False if texts and self._params.classes is True else self._params.classes
+        given = False if texts is not None and self._params.classes is True else self._params.classes
         counts = Counter(item.name.partition("/")[0] for item in items if "/" in item.name)
         loose = [item.name for item in items if "/" not in item.name]
         if (classes := choose_classes(given, root, counts, loose, "clips", index)) is not None:
             items, labels = [item for item in items if "/" in item.name], {name: at for at, name in enumerate(classes)}
             index.add("labels", np.array([labels[item.name.partition("/")[0]] for item in items], np.int64))
             index.scan_result.classes = [printable(name) for name in classes]
-        if texts:
+        if texts is not None:
             if lacking := [item.name for item in items if item.name not in texts]:
                 index.note(f"{len(lacking)} clips have no transcript, and are bad samples. The first is {lacking[0]}.")
             index.add("has text", np.array([item.name in texts for item in items]))
@@ -55,8 +55,11 @@ class FolderClips:
         Listed.save_items(items, index)
         return Listed(index.opened(), self._params)
 
-    def _transcripts(self, items: list[Item], index: IndexBuilder) -> dict[str, str]:
-        """Return the transcripts by their clip's name. That of 19-198-0001.flac is a line of 19-198.trans.txt."""
+    def _transcripts(self, items: list[Item], index: IndexBuilder) -> dict[str, str] | None:
+        """Return the transcripts by their clip's name, or None if there are no files of them.
+
+        That of 19-198-0001.flac is a line of 19-198.trans.txt.
+        """
         clips: dict[str, dict[str, str]] = {}  # by the file of transcripts, and then by the id in there
         for item in items:
             stem = posixpath.splitext(item.name)[0]
@@ -64,7 +67,7 @@ class FolderClips:
                 clips.setdefault(stem.rpartition("-")[0] + layout.TRANSCRIPTS, {})[item.name] = id
         root, names = items[0].folder, list(clips)
         if not any(root.stamps([names[at] for at in files.evenly(len(names), _PROBED)])):
-            return {}
+            return None
         found = [Item(root, name, stamp) for name, stamp in zip(names, root.stamps(names), strict=True) if stamp]
         texts: dict[str, str] = {}
         unused = []

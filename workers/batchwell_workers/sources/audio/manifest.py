@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import os
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +19,8 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.audio.params import AudioParams
 from batchwell_workers.sources.named_files import list_named, root_folder
 from batchwell_workers.sources.table import TableSource
-from batchwell_workers.storage import listing
-from batchwell_workers.storage.folders import Folder
+from batchwell_workers.storage import layout, listing
+from batchwell_workers.storage.folders import Folder, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.passes import SourceFile, key_of
@@ -39,12 +40,18 @@ class ManifestClips:
             raise ConfigError(f"fields names {min(taken)!r}, which every sample has already. Leave it out.")
         self._further = [*params.fields, *([context.buckets.by] if context.buckets else [])]
         own = copy.copy(context)
-        own.needed = Needed((), (*_PATHS, *_TEXTS, *Part._fields, "label", *self._further))
+        own.needed = Needed((), (*_spellings(_PATHS), *_spellings(_TEXTS), *Part._fields, "label", *self._further))
         own.reads_once = False
         located = {key: getattr(params, key) for key in listing.Located.__struct_fields__}
-        # Common Voice's sentences have quotation marks that are never closed.
-        quotes = False if suffix == ".tsv" else None
+        # Common Voice quotes no cells, and its sentences have quotation marks that are never closed.
+        quotes = False if params.quotes is None and suffix == ".tsv" and self._is_beside_clips() else params.quotes
         self.table = TableSource(TableParams(**located, encoding=params.encoding, quotes=quotes, images=[]), own)
+
+    def _is_beside_clips(self) -> bool:
+        path = self._params.path if isinstance(self._params.path, str) else self._params.path[0]
+        folder, pattern = layout.split_pattern(path if is_url(path) else str(self._context.locate(path)))
+        folder = folder if pattern else layout.split_name(folder)[0]
+        return (is_url(folder) or os.path.isdir(folder)) and "clips" in self._params.folder(folder).subfolders()
 
     def scan(self, index: IndexBuilder) -> Listed:
         rows = index.scan_result.samples = self.table.scan(index)
@@ -57,6 +64,8 @@ class ManifestClips:
                 f"the manifest has no column of audio files, which is one of {', '.join(_PATHS)}. It has "
                 f'{some(known, 8)}. For another name, write type = "table" and audio = ["that name"].'
             )
+        if (unread := index.scan_result.unread) and not (self._first_of((*_TEXTS, "label")) or self._params.fields):
+            index.note(f"the manifest has no column `text` or `label`. `fields` can serve {some(unread, 8)}.")
         index.scan_result.unread = []
         if isinstance(self._params.classes, list):
             index.scan_result.classes = [printable(name) for name in self._params.classes]
@@ -71,7 +80,7 @@ class ManifestClips:
         return list_named(index, self._params, folder, "audio", "clip", rows, names_of)
 
     def _first_of(self, names: Sequence[str]) -> str | None:
-        return next((name for name in names if name in self.table.columns), None)
+        return next((name for name in _spellings(names) if name in self.table.columns), None)
 
     def open(self, index: Index) -> Listed:
         self.table.open(index)
@@ -109,10 +118,14 @@ class ManifestClips:
         return self.table.labels(ids, field)
 
 
+def _spellings(names: Sequence[str]) -> list[str]:
+    return [spelling for name in names for spelling in (name, name.capitalize(), name.title(), name.upper())]
+
+
 def _start(folder: Folder, manifest: str, column: str) -> str:
     """Return where a manifest's relative paths start: in its own folder, or for Common Voice in `clips` beside it."""
     own = posixpath.dirname(manifest)
-    return posixpath.join(own, "clips") if column == "path" and "clips" in folder.at(own).subfolders() else own
+    return posixpath.join(own, "clips") if column.lower() == "path" and "clips" in folder.at(own).subfolders() else own
 
 
 def _seconds(key: str, value: Any) -> float | None:

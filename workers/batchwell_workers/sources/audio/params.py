@@ -11,6 +11,7 @@ class AudioParams(listing.Located, frozen=True, kw_only=True):
     channels: Channels = 1
     classes: Classes = True
     encoding: str | None = None
+    quotes: bool | None = None
     root: str | None = None
     fields: list[str] = []  # noqa: RUF012 (msgspec copies it)
 
