@@ -6,6 +6,7 @@
 - `Graph` and `AsyncGraph` send inference requests to a service.
 - `Reporter` logs a run's metrics and pictures.
 - `flatten_packed()` prepares a batch of packed tokens for variable-length attention.
+- `sample_info()` tells code in a worker which sample it is building.
 - The modules `keras`, `lightning`, `transformers` and `trl` adapt these to their frameworks.
 
 All of the package's exceptions derive from `Error`.
@@ -15,6 +16,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from batchwell import _moved
+from batchwell._sample_info import sample_info
 from batchwell._wire.batch import Info
 from batchwell.errors import (
     ConfigError,
@@ -61,6 +63,7 @@ __all__ = [
     "Unavailable",
     "flatten_packed",
     "local",
+    "sample_info",
     "serve",
 ]
 

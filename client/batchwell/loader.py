@@ -21,16 +21,21 @@ from batchwell._loader.sampler import Sampler
 from batchwell._loader.wait_reporter import WaitReporter
 from batchwell._local.dataloader_args import unknown_argument
 from batchwell._transport.endpoint import Endpoint, check_timeout
-from batchwell._transport.remote_stream import MAX_REPLICAS, Description, Remote
+from batchwell._transport.remote_stream import MAX_REPLICAS, TRANSIENT_ERRORS, Description, Remote
 from batchwell._transport.subscribe import TRANSPORTS
 from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, no_batch_size, whole_number
 from batchwell._wire.batch import Info
+from batchwell._wire.history import History
 from batchwell.errors import ConfigError, StreamChanged, no_address
 
 log = logging.getLogger("batchwell")
 
 MAX_PREFETCH = 4096
 _WAIT_SLICE = 0.1  # seconds. On Windows, Ctrl-C does not interrupt a wait for a lock
+_RISKS = (
+    "If samples or weights differ, the rest of this epoch repeats some samples and skips others, samples may cross "
+    "between subsets, such as from training to validation, and classes may be renumbered."
+)
 _NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "_epoch_end", "service")
 
 
@@ -51,6 +56,7 @@ class _BaseLoader:
 
     batch_sampler = None  # Lightning reads this attribute of any loader
     _was_warned = False
+    _is_strict = True
 
     def __init__(
         self,
@@ -74,6 +80,7 @@ class _BaseLoader:
         prefetch: int = 2,
         timeout: float = 60.0,
         ca: str | os.PathLike[str] | None = None,
+        strict: bool = True,
         **unknown: Never,
     ) -> None:
         for name in unknown:
@@ -89,7 +96,7 @@ class _BaseLoader:
         self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout), compress)
         self._present = Presenter(output, with_info, transform, device, pin_memory)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
-        self._cursor = Cursor()
+        self._cursor, self._is_strict = Cursor(), bool(strict)
         self._description: Description | None = None
         self._prefetched: Series | None = None
         self._generated: GeneratorRequest | None = None
@@ -106,8 +113,8 @@ class _BaseLoader:
 
     @property
     def samples(self) -> int | None:
-        """The number of samples in an epoch, over all ranks. With buckets, of batches. None for a generator stream."""
-        return self._describe().samples
+        """The samples in the current epoch, over all ranks. With buckets, the batches. None for a generator stream."""
+        return self._describe().samples and self._history.samples_in(self.epoch)
 
     @property
     def classes(self) -> list[str] | None:
@@ -155,7 +162,7 @@ class _BaseLoader:
         return self._wait_reporter.waited
 
     def __len__(self) -> int:
-        """Return the number of steps in a whole epoch. Raises NoAddress for a generator stream."""
+        """Return the number of steps in the whole of the current epoch. Raises NoAddress for a generator stream."""
         return self._series().steps
 
     def __bool__(self) -> bool:
@@ -175,6 +182,22 @@ class _BaseLoader:
         """
         self._cursor.set_epoch(epoch)
 
+    def skip(self, steps: int) -> None:
+        """Move the position on without fetching anything, such as past the batches of a loss spike.
+
+        Call it on every rank. A running `for` loop goes on from the new position, or ends if that is in a later epoch.
+
+        Args:
+            steps: How many steps to leave out.
+
+        Raises:
+            ConfigError: `steps` is not a whole number, or is out of range.
+            NoAddress: The stream is a generator, which has no position.
+        """
+        series = self._series("skip steps")
+        if steps := whole_number("steps", steps, 0, MAX_POSITION - 1):
+            self._cursor.skip(steps, self._history, series)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batch last yielded, to be saved in a checkpoint.
 
@@ -186,8 +209,8 @@ class _BaseLoader:
             NoAddress: The stream is a generator, which has no position.
         """
         self._counted("save a position")
-        fingerprint, position = self._describe().fingerprint, self._cursor.position
-        return State(fingerprint, self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
+        position = self._cursor.position
+        return State(self._history.before(position), self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved position. The loader also adopts the state's seed and shuffle setting.
@@ -195,28 +218,37 @@ class _BaseLoader:
         Args:
             state: A dict that `state_dict` returned.
             strict: Whether to refuse a state that was saved for a stream with another fingerprint. If False, the
-                position is applied to this stream, and an offset past its end moves to the next epoch.
+                position is applied to this stream with a warning, and an offset past its end moves to the next epoch.
+                The loader's own `strict=False` has the same effect.
 
         Raises:
-            StreamChanged: `strict` is true, and the stream's data, code or definition has changed.
+            StreamChanged: `strict` is true, and the stream's data, code or definition has changed before the
+                state's position. Changes from that position on need no `strict=False`.
             ConfigError: `state` is malformed, or has a version that this release cannot read.
             NoAddress: The stream is a generator, which has no position.
         """
-        saved, description, samples = State.from_dict(state), self._describe(), self._counted("load a position")
+        saved, description = State.from_dict(state), self._describe()
         position = saved.position
-        if saved.fingerprint != description.fingerprint:
-            if strict:
-                raise StreamChanged(
-                    f"the state was saved for fingerprint {saved.fingerprint}, but stream {description.name!r} "
-                    f"has {description.fingerprint}: its data, code or definition differs. Serve the original, "
-                    "or pass strict=False to take the position in the new stream."
-                )
-            if position.offset >= samples:
+        self._counted("load a position")
+        if saved.fingerprint != self._history.before(position) and not self._closed.is_set():
+            with contextlib.suppress(*TRANSIENT_ERRORS):  # the state may be from after a reload
+                if self._remote.refresh_history(description, Position(0, 0)):
+                    self._stop_prefetcher()
+        if saved.fingerprint != (ours := self._history.before(position)):
+            difference = (
+                f"the state was saved for fingerprint {saved.fingerprint}, but stream {description.name!r} has {ours}: "
+                f"{self._history.explain(saved.fingerprint, position)}"
+            )
+            if strict and self._is_strict:
+                raise StreamChanged(f"{difference}. Or pass strict=False to take the position in the new stream.")
+            log.warning("batchwell: %s. With strict=False the position is taken anyway. %s", difference, _RISKS)
+            if position.offset >= self._history.samples_in(position.epoch):
                 position = Position(position.epoch + 1, 0)
-        if position.offset >= samples:
+        if position.offset >= (samples := self._history.samples_in(position.epoch)):
             raise ConfigError(f"the state's offset is {position.offset}, past {samples} samples.")
         self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
         self._cursor.load(position)
+        self._remote.reached = position
 
     def __getstate__(self) -> dict[str, Any]:
         """Support launchers that pickle a loader for each rank. The copy keeps the position and reconnects."""
@@ -253,6 +285,10 @@ class _BaseLoader:
             self._description = self._remote.describe(self._closed)
         return self._description
 
+    @property
+    def _history(self) -> History:
+        return self._remote.history(self._describe())
+
     def _chosen(self, name: str) -> Any:
         """Return a batch parameter as the caller or a loaded state set it, or else the stream's default."""
         return self._choices[name] if name in self._choices else self._describe().defaults[name]
@@ -270,7 +306,7 @@ class _BaseLoader:
         rank, world_size = self._found_rank or find_rank(self._choices.get("rank"), self._choices.get("world_size"))
         choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
         series = Series(samples, **choices)
-        series.check()
+        self._history.check(series)
         return series
 
     def _iterate(self) -> Iterator[Prefetcher]:
@@ -296,16 +332,22 @@ class _BaseLoader:
             )
         iteration = self._cursor.begin()
         with frameworks.told_to_accelerate(series) as end:
-            while (position := self._cursor.wanted(iteration, series)) is not None:
+            while True:
+                series = self._history.address(series, Position(iteration.epoch, 0)).series
+                if (position := self._cursor.wanted(iteration, series)) is None:
+                    return
                 self._cursor.interrupt()  # leaving the loop before this batch is yielded must not count as a `break`
                 end.note(series, position)
-                prefetcher = self._prefetch(AddressedRequest(description, Address(series, position)), series, position)
+                prefetcher = self._prefetch(
+                    AddressedRequest(self._remote, description, Address(series, position)), series, position
+                )
                 self._epoch_end = end
                 yield prefetcher
 
     def _prefetch(self, request: BatchRequest, series: Series | None, position: Position) -> Prefetcher:
         """Return a prefetcher whose next batch is at `position`. The current one is reused if it is there."""
         self._check_open()
+        series = series and series._replace(samples=0)  # a prefetcher reads on into an epoch of another length
         if not (self._prefetcher and self._prefetched == series and self._prefetcher.is_at(position)):
             self._stop_prefetcher()
             if self._wait_reporter.pid != os.getpid():
@@ -336,10 +378,9 @@ class _BaseLoader:
     def _fetching(self, step: int) -> Iterator[Prefetcher]:
         """Provide a temporary prefetcher that fetches only the batch of `step`."""
         self._check_open()
-        series = self._series("give a step")
-        position = series.position_of(whole_number("step", step, 0, MAX_POSITION - 1))
-        request = AddressedRequest(self._describe(), Address(series, position), once=True)
-        prefetcher = Prefetcher(self._remote, request, position, 1, self._present.stage())
+        series, step = self._series("give a step"), whole_number("step", step, 0, MAX_POSITION - 1)
+        request = AddressedRequest(self._remote, self._describe(), self._history.address_of(series, step), step)
+        prefetcher = Prefetcher(self._remote, request, request.reading.position, 1, self._present.stage())
         try:
             yield prefetcher
         finally:
@@ -387,6 +428,7 @@ class Loader(_BaseLoader):
         prefetch: The number of batches to keep ready in the trainer, also across the end of an epoch.
         timeout: Seconds to keep retrying when the service is silent or unreachable.
         ca: The path of a PEM file with the certificate authority to trust for https. Defaults to the system's.
+        strict: False makes `load_state_dict` act as with its own `strict=False`, also when a framework calls it.
 
     Attributes:
         info: The `Info` of the batch last yielded, or None before the first batch.
@@ -472,7 +514,7 @@ class AsyncLoader(_BaseLoader):
     The arguments, attributes and errors are those of `Loader`, which describes each of them:
 
     - the data to read: `url`, `stream`
-    - the batches and their order: `batch_size`, `rank`, `world_size`, `seed`, `shuffle`, `last`
+    - the batches and their order: `batch_size`, `rank`, `world_size`, `seed`, `shuffle`, `last`, `strict`
     - the format of a batch: `output`, `device`, `pin_memory`, `transform`, `with_info`
     - the connection: `transport`, `compress`, `token`, `prefetch`, `timeout`, `ca`
     """

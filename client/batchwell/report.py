@@ -18,7 +18,7 @@ from batchwell._report.report_sender import Report, ReportSender
 from batchwell._report.tensorboard_events import Events
 from batchwell._transport.endpoint import Endpoint
 from batchwell._wire import points
-from batchwell._wire.address import whole_number
+from batchwell._wire.address import Position, whole_number
 from batchwell.errors import ConfigError
 from batchwell.loader import AsyncLoader, Loader
 
@@ -256,7 +256,8 @@ class Reporter:
         if loader and loader.info and loader.samples and not loader.info.offset % (series := loader.series).span:
             self._counted_otherwise.update(names if step != loader.info.step else ())
             described = loader._describe()
-            told = {"stream": described.name, "fingerprint": described.fingerprint, **series._asdict()}
+            fingerprint = loader._history.before(Position(loader.info.epoch, loader.info.offset))
+            told = {"stream": described.name, "fingerprint": fingerprint, **series._asdict()}
             told = {name: value for name, value in told.items() if value is not None}  # buckets have no batch size
             told |= {"seed": str(series.seed), "except": sorted(self._counted_otherwise)}
             told = told if len(self._counted_otherwise) <= _MAX_EXCEPTED else {}

@@ -20,7 +20,7 @@ from batchwell_service.pool.slow_start import report_slow_start
 from batchwell_service.runs.run_store import Runs
 from batchwell_service.runtime.console import Bars, set_log_format
 from batchwell_service.runtime.tasks import first
-from batchwell_service.streams.probes import probe_fields
+from batchwell_service.streams.probes import probe_changes, probe_fields
 from batchwell_service.streams.reproducibility import CodeTests
 
 log = logging.getLogger("batchwell")
@@ -62,6 +62,7 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
             # Probe now, so that a wrong op stops the start. User code is not probed: it may be slow, or hang.
             if not stream.plan.has_user_code:
                 await probe_fields(engine, stream)
+                await probe_changes(engine, stream)
     except ConfigError as error:
         raise within(engine.config.origin, error) from None
     labelled = [(stream.name, stream.plan.scan_result.classes) for stream in engine.streams.values()]

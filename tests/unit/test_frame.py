@@ -14,12 +14,14 @@ from batchwell._loader.presenter import Presenter
 from batchwell._wire.address import Address, Position, Series
 from batchwell._wire.batch import accept
 from batchwell._wire.frame import DTYPES, pack_head, read_frame
+from batchwell._wire.history import History, Period
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.collate import stack, to_row
 from batchwell_workers.batches.encode import encode
 from support.service import frames
 
 ADDRESS = Address(Series(10, 2, 0, 1, 0, False, "keep"), Position(0, 0))
+HISTORY = History([Period(0, 0, "f", ADDRESS.series.samples)])
 HEADER = {"type": "batch", "fingerprint": "f", "epoch": 0, "offset": 0, "ids": [0, 1], "valid": [True, True]}
 
 
@@ -43,7 +45,7 @@ def read(data, **options):
 
 def present(data):
     presenter = Presenter("numpy", False, None, None, False)
-    return presenter(presenter.stage()(accept(read(data), "f", ADDRESS)))
+    return presenter(presenter.stage()(accept(read(data), HISTORY, ADDRESS)))
 
 
 GOOD = encoded([{"a": np.arange(5), "b": (np.ones((n, 2)), "text")} for n in (1, 2)], ["b/0"])
@@ -126,7 +128,7 @@ def test_unknown_types_and_keys_are_ignored():
 
 def test_a_batch_for_another_address_is_never_handed_on():
     with pytest.raises(ProtocolError, match="asked for"):
-        accept(read(GOOD), "f", ADDRESS._replace(position=Position(0, 2)))
+        accept(read(GOOD), HISTORY, ADDRESS._replace(position=Position(0, 2)))
 
 
 def test_a_small_field_does_not_keep_a_large_one_alive():

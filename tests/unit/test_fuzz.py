@@ -61,10 +61,10 @@ NUMBERS = st.sampled_from([0, 1, 2, 7, 103, 2**20, 2**53 - 1, 2**64, -1]).map(st
 def test_queries(parameters):
     plan = Plan("s", StreamSpec(source={"type": "images"}), "0", ScanResult(), False, 103, 103)
     try:
-        address_range = query.Query(parameters.items(), KEYS).address_range(ServedStream(plan))
+        address_range = query.Query(parameters.items(), KEYS).address_range(stream := ServedStream(plan), False)
     except (ConfigError, RequestError, StreamChanged):
         return
-    for _, (series, position) in zip(range(3), address_range.addresses(), strict=False):
+    for _, (series, position) in zip(range(3), address_range.addresses(stream), strict=False):
         assert isinstance(series, Series) and series.rank < series.world_size and series.has_step(position.offset)
         assert position.offset < 103 and position.epoch * 103 + position.offset < MAX_POSITION
 

@@ -20,7 +20,7 @@ from batchwell_workers.pipeline.audit import audit
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.protocols import BuildHooks
-from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.pipeline.timeline import Timeline
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.jobs import JobResult, Pass
 from batchwell_workers.protocol.messages import (
@@ -167,7 +167,7 @@ class Worker:
         sample_cache.use(build.purpose == "serve")
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, Timeline)
         if build.purpose == "audit":
             encoded, rows = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks)), 0
         else:

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from batchwell._transport.remote_stream import Description
+from batchwell._transport.remote_stream import Description, Remote
 from batchwell._wire.address import Address, Position
 from batchwell._wire.batch import Batch, Info, accept
 from batchwell._wire.frame import Frame
@@ -19,23 +19,37 @@ def query_for(address: Address) -> dict[str, Any]:
 
 
 class AddressedRequest:
-    """A request for the batches from address `start` on, in order. With `once`, it asks for only that batch.
+    """A request for the batches from address `start` on, in order. With `step`, which is that of `start`, for only one.
 
     `reading` is the address of the next batch, so a reconnect continues from there. `may_end` says whether the stream
     may end now without that being an error.
     """
 
-    def __init__(self, description: Description, start: Address, once: bool = False) -> None:
-        self.description, self.reading, self.once = description, start, once
-        self.may_end = False
+    def __init__(self, remote: Remote, description: Description, start: Address, step: int | None = None) -> None:
+        self.description, self.reading, self._step, self.once = description, start, step, step is not None
+        self._remote, self.history, self.may_end = remote, remote.history(description), False
 
     def query(self) -> dict[str, Any]:
         return query_for(self.reading) | ({"steps": 1} if self.once else {})
 
     def accept(self, frame: Frame) -> Batch:
-        batch = accept(frame, self.description.fingerprint, self.reading)
-        self.reading, self.may_end = Address(self.reading.series, batch.next), self.once
+        return self.advance(accept(frame, self.history, self.reading))
+
+    def advance(self, batch: Batch) -> Batch:
+        """Record that the batch at `reading` has arrived, and return it."""
+        self.reading, self.may_end = self.history.address(self.reading.series, batch.next), self.once
+        if not self.once:
+            self._remote.reached = max(self._remote.reached, batch.next)
         return batch
+
+    def follow_history(self) -> bool:
+        """Take the stream's latest history, and return whether that is new to this request."""
+        self._remote.refresh_history(self.description, self._remote.reached)
+        if (latest := self._remote.history(self.description)) is self.history:
+            return False
+        self.history, (series, position) = latest, self.reading
+        self.reading = latest.address(series, position) if self._step is None else latest.address_of(series, self._step)
+        return True
 
 
 class GeneratorRequest:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from batchwell._wire.address import MAX_POSITION, Position, Series, check_choice, whole_number
+from batchwell._wire.history import History
 from batchwell.errors import ConfigError
 
 STATE_VERSION = 1
@@ -72,6 +73,18 @@ class Cursor:
 
     def load(self, position: Position) -> None:
         self._move(position, _Came.LOADED)
+
+    def skip(self, steps: int, history: History, series: Series) -> None:
+        """Move on by `steps` steps. A running `for` stays valid, and the next one starts at the new position."""
+        series, (epoch, offset) = history.address(series, self.position)
+        left = series._replace(samples=series.samples - offset).steps  # in this epoch
+        if steps < left:
+            position = Position(epoch, offset + steps * series.span)
+        else:
+            first = history.step_of(history.address(series, Position(epoch + 1, 0)))
+            series, position = history.address_of(series, first + steps - left)
+        series.check_position(position)
+        self.position, self._came = position, _Came.LOADED
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch, 0, MAX_POSITION - 1)

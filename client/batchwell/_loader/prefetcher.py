@@ -13,8 +13,8 @@ from batchwell._loader.wait_reporter import TRAINER_HEADER, WaitReporter
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import TRANSIENT_ERRORS, Remote, RetryPolicy
 from batchwell._wire.address import Position
-from batchwell._wire.batch import Batch
-from batchwell.errors import Unavailable, from_wire
+from batchwell._wire.batch import Batch, UnknownFingerprint
+from batchwell.errors import StreamChanged, Unavailable, from_wire
 
 
 class _End(Exception):
@@ -108,17 +108,26 @@ class Prefetcher:
     def _run(self) -> None:
         retry_policy = RetryPolicy(self._remote, self._stop, self._waited_since)
         try:
-            if isinstance(self._request, AddressedRequest) and self._remote.replicas is not None:
-                self._read_replicas(self._request, retry_policy)
             while self._wait_for_room():
                 try:
-                    with self._remote.connect() as connection:
-                        self._read(connection, retry_policy)
-                    return
+                    self._read_until_changed(retry_policy)
                 except TRANSIENT_ERRORS as error:
                     retry_policy.wait(error)
         except BaseException as error:
             self._deliver(error)
+
+    def _read_until_changed(self, retry_policy: RetryPolicy) -> None:
+        """Read batches until the prefetcher is stopped, or until the request has taken up a new history."""
+        request = self._request
+        try:
+            if isinstance(request, AddressedRequest) and self._remote.replicas is not None:
+                self._read_replicas(request, retry_policy)
+            else:
+                with self._remote.connect() as connection:
+                    self._read(connection, retry_policy)
+        except (StreamChanged, UnknownFingerprint):
+            if not (isinstance(request, AddressedRequest) and request.follow_history()):
+                raise
 
     def _read(self, connection: Connection, retry_policy: RetryPolicy) -> None:
         with self._lock:
@@ -146,7 +155,7 @@ class Prefetcher:
             fetcher.start()
             while self._wait_for_room():
                 try:
-                    self._hand_over(fetcher.take())
+                    self._hand_over(request.advance(fetcher.take()))
                 except Unavailable as error:
                     retry_policy.wait(error)
                     continue

@@ -12,8 +12,8 @@ from batchwell._loader.replica_balancer import ReplicaBalancer, ReplicaLoad
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import DECODERS_HEADER, SAMPLE_DIGEST_HEADER, TRANSIENT_ERRORS, Remote
 from batchwell._wire.address import Address
-from batchwell._wire.batch import Batch, accept
-from batchwell.errors import Error, Unavailable, from_wire
+from batchwell._wire.batch import Batch, UnknownFingerprint, accept
+from batchwell.errors import Error, StreamChanged, Unavailable, from_wire
 
 E = TypeVar("E", bound=BaseException)
 
@@ -48,6 +48,7 @@ class ReplicaFetcher:
         met: Callable[[list[Endpoint]], None],
     ) -> None:
         self._remote, self._description, self._alive, self._met = remote, request.description, alive, met
+        self._history = request.history
         self._headers = {
             **headers,
             DECODERS_HEADER: request.description.decoders,
@@ -121,9 +122,8 @@ class ReplicaFetcher:
 
     def _address(self, number: int) -> Address:
         while self._last < number:
-            series, position = self._addresses[self._last]
+            self._addresses[self._last + 1] = self._history.following(self._addresses[self._last])
             self._last += 1
-            self._addresses[self._last] = Address(series, series.after(position))
         return self._addresses[number]
 
     def _next(self, replica: _Replica) -> tuple[int, Address] | None:
@@ -191,6 +191,16 @@ class ReplicaFetcher:
         return None
 
     def _fetch(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
+        """Fetch one batch. A replica whose history lags behind counts as down, so that another gives the batch."""
+        try:
+            return self._exchange(connection, address, replica)
+        except (StreamChanged, UnknownFingerprint) as error:
+            theirs = self._remote.history_on(replica.endpoint)
+            if theirs and self._history.extends(theirs) and not theirs.extends(self._history):
+                raise Unavailable("it lacks the latest changes of the stream. Reload it") from None
+            return _with_replica_url(replica, error), 0  # in its turn, so that the batches before it are still used
+
+    def _exchange(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
         description, batch = self._description, None
         for frame in self._remote.frames(connection, description, query_for(address) | {"steps": 1}, self._headers, 1):
             if frame.header["type"] == "error":
@@ -199,7 +209,7 @@ class ReplicaFetcher:
                 return _with_replica_url(replica, error), 0
             self._alive()
             if frame.header["type"] == "batch":
-                batch = accept(frame, description.fingerprint, address), frame.size
+                batch = accept(frame, self._history, address), frame.size
         if not batch:
             raise ConnectionError("the stream ended early")
         return batch

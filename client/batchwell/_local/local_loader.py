@@ -39,7 +39,7 @@ class _Launcher:
                 shown.add(line)
                 show_log_line(line)
 
-        arrays = {key: _to_array(key, self.objects[key]) for key in _ARRAY_KEYS if key in self.objects}
+        arrays = {key: _to_array(key, value) for key, value in self.objects.items() if key.startswith(_ARRAY_KEYS)}
         with pickled_objects.pack({**self.objects, **arrays}) as file:
             return Service(self._request, file, show)
 
@@ -174,6 +174,9 @@ _STREAM_KEYS = (
     "filter",
     "pack",
     "buckets",
+    "subset_by",
+    "exclude",
+    "changes",
 )
 
 
@@ -214,9 +217,9 @@ def local(
             - The arguments of `Loader`, except `url`, `stream` and `token`.
             - The server keys `workers`, `memory`, `cache`, `queue` and `sample_timeout`.
             - The stream keys `ragged`, `version`, `deterministic`, `on_error`, `max_bad`, `subset`, `weights`,
-                `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack` and `buckets`. `weights` may be an
-                array with a number for each sample. `subset` may be an array of ids, or a mask with a bool for each
-                sample. `filter` may be a function.
+                `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack`, `buckets`, `subset_by`, `exclude`
+                and `changes`. `weights` may be an array with a number for each sample. `subset` may be an array of ids,
+                or a mask with a bool for each sample. `filter` may be a function. A change takes the same forms.
             - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
                 `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
 
@@ -245,13 +248,26 @@ def local(
             return ops
         return [{"op": "call", "call": send(f"{prefix}{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
 
+    def with_objects_sent(keys: Any, tag: str) -> Any:
+        """Return the keys of the stream or of a change, in which names stand for its functions and arrays."""
+        if not isinstance(keys, Mapping):
+            return keys
+        keys = {key: tables(f"op{tag}", value) if key == "ops" else value for key, value in keys.items()}
+        for key in _ARRAY_KEYS:
+            if _is_array(keys.get(key)):
+                keys[key] = send(key + tag, keys[key])
+        if isinstance(outputs := keys.get("outputs"), Mapping):
+            keys["outputs"] = {name: tables(f"output{tag}{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
+        if _is_array(excluded := keys.get("exclude")) and not isinstance(excluded, list):
+            keys["exclude"] = _to_array("exclude", excluded).tolist()
+        elif isinstance(excluded, list):
+            keys["exclude"] = [item.item() if isinstance(item, np.generic) else item for item in excluded]
+        return keys
+
     stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
-    stream["ops"] = tables("op", ops)
-    for key in _ARRAY_KEYS:
-        if isinstance(value := stream.get(key), list | tuple | range | set | frozenset) or hasattr(value, "__array__"):
-            stream[key] = value if isinstance(value, str) else send(key, value)
-    if isinstance(outputs := stream.get("outputs"), Mapping):
-        stream["outputs"] = {name: tables(f"output{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
+    stream = with_objects_sent(stream | {"ops": ops}, "")
+    if isinstance(changes := stream.get("changes"), list | tuple):
+        stream["changes"] = [with_objects_sent(change, f"_change{at}_") for at, change in enumerate(changes)]
     if callable(stream.get("filter")):
         stream["filter"] = send("filter", stream["filter"])
     if collate or collate_fn:
@@ -272,8 +288,13 @@ def local(
     return loader
 
 
+def _is_array(value: Any) -> bool:
+    is_listed = isinstance(value, list | tuple | range | set | frozenset) or hasattr(value, "__array__")
+    return is_listed and not isinstance(value, str)
+
+
 def _to_array(key: str, value: Any) -> Any:
-    if isinstance(value, set | frozenset) and key == "weights":
+    if isinstance(value, set | frozenset) and key.startswith("weights"):
         raise ConfigError("weights is a set, which has no order. Give a list, with a number for each sample.")
     try:
         if is_instance(value, "torch", "Tensor"):

@@ -13,8 +13,10 @@ from batchwell._transport.backoff import backoff
 from batchwell._transport.endpoint import Connection, Endpoint, stream_path
 from batchwell._transport.shared_memory import is_offered
 from batchwell._transport.subscribe import TRANSPORTS, StreamRequest
+from batchwell._wire.address import Position
 from batchwell._wire.compression import CODEC
 from batchwell._wire.frame import MAX_FRAME, Frame
+from batchwell._wire.history import HISTORY_HEADER, History, Period, show
 from batchwell.errors import ConfigError, ProtocolError, StreamChanged, Unavailable
 
 log = logging.getLogger("batchwell")
@@ -45,6 +47,7 @@ class Description(NamedTuple):
     arena: Any = None  # how a trainer on the same machine opens the service's shared memory
     is_cluster: bool = False  # whether batches come from replicas that this service lists
     rows: int | None = None  # with buckets, the rows of an epoch, whose `samples` then counts batches
+    history: History | None = None  # as it was then. `Remote.history` gives the latest
 
 
 Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number of workers, by URL
@@ -52,6 +55,9 @@ Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number
 
 class Remote:
     """One stream on a service or on its replicas. Fetches its description and opens its frames."""
+
+    _history: History | None = None
+    reached = Position(0, 0)  # how far the loader's loops have read. A new history must agree up to there
 
     def __init__(self, endpoints: list[Endpoint], stream: str, transport: str, timeout: float, compress: bool) -> None:
         self._query = {"compress": CODEC} if compress else {}
@@ -79,7 +85,9 @@ class Remote:
         headers: Mapping[str, str],
         credit: int,
     ) -> Iterator[Frame]:
-        query = {**query, **self._query, "fingerprint": description.fingerprint}
+        start = Position(query.get("epoch", 0), query.get("offset", 0))
+        query = {**query, **self._query, "fingerprint": self.history(description).before(start)}
+        headers = {**headers, HISTORY_HEADER: "1"}
         limit = description.frame_limit if self.replicas is None else MAX_FRAME  # replicas' limits may differ
         is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
         return TRANSPORTS[self.transport](
@@ -103,7 +111,39 @@ class Remote:
                 f"stream {description.name!r} is a generator, which each replica would run from its start, so rows "
                 "would come twice. Give the loader the URL of one replica."
             )
+        self._history = description.history
         return description
+
+    def history(self, description: Description) -> History:
+        """Return the latest history that is known of the stream."""
+        if self._history is None:  # a service of release 0.1.0 has none
+            self._history = History([Period(0, 0, description.fingerprint, description.samples or 0)])
+        return self._history
+
+    def history_on(self, endpoint: Endpoint) -> History | None:
+        return self._describe(endpoint).history
+
+    def refresh_history(self, description: Description, reached: Position) -> bool:
+        """Fetch the history again, and return whether there is a new one. Of replicas, the longest counts.
+
+        Raises:
+            StreamChanged: The stream has changed before `reached`.
+        """
+        known, found = self.history(description), []
+        for endpoint in [self.endpoint] if self.replicas is None else [each for each, _ in self.replicas.values()]:
+            with contextlib.suppress(*(() if self.replicas is None else TRANSIENT_ERRORS)):
+                found.append(self.history_on(endpoint))
+        latest = max(filter(None, found), key=lambda history: len(history.periods), default=known)
+        is_same_stream = latest.periods[0] == known.periods[0]
+        if not is_same_stream or (start := latest.first_difference(known)) is None:
+            return False
+        if start < reached:
+            raise StreamChanged(
+                f"stream {description.name!r} now differs from {show(start)} on, and this loader has read up to "
+                f"{show(reached)}. Put the change after that, or start a new loader."
+            )
+        self._history = latest
+        return True
 
     def list_replicas(self) -> Replicas:
         with self.connect() as connection:
@@ -153,7 +193,8 @@ class Remote:
         if any(description.is_cluster for description in found.values()):
             raise ConfigError("a list of URLs must hold replicas. The address that lists replicas is enough by itself.")
         self.replicas = {each.url: (each, found.get(each.url, ours).workers) for each in self._endpoints}
-        return next(found[each.url] for each in self._endpoints if each.url in found)
+        answered = (found[each.url] for each in self._endpoints if each.url in found)
+        return max(answered, key=lambda description: len(description.history.periods) if description.history else 1)
 
 
 def differ(ours: Description, theirs: Description) -> str | None:
@@ -161,9 +202,16 @@ def differ(ours: Description, theirs: Description) -> str | None:
     if ours.fingerprint != theirs.fingerprint:
         both = f"{ours.fingerprint} and {theirs.fingerprint}"
         return f"stream {ours.name!r} has the fingerprints {both}. Give them the same data, code and config."
+    one, other = ours.history, theirs.history
+    if one and other and not (one.extends(other) or other.extends(one)) and (start := one.first_difference(other)):
+        return f"stream {ours.name!r} has other changes in each, from {show(start)} on. Give them the same config."
     if ours.decoders != theirs.decoders:
         return f"one decodes with {ours.decoders}, the other with {theirs.decoders}. Install the same versions."
     return OTHER_SAMPLES if ours.sample_digest != theirs.sample_digest else None
+
+
+def parse_history(listed: Any) -> History:
+    return History(Period(int(p["epoch"]), int(p["offset"]), str(p["fingerprint"]), int(p["samples"])) for p in listed)
 
 
 def parse_description(body: Any) -> Description:
@@ -183,6 +231,7 @@ def parse_description(body: Any) -> Description:
             body.get("arena"),
             bool(body.get("replicas")),
             body.get("rows"),
+            parse_history(body["history"]) if body.get("history") else None,
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from batchwell._wire.address import Address, Position
 from batchwell._wire.frame import Frame
+from batchwell._wire.history import History
 from batchwell.errors import ProtocolError
 
 MAX_DEPTH = 32  # how deeply a sample may be nested
@@ -47,12 +48,16 @@ class Batch(NamedTuple):
     await_arrival: Callable[[], object] | None = None  # call this before using the tensors on their device
 
 
-def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
+class UnknownFingerprint(ProtocolError):
+    """A batch has the address that was asked for, and another fingerprint. The stream's history may have grown."""
+
+
+def accept(frame: Frame, history: History, address: Address) -> Batch:
     """Return the batch in `frame`. Raises ProtocolError unless it has the requested fingerprint and address."""
-    header, (series, position) = frame.header, address
+    header, (series, position), fingerprint = frame.header, address, history.of_step(address)
     got = (header.get("fingerprint"), header.get("epoch"), header.get("offset"))
     if got != (fingerprint, *position):
-        raise ProtocolError(
+        raise (UnknownFingerprint if got[1:] == position else ProtocolError)(
             f"asked for (fingerprint, epoch, offset) {(fingerprint, *position)} and got {got!r:.200}. "
             "Is a cache or a proxy answering in the service's place?"
         )
@@ -61,6 +66,6 @@ def accept(frame: Frame, fingerprint: str, address: Address) -> Batch:
         rows = max(len(ids), 1)
     if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):
         raise ProtocolError(f"the batch at {position} does not list {rows} `ids` and `valid` flags.")
-    info = Info(series.step_of(position), *position, ids, valid, header.get("replaced", []), header.get("origins"))
+    info = Info(history.step_of(address), *position, ids, valid, header.get("replaced", []), header.get("origins"))
     info.documents = header.get("documents")
     return Batch(info, series.after(position), header.get("structure"), frame.fields, header.get("step_rows"))

@@ -16,7 +16,7 @@ from batchwell_service.config.target import read_target
 from batchwell_service.engine import Engine
 from batchwell_service.runtime.console import Bars, plain
 from batchwell_service.streams.generator_feed import FeedSubscription
-from batchwell_service.streams.probes import build_one, probe_fields
+from batchwell_service.streams.probes import build_one, probe_changes, probe_fields
 from batchwell_service.streams.reproducibility import irreproducible
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange, Subscription
@@ -75,6 +75,7 @@ async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Find
             feed.check_shape(None, None)
             findings.speed = await _measure(engine, FeedSubscription(feed, _BATCHES))
         else:
+            await probe_changes(engine, stream)
             first = Address(stream.series({}), Position(0, 0))
             if "input_ids" in (stream.fields or {}) or "tokenizer" in str(stream.plan.spec.ops):
                 findings.tokens = (await build_one(engine, stream, first, "tokens")).decode()

@@ -23,7 +23,7 @@ from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.protocols import BuildHooks, Pick
-from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.pipeline.timeline import Timeline
 from batchwell_workers.protocol.messages import Pull, frame_limit
 from batchwell_workers.runtime import notes
 from batchwell_workers.sources.base import UNREAD
@@ -55,7 +55,7 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
         usage.release()
 
 
-def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Findings:
+def _findings(stream: Timeline | GeneratorStream, served: ServedStream, config: Config, id: int | None) -> Findings:
     findings, started, rows = Findings(served), time.monotonic(), 0
     findings.warnings += served.plan.scan_result.notes
     findings.warnings += ["--inline leaves its graph out."] if served.plan.spec.graph else []
@@ -76,7 +76,7 @@ def _findings(stream: Stream | GeneratorStream, served: ServedStream, config: Co
 
 
 def _batches(
-    stream: Stream | GeneratorStream, served: ServedStream, id: int | None, hooks: BuildHooks
+    stream: Timeline | GeneratorStream, served: ServedStream, id: int | None, hooks: BuildHooks
 ) -> Iterator[Batch]:
     spec = served.plan.spec
     if id is not None:
@@ -84,11 +84,11 @@ def _batches(
             raise ConfigError(f"stream {served.name!r} has no ids of its own. Name another with --stream.")
         count = served.samples if spec.pack else served.plan.scan_result.samples
         key = Key(spec.seed, name_key(served.name), 0, whole_number("--id", id, 0, count - 1))
-        row = stream.rows.read(Pick(0, id, key), UNREAD, hooks)
-        yield Batch({"ids": [id]}, *stream.builder.from_rows([row], [id], key), Legend())
+        row = stream.streams[0].rows.read(Pick(0, id, key), UNREAD, hooks)
+        yield Batch({"ids": [id]}, *stream.streams[0].builder.from_rows([row], [id], key), Legend())
     elif isinstance(stream, GeneratorStream):
         pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", hooks.frame_limit)
         yield from filter(None, (stream.pull(pull, hooks) for _ in range(_BATCHES)))
     else:
-        for address in AddressRange(served.series({}), Position(0, 0), _BATCHES).addresses():
+        for address in AddressRange(served.series({}), Position(0, 0), _BATCHES).addresses(served):
             yield stream.build(address, hooks)

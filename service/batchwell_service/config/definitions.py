@@ -8,6 +8,7 @@ import msgspec
 
 from batchwell.errors import ConfigError, suggest
 from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
+from batchwell_workers.protocol.changes import read_changes
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
 
@@ -23,6 +24,7 @@ def read_definitions(streams: Any, graphs: Any) -> tuple[dict[str, StreamSpec], 
     specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in streams.items()}
     plans = {name: _graph(table, f"graphs.{name}", specs) for name, table in graphs.items()}
     for name, spec in specs.items():
+        read_changes(name, spec)
         _check_children(name, spec, specs)
         if spec.graph is not None:
             _check_teacher(name, spec.graph, plans)
@@ -67,6 +69,11 @@ def _check_children(name: str, spec: StreamSpec, specs: Mapping[str, StreamSpec]
             raise ConfigError(f"streams.{name} mixes {child!r}, which is no stream. {suggest(child, specs)}")
         if specs[child].kind in ("mix", "generator"):
             raise ConfigError(f"streams.{name} mixes {child!r}, a {specs[child].kind}. Name streams that have ids.")
+        if specs[child].changes:
+            raise ConfigError(
+                f"streams.{name}: its child {child!r} has changes, but a mix reads through a child's epochs at its own "
+                "pace. Make the changed stream a new child, in a new phase. To exclude, use the mix's own changes."
+            )
         if specs[child].graph not in (None, spec.graph):
             raise ConfigError(
                 f"streams.{name}: its child {child!r} has a graph, which takes whole batches. Set it here."

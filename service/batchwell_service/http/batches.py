@@ -11,8 +11,9 @@ from aiohttp import WSMsgType, web
 from batchwell._loader.wait_reporter import TRAINER_HEADER
 from batchwell._transport.remote_stream import DECODERS_HEADER, OTHER_SAMPLES, SAMPLE_DIGEST_HEADER
 from batchwell._transport.shared_memory import TAKEN
-from batchwell._wire.address import Address, whole_number
+from batchwell._wire.address import whole_number
 from batchwell._wire.frame import pack_head
+from batchwell._wire.history import HISTORY_HEADER
 from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, Unavailable, no_address, printable
 from batchwell_service.engine import Engine
 from batchwell_service.http import frame_writer, query
@@ -113,9 +114,8 @@ class BatchRoutes:
         format = given.frames()  # ignored for a generator, whose frames are built before the receiver is known
         if feed := self._engine.feeds.get(stream.name):
             return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _identity(request))
-        return functools.partial(
-            Subscription, self._engine, stream, given.address_range(stream), format, identity=_identity(request)
-        )
+        addresses = given.address_range(stream, HISTORY_HEADER in request.headers)
+        return functools.partial(Subscription, self._engine, stream, addresses, format, identity=_identity(request))
 
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = await self._stream(request), request.match_info.get("step")
@@ -123,12 +123,14 @@ class BatchRoutes:
             raise no_address(stream.name, "give a step")
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
-            format, series = given.one_of("format", _FORMATS) or "frame", given.series(stream)
+            format = given.one_of("format", _FORMATS) or "frame"
             if format != "frame" and given.frames() != "frame":
                 raise ConfigError(f"compress is for frames, not for format={format}.")
             kind, format = _FORMATS[format], given.frames() if format == "frame" else format
-            address = Address(series, given.position(series, query.to_number("step", step) if step else None))
-            if not series.has_step(address.position.offset):
+            follows_changes = HISTORY_HEADER in request.headers or format == "json"  # a preview trains nothing
+            address = given.address(stream, query.to_number("step", step) if step else None, follows_changes)
+            stream.check_unchanged(address, given.only(follows_changes))
+            if not address.series.has_step(address.position.offset):
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
         with contextlib.ExitStack() as on_failure:
             subscription = on_failure.enter_context(

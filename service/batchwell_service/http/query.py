@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from batchwell._wire.address import MAX_POSITION, Position, Series, check_choice, whole_number
+from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
 from batchwell._wire.compression import CODEC
+from batchwell._wire.history import show
 from batchwell.errors import ConfigError, RequestError, StreamChanged, no_address, suggest
 from batchwell_service.streams.generator_feed import GeneratorFeed
 from batchwell_service.streams.served_stream import ServedStream
@@ -57,7 +58,7 @@ class Query:
 
     def _choices(self, stream: ServedStream) -> dict[str, Any]:
         expected = self._values.get("fingerprint", stream.plan.fingerprint)
-        if expected != stream.plan.fingerprint:
+        if all(period.fingerprint != expected for period in stream.history.periods):
             raise StreamChanged(
                 f"stream {stream.name!r} has fingerprint {stream.plan.fingerprint}, not {expected!r:.80}: its data, "
                 "code or definition has changed. Serve the original, or start a new loader."
@@ -87,20 +88,33 @@ class Query:
         feed.check_shape(choices.get("batch_size"), choices.get("last"))
         return 0 if self.number("epochs") == 0 else steps
 
-    def position(self, series: Series, step: int | None = None) -> Position:
-        """Return the position of `step` if it is given, or else the position in the epoch and offset parameters."""
-        epoch, offset = self.number("epoch"), self.number("offset")
+    def address(self, stream: ServedStream, step: int | None, follows_changes: bool) -> Address:
+        """Return the address of `step` if it is given, or else that of the epoch and offset parameters."""
+        series, epoch, offset = self.series(stream), self.number("epoch"), self.number("offset")
         if step is not None and (epoch, offset) != (None, None):
             raise ConfigError("start_step contradicts epoch and offset. Give one or the other.")
-        position = Position(epoch or 0, offset or 0) if step is None else series.position_of(step)
-        series.check_position(position)
-        return position
+        history, position = stream.history, Position(epoch or 0, offset or 0)
+        address = history.address(series, position) if step is None else history.address_of(series, step)
+        if (expected := self._values.get("fingerprint")) not in (None, history.before(address.position)):
+            assert expected
+            stream.check_unchanged(address, self.only(follows_changes))
+            raise StreamChanged(
+                f"stream {stream.name!r} has fingerprint {history.before(address.position)} before "
+                f"{show(address.position)}, not {expected}: {history.explain(expected, address.position)}."
+            )
+        address.series.check_position(address.position)
+        return address
 
-    def address_range(self, stream: ServedStream) -> AddressRange:
-        series, steps, epochs = self.series(stream), self.number("steps"), self.number("epochs")
+    def only(self, follows_changes: bool) -> str | None:
+        """Return the fingerprint that every batch must have, if the client sends one and cannot follow a change."""
+        return None if follows_changes else self._values.get("fingerprint")
+
+    def address_range(self, stream: ServedStream, follows_changes: bool) -> AddressRange:
+        start = self.address(stream, self.number("start_step"), follows_changes)
+        steps, epochs = self.number("steps"), self.number("epochs")
         if steps is not None and epochs is not None:
             raise ConfigError("steps contradicts epochs. Give one or the other.")
-        return AddressRange(series, self.position(series, self.number("start_step")), steps, epochs)
+        return AddressRange(*start, steps, epochs, self.only(follows_changes))
 
 
 @contextlib.contextmanager

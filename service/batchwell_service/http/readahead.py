@@ -27,7 +27,7 @@ class ReadAhead:
         self._resting: OrderedDict[JobKey, tuple[Subscription | None, asyncio.TimerHandle]] = OrderedDict()
 
     def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
-        key, trainer = JobKey(stream.plan.fingerprint, address, format), identity if format in _TO_TRAIN_ON else None
+        key, trainer = stream.job_key(address, format), identity if format in _TO_TRAIN_ON else None
         if format == "json":  # a preview for a person, not counted as served
             return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, "probe")
         if key not in self._resting:
@@ -45,9 +45,7 @@ class ReadAhead:
 
     def rest(self, subscription: Subscription, served: Address, format: str) -> None:
         """Keep `subscription` for a GET of the batch after `served`, or only note that such a GET should read ahead."""
-        key = JobKey(
-            subscription.stream.plan.fingerprint, Address(served.series, served.series.after(served.position)), format
-        )
+        key = subscription.stream.job_key(subscription.stream.history.following(served), format)
         reads_ahead = not subscription.finished()
         subscription.detach()  # the subscription may be kept long after its trainer has gone
         if not reads_ahead:

@@ -28,11 +28,12 @@ IDLE_AFTER = timer("idle", 2.0)  # seconds without progress after which a traine
 class JobKey(NamedTuple):
     """Everything that a frame's bytes depend on. Trainers that ask for equal keys share one build."""
 
-    fingerprint: str
+    fingerprint: str  # the stream's first one, which stays as its history grows
     address: Address
     format: str = "frame"
     purpose: Purpose = "serve"
     copy: int = 0  # `check` builds one address more than once
+    period: str = ""  # the fingerprint that the batch carries
 
 
 class State(Enum):

@@ -11,6 +11,7 @@ from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange, Subscription
+from batchwell_workers.protocol.changes import read_changes
 from batchwell_workers.protocol.messages import Purpose
 
 log = logging.getLogger("batchwell")
@@ -47,6 +48,19 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
             if error.code != "sample_failed":
                 break
     return stream.fields or {}
+
+
+async def probe_changes(engine: Engine, stream: ServedStream) -> None:
+    """Build a row of each later definition, so that a wrong op is found now and not when the run gets there."""
+    series = stream.small_series(1, shuffle=False)
+    for change in read_changes(stream.name, stream.plan.spec)[1:]:
+        try:
+            if change.spec:
+                await build_one(engine, stream, stream.history.address(series, change.start), "fields")
+        except ConfigError as error:
+            raise ConfigError(f"{change.where}: {error}") from None
+        except Error:
+            continue  # a bad sample is reported when a batch needs it
 
 
 async def sample_digest(engine: Engine, stream: ServedStream) -> str:

@@ -44,7 +44,9 @@ async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: A
     series = stream.small_series(_TESTED_ROWS, shuffle=False)
     address = Address(series, Position(0, stream.samples - series.span))
     if asked:
-        address = Address(series._replace(seed=asked.series.seed, shuffle=asked.series.shuffle), asked.position)
+        address = stream.history.address(
+            series._replace(seed=asked.series.seed, shuffle=asked.series.shuffle), asked.position
+        )
     try:
         if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _TEST_TIME):
             log.warning("stream %s is %s", stream.name, reason)

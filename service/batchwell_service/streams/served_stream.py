@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchwell._wire.address import Address, Series, no_batch_size
-from batchwell.errors import Error, SampleError, counted
+from batchwell._wire.history import HISTORY_HEADER, show
+from batchwell.errors import Error, SampleError, StreamChanged, counted
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
 from batchwell_service.metrics.trainers import Trainers
-from batchwell_workers.protocol.messages import Plan, Wire
+from batchwell_service.scheduling.jobs import JobKey
+from batchwell_workers.protocol.messages import Plan, Purpose, Wire
 
 log = logging.getLogger("batchwell")
 
@@ -31,6 +33,7 @@ def _listed(error: Wire) -> Wire:
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.samples = plan, plan.name, plan.samples
+        self.history = plan.history
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
         self.sample_digest: asyncio.Task[str] | None = None
@@ -51,8 +54,20 @@ class ServedStream:
         if self.plan.is_bucketed and "batch_size" in choices:
             raise no_batch_size(self.name, choices["batch_size"])
         series = Series(self.samples, self.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
-        series.check()
+        self.history.check(series)
         return series
+
+    def job_key(self, address: Address, format: str, purpose: Purpose = "serve", copy: int = 0) -> JobKey:
+        return JobKey(self.plan.fingerprint, address, format, purpose, copy, self.history.of_step(address))
+
+    def check_unchanged(self, address: Address, expected: str | None) -> None:
+        """Raise StreamChanged if a batch has another fingerprint than a client expects that follows no change."""
+        if expected is not None and (found := self.history.of_step(address)) != expected:
+            start = next(period.start for period in self.history.periods if period.fingerprint == found)
+            raise StreamChanged(
+                f"stream {self.name!r} has changed at {show(start)}, and this client cannot follow a change. Upgrade "
+                f"batchwell in the trainer, or in a client of your own send the header {HISTORY_HEADER}: 1."
+            )
 
     def small_series(self, rows: int, **choices: Any) -> Series:
         """Return a series of one rank for the service's own look at a few rows. Buckets keep their own sizes."""
@@ -96,6 +111,7 @@ class ServedStream:
             "last": spec.last,
             "on_error": spec.on_error,
             "fingerprint": self.plan.fingerprint,
+            "history": None if self.plan.is_generator else [period._asdict() for period in self.history.periods],
             "fields": self.fields,
             "classes": self.plan.scan_result.classes,
             "notes": self.plan.scan_result.notes,

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from batchwell._wire.address import MAX_POSITION, Address, Position, Series
+from batchwell.errors import StreamChanged
 from batchwell_service.engine import Engine
 from batchwell_service.metrics.trainers import Identity
-from batchwell_service.scheduling.jobs import Account, Job, JobKey, State
+from batchwell_service.scheduling.jobs import Account, Job, State
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.waiter import Waiter
 from batchwell_workers.protocol.messages import Purpose
@@ -21,16 +22,20 @@ class AddressRange(NamedTuple):
     start: Position
     steps: int | None = None
     epochs: int | None = None
+    only: str | None = None  # the one fingerprint that the client takes, if it cannot follow a change
 
-    def addresses(self) -> Iterator[Address]:
-        series, position, count = self.series, self.start, 0
+    def addresses(self, stream: ServedStream) -> Iterator[Address]:
+        """Yield the addresses. Each is worked out when it is asked for, since the stream's history may grow."""
+        (series, position), count = stream.history.address(self.series, self.start), 0
         end = None if self.epochs is None else position.epoch + self.epochs
         if not series.has_step(position.offset):
             position = Position(position.epoch + 1, 0)
         while count != self.steps and (end is None or position.epoch < end):
+            series, _ = address = stream.history.address(series, position)
             if position.epoch * series.samples + position.offset >= MAX_POSITION:
                 return
-            yield Address(series, position)
+            stream.check_unchanged(address, self.only)
+            yield address
             position, count = series.after(position), count + 1
 
 
@@ -58,9 +63,8 @@ class Subscription(Waiter):
             identity and stream.trainers.attach(identity, address_range.series.rank, address_range.series.world_size),
         )
         self._engine, self._scheduler = engine, engine.scheduler
-        self._keys = (
-            JobKey(stream.plan.fingerprint, address, format, purpose, copy) for address in address_range.addresses()
-        )
+        self._keys = (stream.job_key(address, format, purpose, copy) for address in address_range.addresses(stream))
+        self._ending: StreamChanged | None = None  # raised after the batches that are queued
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
         self._closed = False
@@ -78,12 +82,16 @@ class Subscription(Waiter):
     def finished(self) -> bool:
         """Fill the queue, and return True if no batch is left to send."""
         while not self._closed and self._queue.qsize() + bool(self._head) < self.depth:
-            if (key := next(self._keys, None)) is None:
+            try:
+                key = next(self._keys, None)
+            except StreamChanged as error:
+                key, self._ending = None, error
+            if key is None:
                 break
             self._queue.put_nowait(self._scheduler.claim(self._account, key))
         if self._head is None and not self._queue.empty():
             self._head = self._queue.get_nowait()
-        return self._head is None
+        return self._head is None and self._ending is None
 
     async def ready(self, timeout: float | None = None) -> bool:
         """Wait up to `timeout` for the next batch, and return whether it is ready.
@@ -91,6 +99,8 @@ class Subscription(Waiter):
         Raises the batch's error if its build failed. It is safe to cancel.
         """
         self._engine.check_serving()
+        if self._head is None and self._ending:
+            raise self._ending
         assert self._head and not self._closed
         job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
         self._engine.dispatch()
@@ -124,11 +134,10 @@ class Subscription(Waiter):
         assert job
         if not self._closed:
             self._scheduler.take(self._account, time.monotonic())
-            series, position = job.key.address
             if job.key.purpose == "serve":
                 self.stream.count_served(job.rows, job.size)
                 if self.trainer:
-                    self.trainer.sent = (series.step_of(position), *position)
+                    self.trainer.sent = (self.stream.history.step_of(job.key.address), *job.key.address.position)
                 self.stream.on_served(job.key.address)
             self.finished()
             self._engine.dispatch()

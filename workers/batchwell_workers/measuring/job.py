@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwell._sample_info import current
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, Error, SampleError, printable
 from batchwell_workers.batches import tree
@@ -102,11 +103,14 @@ class MeasuringJob:
         taken, prefetched = {}, self._source.read_many(self._ids[positions.start : positions.stop])
         for at, id in zip(positions, self._ids[positions.start : positions.stop].tolist(), strict=True):
             status.begin(id)
+            sample, current.sample = next(prefetched), (None, None, id)
             try:
-                found = with_retries(self._read, at, next(prefetched), self._explain)
+                found = with_retries(self._read, at, sample, self._explain)
             except SampleError as error:
                 self._reject(at, error)
                 continue
+            finally:
+                current.sample = None
             if found is _DROPPED:
                 self._states[at] = FILTERED
                 continue

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._wire.frame import Array
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.columns import Column, Unpadded, rows_of
+from batchwell_workers.batches.columns import Column, Unpadded
+from batchwell_workers.measuring.field_meter import FieldMeter
 from batchwell_workers.ops.base import image_size
-from batchwell_workers.storage import token_store
-from batchwell_workers.storage.cache_folder import EntryWriter
 
 MEASURES = "bucket measures"  # the index's array with the measure of each id
 
@@ -31,30 +29,17 @@ def length_of(leaf: Any, axis: int = 0) -> int | None:
     return len(leaf) if isinstance(leaf, list | tuple | str | bytes) else None
 
 
-class SizeMeter:
+class SizeMeter(FieldMeter):
     """A length or an image's size is stored as an integer, and a number as a float, which tells them apart later."""
 
     def __init__(self, field: str, is_aspect: bool, skips: bool, fix: str) -> None:
-        """`fix` is the advice for a sample that lacks the field."""
-        self._field, self._is_aspect, self._skips, self._fix = field, is_aspect, skips, fix
-        self._measures: list[float] = []
-
-    def _leaf(self, sample: Any) -> Any:
-        try:
-            return tree.get(sample, tree.path_to(sample, self._field))
-        except ConfigError as error:
-            raise (ValueError if self._skips else ConfigError)(f"{error}{self._fix}") from None
-
-    def take(self, sample: Any) -> float:
-        return self._measure(self._leaf(sample))
+        super().__init__(field, skips, fix)
+        self._is_aspect = is_aspect
 
     def take_columns(self, columns: Any) -> Sequence[float]:
-        if isinstance(leaf := self._leaf(columns), dict | tuple):
-            raise ValueError("the field holds several fields")  # `take` words the error
-        if isinstance(leaf, Column | np.ndarray) and len(leaf.shape) > 1:  # all rows have one shape, so none is read
-            return [self._measure(np.broadcast_to(0, leaf.shape[1:]))] * leaf.shape[0]
-        rows = rows_of(leaf)
-        return list(map(self._measure, rows.tolist() if isinstance(rows, np.ndarray) else rows))
+        if isinstance(leaf := self._leaf(columns), Column | np.ndarray) and len(leaf.shape) > 1:
+            return [self._measure(np.broadcast_to(0, leaf.shape[1:]))] * leaf.shape[0]  # one shape, so none is read
+        return super().take_columns(columns)
 
     def _measure(self, leaf: Any) -> float:
         if self._is_aspect:
@@ -77,9 +62,5 @@ class SizeMeter:
             raise ValueError(f"field {self._field!r} is {leaf!r:.60}, not an image")
         return image_size(leaf if isinstance(leaf, np.ndarray) else tree.to_array(leaf, self._field), self._field)
 
-    def add(self, taken: Sequence[float]) -> None:
-        self._measures += taken
-
-    def finish(self, out: EntryWriter) -> tuple[Array, dict[str, token_store.Column]]:
-        is_number = any(isinstance(measure, float) for measure in self._measures)
-        return np.array(self._measures, "<f8" if is_number else "<i8"), {}
+    def _dtype(self) -> str:
+        return "<f8" if any(isinstance(measure, float) for measure in self._measures) else "<i8"

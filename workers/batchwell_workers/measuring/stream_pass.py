@@ -5,10 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
+from batchwell_workers.measuring.field_meter import HashMeter
 from batchwell_workers.measuring.job import MeasuringJob, Reading, bad_sample
 from batchwell_workers.measuring.measurements import Measurements
 from batchwell_workers.measuring.sizes import SizeMeter
@@ -28,13 +30,21 @@ from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.passes import run_pass
 from batchwell_workers.usercode.context import Context
 
-JOB_KIND = "measure"
+MEASURING, HASHING = "measure", "hash"  # the pass for `filter`, `pack` and `buckets`, and the one for `subset_by`
 MAX_LISTED = 1000
 _VERIFIED = 1 << 30  # bytes of stored tokens that each start reads to check them
 
 
 class StreamPass:
-    def __init__(self, name: str, spec: StreamSpec, source: Source[Any], steps: Steps, context: Context) -> None:
+    def __init__(
+        self, kind: str, name: str, spec: StreamSpec, source: Source[Any], steps: Steps, context: Context
+    ) -> None:
+        # The subset is taken first, of all samples and as if the other keys were not there.
+        self._hashed = spec.subset_by if kind == HASHING else None
+        if self._hashed is not None:
+            spec = msgspec.structs.replace(spec, subset_by=None, subset=None, filter=None, pack=None, buckets=None)
+        self._kind, self._field = kind, steps.bucketed_field if spec.buckets else self._hashed
+        self._measured_ops = steps.measured_ops if self._hashed is None else steps.ops_that_make(self._hashed)
         self._name, self._spec, self._source, self._steps, self._context = name, spec, source, steps, context
         with failures.at(f"streams.{name}.filter"), context.recording() as self._filter_code:
             self._keep = context.function(spec.filter, {}, 1) if spec.filter is not None else None
@@ -47,14 +57,16 @@ class StreamPass:
 
     def _meter(self) -> Meter | None:
         pack, buckets, skips = self._spec.pack, self._spec.buckets, self._context.skips
-        if buckets:
+        if self._field is not None:
             unmarked = [stage for stage, op in self._later_ops if op.runs_user_code]
             fix = (
                 f" If {unmarked[0]} makes it, that must be marked deterministic = true, to run first."
                 if unmarked
                 else ""
             )
-            return SizeMeter(self._steps.bucketed_field, buckets.is_aspect, skips, fix)
+            return (
+                SizeMeter(self._field, buckets.is_aspect, skips, fix) if buckets else HashMeter(self._field, skips, fix)
+            )
         return TokenMeter(pack, skips) if pack and not self.packs_in_place else None
 
     @property
@@ -65,16 +77,17 @@ class StreamPass:
     def check(self, index: IndexBuilder) -> None:
         """Refuse a stream whose measures could differ from one reading to the next."""
         key, later = "pack" if self._spec.pack else "buckets" if self._spec.buckets else "filter", self._later_ops
+        key = key if self._hashed is None else "subset_by"
         if self._source.random:
             has_code = self._spec.kind in ("dataset", "function")
             fix = "If its code draws nothing, mark it with deterministic = true." if has_code else "Give it one gap."
             raise ConfigError(f"{key} reads each sample once, but the source may give another each time. {fix}")
         for stage, op in later:
-            if self._spec.buckets and (field := self._steps.bucketed_field) in op.new_fields:
+            if (field := self._field) in op.new_fields:
                 first, ender = later[0]
                 fix = "Mark that with deterministic = true, or move" if ender.runs_user_code else "Move"
                 raise ConfigError(
-                    f"buckets measures {field!r}, which {stage} makes, but measuring must stop before {first}. "
+                    f"{key} measures {field!r}, which {stage} makes, but measuring must stop before {first}. "
                     f"{fix} it to the front, or measure the field that it is made from."
                 )
             if self._spec.pack and op.runs_user_code and op.random:
@@ -102,7 +115,7 @@ class StreamPass:
         try:
             folder = results.folder_for(self._definition(), self.root(index))
             what = f"measuring {self._name}"
-            return Measurements(run_pass(index, JOB_KIND, what, folder, self._source.files(), budget, _VERIFIED))
+            return Measurements(run_pass(index, self._kind, what, folder, self._source.files(), budget, _VERIFIED))
         except OverBudget as error:
             enough = -(-error.needed * 5 // 4 // 2**20)
             raise ConfigError(
@@ -115,7 +128,7 @@ class StreamPass:
 
     def _definition(self) -> Any:
         spec, pack, steps = self._spec, self._spec.pack, self._steps
-        count = steps.leading_ops if self._keep else steps.measured_ops
+        count = steps.leading_ops if self._keep else self._measured_ops
         return (
             describe_steps([(spec.kind, self._source.params)]),
             describe_steps(steps.named[:count]),
@@ -126,7 +139,7 @@ class StreamPass:
             ],
             (pack.field, pack.carry) if pack and not self.packs_in_place else None,
             spec.version,
-            (spec.buckets.is_aspect, steps.bucketed_field, steps.measured_ops) if spec.buckets else None,
+            (self._kind, self._field, self._measured_ops, spec.buckets and spec.buckets.is_aspect),
         )
 
     def do_job(self, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter) -> bytes:
@@ -136,8 +149,8 @@ class StreamPass:
         def stops_at(id: int) -> bool:
             return not skips and (members is None or bool(members[id]))
 
-        ops = self._steps.measured_ops
-        skimmed = self._steps.bucketed_field if self._spec.buckets and not (ops or self._keep) else None
+        ops = self._measured_ops
+        skimmed = None if ops or self._keep else self._field
         reading = Reading(self._name, self._source, self._steps, ops, self._keep, skimmed, stops_at)
         return MeasuringJob(reading, self._meter(), pieces).run(out, report)
 
@@ -179,4 +192,4 @@ class StreamPass:
             )
             raise ConfigError(f"it has {counted(len(bad), 'bad sample')}, {limit}. The first is {first}. {again}")
         index.note(f"left out {counted(len(bad), 'bad sample')}. The first is {first}.")
-        index.scan_result.left_out = [error.to_wire() for error in errors]
+        index.scan_result.left_out += [error.to_wire() for error in errors]

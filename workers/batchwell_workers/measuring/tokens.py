@@ -23,10 +23,10 @@ _OWN_TOKEN, NO_LABEL = 0, 1
 _ABSENT = np.zeros(0, np.int64)
 
 
-def fields_read(pack: PackSpec) -> Needed:
-    """Return the fields of a sample that packing looks at."""
+def fields_read(pack: PackSpec, subset_by: str | None = None) -> Needed:
+    """Return the fields of a sample that a packed stream looks at."""
     optional = dict.fromkeys([labels_of(pack.field), "labels", *LOSS_MASKS, "attention_mask"])
-    return Needed((pack.field, *pack.carry), tuple(optional))
+    return Needed((pack.field, *pack.carry, *filter(None, [subset_by])), tuple(optional))
 
 
 def decode_labels(codes: Array, ids: Array) -> Array:

@@ -1,9 +1,9 @@
 """The order of a mix: which child fills each position, and with which of its samples. Golden vectors pin it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Annotated, Generic, NamedTuple, TypeVar
+from typing import Annotated, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,16 +21,46 @@ MAX_CHILDREN = 1000
 _BLOCK = 4096  # changing this changes the order: each block holds the children in proportion, shuffled
 
 
+Weights = Annotated[dict[str, float], msgspec.Meta(min_length=1, max_length=MAX_CHILDREN)]
+
+
+def check_weights(weights: Mapping[str, float]) -> None:
+    for name, weight in weights.items():
+        if not 0 <= weight < float("inf"):
+            raise ConfigError(f"the weight of {name!r} is {weight}; it must be finite and not negative.")
+    if not any(weights.values()):
+        raise ConfigError("every stream has the weight 0.")
+
+
 class MixParams(msgspec.Struct, frozen=True):
-    streams: Annotated[dict[str, float], msgspec.Meta(min_length=1, max_length=MAX_CHILDREN)]
+    streams: Weights
     samples: Count | None = None
 
     def __post_init__(self) -> None:
-        for name, weight in self.streams.items():
-            if not 0 <= weight < float("inf"):
-                raise ConfigError(f"the weight of {name!r} is {weight}; it must be finite and not negative.")
-        if not any(self.streams.values()):
-            raise ConfigError("every stream has the weight 0.")
+        check_weights(self.streams)
+
+
+class Schedule(Protocol):
+    """Decides which child fills each position of a mix."""
+
+    samples: int
+
+    def draws(self, seed: int, shuffle: bool, epoch: int, places: Ids) -> tuple[Ids, Ids]:
+        """Return the child at each place of an epoch, and how often that child has been drawn before, in all epochs."""
+
+
+class Quotas:
+    """The schedule of a mix with `streams`: each child has a fixed number of each epoch's positions."""
+
+    def __init__(self, weights: Sequence[float], samples: int) -> None:
+        self.samples, self.quotas = samples, tuple(quotas(weights, samples))
+
+    def draws(self, seed: int, shuffle: bool, epoch: int, places: Ids) -> tuple[Ids, Ids]:
+        (origins, turns), key = np.empty((2, len(places)), np.int64), (seed, epoch) if shuffle else (0, 0)
+        for block in np.unique(places // _BLOCK).tolist():
+            rows = places // _BLOCK == block
+            origins[rows], turns[rows] = _block(self.quotas, *key, block)[:, places[rows] % _BLOCK]
+        return origins, turns + epoch * np.array(self.quotas)[origins]
 
 
 def quotas(weights: Sequence[float], samples: int) -> list[int]:
@@ -56,9 +86,8 @@ class _Run(NamedTuple):
 
 
 class Mix(Generic[Child]):
-    def __init__(self, children: Sequence[Child], weights: Sequence[float], samples: int | None) -> None:
-        self.samples = samples or sum(child.samples for child in children)
-        self._children, self.quotas = children, tuple(quotas(weights, self.samples))
+    def __init__(self, children: Sequence[Child], schedule: Schedule) -> None:
+        self._children, self._schedule, self.samples = children, schedule, schedule.samples
 
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
         """Return the child and the id at each offset. Offsets from `samples` up are padding, and wrap around."""
@@ -69,14 +98,12 @@ class Mix(Generic[Child]):
         return origins, ids
 
     def _runs(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> Iterator[_Run]:
-        places, slots_key = np.arange(offsets.start, offsets.stop) % self.samples, (seed, epoch) if shuffle else (0, 0)
-        origins, turns = np.empty((2, len(places)), np.int64)
-        for block in np.unique(places // _BLOCK).tolist():
-            rows = places // _BLOCK == block
-            origins[rows], turns[rows] = _block(self.quotas, *slots_key, block)[:, places[rows] % _BLOCK]
+        origins, draws = self._schedule.draws(
+            seed, shuffle, epoch, np.arange(offsets.start, offsets.stop) % self.samples
+        )
         for origin in np.unique(origins).tolist():
             child, rows = self._children[origin], np.flatnonzero(origins == origin)
-            epochs, own = np.divmod(turns[rows] + epoch * self.quotas[origin], child.samples)
+            epochs, own = np.divmod(draws[rows], child.samples)
             # A child's draws are consecutive, except where one of its epochs ends or padding wraps around.
             for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(own) != 1) + 1):
                 span = range(int(own[run[0]]), int(own[run[-1]]) + 1)

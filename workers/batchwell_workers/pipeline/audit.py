@@ -10,6 +10,7 @@ from batchwell.errors import SampleError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.pipeline.exclusions import among
 from batchwell_workers.pipeline.protocols import BuildHooks, Pick
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.storage import mapped
@@ -26,17 +27,23 @@ def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> byte
     mapped.begin()
     stream, (series, position) = setup.stream, address
     offsets = series.rows(position.offset)
-    ids = setup.selection.ids_of(np.arange(offsets.start, offsets.stop))
+    ids, places = setup.selection.ids_of(np.arange(offsets.start, offsets.stop)), np.array(offsets)
+    for exclusion in stream.exclusions.listed:
+        if exclusion.start == (0, 0) and not setup.spec.pack:
+            is_served = ~among(ids, exclusion.ids)
+            ids, places = ids[is_served], places[is_served]
     bad: list[dict[str, Any]] = []
     forms: dict[str, dict[str, int]] = {}
-    if (columns := stream.reader.read_columns(ids)) is not None:
+    if len(ids) and (columns := stream.reader.read_columns(ids)) is not None:
         for field in stream.builder.from_columns(columns, ids.tolist()).fields.values():
             if isinstance(field, Column):
                 np.asarray(field)
         return json.dumps({"bad": bad, "forms": forms}).encode()
-    for offset, id, given in zip(offsets, ids.tolist(), stream.reader.prefetch(np.zeros_like(ids), ids), strict=True):
+    for offset, id, given in zip(
+        places.tolist(), ids.tolist(), stream.reader.prefetch(np.zeros_like(ids), ids), strict=True
+    ):
         try:
-            row = stream.rows.read(Pick(0, id, Key(series.seed, name_key(setup.name), 0, offset)), given, hooks)
+            row = stream.rows.read(Pick(0, id, Key(series.seed, name_key(setup.name), 0, offset), offset), given, hooks)
         except SampleError as error:
             bad.append({"code": error.code, "message": error.to_wire()["message"].partition("\n")[0][:500]})
             continue

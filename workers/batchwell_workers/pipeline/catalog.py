@@ -7,9 +7,8 @@ import msgspec
 
 from batchwell.errors import printable
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
-from batchwell_workers.pipeline.mix_stream import MixStreamSetup
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
-from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.pipeline.timeline import Timeline, TimelineSetup
 from batchwell_workers.protocol.jobs import Job, JobQueue, JobResult, Pass
 from batchwell_workers.protocol.messages import PassContext, Plan
 from batchwell_workers.protocol.spec import StreamSpec
@@ -18,7 +17,7 @@ from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.storage.index import Index, IndexBuilder, Progress, ScanResult
 from batchwell_workers.usercode.library import Library
 
-Setup = SourceStreamSetup | MixStreamSetup | GeneratorStream
+Setup = TimelineSetup | GeneratorStream
 RunPass = Callable[[PassContext, Pass], JobResult]
 
 
@@ -27,7 +26,7 @@ class Catalog:
         self._library, self._index = library, index_descriptor
         self.plans: dict[str, Plan] = {}
         self._setups: dict[str, Setup] = {}
-        self._streams: dict[str, Stream | GeneratorStream] = {}
+        self._streams: dict[str, Timeline | GeneratorStream] = {}
         self._pass: tuple[PassContext, Index] | None = None
 
     def scan(
@@ -44,16 +43,27 @@ class Catalog:
         shares the jobs of a pass among the workers. Without it, this process does them all.
         """
 
-        def start_pass(setup: Setup, scan_result: ScanResult, todo: Pass) -> JobResult:
-            assert isinstance(setup, SourceStreamSetup)
-            context = PassContext(setup.name, setup.spec, scan_result, todo.kind, todo.budget)
+        def start_pass(name: str, number: int, scan_result: ScanResult, todo: Pass) -> JobResult:
+            setup = self._setups[name]
+            assert isinstance(setup, TimelineSetup)
+            spec = msgspec.structs.replace(setup.spec, source=setup.definitions[0].setup.spec.source)  # with its type
+            context = PassContext(
+                name, spec, number, setup.definitions[number].setup.spec, scan_result, todo.kind, todo.budget
+            )
             return (run_pass or partial(self._run_alone, progress))(context, todo)
+
+        def new_index(name: str, number: int | None = None) -> IndexBuilder:
+            place = specs[name].source.get("path") or specs[name].source.get("call") or ""
+            label = printable(f"stream {name} of {self._library.root}: {place!s:.200}")
+            return IndexBuilder(self._index, progress, partial(start_pass, name, number or 0), usage, label)
 
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
             setup = self._setups[name] = self._make_setup(name, specs[name])
-            place = specs[name].source.get("path") or specs[name].source.get("call") or ""
-            label = printable(f"stream {name} of {self._library.root}: {place!s:.200}")
-            self.plans[name] = setup.scan(IndexBuilder(self._index, progress, partial(start_pass, setup), usage, label))
+            self.plans[name] = (
+                setup.scan(new_index(name))
+                if isinstance(setup, GeneratorStream)
+                else setup.scan(partial(new_index, name))
+            )
             self._open(name)
             known = self.plans[name].scan_result.notes
             known += [text for text in take_notes() if text not in known]
@@ -66,8 +76,7 @@ class Catalog:
     def do_job(self, job: Job, waits: bool, report: Callable[[float], None]) -> JobResult:
         assert self._pass
         context, index = self._pass
-        setup = self._setup_for(context.stream, context.spec)
-        assert isinstance(setup, SourceStreamSetup)
+        setup = self._definition_for(context)
         return results.do_job(job, partial(setup.do_job, context.kind, index, report), waits, context.budget)
 
     def _run_alone(self, progress: Progress, context: PassContext, todo: Pass) -> JobResult:
@@ -81,36 +90,40 @@ class Catalog:
     def open(self, plans: list[Plan]) -> None:
         self.plans, self._pass = {plan.name: plan for plan in plans}, None
         for plan in plans:
-            self[plan.name].plan = plan  # the scanning worker's own plan lacks the graph's fingerprint
+            self[plan.name].adopt(plan)  # the scanning worker's own plan lacks the graph's fingerprint
 
-    def __getitem__(self, name: str) -> Stream | GeneratorStream:
+    def __getitem__(self, name: str) -> Timeline | GeneratorStream:
         """Return the open stream. If it failed to open before, try again, so that the caller gets the reason."""
         if name not in self._streams:
-            self._setup_for(name, self.plans[name].spec)
+            self._setups[name] = self._setups.get(name) or self._make_setup(name, self.plans[name].spec)
             self._open(name)
         return self._streams[name]
 
     def source_setup(self, name: str) -> SourceStreamSetup:
-        """Open a stream over one source, and return its setup."""
+        """Open a stream over one source, and return the setup of its first definition."""
         self[name]
         setup = self._setups[name]
-        assert isinstance(setup, SourceStreamSetup)
-        return setup
+        assert isinstance(setup, TimelineSetup)
+        first = setup.definitions[0].setup
+        assert isinstance(first, SourceStreamSetup)
+        return first
 
     def _open(self, name: str) -> None:
         setup = self._setups.pop(name)  # after a failure, the next try starts afresh
         self._streams[name], self._setups[name] = setup.open(self.plans[name], self._index), setup
 
-    def _setup_for(self, name: str, spec: StreamSpec) -> Setup:
-        """Return a stream's setup. One that was made for an earlier job is used again, since user code may be slow."""
-        known = self._setups.get(name)
-        if not (
-            isinstance(known, SourceStreamSetup) and msgspec.msgpack.encode(known.spec) == msgspec.msgpack.encode(spec)
-        ):
-            self._setups[name] = self._make_setup(name, spec)
-        return self._setups[name]
+    def _definition_for(self, context: PassContext) -> SourceStreamSetup:
+        """Return the setup that does a pass's jobs. It is kept for opening the stream, since user code may be slow."""
+        if context.stream not in self._setups:
+            self._setups[context.stream] = self._make_setup(context.stream, context.spec)
+        setup = self._setups[context.stream]
+        assert isinstance(setup, TimelineSetup)
+        definition = setup.definitions[context.definition].setup
+        assert isinstance(definition, SourceStreamSetup)
+        definition.settle(context.settled)
+        return definition
 
     def _make_setup(self, name: str, spec: StreamSpec) -> Setup:
-        if spec.kind == "mix":
-            return MixStreamSetup(name, spec, self._library, self.source_setup)
-        return (GeneratorStream if spec.kind == "generator" else SourceStreamSetup)(name, spec, self._library)
+        if spec.kind == "generator":
+            return GeneratorStream(name, spec, self._library)
+        return TimelineSetup(name, spec, self._library, self.source_setup)

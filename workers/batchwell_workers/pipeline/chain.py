@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from batchwell._local import pickled_objects
+from batchwell._sample_info import current
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
@@ -28,8 +29,9 @@ def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
     """Return a stage's random numbers.
 
     A stage that is not `random` is keyed by the sample's id alone, so even if it draws numbers, its result is the same
-    in every epoch.
+    in every epoch. For the same reason, `sample_info` does not tell it the epoch.
     """
+    current.is_deterministic = not random
     return (key if random else Key(0, 0, 0, id)).draws(stage)
 
 

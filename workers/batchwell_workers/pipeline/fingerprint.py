@@ -27,6 +27,8 @@ _STREAM_KEYS_LEFT_OUT = (
     "weights",
     "outputs",
     "filter",
+    "exclude",
+    "changes",
 )
 # The index and the code's digest already represent the data and code that these keys select.
 _SOURCE_KEYS_LEFT_OUT = (

@@ -58,6 +58,9 @@ class GeneratorStream:
         self._steps.inherit(())
         return self
 
+    def adopt(self, plan: Plan) -> None:
+        self.plan = plan
+
     def pull(self, pull: Pull, hooks: BuildHooks) -> Batch | None:
         """Return the next batch, or None when the generator has finished.
 

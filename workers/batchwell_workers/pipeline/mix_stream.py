@@ -1,13 +1,15 @@
 """The setup and the sample reader of a mix, which is a stream that takes its rows from other streams."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchwell.errors import ConfigError, counted
-from batchwell_workers.order.mix import BatchMix, Mix, MixParams
+from batchwell_workers.order.mix import BatchMix, Mix, MixParams, Quotas, Schedule
 from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.phases import Phases
 from batchwell_workers.order.rng import name_key
 from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.chain import SampleTrace
@@ -53,44 +55,76 @@ class MixReader:
         return None
 
     def prefetch(self, origins: Ids, ids: Ids) -> Iterator[Any]:
-        by_child = [
-            reader.prefetch(origins[origins == at], ids[origins == at]) for at, reader in enumerate(self._readers)
-        ]
+        by_child = {
+            at: self._readers[at].prefetch(origins[origins == at], ids[origins == at]) for at in set(origins.tolist())
+        }
         return (next(by_child[origin]) for origin in origins.tolist())
 
     def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
         child_key = pick.key._replace(stream=name_key(self.origins[pick.origin].label))
-        sample = self._readers[pick.origin].read(Pick(0, pick.id, child_key), prefetched, trace)
+        sample = self._readers[pick.origin].read(pick._replace(origin=0, key=child_key), prefetched, trace)
         return self._steps.apply(sample, pick.key, pick.id, trace)
 
 
+class Traits(NamedTuple):
+    """What a mix takes from its children as a whole, and what therefore shapes all of its batches."""
+
+    ragged: frozenset[str]
+    always_ragged: frozenset[str]
+    has_packed: bool
+    has_audio: bool
+
+    @classmethod
+    def of(cls, children: Sequence[SourceStreamSetup]) -> "Traits":
+        return cls(
+            frozenset(name for child in children for name in child.steps.ragged),
+            frozenset(name for child in children for name in child.steps.ragged - child.steps.may_stack),
+            any(child.spec.pack for child in children),
+            any(child.stream.plan.scan_result.audio_rate for child in children),
+        )
+
+
+def mix_params(name: str, spec: StreamSpec) -> MixParams:
+    return parse(spec.source, MixParams, f"streams.{name}.source", also=["type", "phases"])
+
+
 class MixStreamSetup:
-    """Sets up a mix. The argument `child` takes a child stream's name and returns its open setup."""
+    """Sets up one definition of a mix, over the open setups of its children, with its `phases` if it has any."""
 
     def __init__(
-        self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup]
+        self,
+        name: str,
+        spec: StreamSpec,
+        library: Library,
+        children: Sequence[SourceStreamSetup],
+        phases: Phases | None = None,
+        where: str = "",
     ) -> None:
-        self.name, self.spec, self.where, self.context = name, spec, f"streams.{name}", Context(library, spec)
-        self._params = params = parse(spec.source, MixParams, f"{self.where}.source", also=["type"])
-        self.children = [child(name) for name in params.streams]
+        self.name, self.spec, self.where, self.context = name, spec, where or f"streams.{name}", Context(library, spec)
+        self.children, self._phases = children, phases
+        if phases:
+            self._params: MixParams = MixParams({"": 1}, phases.samples)  # the phases enter the fingerprints one by one
+            self._schedule: Schedule = phases
+        else:
+            self._params = params = mix_params(name, spec)
+            samples = params.samples or sum(child.stream.order.samples for child in children)
+            self._schedule = self._quotas = Quotas(list(params.streams.values()), samples)
         if odd := [child.name for child in self.children if child.spec.collate not in (None, spec.collate)]:
             raise ConfigError(
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
         self._check_packed_alike()
         self._is_bucketed = self._has_buckets()
-        weights = list(params.streams.values())
         self._mix: Mix[Any] = (
-            BatchMix([child.buckets for child in self.children], weights, params.samples)
+            BatchMix([child.buckets for child in self.children], self._schedule)
             if self._is_bucketed
-            else Mix([child.stream.order for child in self.children], weights, params.samples)
+            else Mix([child.stream.order for child in self.children], self._schedule)
         )
         self.context.window = self.children[0].context.window
-        self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints)
+        self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints, self.where)
         self.steps.decoders = self.children[0].steps.decoders | self.steps.decoders
-        ragged = {name for child in self.children for name in child.steps.ragged}
-        always = {name for child in self.children for name in child.steps.ragged - child.steps.may_stack}
-        self.steps.inherit(ragged, may_stack=ragged - always)
+        traits = Traits.of(children)
+        self.steps.inherit(traits.ragged, may_stack=traits.ragged - traits.always_ragged)
 
     def _has_buckets(self) -> bool:
         kinds = {child.spec.buckets is not None: child.name for child in self.children}
@@ -141,7 +175,7 @@ class MixStreamSetup:
     def scan(self, index: IndexBuilder) -> Plan:
         self.steps.scan(index)
         plans = [child.stream.plan for child in self.children]
-        index.add_to_fingerprint(*(plan.fingerprint for plan in plans))
+        index.add_to_fingerprint(*(plan.fingerprint for plan in plans if not self._phases))
         index.scan_result.samples = samples = self._mix.samples
         index.scan_result.audio_rate = self._audio_rate()
         if self._is_bucketed:
@@ -151,25 +185,36 @@ class MixStreamSetup:
         if len(classes) > 1:
             index.note("its children have different classes, so one label may mean two. Give them the same `classes`.")
         index.scan_result.classes = list(classes.pop()) if len(classes) == 1 else None
-        for (name, weight), quota in zip(self._params.streams.items(), self._mix.quotas, strict=True):
-            if weight and not quota:
-                index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
-        for child, quota in zip(self.children, self._mix.quotas, strict=True):
-            own, unit = child.stream.order.samples, child.stream.plan.unit
-            index.scan_result.summary.append(
-                f"{child.name}: {quota:,} of an epoch, so it repeats its {counted(own, unit)} {quota / own:.2f} times"
-            )
+        quotas = self._report_shares(index)
         first = self.children[0].stream
         self.steps.probe_torchvision(
             lambda id, key, trace: first.reader.read(Pick(0, id, key), UNREAD, trace), first.plan.samples
         )
         digest = fingerprint(self.name, self.spec, self._params, self.steps, self.context.code, index)
         has_user_code = bool(self.context.code) or any(plan.has_user_code for plan in plans)
-        shares = zip(plans, self._mix.quotas, strict=True)
-        rows = round(sum(quota * plan.bucketed_rows / plan.samples for plan, quota in shares))
-        return Plan(
-            self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, list(self._params.streams), rows
-        )
+        rows = sum(quota * plan.bucketed_rows / plan.samples for plan, quota in zip(plans, quotas, strict=True))
+        names = [child.name for child in self.children]
+        return Plan(self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, names, math.ceil(rows))
+
+    def _report_shares(self, index: IndexBuilder) -> Sequence[int]:
+        """Report how many of the first epoch's positions each child gets, and return those numbers."""
+        samples = self._schedule.samples
+        if self._phases:
+            quotas: Sequence[int] = self._phases.drawn_before(samples)[: len(self.children)].tolist()
+            if self.spec.last == "drop":
+                index.note(
+                    'with last = "drop", the draws in each epoch\'s tail are lost: no later step makes up for them.'
+                )
+        else:
+            quotas = self._quotas.quotas
+            for (name, weight), quota in zip(self._params.streams.items(), quotas, strict=True):
+                if weight and not quota:
+                    index.note(f"{name!r} gets none of its {samples} samples. Raise its weight, or `samples`.")
+        for child, quota in zip(self.children, quotas, strict=True):
+            own, unit, which = child.stream.order.samples, child.stream.plan.unit, "the first" if self._phases else "an"
+            repeats = f"so it repeats its {counted(own, unit)} {quota / own:.2f} times"
+            index.scan_result.summary.append(f"{child.name}: {quota:,} of {which} epoch, {repeats}")
+        return quotas
 
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
         self.steps.attach(Index(index_descriptor, plan.scan_result))

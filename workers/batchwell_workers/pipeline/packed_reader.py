@@ -10,6 +10,7 @@ from batchwell_workers.measuring.tokens import decode_labels
 from batchwell_workers.order.packing import spread
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.exclusions import among
 from batchwell_workers.pipeline.packing_scan import load_packing
 from batchwell_workers.pipeline.protocols import Origin, Pick
 from batchwell_workers.protocol.spec import IGNORED, PackSpec
@@ -24,7 +25,9 @@ class PackedReader:
         """With `by_row`, as for a user's `collate`, a batch is never read at once."""
         self._pack, self._by_row = pack, by_row
         self._store, self._plan = TokenStore(index), load_packing(index)
-        self.origins: Sequence[Origin] = [Origin(name, None, False, False, lambda id: None, lambda id: None)]
+        self.origins: Sequence[Origin] = [
+            Origin(name, None, False, False, lambda id: None, lambda id: None, self._has_label)
+        ]
         stored = {(name, column.dtype) for part in self._store.parts for name, column in part.columns.items()}
         self._has_labels = any(name == "labels" for name, _ in stored)
         self._carried = {name: np.float32 if (name, "<f4") in stored else np.int64 for name in pack.carry}
@@ -44,9 +47,15 @@ class PackedReader:
         return iter([UNREAD] * len(ids))
 
     def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> dict[str, Array]:
-        return {name: rows[0] for name, rows in self._rows(np.array([pick.id])).items()}
+        return {name: rows[0] for name, rows in self._rows(np.array([pick.id]), pick.excluded).items()}
 
-    def _rows(self, rows: Ids) -> dict[str, Array]:
+    def _has_label(self, row: int, excluded: Ids) -> bool:
+        """Return False if this row holds excluded documents, and has no label without them."""
+        if not among(self._plan.documents[self._plan.rows[row] : self._plan.rows[row + 1]], excluded).any():
+            return True
+        return bool((self._rows(np.array([row]), excluded)["labels"] != IGNORED).any())
+
+    def _rows(self, rows: Ids, excluded: Ids | None = None) -> dict[str, Array]:
         pack, plan, size = self._pack, self._plan, len(rows) * self._pack.length
         if (frame := size * 8 * (3 + pack.segment_ids)) > self._frame_limit:
             raise failures.too_large(frame, self._frame_limit)
@@ -58,6 +67,15 @@ class PackedReader:
         segments = np.insert(lengths, row_ends, pack.length - np.add.reduceat(lengths, row_ends - counts))
         is_piece = np.insert(np.ones(len(pieces), np.bool_), row_ends, False)
         starts = np.cumsum(segments) - segments
+        numbers = np.insert(spread(np.ones_like(counts), counts), row_ends, 0) if pack.segment_ids else None
+        if excluded is not None:  # such a piece becomes padding where it lies, so that no other token moves
+            is_kept = ~among(documents, excluded)
+            is_piece[np.flatnonzero(is_piece)], documents, offsets, lengths = (
+                is_kept,
+                documents[is_kept],
+                offsets[is_kept],
+                lengths[is_kept],
+            )
         places = starts[is_piece].tolist()
 
         def column(name: str, padding: int, dtype: Any = np.int64) -> Array:
@@ -71,7 +89,7 @@ class PackedReader:
         labels = decode_labels(column("labels", 0), ids) if self._has_labels else ids.copy()
         labels[places] = labels[spread(starts[~is_piece], segments[~is_piece])] = IGNORED
         fields = {"input_ids": ids, "position_ids": np.arange(size) - np.repeat(starts, segments), "labels": labels}
-        if pack.segment_ids:
-            fields["segment_ids"] = np.repeat(np.insert(spread(np.ones_like(counts), counts), row_ends, 0), segments)
+        if numbers is not None:
+            fields["segment_ids"] = np.repeat(numbers * is_piece, segments)
         fields |= {name: column(name, 0, dtype) for name, dtype in self._carried.items()}
         return {name: field.reshape(len(rows), pack.length) for name, field in fields.items()}

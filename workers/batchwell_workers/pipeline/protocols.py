@@ -25,6 +25,8 @@ class Pick(NamedTuple):
     origin: int
     id: int
     key: Key
+    offset: int = 0  # of its position in the epoch
+    excluded: Ids | None = None  # the origin's ids that are excluded at that position, in rising order
 
 
 class Origin(NamedTuple):
@@ -36,6 +38,7 @@ class Origin(NamedTuple):
     is_synthetic: bool  # whether a sample comes from its random draws alone, whatever its id
     locate: Callable[[int], str | None]  # returns the file that holds a sample id
     describe: Callable[[int], str | None]  # the same for a message, with the line if there is one
+    has_label: Callable[[int, Ids], bool] | None = None  # for packed rows: whether one is left without these documents
 
 
 class SampleReader(Protocol):

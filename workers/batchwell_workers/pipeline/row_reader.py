@@ -1,14 +1,17 @@
 """Reading one row of a batch: a transient failure is retried, and a bad sample may be replaced."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from batchwell._sample_info import current
 from batchwell._wire.address import MAX_POSITION
 from batchwell.errors import Error, SampleError
 from batchwell_workers.order.base import Order
 from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.exclusions import stand_ins
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
 from batchwell_workers.runtime import failures, status
 from batchwell_workers.runtime.clock import clock
@@ -52,7 +55,11 @@ class RowReader:
     def read(self, pick: Pick, prefetched: Any, hooks: BuildHooks) -> Any:
         """Return the row for `pick`, or raise an Error that names the sample and the stage at which it failed."""
         hooks.begin(mark(pick.origin, pick.id))
-        return with_retries(self._row, pick, prefetched, self._explain)
+        current.sample = pick.key.epoch, pick.offset, pick.id
+        try:
+            return with_retries(self._row, pick, prefetched, self._explain)
+        finally:
+            current.sample = None
 
     def _row(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
         sample = self._reader.read(pick, prefetched, trace)
@@ -80,13 +87,13 @@ class RowReader:
             return self._replace(pick, error, hooks)
 
     def _replace(self, bad: Pick, error: SampleError, hooks: BuildHooks) -> tuple[Any, int]:
-        key = bad.key
-        for attempt in range(_MAX_REPLACEMENTS):
-            id = self._order.replacement(key.seed, bad.origin, bad.id, attempt)
-            if self._reader.origins[bad.origin].is_synthetic:  # the same draws would make the same bad sample
+        key, origin = bad.key, self._reader.origins[bad.origin]
+        others = stand_ins(self._order, origin, bad.origin, key.seed, bad.id, bad.excluded)
+        for id in itertools.islice(others, _MAX_REPLACEMENTS):
+            if origin.is_synthetic:  # the same draws would make the same bad sample
                 key = key._replace(offset=key.offset + MAX_POSITION)
             try:
-                return self.read(Pick(bad.origin, id, key), UNREAD, hooks), id
+                return self.read(bad._replace(id=id, key=key), UNREAD, hooks), id
             except SampleError as other:
                 if other.code != "sample_failed":
                     raise

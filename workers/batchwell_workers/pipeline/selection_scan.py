@@ -1,11 +1,12 @@
 """Working out a stream's `subset` and `weights` during the scan, and storing them in its index."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.selection import Selection
@@ -30,6 +31,17 @@ def keep_only(ids: Ids, index: IndexBuilder) -> None:
     """Make these ids the stream's members."""
     index.add("subset", ids.astype(np.int64))
     index.scan_result.meta["subset"] = [0, len(ids), False]
+
+
+def keep_share(spec: StreamSpec, ids: Ids, hashes: Array, index: IndexBuilder) -> None:
+    """Keep those of these ids whose hash, over 2^64, lies in `subset`. `hashes` covers all of the source."""
+    first, last = (np.uint64(math.ceil(end * 2**64) - less) for end, less in zip(spec.share(), (0, 1), strict=True))
+    own = hashes[ids]
+    if not len(kept := ids[(own >= first) & (own <= last)]):
+        values = counted(len(np.unique(own)), "value")
+        raise ConfigError(f"none of the {values} of {spec.subset_by!r} falls in {spec.subset!r}. Take a larger share.")
+    index.scan_result.summary[-1:] = [f"subset: {len(kept):,} of {len(ids):,} samples, by {spec.subset_by}"]
+    keep_only(kept, index)
 
 
 def count_rows(rows: int, index: IndexBuilder) -> None:
@@ -94,8 +106,8 @@ def scan_weights(spec: StreamSpec, source: Source[Any], context: Context, index:
     rule, _, field = spec.weights.partition(":")
     if rule == "balanced":
         weights = _balanced(source, ids, field, index)
-    elif spec.weights == SENT_WEIGHTS:
-        weights = _checked(context.sent(SENT_WEIGHTS), "weights", index.scan_result.samples)[ids]
+    elif spec.weights.startswith(SENT_WEIGHTS):
+        weights = _checked(context.sent(spec.weights), "weights", index.scan_result.samples)[ids]
     else:
         weights = _loaded(context, spec.weights, index.scan_result.samples)[ids]
     if not weights.any():

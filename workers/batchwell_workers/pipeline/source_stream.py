@@ -1,6 +1,7 @@
 """Setting up a stream over one source."""
 
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,6 +26,7 @@ from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.spec import PackSpec, StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.sources import make_source, with_type
+from batchwell_workers.sources.base import Source
 from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.token_store import TokenStore
@@ -38,24 +40,46 @@ class SourceStreamSetup:
     While the scan waits for a pass over the data, any worker may be asked to `do_job`.
     """
 
-    def __init__(self, name: str, spec: StreamSpec, library: Library) -> None:
-        self.name, self.where, self.context = name, f"streams.{name}", Context(library, spec)
-        self.steps = Steps(name, spec, self.context)
+    def __init__(
+        self, name: str, spec: StreamSpec, library: Library, where: str = "", first: "SourceStreamSetup | None" = None
+    ) -> None:
+        """For a stream's later definition, `where` names its change, and `first` is the setup of its first one."""
+        self.name, self.where, self.context = name, where or f"streams.{name}", Context(library, spec)
+        self.steps = Steps(name, spec, self.context, where=self.where)
         if spec.pack and spec.filter is None:
-            self.context.needed = self.steps.fields_read(fields_read(spec.pack))
-        with failures.at(f"{self.where}.source"), self.context.recording() as source_code:
-            self.spec = msgspec.structs.replace(spec, source=with_type(spec.source, self.context))
-            self.source = make_source(self.spec.source, self.context, f"{self.where}.source")
-        self.source.code = source_code
+            self.context.needed = self.steps.fields_read(fields_read(spec.pack, spec.subset_by))
+        # The source is scanned and held only once, unless these ops need other fields of it.
+        is_alike = first and (first.context.needed, first.context.annotated) == (
+            self.context.needed,
+            self.context.annotated,
+        )
+        self._source_owner = first if is_alike else None
+        if self._source_owner:
+            self.spec: StreamSpec = msgspec.structs.replace(spec, source=self._source_owner.spec.source)
+            self.source: Source[Any] = self._source_owner.source
+        else:
+            with failures.at(f"streams.{name}.source"), self.context.recording() as source_code:
+                self.spec = msgspec.structs.replace(spec, source=with_type(spec.source, self.context))
+                self.source = make_source(self.spec.source, self.context, f"streams.{name}.source")
+            self.source.code = source_code
         self._opened_for: Index | None = None
+        self._passes: dict[str, StreamPass] = {}
 
-    def scan(self, index: IndexBuilder) -> Plan:
+    def _scan_source(self, index: IndexBuilder) -> None:
+        if self._source_owner:
+            index.continue_from(self._source_owner._after_source)
+            self.steps.scan(index)
+            return
         self.steps.scan(index)  # first, since a mistyped tokenizer should not wait for the data
-        with failures.at(f"{self.where}.source"):
+        with failures.at(f"streams.{self.name}.source"):
             index.scan_result.samples = self.source.scan(index)
             self.source.open(index.opened())
         index.add_to_fingerprint(str(index.scan_result.samples))
         index.scan_result.meta["source digest"] = index.digest.hexdigest()
+        self._after_source: IndexBuilder = index.copy()
+
+    def scan(self, index: IndexBuilder) -> Plan:
+        self._scan_source(index)
         if isinstance(self.spec.ops, str):
             self._choose_ops(self.spec.ops, index)
         if self.steps.boxes.fields and index.scan_result.meta.get("yolo"):
@@ -79,15 +103,29 @@ class SourceStreamSetup:
     def _scan_order(self, index: IndexBuilder) -> Selection:
         """Choose the stream's samples: first by `subset`, then by the measuring pass. Then pack, sort or weigh them."""
         spec = self.spec
-        selection_scan.scan_subset(spec, self.source, self.context, index)
-        if spec.is_measured:
+        if spec.subset_by is None:
+            selection_scan.scan_subset(spec, self.source, self.context, index)
+        else:
+            self._scan_subset_by(index)
+        if spec.is_filtered_or_arranged:
             self._scan_measures(index)
         if spec.weights:
             selection_scan.scan_weights(spec, self.source, self.context, index)
         return selection_scan.load_selection(index.opened())
 
+    def _pass(self, kind: str) -> StreamPass:
+        if kind not in self._passes:
+            self._passes[kind] = StreamPass(kind, self.name, self.spec, self.source, self.steps, self.context)
+        return self._passes[kind]
+
+    def _scan_subset_by(self, index: IndexBuilder) -> None:
+        hashing, everyone = self._pass(stream_pass.HASHING), np.arange(index.scan_result.samples)
+        hashing.check(index)
+        found = hashing.run(index, everyone)
+        selection_scan.keep_share(self.spec, hashing.kept(index, everyone, found), found.sizes(), index)
+
     def _scan_measures(self, index: IndexBuilder) -> None:
-        self._pass = measuring = StreamPass(self.name, self.spec, self.source, self.steps, self.context)
+        measuring = self._pass(stream_pass.MEASURING)
         measuring.check(index)
         selection = selection_scan.load_selection(index.opened())
         members = selection.ids_of(np.arange(selection.members))
@@ -116,27 +154,33 @@ class SourceStreamSetup:
             index.note(
                 f"the images of {field!r} differ in size, and are brought to 224×224. A config can set other ops."
             )
-        self.spec = msgspec.structs.replace(self.spec, ops=usual_ops(purpose, field) if field else [])
-        self.steps = Steps(self.name, self.spec, self.context)
+        self.settle(msgspec.structs.replace(self.spec, ops=usual_ops(purpose, field) if field else []))
+
+    def settle(self, spec: StreamSpec) -> None:
+        """Take what a scan has decided about the keys: the usual ops, and whether `box_format` applies."""
+        if (isinstance(self.spec.ops, str), self.spec.box_format) != (isinstance(spec.ops, str), spec.box_format):
+            self.spec = msgspec.structs.replace(self.spec, ops=spec.ops, box_format=spec.box_format)
+            self.steps, self._passes = Steps(self.name, self.spec, self.context, where=self.where), {}
+            self._opened_for = None
 
     def do_job(
         self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
     ) -> bytes:
         """Do one job of a pass that the scan has started, and return its summary. `index` is the same for a pass."""
-        if kind != stream_pass.JOB_KIND:
+        if kind not in (stream_pass.MEASURING, stream_pass.HASHING):
             return self.source.do_job(kind, index, report, pieces, out)
         if self._opened_for is not index:
             self.source.open(index)
             self.steps.attach(index)
             self._opened_for = index
-        if not hasattr(self, "_pass"):
-            self._pass = StreamPass(self.name, self.spec, self.source, self.steps, self.context)
-        return self._pass.do_job(index, report, pieces, out)
+        return self._pass(kind).do_job(index, report, pieces, out)
 
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
+        self.settle(plan.spec)
         index, self._opened_for = Index(index_descriptor, plan.scan_result), None
-        with failures.at(f"{self.where}.source"):
-            self.source.open(index)
+        if not self._source_owner:
+            with failures.at(f"streams.{self.name}.source"):
+                self.source.open(index)
         self.steps.attach(index)
         reader = self._packed_reader(self.spec.pack, index) if self.spec.pack else self._source_reader(index)
         self.selection = selection_scan.load_selection(index)

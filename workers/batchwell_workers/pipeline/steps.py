@@ -110,11 +110,13 @@ class Steps:
 
     @property
     def measured_ops(self) -> int:
-        """How many ops run before a sample is measured. For `buckets`, the leading ops up to the last that matters."""
+        """How many ops run before a sample is measured for `filter`, `pack` or `buckets`."""
+        return self.ops_that_make(self.bucketed_field) if self._spec.buckets else self.leading_ops
+
+    def ops_that_make(self, field: str) -> int:
+        """Return how many of the leading ops must run before a field has its value."""
         leading = self._chain.ops[: self.leading_ops]
-        if not self._spec.buckets:
-            return len(leading)
-        return max((at + 1 for at, op in enumerate(leading) if op.changes(self.bucketed_field)), default=0)
+        return max((at + 1 for at, op in enumerate(leading) if op.changes(field)), default=0)
 
     def code_of_first(self, count: int) -> list[str]:
         return [call for calls in self._chain.calls[:count] for call in calls]

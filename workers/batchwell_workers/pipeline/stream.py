@@ -4,7 +4,8 @@ It builds the batch at an address from an order, a sample reader and a batch bui
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import compress, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from batchwell_workers.order.base import BatchOrder, Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.budget import Budget
+from batchwell_workers.pipeline.exclusions import Exclusions, NoStandIn, among, is_void, stand_ins
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
 from batchwell_workers.pipeline.row_reader import RowReader
 from batchwell_workers.protocol.messages import Plan
@@ -23,10 +25,22 @@ from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import NO_SAMPLE
 from batchwell_workers.storage import mapped
 
+_MAX_OTHER_BATCHES = 64
 _ROWS_TO_ESTIMATE = 256  # rows to read before a batch may be rejected for its estimated size
 
 
+class Picks(NamedTuple):
+    """The samples of a batch's rows, after `exclude`."""
+
+    origins: Ids
+    ids: Ids
+    excluded: list[Ids | None] | None = None  # for each row, the ids of its origin that are excluded at its position
+    replaced: frozenset[int] = frozenset()  # the rows that hold a stand-in for an excluded sample
+
+
 class Stream:
+    """One definition of a stream. `adopt` gives it what belongs to the stream as a whole."""
+
     def __init__(
         self,
         plan: Plan,
@@ -35,32 +49,65 @@ class Stream:
         builder: BatchBuilder,
         budgets: Sequence[Budget | None] = (),
     ) -> None:
-        self.plan, self.order, self.reader, self.builder = plan, order, reader, builder
+        self.order, self.reader, self.builder, self.exclusions = order, reader, builder, Exclusions()
         self.rows = RowReader(order, reader, builder, budgets)
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self._history = plan, plan.history
 
     def build(self, address: Address, hooks: BuildHooks) -> Batch:
         mapped.begin()
         series, position = address
         offsets = series.rows(position.offset)
-        origins, ids = self.order.picks(series.seed, series.shuffle, position.epoch, offsets)
-        header = self._header(address, offsets, origins, ids)
-        legend = self.builder.legend(
-            self.plan.scan_result.classes, lambda row: self.reader.origins[origins[row]].locate(header["ids"][row])
-        )
         self.reader.set_frame_limit(hooks.frame_limit)
+        picks = self._picks(address, offsets)
+        header = self._header(address, offsets, picks)
+        legend = self.builder.legend(
+            self.plan.scan_result.classes,
+            lambda row: self.reader.origins[picks.origins[row]].locate(header["ids"][row]),
+        )
         clock.switch("read")
-        if (columns := self.reader.read_columns(ids)) is not None:
+        has_gaps = picks.excluded and any(origin.has_label for origin in self.reader.origins)  # in packed rows
+        if not has_gaps and (columns := self.reader.read_columns(picks.ids)) is not None:
             return Batch(
-                self._with_documents(header, origins, ids), *self.builder.from_columns(columns, header["ids"]), legend
+                self._with_documents(header, picks), *self.builder.from_columns(columns, header["ids"]), legend
             )
-        places = self._places(offsets, len(ids))
+        places = self._places(offsets, len(picks.ids))
         first_key = Key(series.seed, name_key(self.plan.name), position.epoch, places[0])
-        rows = self._read_rows(header, origins, ids, (Key(*first_key[:3], place) for place in places), hooks)
-        header = self._with_documents(header, origins, np.array(header["ids"]) if header["replaced"] else ids)
+        keys = (Key(*first_key[:3], place) for place in places)
+        row_offsets = self._row_offsets(offsets, len(picks.ids)).tolist()
+        each = map(Pick, picks.origins.tolist(), header["ids"][:], keys, row_offsets, picks.excluded or repeat(None))
+        rows = self._read_rows(header, picks, each, hooks)
+        header = self._with_documents(header, picks._replace(ids=np.array(header["ids"])))
         return Batch(header, *self.builder.from_rows(rows, header["ids"], first_key), legend)
 
+    def _picks(self, address: Address, offsets: range) -> Picks:
+        series, position = address
+        picks = Picks(*self.order.picks(series.seed, series.shuffle, position.epoch, offsets))
+        return self._without_excluded(picks, address, offsets) if self.exclusions else picks
+
+    def _without_excluded(self, picks: Picks, address: Address, offsets: range) -> Picks:
+        origins, ids, replaced = picks.origins, picks.ids.copy(), set()
+        by_row: list[Ids | None] = [None] * len(ids)
+        for rows, excluded in self.exclusions.of_rows(
+            address.position.epoch, self._row_offsets(offsets, len(ids)), origins
+        ):
+            origin = self.reader.origins[number := int(origins[rows[0]])]
+            for row in rows.tolist():
+                by_row[row] = excluded
+            for row in (rows if origin.has_label else rows[among(ids[rows], excluded)]).tolist():
+                if is_void(origin, id := int(ids[row]), excluded):
+                    ids[row] = next(stand_ins(self.order, origin, number, address.series.seed, id, excluded))
+                    replaced.add(row)
+        return Picks(origins, ids, by_row if any(each is not None for each in by_row) else None, frozenset(replaced))
+
+    def _row_offsets(self, offsets: range, rows: int) -> Ids:
+        """Return each row's position in the epoch. Filler has that of the row that it copies."""
+        return np.broadcast_to(np.arange(offsets.start, offsets.stop) % self.order.samples, rows)
+
     def _places(self, offsets: range, rows: int) -> Sequence[int]:
-        """Return each row's place in the epoch, which keys its random draws. Filler repeats the row that it copies."""
+        """Return the number that keys each row's random draws."""
         return [offset % self.order.samples for offset in offsets]
 
     def _validity(self, address: Address, offsets: range, rows: int) -> dict[str, Any]:
@@ -68,45 +115,48 @@ class Stream:
         real_rows = max(0, min(rows, self.order.samples - offsets.start))
         return {"valid": [True] * real_rows + [False] * (rows - real_rows)}
 
-    def _with_documents(self, header: dict[str, Any], origins: Ids, ids: Ids) -> dict[str, Any]:
-        if (documents := self.reader.documents(origins, ids)) is not None:
+    def _with_documents(self, header: dict[str, Any], picks: Picks) -> dict[str, Any]:
+        if (documents := self.reader.documents(picks.origins, picks.ids)) is not None:
+            for row, excluded in enumerate(picks.excluded or ()):
+                if excluded is not None:
+                    documents[row] = list(compress(documents[row], ~among(np.array(documents[row]), excluded)))
             header["documents"] = documents
         return header
 
-    def _header(self, address: Address, offsets: range, origins: Ids, ids: Ids) -> dict[str, Any]:
+    def _header(self, address: Address, offsets: range, picks: Picks) -> dict[str, Any]:
         series, position = address
         header = {
             "type": "batch",
             "stream": self.plan.name,
-            "fingerprint": self.plan.fingerprint,
-            "step": series.step_of(position),
+            "fingerprint": self._history.of_step(address),
+            "step": self._history.step_of(address),
             "epoch": position.epoch,
             "offset": position.offset,
             "next": series.after(position)._asdict(),
-            "ids": ids.tolist(),
-            **self._validity(address, offsets, len(ids)),
-            "replaced": [],
+            "ids": picks.ids.tolist(),
+            **self._validity(address, offsets, len(picks.ids)),
+            "replaced": sorted(picks.replaced),
         }
+        for row in picks.replaced:
+            header["valid"][row] = False
         if self.plan.origins:
-            header["origins"] = [self.plan.origins[origin] for origin in origins.tolist()]
+            header["origins"] = [self.plan.origins[origin] for origin in picks.origins.tolist()]
         return header
 
-    def _read_rows(
-        self, header: dict[str, Any], origins: Ids, ids: Ids, keys: Iterator[Key], hooks: BuildHooks
-    ) -> list[Any]:
+    def _read_rows(self, header: dict[str, Any], picks: Picks, each: Iterator[Pick], hooks: BuildHooks) -> list[Any]:
         """Return the batch's rows, and record each replacement of a bad sample in `header`."""
-        rows, size, prefetched = [], 0, self.reader.prefetch(origins, ids)
-        for at, pick in enumerate(map(Pick, origins.tolist(), ids.tolist(), keys)):
+        rows, size, prefetched = [], 0, self.reader.prefetch(picks.origins, picks.ids)
+        for at, pick in enumerate(each):
             hooks.begin(NO_SAMPLE)  # prefetching reads many samples, so do not blame this sample for a crash in it
             clock.switch("read")
             row, replacement = self.rows.read_or_replace(pick, next(prefetched), hooks)
             if replacement is not None:
                 header["ids"][at], header["valid"][at] = replacement, False
-                header["replaced"].append(at)
+                header["replaced"] = sorted({*header["replaced"], at})
             rows.append(row)
             # A batch that is too large is refused before the worker has filled its own memory with it.
             size += self.builder.weigh(row)
-            likely_size = size * len(ids) // len(rows)
+            likely_size = size * len(picks.ids) // len(rows)
             if size > hooks.frame_limit or (len(rows) >= _ROWS_TO_ESTIMATE and likely_size > 8 * hooks.frame_limit):
                 raise failures.too_large(likely_size, hooks.frame_limit)
         hooks.begin(NO_SAMPLE)
@@ -117,6 +167,20 @@ class BucketedStream(Stream):
     """A stream in which a position is a whole batch."""
 
     order: BatchOrder
+
+    def _picks(self, address: Address, offsets: range) -> Picks:
+        """If a whole bucket is excluded, no sample has the shape to stand in. One of the next batches then does."""
+        series, position = address
+        for shift in range(_MAX_OTHER_BATCHES):
+            other = range(offsets.start + shift, offsets.stop + shift)
+            picks = Picks(*self.order.picks(series.seed, series.shuffle, position.epoch, other))
+            try:
+                picks = self._without_excluded(picks, address, offsets) if self.exclusions else picks
+            except NoStandIn as error:
+                failure = error
+            else:
+                return picks._replace(replaced=frozenset(range(len(picks.ids)))) if shift else picks
+        raise failure
 
     def _places(self, offsets: range, rows: int) -> Sequence[int]:
         first = offsets.start % self.order.samples * MAX_ROWS % 2**63

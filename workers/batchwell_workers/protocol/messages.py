@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from batchwell._wire.address import Address
+from batchwell._wire.history import History, Period
 from batchwell_workers.graphs.spec import NodeSpec
 from batchwell_workers.order.rng import Key
 from batchwell_workers.protocol.jobs import Job, JobResult, Pass
@@ -50,6 +51,15 @@ class Plan(msgspec.Struct):
     origins: list[str] = []  # the names of a mix's children
     bucketed_rows: int = 0  # with buckets, the rows of an epoch. For a mix, this is their mean over the epochs
 
+    # Only for a stream that changes or excludes. The fields above then describe its first period.
+    periods: list[Period] = []
+    definitions: list["Plan"] = []
+    exclusions: ScanResult | None = None
+
+    @property
+    def history(self) -> History:
+        return History(self.periods or [Period(0, 0, self.fingerprint, self.samples)])
+
     @property
     def is_bucketed(self) -> bool:
         """Whether a position is a whole batch, and not one row."""
@@ -69,7 +79,12 @@ class Plan(msgspec.Struct):
 
         This is a separate step because graphs open after the scan: their nodes may use a scanned stream's ops.
         """
-        self.fingerprint = to_fingerprint(f"{self.fingerprint} {graph_fingerprint}".encode())
+
+        def joined(fingerprint: str) -> str:
+            return to_fingerprint(f"{fingerprint} {graph_fingerprint}".encode())
+
+        self.fingerprint = joined(self.fingerprint)
+        self.periods = [period._replace(fingerprint=joined(period.fingerprint)) for period in self.periods]
         self.has_user_code = True
 
 
@@ -93,6 +108,8 @@ class PassContext(msgspec.Struct):
 
     stream: str
     spec: StreamSpec
+    definition: int  # the number of the stream's definition that the pass is for
+    settled: StreamSpec  # that definition's keys, with what the scan has decided about them
     scan_result: ScanResult  # as far as the scan has come
     kind: str
     budget: int

@@ -90,6 +90,10 @@ class BucketSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.by == "aspect"
 
 
+MAX_CHANGES = 1000
+Exclude = list[int | str] | str  # ids and paths, or a file of them
+
+
 class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     source: dict[str, Any]
     ops: list[Any] | Literal["train", "val"] = []
@@ -114,6 +118,9 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     filter: str | None = None
     pack: PackSpec | None = None
     buckets: BucketSpec | None = None
+    subset_by: str | None = None
+    exclude: Exclude | dict[str, Exclude] | None = None
+    changes: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_CHANGES)] = []
 
     def __post_init__(self) -> None:
         check_choice("batch_size", self.batch_size)
@@ -122,11 +129,18 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.subset != SENT_SUBSET:
             self.share()
         if self.kind in ("mix", "generator"):
-            for key in ("subset", "weights", "samples", "filter", "pack", "buckets"):
+            for key in ("subset", "weights", "samples", "filter", "pack", "buckets", "subset_by"):
                 if getattr(self, key) is not None:
                     in_mix = "Set it in its source" if key == "samples" else "Set it on its children"
                     fix = in_mix if self.kind == "mix" else "It has no index"
                     raise ConfigError(f"a {self.kind} takes no {key}. {fix}.")
+        if self.kind == "generator" and (self.changes or self.exclude is not None):
+            raise ConfigError("a generator has no positions and no ids, so it takes no changes and no exclude.")
+        if self.exclude is not None and isinstance(self.exclude, dict) != (self.kind == "mix"):
+            form = '{ web = [17, "shard-3.jsonl"] }, by child' if self.kind == "mix" else '[17, "cats/3.jpg"]'
+            raise ConfigError(f"exclude is {self.exclude!r:.80}; write it like {form}.")
+        if self.subset_by is not None and self.subset in (None, SENT_SUBSET):
+            raise ConfigError('subset_by says how `subset` divides the samples. Add a share, as in subset = "0%:90%".')
         if self.kind == "mix" and self.box_format != "xyxy":
             raise ConfigError("a mix takes no box_format, since its children give x1, y1, x2, y2. Set it on them.")
         if self.box_format != "xyxy" and "boxes" not in self.followers.values():
@@ -162,6 +176,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_measured(self) -> bool:
         """Whether the stream's order depends on a pass over its samples."""
+        return self.is_filtered_or_arranged or self.subset_by is not None
+
+    @property
+    def is_filtered_or_arranged(self) -> bool:
         return self.filter is not None or self.pack is not None or self.buckets is not None
 
     @property
@@ -171,8 +189,11 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def children(self) -> list[str]:
-        named = self.source.get("streams")
-        return list(named) if self.kind == "mix" and isinstance(named, dict) else []
+        """The streams that a mix names, in any of its phases."""
+        phases = self.source.get("phases", []) if self.kind == "mix" else None
+        tables = [self.source, *(phases if isinstance(phases, list) else [])] if self.kind == "mix" else []
+        named = (table.get("streams") for table in tables if isinstance(table, dict))
+        return list(dict.fromkeys(name for streams in named if isinstance(streams, dict) for name in streams))
 
     @property
     def followers(self) -> dict[str, Annotation]:

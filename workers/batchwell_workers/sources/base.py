@@ -1,5 +1,6 @@
 """The base classes of sources."""
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
@@ -89,6 +90,10 @@ class Source(ABC, Generic[P]):
         """Return where a sample lies, for a person: its file, and its line or its place in there."""
         return self.locate(id)
 
+    def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
+        """Yield the path of each file with its ids, for `exclude`. A file that has several runs may come again."""
+        return runs_by(self.locate, samples)
+
     def files(self) -> Sequence[SourceFile]:
         """Divide the samples, in order, into the runs that come from one file. Results are stored for each.
 
@@ -115,6 +120,19 @@ class Source(ABC, Generic[P]):
         A source whose samples overlap overrides this, because a scattered subset would leak data between subsets.
         """
         return None
+
+
+def runs_by(name_of: Callable[[int], str | None], samples: int) -> Iterator[tuple[str, range]]:
+    """Yield the runs of ids that have one name, where no name comes again later. It asks for few ids of a long run."""
+    start = 0
+    while start < samples and (name := name_of(start)) is not None:
+        reach = 1
+        while start + reach < samples and name_of(start + reach) == name:
+            reach *= 2
+        unknown = range(start + reach // 2 + 1, min(start + reach, samples))
+        stop = unknown.start + bisect.bisect_left(unknown, True, key=lambda id: name_of(id) != name)
+        yield name, range(start, stop)
+        start = stop
 
 
 def placeholder(*shape: int) -> Array:

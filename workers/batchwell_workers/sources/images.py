@@ -149,6 +149,8 @@ class ImagesSource(Source[ImagesParams]):
         return sample | self._sidecars.read(id, picture_size(sample["image"]), item)
 
     def skim(self, id: int, field: str) -> Any:
+        if field == "path":
+            return {"path": self._files.name(id)}
         size = self._images.size_of_file(field, self._files[id]) if field == "image" else None
         return {"image": placeholder(*size, 3)} if size else UNREAD
 

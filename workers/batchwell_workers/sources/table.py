@@ -4,7 +4,7 @@ A column may hold encoded images or audio, or the paths of such files.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from batchwell_workers.formats.tables.slots import Layout
 from batchwell_workers.formats.tables.survey import survey_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.sources.base import UNREAD, split_rows
+from batchwell_workers.sources.base import UNREAD, runs_by, split_rows
 from batchwell_workers.sources.rows import RowSource
 from batchwell_workers.sources.table_media import MediaColumns, MediaScan
 from batchwell_workers.storage import layout, listing
@@ -149,6 +149,11 @@ class TableSource(RowSource[TableParams]):
         row -= int(self._first_rows[file])
         line = self._survey(file).line_of(row) if self._survey else None
         return f"{self._files.name(file)}, {f'line {line}' if line else f'row {row}'}"
+
+    def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
+        yield from runs_by(lambda id: self._files.name(self._file_of(int(self.first_rows(np.array([id]))[0]))), samples)
+        if self._media.file_of(0) is not None:
+            yield from ((self.locate(id) or "", range(id, id + 1)) for id in range(samples))
 
     def _file_of(self, row: int) -> int:
         return int(np.searchsorted(self._first_rows, row, "right")) - 1

@@ -31,7 +31,7 @@ from batchwell_workers.formats.shards.grouping import EXTENSION, SHARD, SIZE, ST
 from batchwell_workers.formats.shards.shard import Contents
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
-from batchwell_workers.sources.base import UNREAD, Source, placeholder
+from batchwell_workers.sources.base import UNREAD, Source, placeholder, runs_by
 from batchwell_workers.sources.stored import Fields
 from batchwell_workers.storage import compressed, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
@@ -241,9 +241,14 @@ class TarSource(Source[TarParams]):
     def _key(self, id: int) -> str:
         return self._keys[id].decode("utf-8", "backslashreplace")
 
+    def _shard_name(self, id: int) -> str:
+        return self._shards.name(int(self._places[id, :, SHARD].max())).partition("?")[0]
+
     def locate(self, id: int) -> str:
-        shard_name = self._shards.name(int(self._places[id, :, SHARD].max())).partition("?")[0]
-        return f"{shard_name}: {self._key(id)}"
+        return f"{self._shard_name(id)}: {self._key(id)}"
+
+    def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
+        return runs_by(self._shard_name, samples)
 
     def labels(self, ids: Ids, field: str) -> list[Any]:
         field = field or next((name for name in ("label", "cls") if name in self._fields), "")

@@ -1,5 +1,6 @@
 """A source's index. One worker builds it as packed arrays in an anonymous file, and all workers map that file."""
 
+import copy
 import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -97,6 +98,17 @@ class IndexBuilder:
     def add_texts(self, name: str, texts: Sequence[bytes], in_fingerprint: bool = True) -> None:
         self.add(name, np.frombuffer(b"".join(texts), np.uint8), in_fingerprint)
         self.add(f"{name}/starts", starts(map(len, texts)), in_fingerprint)
+
+    def copy(self) -> "IndexBuilder":
+        """Return a builder that goes on from what this one holds now, without changing this one."""
+        other = copy.copy(self)
+        other.scan_result, other.digest = copy.deepcopy(self.scan_result), self.digest.copy()
+        return other
+
+    def continue_from(self, other: "IndexBuilder") -> None:
+        """Take over what another builder holds."""
+        other = other.copy()
+        self.scan_result, self.digest = other.scan_result, other.digest
 
     def opened(self) -> "Index":
         """Return a readable view of what has been added so far."""

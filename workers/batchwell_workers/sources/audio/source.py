@@ -1,7 +1,7 @@
 """The `audio` source, which serves clips from a folder, or those that a manifest lists."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -91,10 +91,15 @@ class AudioSource(Source[AudioParams]):
         encoded = Encoded.at(existing(self._files[id]).whole(), is_needed_whole=False)
         if field == "audio":
             return {"audio": placeholder(self._reader.length(encoded, part))}
-        return fields if field in fields else UNREAD
+        return fields | {"path": self._files.name(id)} if field in (*fields, "path") else UNREAD
 
     def locate(self, id: int) -> str:
         return self._files.name(id)
+
+    def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
+        yield from ((self._files.name(id), range(id, id + 1)) for id in range(samples))
+        if isinstance(self._clips, ManifestClips):
+            yield from self._clips.table.named_runs(samples)
 
     def describe(self, id: int) -> str:
         line = self._clips.table.describe(id) if isinstance(self._clips, ManifestClips) else None

@@ -1,0 +1,198 @@
+"""A stream over the course of a run: its definitions, its exclusions, and the fingerprints of its periods.
+
+A definition is the stream with one set of keys. Nothing below this module knows about changes, apart from the
+exclusions that it hands to each definition.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from batchwell._wire.address import Address, Position
+from batchwell._wire.history import Period, show
+from batchwell.errors import ConfigError, counted, suggest
+from batchwell_workers.batches.batch import Batch
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.order.phases import Phases
+from batchwell_workers.pipeline.exclusion_scan import excluded_ids
+from batchwell_workers.pipeline.exclusions import Exclusion, Exclusions
+from batchwell_workers.pipeline.mix_stream import MixStreamSetup, Traits, mix_params
+from batchwell_workers.pipeline.protocols import BuildHooks
+from batchwell_workers.pipeline.source_stream import SourceStreamSetup
+from batchwell_workers.pipeline.stream import Stream
+from batchwell_workers.protocol.changes import Change, read_changes
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime import failures
+from batchwell_workers.storage.index import Index, IndexBuilder, to_fingerprint
+from batchwell_workers.usercode.library import Library
+
+Setup = SourceStreamSetup | MixStreamSetup
+START = Position(0, 0)
+
+
+class Definition(NamedTuple):
+    start: Position
+    setup: Setup
+    is_change: bool = True  # False if only a new child of a mix made it necessary
+
+
+class Timeline:
+    """An open stream. It builds each batch with the definition at the last position of its step."""
+
+    def __init__(self, plan: Plan, starts: list[Position], streams: list[Stream]) -> None:
+        self._starts, self.streams = starts, streams
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self.history = plan, plan.history
+        for stream in self.streams:
+            stream.adopt(plan)
+
+    def at(self, position: Position) -> Stream:
+        return self.streams[bisect.bisect_right(self._starts, position) - 1]
+
+    def build(self, address: Address, hooks: BuildHooks) -> Batch:
+        return self.at(self.history.periods[self.history.number_of_step(address)].start).build(address, hooks)
+
+
+class TimelineSetup:
+    """Sets up all definitions of a stream. `child` takes the name of a mix's child, and returns its open setup."""
+
+    def __init__(
+        self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup]
+    ) -> None:
+        self.name, self.spec, self._library, self._changes = name, spec, library, read_changes(name, spec)
+        is_phased = spec.kind == "mix" and "phases" in spec.source
+        self._phases = Phases.of(spec.source, f"streams.{name}.source") if is_phased else None
+        names = self._phases.names if self._phases else mix_params(name, spec).streams if spec.kind == "mix" else ()
+        self._children = [child(name) for name in names]
+        self.definitions = list(self._mixes() if self._children else self._sources())
+
+    def _sources(self) -> Iterator[Definition]:
+        first = None
+        for change in self._changes:
+            if change.spec:
+                setup = SourceStreamSetup(self.name, change.spec, self._library, change.where, first)
+                first = first or setup
+                yield Definition(change.start, setup)
+
+    def _mixes(self) -> Iterator[Definition]:
+        """Yield a definition for each change of keys, and wherever a new child alters the shape of all batches."""
+        entered = {START: len(self._children)}  # how many children there are from a position on
+        if phases := self._phases:
+            seen: set[str] = set()
+            entered = {phases.start_of(phase): len(seen := seen | {*phase.names}) for phase in phases.phases}
+        changes = {change.start: change for change in self._changes if change.spec}
+        starts: list[tuple[Position, Change]] = []
+        counts, count, change, traits = [], 0, self._changes[0], None
+        for start in sorted({*entered, *changes}):
+            if entered.get(start, count) != count or start in changes:
+                count, change = entered.get(start, count), changes.get(start, change)
+                if (now := Traits.of(self._children[:count])) != traits or start in changes:
+                    starts.append((start, change))
+                    counts.append(count)
+                traits, counts[-1] = now, count
+        for (start, change), count in zip(starts, counts, strict=True):
+            assert change.spec
+            setup = MixStreamSetup(self.name, change.spec, self._library, self._children[:count], phases, change.where)
+            yield Definition(start, setup, start in changes)
+
+    def scan(self, new_index: Callable[[int | None], IndexBuilder]) -> Plan:
+        """`new_index` makes the index of the definition with a given number, or with None that of the exclusions."""
+        plans = [definition.setup.scan(new_index(at)) for at, definition in enumerate(self.definitions)]
+        if not (self._phases or self.spec.changes or self.spec.exclude):
+            return plans[0]
+        facts = defaultdict[Position, list[object]](list)  # what starts at each position, for its fingerprint
+        for (start, _, is_change), plan in zip(self.definitions, plans, strict=True):
+            facts[start] += [plan.fingerprint] if is_change else []
+        fingerprints = {child.name: child.stream.plan.fingerprint for child in self._children}
+        for phase in self._phases.phases if self._phases else ():
+            assert self._phases
+            facts[self._phases.start_of(phase)].append(
+                (phase.names, phase.weights, [*map(fingerprints.get, phase.names)])
+            )
+        exclusions = new_index(None)
+        for change in self._changes:
+            facts[change.start] += self._scan_exclusion(change, plans, exclusions)
+        return self._plan(plans, self._periods(facts, plans), exclusions)
+
+    def _plan_at(self, position: Position, plans: list[Plan]) -> Plan:
+        return plans[bisect.bisect_right(self.definitions, position, key=lambda definition: definition.start) - 1]
+
+    def _scan_exclusion(self, change: Change, plans: list[Plan], index: IndexBuilder) -> list[object]:
+        """Store the ids that a change excludes, and return what stands for them in a fingerprint."""
+        if change.start.offset >= (samples := self._plan_at(change.start, plans).samples):
+            raise ConfigError(f"{change.where} has the offset {change.start.offset}, and that epoch ends at {samples}.")
+        names, facts = [child.name for child in self._children], list[object]()
+        by_name = change.exclude if isinstance(change.exclude, dict) else {self.name: change.exclude or []}
+        for name, exclude in sorted(by_name.items()) if change.exclude else ():
+            if self._children and name not in names:
+                raise ConfigError(f"{change.where}: exclude names {name!r}, which is no child. {suggest(name, names)}")
+            origin = names.index(name) if names else 0
+            owner = self._children[origin] if names else self.definitions[0].setup
+            assert isinstance(owner, SourceStreamSetup)
+            found = (owner.stream.plan if names else plans[0]).scan_result
+            with failures.at(change.where):
+                ids = excluded_ids(exclude, owner.source, found.samples, owner.context)
+            if len(ids):
+                key = f"{change.start.epoch} {change.start.offset} {origin}"
+                index.add(key, ids)
+                facts.append((name, to_fingerprint(ids.astype("<i8").tobytes())))
+                what = counted(len(ids), "document" if owner.spec.pack else "sample") + (f" of {name}" if names else "")
+                index.scan_result.summary.append(f"excluded from {show(change.start)} on: {what}")
+        return facts
+
+    def _periods(self, facts: Mapping[Position, list[object]], plans: list[Plan]) -> list[Period]:
+        periods: list[Period] = []
+        for start in sorted(facts):
+            if periods or len(facts[start]) > 1:
+                before = periods[-1].fingerprint if periods else ""
+                fingerprint = to_fingerprint(ascii((before, *start, facts[start])).encode())
+            else:
+                fingerprint = plans[0].fingerprint  # so that adding a change leaves the past's fingerprint as it was
+            periods.append(Period(*start, fingerprint, self._plan_at(start, plans).samples))
+        return periods
+
+    def _plan(self, plans: list[Plan], periods: list[Period], exclusions: IndexBuilder) -> Plan:
+        first = plans[0].scan_result
+        notes = [
+            f"from {show(definition.start)} on: {note}"
+            for definition, plan in zip(self.definitions, plans, strict=True)
+            for note in plan.scan_result.notes
+            if note not in first.notes
+        ]
+        summary = [*first.summary, *exclusions.scan_result.summary]
+        summary += [f"from {show(each.start)} on: fingerprint {each.fingerprint}" for each in periods[1:]]
+        return msgspec.structs.replace(
+            plans[0],
+            spec=msgspec.structs.replace(self.spec, source=plans[0].spec.source),
+            fingerprint=periods[0].fingerprint,
+            scan_result=msgspec.structs.replace(first, notes=[*first.notes, *notes], summary=summary),
+            has_user_code=any(plan.has_user_code for plan in plans),
+            origins=plans[-1].origins,
+            periods=periods,
+            definitions=plans,
+            exclusions=exclusions.scan_result,
+        )
+
+    def open(self, plan: Plan, index_descriptor: int) -> Timeline:
+        own = zip(self.definitions, plan.definitions or [plan], strict=True)
+        streams = [definition.setup.open(each, index_descriptor) for definition, each in own]
+        exclusions = Exclusions(list(self._exclusions(plan, index_descriptor)))
+        for stream in streams:
+            stream.exclusions = exclusions
+        return Timeline(plan, [definition.start for definition in self.definitions], streams)
+
+    def _exclusions(self, plan: Plan, index_descriptor: int) -> Iterator[Exclusion]:
+        for origin, child in enumerate(self._children):
+            yield from (each._replace(origin=origin) for each in child.stream.exclusions.listed)
+        if plan.exclusions:
+            index = Index(index_descriptor, plan.exclusions)
+            for key in plan.exclusions.arrays:
+                epoch, offset, origin = map(int, key.split())
+                ids: Ids = index[key]
+                yield Exclusion(Position(epoch, offset), origin, ids)
