@@ -256,6 +256,8 @@ class _BaseLoader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._description:  # one that an earlier release has pickled lacks the later fields
+            self._description = Description(*self._description)
         self._disconnected()
 
     def _disconnected(self) -> None:

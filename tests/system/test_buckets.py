@@ -120,3 +120,22 @@ def test_local():
     assert 150 < max(len(rows) * longest for rows, longest in batches) <= 200
     with pytest.raises(ConfigError, match="buckets decide the size"):
         batchwell.local(dataset, 8, **options)
+
+
+def test_local_marks_a_dataset_and_still_augments():
+    class Rows:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, id):
+            return {"x": np.zeros(3)}
+
+    options = {
+        "buckets": {"by": "x", "rows": 4},
+        "ops": [lambda sample, rng: sample | {"draw": rng.random()}],
+        "workers": 1,
+    }
+    with pytest.raises(ConfigError, match='mark it with deterministic="dataset"'):
+        batchwell.local(Rows(), **options)
+    with batchwell.local(Rows(), deterministic="dataset", **options) as loader:
+        assert len({draw for _ in range(2) for batch in loader for draw in batch["draw"]}) == 8

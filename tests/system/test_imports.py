@@ -13,7 +13,7 @@ import batchwell
 
 def test_the_public_names():
     loaders = {"Loader", "AsyncLoader", "Info", "serve", "local", "Service", "Graph", "AsyncGraph", "Reporter"}
-    loaders |= {"flatten_packed"}
+    loaders |= {"flatten_packed", "sample_info"}
     errors = {"Error", "ConfigError", "RequestError", "StreamChanged", "SampleError", "Unavailable"}
     assert set(batchwell.__all__) == loaders | errors | {"NodeError", "ServiceError", "NoAddress", "ProtocolError"}
     assert all(issubclass(getattr(batchwell, name), batchwell.Error) for name in set(batchwell.__all__) - loaders)

@@ -110,6 +110,12 @@ def test_spec_augment_masks_bands_and_real_frames(run, time_last):
     assert (np.max(widths, 0) <= (27, 20)).all() and (np.max(widths, 0) >= (23, 17)).all()
 
 
+def test_spec_augment_passes_over_padding_on_the_left(run):
+    ops = {"op": "log_mel"}, {"op": "pad", "field": "input_features", "length": 300, "side": "left"}
+    masked = np.array(run(*ops, {"op": "spec_augment", "value": 9}, field="input_features")) == 9
+    assert masked[:, 200:].any() and not masked[:, :200].any()
+
+
 def test_pad_takes_several_fields(tmp_path):
     ops = [{"op": "log_mel", "keep": True}, {"op": "pad", "field": ["audio", "input_features"], "multiple": 7}]
     found = Inline("audio", clip_folder(tmp_path, 2), ops).all()

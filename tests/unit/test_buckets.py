@@ -17,6 +17,7 @@ from batchwell_workers.formats.images import decode
 from batchwell_workers.order.bucket_edges import Capacity, Shapes, choose_edges
 from batchwell_workers.order.buckets import Buckets
 from batchwell_workers.pipeline.protocols import BuildHooks
+from batchwell_workers.runtime import notes
 from support.audio import clip_folder, sound, write
 from support.documents import write_lines
 from support.inline import Inline, photo, save
@@ -27,6 +28,8 @@ PAD = {"op": "pad", "field": "x"}
 CODE = """
 import numpy as np
 def double(sample): return sample | {"x": np.tile(sample["x"], 2)}
+def double_in_a_row(sample): return sample | {"x": np.tile(sample["x"], 2)[None]}
+def move(sample): return {"y": sample["x"]}
 def split(sample): return sample | {"words": np.arange(len(sample["text"].split()))}
 def is_even(sample): return sample["n"] % 2 == 0
 def fail_some(sample):
@@ -202,6 +205,37 @@ def test_user_code_may_stretch_only_as_far_as_declared(tmp_path):
         assert max(f.data["x"].size for f in epoch_of(bucketed(path, [*ops, PAD], budget=600, **keys))) in range(
             500, 601
         )
+
+
+def test_what_would_pass_the_budget_unseen_is_refused_or_warned_of(tmp_path):
+    path = table(tmp_path, lengths_of(60))
+    with pytest.raises(ConfigError, match="stretch is 1"):
+        epoch_of(bucketed(path, [call("double_in_a_row")], {"ragged": ["x"]}, budget=600))
+    notes.take()
+    epoch_of(bucketed(path, [call("move"), {"op": "pad", "field": "y"}], budget=600))
+    assert "nothing checks that your code keeps within `stretch`" in notes.take()[0]
+    assert "measures 1 in every sample" in bucketed(path, [call("double_in_a_row", deterministic=True)], rows=2).notes
+    for pads in ([PAD | {"length": 100}], [call("split"), {"op": "pad", "field": "words"}, PAD | {"multiple": 64}]):
+        counted = write_lines(tmp_path / "b.jsonl", ({"x": [1] * n, "n": n, "text": "a"} for n in lengths_of(60)))
+        assert max(frame.data["x"].size for frame in epoch_of(bucketed(counted, pads, by="n", budget=300))) <= 300
+    texts = write_lines(tmp_path / "c.jsonl", [{"x": "29.0"}, {"x": "3"}])
+    assert "is a number written as text" in bucketed(texts, [], budget=30).notes
+    save(tmp_path / "p" / "0.png", photo())
+    aspect = {"by": "aspect", "size": 64, "budget": 10_000}
+    for ops in ([], [{"op": "fit_bucket"}, {"op": "resize", "size": 256}]):
+        with pytest.raises(ConfigError, match='cannot keep to the budget, since no . op = "fit_bucket"'):
+            bucketed(tmp_path / "p", ops, **aspect)
+    with pytest.raises(ConfigError, match="has the time last"):
+        bucketed(
+            clip_folder(tmp_path / "clips", 2), [{"op": "log_mel", "time_last": True}], by="input_features", rows=2
+        )
+
+
+def test_the_summary_counts_what_the_ops_leave(tmp_path):
+    stream = bucketed(
+        clip_folder(tmp_path / "clips", 8), [{"op": "time_crop", "seconds": 0.1}], by="audio", budget=6400
+    )
+    assert {"padding: at most 0.0%", "budget: 100.0% of it holds data"} < {*stream.plan.scan_result.summary}
 
 
 def test_built_in_ops_declare_their_stretch(tmp_path):

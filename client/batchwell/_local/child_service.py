@@ -135,7 +135,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
-    raise TypeError(f"{value!r:.80}. For live objects, use batchwell.local().")
+    raise TypeError(f"{value!r:.80}. Only batchwell.local() takes objects: the data set, ops, filter and collate.")
 
 
 def serve(config: str | os.PathLike[str] | Mapping[str, Any], **server: Any) -> Service:

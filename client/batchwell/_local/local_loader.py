@@ -209,7 +209,7 @@ def local(
         batch_size: The rows in a batch, for each rank. Defaults to 64. With `buckets`, leave it out.
         shuffle: Whether each epoch has a new random order. Defaults to True.
         ops: The steps that the workers apply to each sample, in order. Each is a function of a sample, or a dict that
-            names a built-in op, such as `{"op": "flip"}`.
+            names a built-in op, such as `{"op": "flip"}`. `{"op": "call", "call": function}` takes further keys.
         collate: A function that makes a batch from a list of samples. By default, samples are stacked.
         collate_fn: DataLoader's name for `collate`.
         **options: Any of the following.
@@ -220,6 +220,8 @@ def local(
                 `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack`, `buckets`, `subset_by`, `exclude`
                 and `changes`. `weights` may be an array with a number for each sample. `subset` may be an array of ids,
                 or a mask with a bool for each sample. `filter` may be a function. A change takes the same forms.
+                `deterministic=True` marks the data set and all ops as drawing no random numbers, and
+                `deterministic="dataset"` only the data set.
             - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
                 `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
 
@@ -246,7 +248,13 @@ def local(
     def tables(prefix: str, ops: Any) -> Any:
         if not isinstance(ops, list | tuple):
             return ops
-        return [{"op": "call", "call": send(f"{prefix}{at}", op)} if callable(op) else op for at, op in enumerate(ops)]
+        listed = [{"op": "call", "call": op} if callable(op) else op for op in ops]
+        return [
+            {**op, "call": send(f"{prefix}{at}", op["call"])}
+            if isinstance(op, Mapping) and callable(op.get("call"))
+            else op
+            for at, op in enumerate(listed)
+        ]
 
     def with_objects_sent(keys: Any, tag: str) -> Any:
         """Return the keys of the stream or of a change, in which names stand for its functions and arrays."""
@@ -265,6 +273,8 @@ def local(
         return keys
 
     stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
+    if stream.get("deterministic") == "dataset":
+        stream["source"]["deterministic"], stream["deterministic"] = True, False
     stream = with_objects_sent(stream | {"ops": ops}, "")
     if isinstance(changes := stream.get("changes"), list | tuple):
         stream["changes"] = [with_objects_sent(change, f"_change{at}_") for at, change in enumerate(changes)]

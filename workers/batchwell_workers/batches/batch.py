@@ -10,12 +10,13 @@ Decode = Callable[[list[int]], str]  # turns token ids into text
 
 
 class DisplayHints(NamedTuple):
-    """A field's kind, and the ops to undo before the field is displayed."""
+    """What the ops have done to a field: its kind, its layout, and what to undo before it is displayed."""
 
     kind: str = "image"
     undo: tuple[Callable[[Array], Array], ...] = ()
     is_bgr: bool = False
     is_time_last: bool = False  # whether a spectrogram is bands × frames
+    is_padded_left: bool = False
 
     def undone_by(self, undo: Callable[[Array], Array]) -> "DisplayHints":
         return self._replace(undo=(undo, *self.undo))

@@ -1,6 +1,7 @@
 """Measures samples for `buckets`: a field's length, a number, or an image's height and width."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.batches.columns import Column, Unpadded
+from batchwell_workers.batches.columns import Column, Unpadded, Values
 from batchwell_workers.measuring.field_meter import FieldMeter
 from batchwell_workers.ops.base import image_size
+from batchwell_workers.runtime import notes
 
 MEASURES = "bucket measures"  # the index's array with the measure of each id
+_NUMBER = re.compile(r"\s*\d+([.,]\d+)?\s*")
 
 
 def unpack_size(measure: Any) -> tuple[Any, Any]:
@@ -39,14 +42,22 @@ class SizeMeter(FieldMeter):
     def take_columns(self, columns: Any) -> Sequence[float]:
         if isinstance(leaf := self._leaf(columns), Column | np.ndarray) and len(leaf.shape) > 1:
             return [self._measure(np.broadcast_to(0, leaf.shape[1:]))] * leaf.shape[0]  # one shape, so none is read
+        if isinstance(leaf, Values) and any(isinstance(row, str) and _NUMBER.fullmatch(row) for row in leaf.rows):
+            raise ValueError("`take` remarks on such samples")
         return super().take_columns(columns)
 
     def _measure(self, leaf: Any) -> float:
         if self._is_aspect:
             height, width = self._image_size(leaf)
             return height << 32 | width
+        if isinstance(leaf, str) and _NUMBER.fullmatch(leaf):
+            notes.count(
+                f"field {self._field!r} is a number written as text, and is measured by its count of characters"
+            )
         if (length := length_of(leaf)) is not None:
             return length
+        if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
+            raise ConfigError(f'{self._field!r} is not decoded. Set audio = ["{self._field}"] on the source.')
         if isinstance(leaf, dict):
             raise ConfigError(
                 f"{self._field!r} holds several fields. Name one, as in {self._field}/{next(iter(leaf), '')}."

@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchwell._local import pickled_objects
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.measuring.field_meter import HashMeter
 from batchwell_workers.measuring.job import MeasuringJob, Reading, bad_sample
 from batchwell_workers.measuring.measurements import Measurements
@@ -79,8 +81,10 @@ class StreamPass:
         key, later = "pack" if self._spec.pack else "buckets" if self._spec.buckets else "filter", self._later_ops
         key = key if self._hashed is None else "subset_by"
         if self._source.random:
-            has_code = self._spec.kind in ("dataset", "function")
-            fix = "If its code draws nothing, mark it with deterministic = true." if has_code else "Give it one gap."
+            is_sent = str(self._spec.source.get("call")).startswith(f"{pickled_objects.MODULE}:")
+            mark = 'deterministic="dataset"' if is_sent else "deterministic = true in its source"
+            fix = f"If its code draws nothing, mark it with {mark}. Random augmentation then belongs in the ops."
+            fix = fix if self._spec.kind in ("dataset", "function") else "Give it one gap."
             raise ConfigError(f"{key} reads each sample once, but the source may give another each time. {fix}")
         for stage, op in later:
             if (field := self._field) in op.new_fields:
@@ -99,6 +103,10 @@ class StreamPass:
             if self._spec.pack and (op.random or op.ends_measuring):
                 reason = "draws random numbers, and its tokens are stored once" if op.random else "pads rows itself"
                 raise ConfigError(f"{stage} cannot come before pack, which {reason}. Remove it.")
+        if self._spec.buckets and self._steps.display_hints.get(self._field or "", DisplayHints()).is_time_last:
+            raise ConfigError(
+                f'buckets measures the first axis, and {self._field!r} has the time last. Use by = "audio".'
+            )
         if self._keep and later and later[0][1].runs_user_code:
             index.note(f"the filter gets each sample before {later[0][0]}, which is not marked deterministic = true.")
 
@@ -182,13 +190,13 @@ class StreamPass:
             bad_sample(self._name, self._source, id, found.reasons.get(id, "it failed when it was measured"))
             for id in bad[:MAX_LISTED].tolist()
         ]
-        first, ceiling = str(errors[0]).partition(", ")[2].rstrip("."), self._spec.bad_ceiling(members)
+        first, ceiling = str(errors[0]).partition(", ")[2].rstrip(".?"), self._spec.bad_ceiling(members)
         again = "If the cause lay outside the data and the code, change `version` to measure again."
         if not self._context.skips:
             raise ConfigError(f'{first}. To leave such samples out, set on_error = "skip". {again}')
         if len(bad) > ceiling or len(bad) == members:
             limit = (
-                f"past its max_bad of {ceiling:,}. Fix them, or raise max_bad" if len(bad) > ceiling else "all it has"
+                "all it has" if len(bad) == members else f"past its max_bad of {ceiling:,}. Fix them, or raise max_bad"
             )
             raise ConfigError(f"it has {counted(len(bad), 'bad sample')}, {limit}. The first is {first}. {again}")
         index.note(f"left out {counted(len(bad), 'bad sample')}. The first is {first}.")

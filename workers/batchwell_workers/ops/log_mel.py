@@ -58,7 +58,7 @@ class LogMel(AudioOp, kw_only=True):
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         if limit.field != self.field or self.keep:
             return limit
-        frames = -(-(self.frames_in(self.seconds) if self.seconds else limit.items) // self.hop)
+        frames = (self.frames_in(self.seconds) if self.seconds else limit.items) // self.hop
         return LengthLimit(self.into, frames, limit.unit * self.hop, axis=int(self.time_last))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:

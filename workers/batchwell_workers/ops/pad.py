@@ -8,6 +8,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.batches.columns import Padding, Unpadded
 from batchwell_workers.batches.empty_boxes import no_boxes
 from batchwell_workers.ops.base import LengthLimit, Op, array_at, with_fields
@@ -51,9 +52,16 @@ class Pad(Op, kw_only=True):
     def renamed(self, name: str) -> str | None:
         return None if name in self._fields else name
 
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        for field in self._fields:
+            if (hints := display_hints.get(field, DisplayHints())).is_time_last:
+                raise ConfigError(f"it pads the first axis, and {field!r} has the time last. Give log_mel `seconds`.")
+            if self.side == "left":
+                display_hints[field] = hints._replace(is_padded_left=True)
+
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         items = self.length or -(-limit.items // self.multiple) * self.multiple
-        return limit._replace(items=items) if limit.field in self._fields and not limit.axis else limit
+        return limit._replace(items=items) if limit.field in self._fields else limit
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         for field in self._fields:

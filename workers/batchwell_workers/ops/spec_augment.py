@@ -28,14 +28,14 @@ class SpecAugment(Op, kw_only=True):
     time_share: Probability = 0.2
     value: float = 0.0
     p: Probability = 1.0
-    _is_time_last = False
+    _hints = DisplayHints()
 
     @property
     def random(self) -> bool:
         return True
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
-        self._is_time_last = display_hints.get(self.field, DisplayHints()).is_time_last
+        self._hints = display_hints.get(self.field, DisplayHints())
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, features = array_at(sample, self.field)
@@ -46,9 +46,10 @@ class SpecAugment(Op, kw_only=True):
         if draws.uniform() >= self.p:
             return sample
         features = features.copy()
-        real = features.T if self._is_time_last else features
+        real = features.T if self._hints.is_time_last else features
         if length_path := tree.find(sample, length_field(self.field)):  # masks would be wasted on the padding
-            real = real[: tree.get(sample, length_path)]
+            length = tree.get(sample, length_path)
+            real = real[len(real) - length :] if self._hints.is_padded_left else real[:length]
         self._mask(real.T, self.frequency_masks, self.frequency_width, draws)
         self._mask(real, self.time_masks, min(self.time_width, int(self.time_share * len(real))), draws)
         return tree.put(sample, path, features)

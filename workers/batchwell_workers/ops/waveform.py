@@ -17,6 +17,7 @@ from batchwell_workers.formats.audio.resample import resample, resampled_length
 from batchwell_workers.ops.base import LengthLimit, Op, Spread, array_at, ends
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
+from batchwell_workers.runtime import notes
 from batchwell_workers.storage.index import Index
 from batchwell_workers.usercode.context import Context
 
@@ -38,11 +39,16 @@ class AudioOp(Op, kw_only=True):
 
     def attach(self, index: Index, place: str) -> None:
         self._source_rate = index.audio_rate
+        if self.rate and index.audio_rate not in (None, self.rate):
+            notes.add(
+                f"{place} has rate = {self.rate}, and the source gives {index.audio_rate} Hz. That key does not "
+                "resample: set `rate` on the source for that."
+            )
 
     @property
     def sample_rate(self) -> int:
         if not (rate := self.rate or self._source_rate):
-            raise ConfigError("it needs the audio's sample rate, which this source does not know. Add rate = 16000.")
+            raise ConfigError("it needs the audio's sample rate, which is not known here. Add it, as in rate = 16000.")
         return rate
 
     def frames_in(self, seconds: float) -> int:
@@ -148,7 +154,8 @@ class Speed(RandomAudioOp, kw_only=True):
 
     @property
     def stretch(self) -> Fraction:
-        return max(*self._ratios, Fraction(self.p < 1))
+        unchanged = [Fraction(1)] if self.p < 1 else []
+        return max([*self._ratios, *unchanged])
 
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         return limit._replace(items=resampled_length(limit.items, self.stretch)) if limit.field == self.field else limit

@@ -9,6 +9,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
 from batchwell_workers.measuring.sizes import MEASURES, unpack_size
+from batchwell_workers.ops.fit_bucket import FitBucket
 from batchwell_workers.order.bucket_edges import Shapes, choose_edges
 from batchwell_workers.order.buckets import Buckets
 from batchwell_workers.order.packing import narrowest
@@ -24,6 +25,7 @@ _MEMBERS, _BUCKET_OF, _KIND = "bucket members", "bucket of", "bucket measure kin
 class BucketScan:
     def __init__(self, buckets: BucketSpec, steps: Steps, index: IndexBuilder, name_of: Callable[[int], str]) -> None:
         self._buckets, self._steps, self._index, self._name_of = buckets, steps, index, name_of
+        self._data = 0.0  # the sum of the lengths
 
     def run(self, ids: Ids, measures: Array) -> Ids:
         """Store the buckets of these ids, and return the ids that are served. `measures` covers all of the source."""
@@ -46,8 +48,9 @@ class BucketScan:
             f"average; {short:,} short"
         )
         if self._buckets.budget and not self._buckets.is_aspect:
-            used_share = measures[ids].sum(dtype=np.float64) / batches / self._buckets.budget
-            index.scan_result.summary.append(f"budget: {used_share:.1%} of it holds data, as measured")
+            index.scan_result.summary.append(
+                f"budget: {self._data / batches / self._buckets.budget:.1%} of it holds data"
+            )
         return ids
 
     def _by_length(self, ids: Ids, measures: Array) -> tuple[Ids, Ids, list[dict[str, Any]]]:
@@ -67,9 +70,14 @@ class BucketScan:
             self._index.note(f"a bucket up to {_shown(longest)} is added, for {above} above the last of the edges.")
             edges.append(longest)
         numbers = np.searchsorted(edges, own)
-        edge_sum = np.minimum(edges, longest)[numbers].sum(dtype=np.float64)
-        padding = 1 - own.sum(dtype=np.float64) / edge_sum if edge_sum else 0
-        self._index.scan_result.summary.append(f"padding: at most {padding:.1%}, as measured")
+        padded = np.array([budget.capacity(min(edge, longest)).longest for edge in edges])[numbers]
+        self._data = float(np.minimum(own, padded).sum())  # a crop leaves less than was measured
+        self._index.scan_result.summary.append(f"padding: at most {1 - self._data / (padded.sum() or 1):.1%}")
+        if is_length and len(ids) > 1 and ascending[0] == longest:
+            self._index.note(
+                f"{self._buckets.by!r} measures {longest:,} in every sample, so the buckets sort nothing. A length is "
+                "that of the first axis: if the time comes last, put it first, or measure a number."
+            )
         listed = [{"edge": edge if edge % 1 else int(edge), "rows": budget.capacity(edge).rows} for edge in edges]
         return ids, numbers, listed
 
@@ -82,9 +90,19 @@ class BucketScan:
         if self._buckets.overflow == "error" or is_all:
             drop = "" if is_all else ', or set overflow = "drop" in buckets'
             needed = _shown(float(budget.longest(longest)))
-            raise ConfigError(f"it has {what}. {example}. Raise the budget to {needed} or more{drop}.")
+            unit = " The budget counts samples of audio, not seconds." if self._buckets.by == "audio" else ""
+            raise ConfigError(f"it has {what}. {example}.{unit} Raise the budget to {needed} or more{drop}.")
         self._index.note(f"dropped {what}. {example}.")
         self._index.scan_result.summary.append(f"overflow: {counted(len(ids), 'sample')} dropped")
+
+    def _check_fitted(self) -> None:
+        """Only `fit_bucket` gives images the shapes that the rows are counted for."""
+        sizing = [op for _, op in self._steps.named if isinstance(op, FitBucket) or getattr(op, "size", None)]
+        if not (sizing and isinstance(sizing[-1], FitBucket)):
+            problem = 'no { op = "fit_bucket" } comes after its other resizes and crops'
+            if self._buckets.budget:
+                raise ConfigError(f"its images cannot keep to the budget, since {problem}. Add it, or set only `rows`.")
+            self._index.note(f"its images are grouped by aspect, and not brought to their bucket's shape: {problem}.")
 
     def _by_aspect(self, ids: Ids, measures: Array) -> tuple[Ids, Ids, list[dict[str, Any]]]:
         buckets = self._buckets
@@ -95,6 +113,7 @@ class BucketScan:
                 f"the budget is {_shown(buckets.budget)}, and one image may have {most:,} pixels. Raise it, or set "
                 "`rows` in its place."
             )
+        self._check_fitted()
         numbers = shapes.nearest(heights, widths)
         scales = np.array(shapes.listed)[numbers] / np.stack([heights, widths], 1)
         cropped, enlarged = 1 - scales.min(1) / scales.max(1), np.count_nonzero(scales.max(1) > 1)

@@ -1,7 +1,7 @@
 """Keeps a bucketed batch within its budget. It works out how long the ops can make a row, and checks each row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from batchwell_workers.ops.pad import Pad
 from batchwell_workers.order.bucket_edges import Capacity
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.protocol.spec import MAX_ROWS, BucketSpec
+from batchwell_workers.runtime import notes
 
 MeasureKind = Literal["length", "whole number", "number"]
 
@@ -41,7 +42,8 @@ class Budget:
         self.buckets, self._steps, self._kind, self._measures = buckets, steps, kind, measures
         self._all_ops = [*(op for _, op in steps.staged_ops), *later]
         ops = self._all_ops[steps.measured_ops :]
-        # `stretch` is applied where the last user code runs, so that it also covers code that follows a crop.
+        # `stretch` is applied once, between two halves of the ops: where the last user code runs, so that it also
+        # covers code that follows a crop. Without user code, it comes first.
         last_call = max((at for at, op in enumerate(ops) if op.runs_user_code), default=0)
         self._before, self._after, self._stretch = ops[:last_call], ops[last_call:], exact(buckets.stretch)
 
@@ -64,8 +66,9 @@ class Budget:
             return limit.items * limit.unit
         # A number stands for the length of some field, in a unit that is unknown. No op updates it, so all count.
         longest = math.prod((op.stretch for op in self._all_ops), start=exact(measure) * self._stretch)
-        pad = next((op for op in self._all_ops if isinstance(op, Pad)), None)
-        return -(-longest // pad.multiple) * pad.multiple if pad and self._kind == "whole number" else longest
+        # A whole number may count the items of any field that is padded.
+        pads = [op for op in self._all_ops if isinstance(op, Pad) and self._kind == "whole number"]
+        return max([longest, *(pad.length or -(-longest // pad.multiple) * pad.multiple for pad in pads)])
 
     def capacity(self, edge: float) -> Capacity:
         return Capacity(float(longest := self.longest(edge)), full_rows(self.buckets, longest))
@@ -73,13 +76,26 @@ class Budget:
     def fits(self, measure: float, rows: int = 1) -> bool:
         return self.buckets.budget is None or rows * self.longest(measure) <= exact(self.buckets.budget)
 
+    def _length_now(self, sample: Any, limit: LengthLimit, measured: int) -> int:
+        """Return the measured field's length in a finished sample, or 0 if the sample no longer has that field."""
+        path = [] if limit.field == tree.LONE and not isinstance(sample, Mapping) else tree.find(sample, limit.field)
+        if path is None:
+            if any(op.runs_user_code for op in self._after):
+                notes.add(
+                    f"the samples have no field {limit.field!r} after the ops, so nothing checks that your code keeps "
+                    "within `stretch` and the budget. Keep the field's name, and change it with a `rename` op."
+                )
+            return 0
+        length = length_of(leaf := tree.get(sample, path), limit.axis) or 0
+        has_new_first_axis = length == 1 < measured  # as when code has put the channel first
+        return (length_of(leaf, 1) or 0) if has_new_first_axis else length
+
     def check(self, id: int, sample: Any) -> None:
         """Raise ConfigError if a finished sample is longer than the rows of its batch were counted for."""
         if self._kind != "length" or self.buckets.budget is None:
             return
         limit = self._limit(measured := int(self._measures[id]))
-        path = tree.find(sample, limit.field) or ([] if limit.field == tree.LONE else None)
-        if path is not None and (length := length_of(tree.get(sample, path), limit.axis) or 0) > limit.items:
+        if (length := self._length_now(sample, limit, measured)) > limit.items:
             enough = math.ceil(self._stretch * length / max(limit.items, 1) * 100) / 100
             raise ConfigError(
                 f"field {limit.field!r} has {length:,} items, and may have {limit.items:,}: the sample was measured at "

@@ -142,8 +142,9 @@ class MixStreamSetup:
 
     def _check_budgets(self) -> None:
         for child, budget in zip(self.children, self._budgets(), strict=True):
-            for bucket in child.stream.plan.scan_result.buckets or () if budget else ():
-                assert budget and child.budget
+            if not (budget and child.budget):
+                continue
+            for bucket in child.stream.plan.scan_result.buckets or ():
                 edge, rows = bucket["edge"], bucket["rows"]
                 if child.budget.fits(edge, rows) and not budget.fits(edge, rows):
                     raise ConfigError(

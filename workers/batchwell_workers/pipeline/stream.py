@@ -183,6 +183,7 @@ class BucketedStream(Stream):
         raise failure
 
     def _places(self, offsets: range, rows: int) -> Sequence[int]:
+        """Give each position a range of MAX_ROWS numbers, so that no two rows of an epoch share their draws."""
         first = offsets.start % self.order.samples * MAX_ROWS % 2**63
         return range(first, first + rows)
 
