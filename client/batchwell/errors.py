@@ -126,6 +126,8 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "no_address": (409, NoAddress),
     "stream_changed": (409, StreamChanged),
     "source_changed": (409, StreamChanged),
+    "reload_refused": (409, RequestError),
+    "reload_running": (409, RequestError),
     "frame_too_large": (413, RequestError),
     "body_too_large": (413, RequestError),
     "run_full": (413, RequestError),
@@ -145,6 +147,7 @@ _CODES: dict[str, tuple[int, type[Error]]] = {
     "replica_lost": (502, Unavailable),
     "starting": (503, Unavailable),
     "shutting_down": (503, Unavailable),
+    "reloaded": (503, Unavailable),
     "no_workers": (503, Unavailable),
     "too_many_connections": (503, Unavailable),
 }

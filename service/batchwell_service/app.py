@@ -21,6 +21,7 @@ from batchwell_service.runs.run_store import Runs
 from batchwell_service.runtime.console import Bars, set_log_format
 from batchwell_service.runtime.tasks import first
 from batchwell_service.streams.probes import probe_changes, probe_fields
+from batchwell_service.streams.reloading import Reloader
 from batchwell_service.streams.reproducibility import CodeTests
 
 log = logging.getLogger("batchwell")
@@ -73,9 +74,17 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
 
 
 async def serve(
-    config: Config, token: str | None, stop: Stop, announce: Callable[[str], None], is_child: bool = False
+    config: Config,
+    read_config: Callable[[], Config],
+    token: str | None,
+    stop: Stop,
+    announce: Callable[[str], None],
+    is_child: bool = False,
 ) -> None:
-    """Serve until `stop` is requested. `announce` is called with the URL once every stream is open."""
+    """Serve until `stop` is requested.
+
+    `read_config` reads the config again, for a reload. `announce` is called with the URL once every stream is open.
+    """
     set_log_format(config.server.log_format)
     listener, bars = Listener(config.server, token, config.most_workers), Bars()
     with listener.socket:
@@ -87,8 +96,8 @@ async def serve(
             gc.freeze()  # modules are never freed, and the collector would spend 0.1 s on them at exit alone
             runs = Runs(config.root / config.server.runs)
             runs.read()
-            monitor = Monitor(engine)
-            http_server, code_tests = HttpServer(routes(monitor, runs), config.server, listener), CodeTests(engine)
+            monitor, reloader, code_tests = Monitor(engine), Reloader(engine, read_config), CodeTests(engine)
+            http_server = HttpServer(routes(monitor, runs, reloader), config.server, listener)
 
             async def lines() -> str:
                 return as_lines(readings.read(monitor, runs))
@@ -109,7 +118,8 @@ async def serve(
                 engine.refuse_all()
                 grace = config.server.grace_seconds
                 draining = first(http_server.drained(), stop.urged.wait(), timeout=max(grace - _EXIT_TIME, grace / 2))
-                await asyncio.gather(draining, engine.stop_workers())
+                await asyncio.gather(draining, reloader.stop(), engine.stop_workers())
             finally:
-                await code_tests.end()
+                await asyncio.gather(code_tests.end(), reloader.stop())
+                reloader.close()
                 await http_server.stop()

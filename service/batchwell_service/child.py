@@ -19,7 +19,7 @@ import uvloop
 from batchwell._transport.endpoint import clean_token
 from batchwell.errors import Error
 from batchwell_service import app
-from batchwell_service.config.settings import Document, configure
+from batchwell_service.config.settings import Config, Document, configure
 from batchwell_service.config.target import read_target
 from batchwell_service.runtime.console import log_to
 
@@ -60,13 +60,20 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
 
     loop.add_reader(sys.stdin, parent_ended)  # the parent writes nothing more, so readable means closed
     check_parent()  # also poll, since a fork of the parent can keep the pipe open after the parent dies
-    document = (
-        read_target(request["target"])
-        if "target" in request
-        else Document(request["config"], Path(request.get("root") or Path.cwd()), "")
-    )
-    config = configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["pickled_objects"])
-    await app.serve(config, clean_token(request.get("token")), stop, lambda url: parent.send(url=url), is_child=True)
+
+    def read_config() -> Config:
+        """A replica's actor puts a newly shipped `config` and `root` into the file that the request names."""
+        staged = Path(request["staged"]) if "staged" in request else None
+        given = json.loads(staged.read_bytes()) if staged and staged.exists() else request
+        document = (
+            read_target(given["target"])
+            if "target" in given
+            else Document(given["config"], Path(given.get("root") or Path.cwd()), "")
+        )
+        return configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["pickled_objects"])
+
+    token = clean_token(request.get("token"))
+    await app.serve(read_config(), read_config, token, stop, lambda url: parent.send(url=url), is_child=True)
 
 
 def main() -> None:

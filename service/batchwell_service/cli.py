@@ -67,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     scale.add_argument("url", metavar="URL")
     scale.add_argument("replicas", type=_positive, metavar="N")
 
+    reload = command("reload", "make a running service read its config again, without a gap for its trainers")
+    reload.add_argument("urls", metavar="URL", nargs="+", help="the service, or each of its replicas")
+    reload.add_argument("--dry-run", action="store_true", help="only say what would change")
+
     check = command("check", "open everything, build batches in two processes and report problems", "workers", "memory")
     check.add_argument("target", metavar="TARGET", help=_TARGET)
     check.add_argument("--stream", metavar="NAME", help="check only this stream")
@@ -148,7 +152,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not encode × or a file's name
     try:
-        if sys.platform == "win32" and arguments.command not in ("pull", "scale", "status"):
+        if sys.platform == "win32" and arguments.command not in ("pull", "reload", "scale", "status"):
             raise ConfigError("the service runs on Linux and macOS. On Windows, use WSL.")
         command = importlib.import_module(f"batchwell_service.commands.{arguments.command}")
         gc.freeze()

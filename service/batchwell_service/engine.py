@@ -14,6 +14,7 @@ from batchwell_service.memory.arena import Arena, Lease, nameless_file
 from batchwell_service.memory.sample_cache_file import Cache
 from batchwell_service.pool.process import WorkerSetup
 from batchwell_service.pool.worker import Worker
+from batchwell_service.pool.worker_pool import Pool
 from batchwell_service.runtime.console import Bars
 from batchwell_service.runtime.tasks import gather_all
 from batchwell_service.scheduling.dispatcher import Dispatcher
@@ -42,15 +43,22 @@ class Engine:
         self.connections_reset = 0
         self.cache = Cache(server)
         self._index, self._usage = nameless_file("index"), Usage()
-        worker_setup = WorkerSetup(
+        self.worker_setup = worker_setup = WorkerSetup(
             config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor
         )
-        dispatcher = Dispatcher(self, server, (server.worker_count if config.streams else 0), worker_setup, progress)
-        self.pool, self.dispatch = dispatcher.pool, dispatcher.dispatch
+        self.dispatcher = Dispatcher(
+            self, server, (server.worker_count if config.streams else 0), worker_setup, progress
+        )
+        self.dispatch = self.dispatcher.dispatch
         self.graphs = {name: Graph(name, spec, worker_setup) for name, spec in config.graphs.items()}
         self._spawn_for: Callable[[GeneratorFeed], Worker] = lambda feed: Worker(
             worker_setup, server.timeout_seconds, feed, progress
         )
+
+    @property
+    def pool(self) -> Pool:
+        """The workers of all streams but generators. A reload replaces the pool."""
+        return self.dispatcher.pool
 
     def spawn(self) -> None:
         self.pool.spawn()

@@ -20,6 +20,7 @@ from batchwell_workers.pipeline.audit import audit
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.protocols import BuildHooks
+from batchwell_workers.pipeline.sample_lookup import look_up
 from batchwell_workers.pipeline.timeline import Timeline
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.jobs import JobResult, Pass
@@ -170,6 +171,11 @@ class Worker:
         assert isinstance(stream, Timeline)
         if build.purpose == "audit":
             encoded, rows = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks)), 0
+        elif build.purpose == "lookup":
+            encoded, rows = (
+                Encoded.of(look_up(self._catalog.setup(build.stream), stream, build.address, build.format)),
+                0,
+            )
         else:
             batch: Batch | None = stream.build(build.address, hooks)
             if batch and stream.plan.spec.graph:

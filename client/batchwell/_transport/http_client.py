@@ -42,8 +42,9 @@ def unanswered(url: str, timeout: float, error: BaseException) -> Unavailable:
 
 
 class HttpClient:
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        self._endpoint, self._timeout = endpoint, timeout
+    def __init__(self, endpoint: Endpoint, timeout: float, silence: float | None = None) -> None:
+        """`silence` is how long an answer may take, if that is not `timeout` too."""
+        self._endpoint, self._timeout, self._silence = endpoint, timeout, silence or timeout
         self._idle: list[Connection] = []
         self._pid = os.getpid()
 
@@ -86,7 +87,7 @@ class HttpClient:
                 return connection
             connection.close()
         try:
-            return Connection(self._endpoint, min(self._timeout, _LONGEST_SILENCE))
+            return Connection(self._endpoint, min(self._silence, _LONGEST_SILENCE))
         except OSError as error:
             raise _Unsent(error) from None
 

@@ -13,10 +13,12 @@ from typing import Any
 import aiohttp
 
 from batchwell._transport.remote_stream import SAMPLE_DIGEST_HEADER, Description, differ, parse_description
-from batchwell.errors import ConfigError, Unavailable
+from batchwell.errors import ConfigError, Error, Unavailable, from_wire
+from batchwell_service.cluster.agreement import check_agreement
 from batchwell_service.cluster.placement import fit
 from batchwell_service.cluster.shipment import Shipment
 from batchwell_service.config.settings import Config
+from batchwell_service.streams.reloading import already_running
 
 log = logging.getLogger("batchwell")
 
@@ -52,6 +54,7 @@ class Fleet:
         self._changed = asyncio.Event()
         self._first: tuple[str | None, dict[str, Description], list[str]] | None = None
         self._turns = itertools.count()
+        self._is_reloading = False
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=_pinned(shipment.tls.get("tls_cert"))),
             headers={"Authorization": f"Bearer {shipment.token}"} if shipment.token else {},
@@ -101,6 +104,53 @@ class Fleet:
         await asyncio.gather(*self._leaving)
         await self.session.close()
 
+    async def reload(self, shipment: Shipment, is_dry_run: bool) -> dict[str, Any]:
+        """Ship the config and the code again, and reload the live replicas if all agree. Return one's answer.
+
+        A replica that misses the reload, or that Ray restarts later, has the old version. `_hear` replaces it.
+        """
+        if self._is_reloading:
+            raise already_running()
+        self._is_reloading, shipment = True, shipment._replace(version=self._shipment.version + 1)
+        live = self.live or [self.any_live()]
+        try:
+            await self._stage(live, shipment)
+            answers = await self._reload_each(live, True)
+            if errors := [answer for answer in answers.values() if isinstance(answer, Error)]:
+                raise errors[0]
+            check_agreement({f"{member.number} on {member.node}": answer for member, answer in answers.items()})
+            if not is_dry_run:
+                answers = await self._reload_each(live, False)
+                done = {member: answer for member, answer in answers.items() if not isinstance(answer, Error)}
+                if not done:
+                    raise answers[live[0]]
+                await asyncio.gather(*(m.actor.reloaded.remote(shipment.version) for m in done), return_exceptions=True)
+                self._shipment, self._first, answers = shipment, None, done
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # later replicas are compared with this
+                    self._first = await self._describe(next(iter(done)))
+            return dict(next(iter(answers.values())))
+        finally:
+            self._is_reloading = False
+            await self._stage(live, self._shipment)
+
+    async def _stage(self, members: list[Member], shipment: Shipment) -> None:
+        """An actor that is lost fails here, and then fails its reload too, which is where that is reported."""
+        staging = asyncio.gather(*(member.actor.stage.remote(shipment) for member in members), return_exceptions=True)
+        await asyncio.wait([staging], timeout=_PLACE_TIME)
+
+    async def _reload_each(self, members: list[Member], is_dry_run: bool) -> dict[Member, Any]:
+        """Return each replica's answer to a reload, or its Error."""
+
+        async def ask(member: Member) -> Any:
+            try:
+                async with self.session.post(f"{member.url}/v1/reload?dry_run={str(is_dry_run).lower()}") as response:
+                    answer = await response.json()
+            except aiohttp.ClientError as error:
+                return Unavailable(f"the replica on {member.node} was lost in the reload: {error!r}.", "replica_lost")
+            return answer if response.ok else from_wire(answer["error"])
+
+        return dict(zip(members, await asyncio.gather(*map(ask, members)), strict=True))
+
     async def get(self, url: str | None, path: str, describes: bool = False) -> Any:
         """GET JSON from a replica.
 
@@ -141,21 +191,27 @@ class Fleet:
     async def _hear(self, member: Member, state: dict[str, Any]) -> None:
         """Record a replica's state. Before it counts as live, compare it with the first replica that served."""
         is_new, member.node, member.url = member.url != state["url"], state["node"], state["url"]
-        if not member.url:
+        if state["version"] < self._shipment.version and not self._is_reloading:
+            self._note(member, "it has the config from before a reload, and is started again")
+            self._ray.kill(member.actor)
+            member.actor, member.url = self._make(self._shipment), None
+        elif not member.url:
             self._note(member, state["problem"] or "it is starting", bool(state["problem"]))
         elif is_new or member.problem:
             member.problem = member.problem or "it is starting"
-            streams = {
-                each["name"]: parse_description(each)
-                for each in await self.get(member.url, "/v1/streams?fields=false", True)
-            }
-            graphs = [each["fingerprint"] for each in await self.get(member.url, "/v1/graphs")]
-            node, ours, our_graphs = self._first = self._first or (member.node, streams, graphs)
-            differences = [differ(ours[name], theirs) for name, theirs in streams.items()]
+            _, streams, graphs = described = await self._describe(member)
+            node, ours, our_graphs = self._first = self._first or described
+            differences = [differ(ours[name], theirs) for name, theirs in streams.items() if name in ours]
             difference = next(filter(None, differences), None) or (graphs != our_graphs and "their models differ.")
             self._note(
                 member, f"it differs from the one on {node}: {difference}" if difference else None, bool(difference)
             )
+
+    async def _describe(self, member: Member) -> tuple[str | None, dict[str, Description], list[str]]:
+        """Return a replica's node, its streams, and the fingerprints of its graphs."""
+        streams = await self.get(member.url, "/v1/streams?fields=false", True)
+        graphs = [each["fingerprint"] for each in await self.get(member.url, "/v1/graphs")]
+        return member.node, {each["name"]: parse_description(each) for each in streams}, graphs
 
     def _note(self, member: Member, problem: str | None, is_wrong: bool = False) -> None:
         if problem != member.problem:

@@ -16,17 +16,36 @@ from batchwell_service.metrics.printer import print_every
 from batchwell_service.runs.run_store import Runs
 from batchwell_service.runtime.console import set_log_format
 from batchwell_service.runtime.tasks import first
+from batchwell_service.streams.reloading import ignored_keys
+from batchwell_workers.usercode import snapshot
 
 log = logging.getLogger("batchwell")
 
 
 async def serve(
-    document: Document, config: Config, token: str | None, address: str, replicas: int, announce: Callable[[str], None]
+    document: Document,
+    config: Config,
+    read: Callable[[], tuple[Document, Config]],
+    token: str | None,
+    address: str,
+    replicas: int,
+    announce: Callable[[str], None],
 ) -> None:
+    """Serve until a signal comes. `read` reads the document and its config again, for a reload."""
     set_log_format(config.server.log_format)
     stop, listener, runs = Stop(), Listener(config.server, token), Runs(config.root / config.server.runs)
     runs.read()
-    routes = ClusterRoutes(runs)
+
+    def pack_again() -> tuple[shipment.Shipment, list[str]]:
+        """Only the streams are taken from the config as it is now."""
+        assert routes.fleet
+        latest, its_config = read()
+        snapshot.sources.clear()
+        tables = {**document.tables, "streams": latest.tables.get("streams", {})}
+        packed = shipment.pack(latest._replace(tables=tables), config, routes.fleet.workers, token)
+        return packed, ignored_keys(config, its_config)
+
+    routes = ClusterRoutes(runs, pack_again)
 
     async def lines() -> str:
         return as_lines(await routes.readings(True))

@@ -1,5 +1,6 @@
 """The Ray actor for one replica. It runs a whole service as a child process, which ends when the actor does."""
 
+import json
 import os
 import shutil
 import socket
@@ -16,6 +17,7 @@ from batchwell.errors import Error
 from batchwell_service.cluster.shipment import Shipment
 
 _BEFORE_ANOTHER_TRY = 15.0
+_STAGED = "staged.json"
 
 
 class Replica:
@@ -27,7 +29,9 @@ class Replica:
             "node": f"{socket.gethostname()} ({address}, {id[:8]})",
             "url": None,
             "problem": None,
+            "version": shipment.version,
         }
+        self._address = address
         self._service: Service | None = None
         self._folder = Path(tempfile.mkdtemp(prefix="batchwell-replica-"))
         self._is_stopping = False
@@ -35,6 +39,16 @@ class Replica:
 
     def state(self) -> dict[str, Any]:
         return self._state
+
+    def stage(self, shipment: Shipment) -> None:
+        """Make this the config that the service reads at its next reload."""
+        request = shipment._replace(tls={}).unpack(Path(tempfile.mkdtemp(dir=self._folder)), self._address)
+        draft = self._folder / "draft"
+        draft.write_text(json.dumps({key: request[key] for key in ("config", "root")}))
+        draft.replace(self._folder / _STAGED)
+
+    def reloaded(self, version: int) -> None:
+        self._state = self._state | {"version": version}
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -45,7 +59,7 @@ class Replica:
     def _run(self, shipment: Shipment, address: str) -> None:
         try:
             try:
-                self._service = Service(shipment.unpack(self._folder, address))
+                self._service = Service(shipment.unpack(self._folder, address) | {"staged": self._folder / _STAGED})
             finally:
                 (self._folder / "tls_key").unlink(missing_ok=True)
                 (self._folder / "tls_cert").unlink(missing_ok=True)

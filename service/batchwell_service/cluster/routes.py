@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import aiohttp
@@ -13,14 +13,16 @@ from yarl import URL
 
 import batchwell
 from batchwell._transport.remote_stream import MAX_REPLICAS
+from batchwell._wire.history import HISTORY_HEADER
 from batchwell.errors import Unavailable
 from batchwell_service.cluster import merge
 from batchwell_service.cluster.fleet import WITH_SAMPLE_DIGEST, Fleet, Member
+from batchwell_service.cluster.shipment import Shipment
 from batchwell_service.http.body import SMALL, pieces, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.info import metric_format, metrics_response
 from batchwell_service.http.query import Query, as_bad_request
-from batchwell_service.http.routes import shared_routes
+from batchwell_service.http.routes import is_dry_run, shared_routes
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.monitor import HISTORY
 from batchwell_service.metrics.readings import read_runs
@@ -35,8 +37,9 @@ class _Scale(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ClusterRoutes:
-    def __init__(self, runs: Runs) -> None:
-        self._runs, self._started = runs, time.time()
+    def __init__(self, runs: Runs, pack_again: Callable[[], tuple[Shipment, list[str]]]) -> None:
+        """`pack_again` reads the config and the code for a reload. It also returns the keys that are ignored."""
+        self._runs, self._started, self._pack_again = runs, time.time(), pack_again
         self.fleet: Fleet | None = None  # None while the replicas start or stop
 
     def all(self) -> list[web.RouteDef]:
@@ -48,6 +51,8 @@ class ClusterRoutes:
             web.get("/v1/status", self.status),
             web.get("/v1/replicas", self.replicas),
             web.post("/v1/replicas", self.scale),
+            web.post("/v1/reload", self.reload),
+            web.get(f"{stream}/samples/{{id}}", self.relay),
             web.get("/v1/streams", self.describe),
             web.get(stream, self.describe),
             web.get(f"{stream}/errors", self.errors),
@@ -74,6 +79,13 @@ class ClusterRoutes:
         with as_bad_request():
             self._serving().scale(count)
         return web.json_response({"replicas": count})
+
+    async def reload(self, request: web.Request) -> web.Response:
+        fleet, dry_run = self._serving(), is_dry_run(request)
+        with as_bad_request():
+            shipment, ignored = await asyncio.to_thread(self._pack_again)
+        # Shielded, so that the replicas are never left half reloaded because the client has gone.
+        return web.json_response(await asyncio.shield(fleet.reload(shipment, dry_run)) | {"ignored": ignored})
 
     async def readings(self, with_totals: bool) -> list[Reading]:
         fleet, own = self.fleet, Scope()
@@ -125,7 +137,7 @@ class ClusterRoutes:
     async def relay(self, request: web.Request) -> web.StreamResponse:
         """Forward the request to a live replica, and its answer back to the client."""
         fleet, is_inflated = self._serving(), "Content-Encoding" in request.headers
-        headers = {key: request.headers[key] for key in _PASSED_ON if key in request.headers}
+        headers = {key: request.headers[key] for key in (*_PASSED_ON, HISTORY_HEADER) if key in request.headers}
         if is_inflated:
             headers.pop("Content-Length", None)
         body = pieces(request) if request.body_exists else None

@@ -24,6 +24,7 @@ class Shipment(NamedTuple):
     code: dict[str, bytes]  # by absolute path
     tls: dict[str, bytes]  # by server key
     token: str | None
+    version: int = 0  # counts the reloads
 
     def unpack(self, folder: Path, host: str) -> dict[str, Any]:
         """Write the shipped files into `folder`, and return the request that starts the replica's service.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
@@ -12,14 +13,14 @@ from aiohttp import web
 
 from batchwell._transport.remote_stream import SAMPLE_DIGEST_HEADER
 from batchwell._wire.address import MAX_POSITION
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, no_address
 from batchwell_service.http.body import read_json
-from batchwell_service.http.query import Query, as_bad_request
+from batchwell_service.http.query import Query, as_bad_request, to_number
 from batchwell_service.metrics import forms, readings
 from batchwell_service.metrics.monitor import HISTORY, Monitor
 from batchwell_service.metrics.status import status
 from batchwell_service.runs.run_store import Runs
-from batchwell_service.streams.probes import probe_fields, sample_digest
+from batchwell_service.streams.probes import build_one, probe_fields, sample_digest
 from batchwell_service.streams.served_stream import ServedStream
 
 _PROBE_TIME = 20.0  # seconds, after which a description is sent without its fields
@@ -82,6 +83,25 @@ class InfoRoutes:
             Query(request.query.items(), ())
         return web.json_response(self._engine.stream(request.match_info["name"]).bad_listed)
 
+    async def sample(self, request: web.Request) -> web.Response:
+        """Say where a sample lies, and at which offsets an epoch serves it."""
+        self._engine.check_serving()
+        stream = self._engine.stream(request.match_info["name"])
+        if stream.plan.is_generator:
+            raise no_address(stream.name, "find a sample")
+        with as_bad_request():
+            given = Query(request.query.items(), ["epoch", "seed", "shuffle", "origin"])
+            id, children = to_number("id", request.match_info["id"]), stream.plan.origins
+            if ("origin" in request.query) != bool(children):
+                raise ConfigError(
+                    "origin names the child that an id belongs to. A mix needs it, and no other takes it."
+                )
+            origin, address = given.one_of("origin", children), given.address(stream, None, True)
+        question = json.dumps([children.index(origin) if origin else 0, id])
+        address = address._replace(series=address.series._replace(last="keep"))
+        found = json.loads(await build_one(self._engine, stream, address, question, purpose="lookup"))
+        return web.json_response(found | ({"origin": origin} if origin else {}))
+
     async def metrics(self, request: web.Request) -> web.Response:
         await asyncio.to_thread(self._runs.read)
         return metrics_response(metric_format(request), readings.read(self._monitor, self._runs))
@@ -98,9 +118,9 @@ class InfoRoutes:
             request, _MAX_WAIT_REPORT, _WaitReport, "JSON with an id, and the seconds waited and elapsed"
         )
         self._engine.check_open()
-        self._engine.stream(request.match_info["name"]).trainers.hear(
-            wait_report.id, wait_report.step, wait_report.waited, wait_report.elapsed
-        )
+        stream = self._engine.stream(request.match_info["name"])
+        stream.trainers.hear(wait_report.id, wait_report.step, wait_report.waited, wait_report.elapsed)
+        stream.readers.hear(wait_report.id, time.monotonic())
         return web.Response(status=204)
 
     def _arena(self, request: web.Request) -> dict[str, Any] | None:

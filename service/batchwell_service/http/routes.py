@@ -2,14 +2,17 @@
 
 from aiohttp import web
 
+from batchwell.errors import RequestError
 from batchwell_service.http import dashboard
 from batchwell_service.http.batches import BatchRoutes
 from batchwell_service.http.graphs import GraphRoutes
 from batchwell_service.http.inference import InferenceRoutes
 from batchwell_service.http.info import InfoRoutes, alive
+from batchwell_service.http.query import Query, as_bad_request
 from batchwell_service.http.runs import RunRoutes
 from batchwell_service.metrics.monitor import Monitor
 from batchwell_service.runs.run_store import Runs
+from batchwell_service.streams.reloading import Reloader
 
 
 def shared_routes(kept: Runs) -> list[web.RouteDef]:
@@ -29,11 +32,23 @@ def shared_routes(kept: Runs) -> list[web.RouteDef]:
     ]
 
 
-def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
+def is_dry_run(request: web.Request) -> bool:
+    """Check a request to reload, and return its `dry_run`."""
+    if request.body_exists:
+        raise RequestError("a reload takes no body: the service reads its own config file again. Edit that.")
+    with as_bad_request():
+        return bool(Query(request.query.items(), ["dry_run"]).flag("dry_run"))
+
+
+def routes(monitor: Monitor, kept: Runs, reloader: Reloader) -> list[web.RouteDef]:
     engine = monitor.engine
     batches, info = BatchRoutes(engine), InfoRoutes(monitor, kept)
     graphs, inference = GraphRoutes(engine), InferenceRoutes(engine)
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+
+    async def reload(request: web.Request) -> web.Response:
+        return web.json_response(await reloader.reload(is_dry_run(request)))
+
     return [
         *shared_routes(kept),
         web.get("/readyz", info.ready),
@@ -43,6 +58,8 @@ def routes(monitor: Monitor, kept: Runs) -> list[web.RouteDef]:
         web.get("/v1/streams", info.streams),
         web.get("/v1/streams/{name}", info.stream),
         web.get("/v1/streams/{name}/errors", info.errors),
+        web.get("/v1/streams/{name}/samples/{id}", info.sample),
+        web.post("/v1/reload", reload),
         web.get("/v1/streams/{name}/batch", batches.one, allow_head=False),
         web.get("/v1/streams/{name}/batches/{step}", batches.one, allow_head=False),
         web.get("/v1/streams/{name}/batches", batches.many, allow_head=False),

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Protocol
 
-from batchwell.errors import Error, SampleError, ServiceError, from_wire
+from batchwell.errors import Error, SampleError, ServiceError, Unavailable, from_wire
 from batchwell_service.config.settings import Server
 from batchwell_service.graphs.flow import Delivery, Request
 from batchwell_service.graphs.graph import Answer, Graph
@@ -59,6 +59,7 @@ class Dispatcher:
         self.pool = Pool(workers, server.timeout_seconds, worker_setup, self, progress)
         self._jobs: dict[Worker, list[Job]] = {}
         self._asking: dict[Worker, tuple[Graph, Request]] = {}
+        self._has_switched, self._job_ended = False, asyncio.Event()
         self._turn: asyncio.Handle | None = None
         self._retry: asyncio.TimerHandle | None = None
 
@@ -76,10 +77,12 @@ class Dispatcher:
             job = self._scheduler.next_job(len(self.pool.idle), now := time.monotonic())
             if job is None:
                 break
-            worker, stream = self.pool.idle.pop(), self._engine.by_fingerprint[job.key.fingerprint]
+            stream = self._engine.by_fingerprint[job.key.fingerprint]
             # No bursts for user code: it may stall on any sample, which would delay the burst's finished batches.
             most = 1 if stream.plan.has_user_code else self._queue // min(self.pool.size, 2)
-            jobs = self._jobs[worker] = self._scheduler.burst(job, most, now)
+            if not (jobs := self._current(stream, self._scheduler.burst(job, most, now))):
+                continue
+            self._jobs[worker := self.pool.idle.pop()] = jobs
             refused = stream.refused()
             builds = [
                 Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), self._engine.frame_limit, refused)
@@ -89,6 +92,27 @@ class Dispatcher:
         may_starve = len(self._engine.by_fingerprint) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self._scheduler.short_of_space or may_starve) and not (self._retry or self._engine.refusal):
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
+
+    def _current(self, stream: ServedStream, jobs: list[Job]) -> list[Job]:
+        """Return the jobs that a reload has not overtaken. The others fail in a way that makes a client ask again."""
+        for job in jobs if self._has_switched else ():
+            if not stream.is_current(job.key):
+                self._fail(job, Unavailable(f"stream {stream.name!r} was reloaded. Ask again.", "reloaded"))
+        return [job for job in jobs if job.state is State.BUILDING]
+
+    async def retire(self, pool: Pool) -> None:
+        """Stop a pool that `switch` has replaced, once its workers have finished their builds."""
+        while any(worker in self._jobs for worker in pool.workers):
+            self._job_ended.clear()
+            await self._job_ended.wait()
+        await pool.stop()
+
+    def switch(self, pool: Pool) -> Pool:
+        """Give all further jobs to another pool, and return the one that had them."""
+        old, self.pool, self._has_switched = self.pool, pool, True
+        pool.restarts += old.restarts
+        self.dispatch()
+        return old
 
     def _dispatch_again(self) -> None:
         self._retry = None
@@ -123,7 +147,8 @@ class Dispatcher:
                 elif isinstance(outcome, Built | Failed):
                     self._finish(job, outcome)
         del self._jobs[worker]
-        self.pool.rest(worker)
+        self.pool.rest(worker) if worker in self.pool.ready else worker.rest()
+        self._job_ended.set()
         self.dispatch()
 
     def _ask_graph(self, worker: Worker, job: Job, size: int) -> None:
@@ -186,4 +211,5 @@ class Dispatcher:
                 self._fail(job, error)
             else:
                 self._scheduler.requeue(job, time.monotonic())
+        self._job_ended.set()
         self.pool_changed()

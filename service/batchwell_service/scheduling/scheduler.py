@@ -327,6 +327,8 @@ class Scheduler:
 
     def _learn_size(self, job: Job, size: int) -> None:
         job.size = size
+        if job.key.purpose == "lookup":  # each has a format of its own
+            return
         kind, batch_size = (job.key.fingerprint, job.key.format), job.key.address.series.batch_size
         if batch_size is None:  # bucketed frames differ, and spare space costs less than a frame that does not fit
             self._row_size[kind] = max(size, self._row_size.get(kind, 0) * _FADING)

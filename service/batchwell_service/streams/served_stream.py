@@ -16,6 +16,7 @@ from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
 from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.scheduling.jobs import JobKey
+from batchwell_service.streams.readers import Readers
 from batchwell_workers.protocol.messages import Plan, Purpose, Wire
 
 log = logging.getLogger("batchwell")
@@ -32,8 +33,9 @@ def _listed(error: Wire) -> Wire:
 
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.name, self.samples = plan, plan.name, plan.samples
-        self.history = plan.history
+        self.name, self.samples, self.readers = plan.name, plan.samples, Readers()
+        self.is_retired = False  # whether a reload has removed it, or has put another stream in its place
+        self.adopt(plan)
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
         self.sample_digest: asyncio.Task[str] | None = None
@@ -44,9 +46,18 @@ class ServedStream:
         self.on_served: Callable[[Address], None] = lambda address: None
         self.bad_listed: list[Wire] = [_listed(error) for error in plan.scan_result.left_out]
         self._logged_notes: set[str] = set()
+        self._refused: dict[int, tuple[float, Wire]] = {}
+
+    def adopt(self, plan: Plan) -> None:
+        """Take a plan, at the start or after a reload that has kept the stream's first fingerprint."""
+        self.plan, self.history = plan, plan.history
         self.batch_size = None if plan.is_bucketed else plan.spec.batch_size
         self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
-        self._refused: dict[int, tuple[float, Wire]] = {}
+
+    def is_current(self, key: JobKey) -> bool:
+        """Return False if a reload has changed what this job would give, since the job was made."""
+        address = self.history.address(*key.address)
+        return not self.is_retired and address == key.address and self.history.of_step(address) == key.period
 
     def series(self, choices: Mapping[str, Any]) -> Series:
         """Return the series that results from overriding the stream's defaults with a trainer's choices."""

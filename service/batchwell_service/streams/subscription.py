@@ -63,6 +63,9 @@ class Subscription(Waiter):
             identity and stream.trainers.attach(identity, address_range.series.rank, address_range.series.world_size),
         )
         self._engine, self._scheduler = engine, engine.scheduler
+        # A look at one batch does not hold a reload back, unless it comes from a loader's loop over replicas.
+        is_loop = purpose == "serve" and bool(address_range.steps != 1 or (identity and identity.id))
+        self._reader = stream.readers.attach(identity.id if identity else "", time.monotonic()) if is_loop else None
         self._keys = (stream.job_key(address, format, purpose, copy) for address in address_range.addresses(stream))
         self._ending: StreamChanged | None = None  # raised after the batches that are queued
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
@@ -88,6 +91,8 @@ class Subscription(Waiter):
                 key, self._ending = None, error
             if key is None:
                 break
+            if self._reader:
+                self._reader.reached = max(self._reader.reached, key.address.series.after(key.address.position))
             self._queue.put_nowait(self._scheduler.claim(self._account, key))
         if self._head is None and not self._queue.empty():
             self._head = self._queue.get_nowait()
@@ -145,6 +150,9 @@ class Subscription(Waiter):
     def close(self) -> None:
         self._closed = True
         self.detach()
+        if self._reader:
+            self.stream.readers.detach(self._reader, time.monotonic())
+            self._reader = None
         self._scheduler.close(self._account)
         self._engine.dispatch()
 

@@ -1,8 +1,11 @@
 """The Order protocol. An order is a pure function from positions to samples, and does no I/O."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 from batchwell_workers.order.permutation import Ids
+
+MAX_FOUND = 1000  # offsets that are looked up for one sample
 
 
 class Order(Protocol):
@@ -21,6 +24,9 @@ class Order(Protocol):
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         """Return the id to try in place of a bad sample: an id of the same origin that this order can draw."""
+
+    def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
+        """Yield the offsets at which an epoch has a sample, in any order, without going through the epoch."""
 
 
 class BatchOrder(Order, Protocol):

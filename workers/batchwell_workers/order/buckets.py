@@ -1,6 +1,6 @@
 """The order of a stream with `buckets`, in which a position is a batch. Golden vectors pin it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -41,6 +41,17 @@ class Buckets:
     def count_rows(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> int:
         _, starts, ends = self._batches(seed, shuffle, epoch, offsets)
         return int((ends - starts).sum())
+
+    def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
+        bucket = int(self._bucket_of[id])
+        places = np.flatnonzero(self._members[self._first_members[bucket] :][: self._counts[bucket]] == id)
+        if shuffle:
+            key = words(b"bucket", seed, bucket)[0]
+            places = permutation.permute(int(self._counts[bucket]), key, epoch, places, inverse=True)
+        batches = self._first_batches[bucket] + places // self._rows[bucket]
+        yield from (
+            permutation.permute(self.samples, seed, epoch, batches, inverse=True) if shuffle else batches
+        ).tolist()
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         """Return another sample of the same bucket. One that is alone in its bucket is a batch, so any sample fits."""

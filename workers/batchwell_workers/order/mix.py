@@ -1,5 +1,7 @@
 """The order of a mix: which child fills each position, and with which of its samples. Golden vectors pin it."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -10,7 +12,7 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell_workers.order import permutation
-from batchwell_workers.order.base import BatchOrder, Order
+from batchwell_workers.order.base import MAX_FOUND, BatchOrder, Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import words
 from batchwell_workers.protocol.params import Count
@@ -48,6 +50,12 @@ class Schedule(Protocol):
     def draws(self, seed: int, shuffle: bool, epoch: int, places: Ids) -> tuple[Ids, Ids]:
         """Return the child at each place of an epoch, and how often that child has been drawn before, in all epochs."""
 
+    def drawn_in(self, epoch: int, origin: int) -> range:
+        """Return the numbers of a child's draws in an epoch."""
+
+    def place_of(self, seed: int, shuffle: bool, epoch: int, origin: int, draw: int) -> int:
+        """Return the place of one of those draws."""
+
 
 class Quotas:
     """The schedule of a mix with `streams`: each child has a fixed number of each epoch's positions."""
@@ -61,6 +69,18 @@ class Quotas:
             rows = places // _BLOCK == block
             origins[rows], turns[rows] = _block(self.quotas, *key, block)[:, places[rows] % _BLOCK]
         return origins, turns + epoch * np.array(self.quotas)[origins]
+
+    def drawn_in(self, epoch: int, origin: int) -> range:
+        return range(epoch * self.quotas[origin], (epoch + 1) * self.quotas[origin])
+
+    def place_of(self, seed: int, shuffle: bool, epoch: int, origin: int, draw: int) -> int:
+        turn, key = draw - epoch * self.quotas[origin], (seed, epoch) if shuffle else (0, 0)
+        starts = range(0, self.samples, _BLOCK)
+        block = (
+            bisect.bisect_right(starts, turn, key=lambda start: _counts_before(self.quotas, *key, start)[origin]) - 1
+        )
+        origins, turns = _block(self.quotas, *key, block)
+        return starts[block] + int(np.argmax((origins == origin) & (turns == turn)))
 
 
 def quotas(weights: Sequence[float], samples: int) -> list[int]:
@@ -111,6 +131,16 @@ class Mix(Generic[Child]):
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         return self._children[origin].replacement(seed, 0, bad_id, attempt)
+
+    def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
+        child, drawn = self._children[origin], self._schedule.drawn_in(epoch, origin)
+        own_epochs = range(drawn.start // child.samples, -(-drawn.stop // child.samples))
+        for at, own_epoch in enumerate(own_epochs if drawn else ()):
+            offsets = list(itertools.islice(child.offsets_of(seed, shuffle, own_epoch, 0, id), MAX_FOUND))
+            draws = (own_epoch * child.samples + offset for offset in offsets)
+            yield from (self._schedule.place_of(seed, shuffle, epoch, origin, draw) for draw in draws if draw in drawn)
+            if at == MAX_FOUND:  # a sample that the child never draws would otherwise be looked for without end
+                return
 
 
 class BatchMix(Mix[BatchOrder]):

@@ -38,15 +38,17 @@ def _block(samples: int, seed: int, epoch: int, block: int) -> Ids:
     return permute(samples, seed, epoch, offsets)
 
 
-def permute(samples: int, seed: int, epoch: int, offsets: Ids) -> Ids:
-    """Return the values at `offsets` of one epoch's permutation of range(samples)."""
+def permute(samples: int, seed: int, epoch: int, offsets: Ids, inverse: bool = False) -> Ids:
+    """Return the values at `offsets` of one epoch's permutation of range(samples), or of its inverse."""
     keys = np.array(words(b"order", seed, epoch, samples), np.uint64)
     if samples <= _SMALL:  # a Feistel network is biased on small domains; a sort by hash is not
         hashes = scramble(scramble(np.arange(samples, dtype=np.uint64) + keys[0]) ^ keys[1])
-        return np.argsort(hashes, kind="stable").astype(np.int64)[offsets]
-    ids = _encipher(offsets.astype(np.uint64), samples, keys)
+        order = np.argsort(hashes, kind="stable").astype(np.int64)
+        return (np.argsort(order) if inverse else order)[offsets]
+    cipher = _decipher if inverse else _encipher
+    ids = cipher(offsets.astype(np.uint64), samples, keys)
     while (outside := np.flatnonzero(ids >= np.uint64(samples))).size:  # cycle walking; needed for under 1 in 32
-        ids[outside] = _encipher(ids[outside], samples, keys)
+        ids[outside] = cipher(ids[outside], samples, keys)
     return ids.astype(np.int64)
 
 
@@ -58,6 +60,15 @@ def _encipher(values: Words, samples: int, keys: Words) -> Words:
     for at, key in enumerate(keys):
         left += _scramble(right + key, side) if tables is None else tables[at].take(right.view(np.int64))
         left, right = right, np.minimum(left, left - side)  # modulo `side`: the subtraction wraps if left < side
+    joined: Words = left * side + right
+    return joined
+
+
+def _decipher(values: Words, samples: int, keys: Words) -> Words:
+    side = np.uint64(math.isqrt(samples - 1) + 1)
+    left, right = np.divmod(values, side)
+    for key in keys[::-1]:
+        left, right = (right + side - _scramble(left + key, side)) % side, left
     joined: Words = left * side + right
     return joined
 
@@ -83,9 +94,9 @@ def replacement(samples: int, seed: int, bad: int, attempt: int) -> int:
     return (bad + 1 + words(b"replace", seed, bad, attempt)[0] % max(samples - 1, 1)) % samples
 
 
-def shared_out(samples: int, places: Ids) -> Ids:
+def shared_out(samples: int, places: Ids, inverse: bool = False) -> Ids:
     """Return the values at `places` of the fixed permutation that every `subset` is a slice of. It uses no seed."""
-    return permute(samples, 0, 2**64 - 1, places)
+    return permute(samples, 0, 2**64 - 1, places, inverse)
 
 
 def jitter(seed: int, epoch: int, slots: Ids) -> NDArray[np.float64]:

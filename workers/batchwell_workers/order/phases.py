@@ -59,6 +59,15 @@ class Phase:
                 position, low = position - went_left, middle
         return low, position
 
+    def count(self, child: int, positions: int) -> int:
+        """Return how many of the phase's first positions one child gets."""
+        sums, low, high = self._sums, 0, len(self.names)
+        while high - low > 1:
+            middle = (low + high) // 2
+            went_left = positions * (sums[middle] - sums[low]) // (sums[high] - sums[low])
+            positions, low, high = (went_left, low, middle) if child < middle else (positions - went_left, middle, high)
+        return positions
+
     def counts(self, positions: int, low: int = 0, high: int | None = None) -> Iterator[int]:
         """Yield how many of the phase's first positions each child gets."""
         high = len(self.names) if high is None else high
@@ -117,3 +126,18 @@ class Phases:
             origins[rows] = self._origins[number][children]
             draws[rows] = self._drawn[number, origins[rows]] + turns
         return origins, draws
+
+    def _drawn_of(self, origin: int, position: int) -> int:
+        """Return one child's draws before a position."""
+        number = bisect.bisect_right(self._starts, position) - 1
+        phase, own = self.phases[number], np.flatnonzero(self._origins[number] == origin)
+        return int(self._drawn[number, origin]) + (phase.count(int(own[0]), position - phase.at) if len(own) else 0)
+
+    def drawn_in(self, epoch: int, origin: int) -> range:
+        return range(self._drawn_of(origin, epoch * self.samples), self._drawn_of(origin, (epoch + 1) * self.samples))
+
+    def place_of(self, seed: int, shuffle: bool, epoch: int, origin: int, draw: int) -> int:
+        first = epoch * self.samples
+        return bisect.bisect_right(
+            range(self.samples), draw, key=lambda place: self._drawn_of(origin, first + place + 1)
+        )

@@ -1,5 +1,6 @@
 """The order of a stream over one source, with its `subset` and `weights`. Golden vectors pin it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell_workers.order import permutation
 from batchwell_workers.order.permutation import Ids
+
+_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,34 @@ class Selection:
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         slot = np.array([permutation.replacement(self.samples, seed, bad_id, attempt)])
         return int(self.ids_of(self._members_at(seed, attempt, slot))[0])
+
+    def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
+        for member in self._members_with(id):
+            for slots in self._slots_of(seed, epoch, member):
+                yield from (
+                    permutation.permute(self.samples, seed, epoch, slots, inverse=True) if shuffle else slots
+                ).tolist()
+
+    def _members_with(self, id: int) -> list[int]:
+        if self.listed is not None:
+            return [int(member) for member in np.flatnonzero(self.listed == id)]
+        place = (
+            permutation.shared_out(self.source_samples, np.array([id]), inverse=True)[0] if self.is_scattered else id
+        )
+        return [int(place) - self.first] if 0 <= place - self.first < self.members else []
+
+    def _slots_of(self, seed: int, epoch: int, member: int) -> Iterator[Ids]:
+        """Yield the slots that draw a member. With weights, those are near its own slice of the total weight."""
+        if (weights := self.cumulative_weights) is None:
+            yield np.array([member])
+            return
+        low, high = (
+            int(end / weights[-1] * self.samples) for end in (weights[member - 1] if member else 0, weights[member])
+        )
+        near = range(max(low - 2, 0), min(high + 3, self.samples))
+        for start in near[::_BLOCK]:
+            slots = np.arange(start, min(start + _BLOCK, near.stop))
+            yield slots[self._members_at(seed, epoch, slots) == member]
 
     def ids_of(self, members: Ids) -> Ids:
         if self.listed is not None:

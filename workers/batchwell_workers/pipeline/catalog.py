@@ -99,12 +99,16 @@ class Catalog:
             self._open(name)
         return self._streams[name]
 
-    def source_setup(self, name: str) -> SourceStreamSetup:
-        """Open a stream over one source, and return the setup of its first definition."""
+    def setup(self, name: str) -> TimelineSetup:
+        """Open a stream that is no generator, and return its setup."""
         self[name]
         setup = self._setups[name]
         assert isinstance(setup, TimelineSetup)
-        first = setup.definitions[0].setup
+        return setup
+
+    def source_setup(self, name: str) -> SourceStreamSetup:
+        """Open a stream over one source, and return the setup of its first definition."""
+        first = self.setup(name).definitions[0].setup
         assert isinstance(first, SourceStreamSetup)
         return first
 

@@ -40,6 +40,10 @@ class PackedReader:
         edges = zip(self._plan.rows[ids].tolist(), self._plan.rows[ids + 1].tolist(), strict=True)
         return [self._plan.documents[first:end].tolist() for first, end in edges]
 
+    def rows_holding(self, document: int) -> list[int]:
+        rows = np.searchsorted(self._plan.rows, np.flatnonzero(self._plan.documents == document), "right") - 1
+        return [int(row) for row in np.unique(rows)]
+
     def read_columns(self, ids: Ids) -> dict[str, Array] | None:
         return None if self._by_row else self._rows(ids)
 

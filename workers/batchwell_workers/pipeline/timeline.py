@@ -52,11 +52,13 @@ class Timeline:
         for stream in self.streams:
             stream.adopt(plan)
 
-    def at(self, position: Position) -> Stream:
-        return self.streams[bisect.bisect_right(self._starts, position) - 1]
+    def number_at(self, position: Position) -> int:
+        """Return the number of the definition that holds at a position."""
+        return bisect.bisect_right(self._starts, position) - 1
 
     def build(self, address: Address, hooks: BuildHooks) -> Batch:
-        return self.at(self.history.periods[self.history.number_of_step(address)].start).build(address, hooks)
+        period = self.history.periods[self.history.number_of_step(address)]
+        return self.streams[self.number_at(period.start)].build(address, hooks)
 
 
 class TimelineSetup:
@@ -69,8 +71,8 @@ class TimelineSetup:
         is_phased = spec.kind == "mix" and "phases" in spec.source
         self._phases = Phases.of(spec.source, f"streams.{name}.source") if is_phased else None
         names = self._phases.names if self._phases else mix_params(name, spec).streams if spec.kind == "mix" else ()
-        self._children = [child(name) for name in names]
-        self.definitions = list(self._mixes() if self._children else self._sources())
+        self.children = [child(name) for name in names]
+        self.definitions = list(self._mixes() if self.children else self._sources())
 
     def _sources(self) -> Iterator[Definition]:
         first = None
@@ -82,7 +84,7 @@ class TimelineSetup:
 
     def _mixes(self) -> Iterator[Definition]:
         """Yield a definition for each change of keys, and wherever a new child alters the shape of all batches."""
-        entered = {START: len(self._children)}  # how many children there are from a position on
+        entered = {START: len(self.children)}  # how many children there are from a position on
         if phases := self._phases:
             seen: set[str] = set()
             entered = {phases.start_of(phase): len(seen := seen | {*phase.names}) for phase in phases.phases}
@@ -92,13 +94,13 @@ class TimelineSetup:
         for start in sorted({*entered, *changes}):
             if entered.get(start, count) != count or start in changes:
                 count, change = entered.get(start, count), changes.get(start, change)
-                if (now := Traits.of(self._children[:count])) != traits or start in changes:
+                if (now := Traits.of(self.children[:count])) != traits or start in changes:
                     starts.append((start, change))
                     counts.append(count)
                 traits, counts[-1] = now, count
         for (start, change), count in zip(starts, counts, strict=True):
             assert change.spec
-            setup = MixStreamSetup(self.name, change.spec, self._library, self._children[:count], phases, change.where)
+            setup = MixStreamSetup(self.name, change.spec, self._library, self.children[:count], phases, change.where)
             yield Definition(start, setup, start in changes)
 
     def scan(self, new_index: Callable[[int | None], IndexBuilder]) -> Plan:
@@ -109,7 +111,7 @@ class TimelineSetup:
         facts = defaultdict[Position, list[object]](list)  # what starts at each position, for its fingerprint
         for (start, _, is_change), plan in zip(self.definitions, plans, strict=True):
             facts[start] += [plan.fingerprint] if is_change else []
-        fingerprints = {child.name: child.stream.plan.fingerprint for child in self._children}
+        fingerprints = {child.name: child.stream.plan.fingerprint for child in self.children}
         for phase in self._phases.phases if self._phases else ():
             assert self._phases
             facts[self._phases.start_of(phase)].append(
@@ -127,13 +129,13 @@ class TimelineSetup:
         """Store the ids that a change excludes, and return what stands for them in a fingerprint."""
         if change.start.offset >= (samples := self._plan_at(change.start, plans).samples):
             raise ConfigError(f"{change.where} has the offset {change.start.offset}, and that epoch ends at {samples}.")
-        names, facts = [child.name for child in self._children], list[object]()
+        names, facts = [child.name for child in self.children], list[object]()
         by_name = change.exclude if isinstance(change.exclude, dict) else {self.name: change.exclude or []}
         for name, exclude in sorted(by_name.items()) if change.exclude else ():
-            if self._children and name not in names:
+            if self.children and name not in names:
                 raise ConfigError(f"{change.where}: exclude names {name!r}, which is no child. {suggest(name, names)}")
             origin = names.index(name) if names else 0
-            owner = self._children[origin] if names else self.definitions[0].setup
+            owner = self.children[origin] if names else self.definitions[0].setup
             assert isinstance(owner, SourceStreamSetup)
             found = (owner.stream.plan if names else plans[0]).scan_result
             with failures.at(change.where):
@@ -188,7 +190,7 @@ class TimelineSetup:
         return Timeline(plan, [definition.start for definition in self.definitions], streams)
 
     def _exclusions(self, plan: Plan, index_descriptor: int) -> Iterator[Exclusion]:
-        for origin, child in enumerate(self._children):
+        for origin, child in enumerate(self.children):
             yield from (each._replace(origin=origin) for each in child.stream.exclusions.listed)
         if plan.exclusions:
             index = Index(index_descriptor, plan.exclusions)

@@ -20,8 +20,9 @@ from batchwell_workers.storage.index import ScanResult, to_fingerprint
 
 Wire = dict[str, Any]  # an error in the form that Error.to_wire returns
 # Why a batch is built. Only "serve" counts in the metrics and uses the sample cache. A "probe" lets the service or a
-# person look at a batch. An "audit" builds no batch, but reports which of its samples are bad.
-Purpose = Literal["serve", "probe", "audit"]
+# person look at a batch. An "audit" builds no batch, but reports which of its samples are bad. Nor does a
+# "lookup", which says where one sample is served, and whose format holds the question.
+Purpose = Literal["serve", "probe", "audit", "lookup"]
 
 LENGTH = struct.Struct("<I")
 

@@ -90,6 +90,10 @@ class Source(ABC, Generic[P]):
         """Return where a sample lies, for a person: its file, and its line or its place in there."""
         return self.locate(id)
 
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        """Return the same for a program: the `file`, and where they apply the `line`, the `row` or the `key`."""
+        return {"file": self.locate(id)}
+
     def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
         """Yield the path of each file with its ids, for `exclude`. A file that has several runs may come again."""
         return runs_by(self.locate, samples)

@@ -142,13 +142,16 @@ class TableSource(RowSource[TableParams]):
         return self._media.file_of(row) or self._files.name(self._file_of(row))
 
     def describe(self, id: int) -> str | None:
-        row = int(self.first_rows(np.array([id]))[0])
-        if media_file := self._media.file_of(row):
+        if media_file := self._media.file_of(int(self.first_rows(np.array([id]))[0])):
             return media_file
-        file = self._file_of(row)
+        found = self.whereabouts(id)
+        return f"{found['file']}, " + (f"line {found['line']}" if "line" in found else f"row {found['row']}")
+
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        file = self._file_of(row := int(self.first_rows(np.array([id]))[0]))
         row -= int(self._first_rows[file])
         line = self._survey(file).line_of(row) if self._survey else None
-        return f"{self._files.name(file)}, {f'line {line}' if line else f'row {row}'}"
+        return {"file": self._files.name(file), "row": row} | ({"line": line} if line else {})
 
     def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
         yield from runs_by(lambda id: self._files.name(self._file_of(int(self.first_rows(np.array([id]))[0]))), samples)

@@ -247,6 +247,9 @@ class TarSource(Source[TarParams]):
     def locate(self, id: int) -> str:
         return f"{self._shard_name(id)}: {self._key(id)}"
 
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        return {"file": self._shard_name(id), "key": self._key(id)}
+
     def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
         return runs_by(self._shard_name, samples)
 

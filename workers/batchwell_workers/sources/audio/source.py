@@ -96,6 +96,10 @@ class AudioSource(Source[AudioParams]):
     def locate(self, id: int) -> str:
         return self._files.name(id)
 
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        listed = self._clips.table.whereabouts(id) if isinstance(self._clips, ManifestClips) else {}
+        return listed | {"file": self._files.name(id)} | ({"manifest": listed["file"]} if listed else {})
+
     def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
         yield from ((self._files.name(id), range(id, id + 1)) for id in range(samples))
         if isinstance(self._clips, ManifestClips):
