@@ -62,7 +62,7 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
     check_parent()  # also poll, since a fork of the parent can keep the pipe open after the parent dies
 
     def read_config() -> Config:
-        """A replica's actor puts a newly shipped `config` and `root` into the file that the request names."""
+        """A replica's actor puts a newly shipped `config`, `root` and `lock` into the file that the request names."""
         staged = Path(request["staged"]) if "staged" in request else None
         given = json.loads(staged.read_bytes()) if staged and staged.exists() else request
         document = (
@@ -70,6 +70,8 @@ async def _serve(request: dict[str, Any], parent: _Parent) -> None:
             if "target" in given
             else Document(given["config"], Path(given.get("root") or Path.cwd()), "")
         )
+        if given.get("lock"):
+            document = document._replace(lock=Path(given["lock"]).read_bytes())
         return configure(document, request["server"], {"port": 0})._replace(pickled_objects=request["pickled_objects"])
 
     token = clean_token(request.get("token"))

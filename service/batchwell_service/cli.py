@@ -83,6 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("target", metavar="TARGET", help=_TARGET)
     prepare.add_argument("--ray", metavar="ADDRESS", help="share the work among a Ray cluster: HOST:PORT, or auto")
 
+    snapshot = command("snapshot", "record which files each stream has, so that data can grow during a run", "workers")
+    snapshot.add_argument("target", metavar="CONFIG", help="a .toml file; the snapshot is the .lock file beside it")
+    snapshot.add_argument(
+        "--epoch", type=_positive, metavar="N", help="take in added and removed files from epoch N on"
+    )
+    snapshot.add_argument("--stream", metavar="NAME", help="only this stream, and others over the same files")
+
     cache = command("cache", "list what the cache folder holds, and remove what is not used")
     cache.add_argument("--prune", action="store_true", help="remove what no running service holds")
     cache.add_argument("--older-than", metavar="AGE", help="only what has not been used for so long, such as 30d")
@@ -137,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(_spelt_out(sys.argv[1:] if argv is None else argv))
         return _run(arguments)
     except KeyboardInterrupt:
-        return 1 if arguments and arguments.command in ("check", "prepare", "cache") else 0
+        return 1 if arguments and arguments.command in ("check", "prepare", "snapshot", "cache") else 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # avoids a second error when Python exits
         return 1

@@ -65,12 +65,16 @@ class Engine:
         for graph in self.graphs.values():
             graph.spawn()
 
-    async def open(self) -> None:
-        server, specs = self.config.server, self.config.streams
-        # One worker scans first, so that an index is built, or a data set downloaded, only once.
-        scanned = await self.pool.ask_first(messages.Scan(specs, self._usage.name)) if specs else Open([], {})
+    async def scan(self, returns_snapshots: bool = False) -> Open:
+        """Have one worker scan the streams, so that an index is built, or a data set downloaded, only once."""
+        request = messages.Scan(self.config.streams, self._usage.name, self.config.lock, returns_snapshots)
+        scanned = await self.pool.ask_first(request) if self.config.streams else Open([], {})
         self._usage.hold()
         assert isinstance(scanned, Open)
+        return scanned
+
+    async def open(self) -> None:
+        server, scanned = self.config.server, await self.scan()
         await gather_all(graph.open(scanned) for graph in self.graphs.values())
         for plan in scanned.plans:
             if plan.spec.graph:

@@ -15,22 +15,25 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.snapshots.lock_file import read_lock
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode.library import Library
 from support.service import Frame
 
 
 class Inline:
-    def __init__(self, type, path, ops=(), stream=None, others=None, **keys):
+    def __init__(self, type, path, ops=(), stream=None, others=None, lock=None, **keys):
         """`others` are further streams, for a mix."""
         source = {"type": type, "path": path and str(path), **keys}
         table = {"source": {key: value for key, value in source.items() if value is not None}, **(stream or {})}
         tables = {**(others or {}), "test": {"ops": ops if isinstance(ops, str) else list(ops), **table}}
         specs = {name: parse(table, StreamSpec, f"streams.{name}") for name, table in tables.items()}
-        self.bad = []
+        self.bad, self.snapshots = [], read_lock(lock)
         with tempfile.TemporaryFile() as index:
             self.usage = Usage()
-            plans = Catalog(Library(Path.cwd()), index.fileno()).scan(specs, lambda *progress: None, self.usage)
+            plans = Catalog(Library(Path.cwd()), index.fileno()).scan(
+                specs, lambda *progress: None, self.usage, snapshots=self.snapshots
+            )
             catalog = Catalog(Library(Path.cwd()), index.fileno())  # another, as in a worker that did not scan
             catalog.plans = msgspec.msgpack.decode(
                 msgspec.msgpack.encode({p.name: p for p in plans}), type=dict[str, Plan]
@@ -44,8 +47,8 @@ class Inline:
         self.fingerprint = self.plan.fingerprint
 
     def encoded(self, format="frame", batch_size=None, shuffle=False, epoch=0, offset=0, seed=0):
-        batch_size = None if self.plan.is_bucketed else batch_size or self.samples
-        series = Series(self.samples, batch_size, 0, 1, seed, shuffle, "keep")
+        batch_size = None if self.plan.is_bucketed else batch_size or self.plan.history.samples_in(epoch)
+        series = Series(self.plan.history.samples_in(epoch), batch_size, 0, 1, seed, shuffle, "keep")
         hooks = BuildHooks(1 << 30, lambda id: None, self.bad.append)
         batch = self.stream.build(Address(series, Position(epoch, offset)), hooks)
         encoded = encode(batch, format)

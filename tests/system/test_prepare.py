@@ -181,7 +181,7 @@ def test_local_keeps_its_results_only_with_a_version(tmp_path, monkeypatch):
     def total(shortest, shift=0):
         return sum(token + shift for ids in DOCUMENTS[:200] if len(ids) >= shortest for token in ids)
 
-    with pytest.raises(ConfigError, match="deterministic = true"):
+    with pytest.raises(ConfigError, match='deterministic="dataset"'):
         tokens(deterministic=False)
     assert tokens() == (total(30), True) and not list((tmp_path / "cache").glob("*/*/*"))
     assert [tokens(version=1), tokens(version=1)] == [(total(30), True), (total(30), False)]

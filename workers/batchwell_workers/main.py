@@ -50,6 +50,7 @@ from batchwell_workers.runtime.channel import WorkerResources
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.failures import too_large
 from batchwell_workers.runtime.status import NO_SAMPLE
+from batchwell_workers.snapshots.lock_file import read_lock, write_lock
 from batchwell_workers.storage import mapped
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode import snapshot
@@ -105,7 +106,19 @@ class Worker:
             return self._do_job(message)
         if isinstance(message, Scan):
             self._usage = Usage(message.usage)
-            plans = self._catalog.scan(message.specs, self._progress, self._usage, notes.take, self._run_pass)
+            snapshots = read_lock(message.lock)
+            plans = self._catalog.scan(
+                message.specs, self._progress, self._usage, notes.take, self._run_pass, snapshots
+            )
+            for plan in plans:
+                if (
+                    message.probes
+                    and not plan.has_user_code
+                    and isinstance(stream := self._catalog[plan.name], Timeline)
+                ):
+                    stream.probe()
+                if message.returns_snapshots and plan.name in snapshots:
+                    plan.snapshot = write_lock({plan.name: snapshots[plan.name]})
             return Open(plans, snapshot.sources, time.time())
         assert isinstance(message, Open)
         snapshot.sources.update(message.code)
@@ -170,7 +183,8 @@ class Worker:
         stream = self._catalog[build.stream]
         assert isinstance(stream, Timeline)
         if build.purpose == "audit":
-            encoded, rows = Encoded.of(audit(self._catalog.source_setup(build.stream), build.address, hooks)), 0
+            setup = self._catalog.source_setup(build.stream, self._catalog.plans[build.stream].audited)
+            encoded, rows = Encoded.of(audit(setup, build.address, hooks)), 0
         elif build.purpose == "lookup":
             encoded, rows = (
                 Encoded.of(look_up(self._catalog.setup(build.stream), stream, build.address, build.format)),

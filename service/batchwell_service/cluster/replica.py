@@ -44,7 +44,7 @@ class Replica:
         """Make this the config that the service reads at its next reload."""
         request = shipment._replace(tls={}).unpack(Path(tempfile.mkdtemp(dir=self._folder)), self._address)
         draft = self._folder / "draft"
-        draft.write_text(json.dumps({key: request[key] for key in ("config", "root")}))
+        draft.write_text(json.dumps({key: request[key] for key in ("config", "root", "lock")}))
         draft.replace(self._folder / _STAGED)
 
     def reloaded(self, version: int) -> None:

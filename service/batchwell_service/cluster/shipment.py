@@ -1,4 +1,4 @@
-"""What is shipped to a replica: the config, the user's code, the token and the certificate. Data is not shipped."""
+"""What is shipped to a replica: the config, its snapshot, the user's code, the token and the certificate."""
 
 import contextlib
 import itertools
@@ -24,6 +24,7 @@ class Shipment(NamedTuple):
     code: dict[str, bytes]  # by absolute path
     tls: dict[str, bytes]  # by server key
     token: str | None
+    lock: bytes | None
     version: int = 0  # counts the reloads
 
     def unpack(self, folder: Path, host: str) -> dict[str, Any]:
@@ -39,7 +40,10 @@ class Shipment(NamedTuple):
             self._mirror(folder / "mirror")
             tables = _map_calls(tables, lambda call: f"{folder}/mirror{call}" if os.path.isabs(call) else call)
             root = folder / "mirror" / root.relative_to("/")
-        return {"config": tables, "root": str(root), "server": server, "token": self.token, "pickled_objects": None}
+        if self.lock is not None:
+            (folder / "lock").write_bytes(self.lock)
+        given = {"config": tables, "root": str(root), "lock": None if self.lock is None else str(folder / "lock")}
+        return given | {"server": server, "token": self.token, "pickled_objects": None}
 
     def _mirror(self, top: Path) -> None:
         """Write the shipped code under `top`, with symlinks to this node's other files beside it.
@@ -71,7 +75,7 @@ def pack(document: Document, config: Config, workers: int, token: str | None) ->
         )
     tls = {key: Path(path).read_bytes() for key in ("tls_cert", "tls_key") if (path := getattr(server, key))}
     own = {"workers": workers, "port": 0, "log_metrics": "0", "runs": os.devnull}  # the head stores the runs
-    return Shipment(tables, str(root), msgspec.structs.asdict(server) | own, code, tls, token)
+    return Shipment(tables, str(root), msgspec.structs.asdict(server) | own, code, tls, token, config.lock)
 
 
 def _map_calls(node: Any, change: Callable[[str], str]) -> Any:

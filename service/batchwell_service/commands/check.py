@@ -6,7 +6,6 @@ from argparse import Namespace
 import uvloop
 from msgspec.structs import replace
 
-from batchwell._wire.address import Address, Position
 from batchwell.errors import ConfigError, Error, counted, suggest
 from batchwell_service import app
 from batchwell_service.commands.check_all import read_all
@@ -21,11 +20,14 @@ from batchwell_service.streams.reproducibility import irreproducible
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange, Subscription
 from batchwell_workers.protocol.units import show_size
+from batchwell_workers.snapshots.lock_file import read_lock
 
 _SECONDS, _BATCHES = 1.5, 200  # limits on the speed measurement of each stream
 
 
 def run(arguments: Namespace) -> int:
+    from batchwell_workers.snapshots.drafting import difference, list_files
+
     flags = server_flags(arguments) | {"cache": "0"}  # no cache, so that the speeds are a first epoch's
     config = configure(read_target(arguments.target), flags if arguments.all else {"workers": 2} | flags)
     if name := arguments.stream:
@@ -40,7 +42,13 @@ def run(arguments: Namespace) -> int:
         raise ConfigError("--id goes with --inline.")
     else:
         each_stream = uvloop.run(_check(config, arguments.all))
+    snapshots = read_lock(config.lock)
     for findings in each_stream:
+        if snapshot := snapshots.get(name := findings.stream.name):
+            with Bars() as bars:
+                found = difference(snapshot, list_files(name, config.streams[name], config.root, bars.update))
+            if found.added:
+                findings.warnings.append(f"the snapshot ignores {found}. `batchwell snapshot --epoch N` takes them in.")
         print(plain(str(findings)))
     problems = sum(len(findings.problems) for findings in each_stream)
     print(f"{counted(problems, 'problem')}." if problems else "No problems.")
@@ -76,7 +84,7 @@ async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Find
             findings.speed = await _measure(engine, FeedSubscription(feed, _BATCHES))
         else:
             await probe_changes(engine, stream)
-            first = Address(stream.series({}), Position(0, 0))
+            first = stream.first_address(stream.series({}))
             if "input_ids" in (stream.fields or {}) or "tokenizer" in str(stream.plan.spec.ops):
                 findings.tokens = (await build_one(engine, stream, first, "tokens")).decode()
             findings.speed = await _measure(engine, Subscription(engine, stream, AddressRange(*first, _BATCHES)))

@@ -19,7 +19,8 @@ class _Audit:
     """Reads every sample of a stream, and collects the bad samples and the differing forms of each field."""
 
     def __init__(self, engine: Engine, findings: Findings, bars: Bars) -> None:
-        self._engine, self._findings, self._bars, self._plan = engine, findings, bars, findings.stream.plan
+        self._engine, self._findings, self._bars, plan = engine, findings, bars, findings.stream.plan
+        self._plan = (plan.definitions or [plan])[plan.audited]
         self.bad: dict[int, list[dict[str, str]]] = {}  # by offset, so that the list is in order
         self.forms: dict[str, dict[str, int]] = {}
         self.done = self.count = 0

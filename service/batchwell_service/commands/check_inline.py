@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchwell._wire.address import Position, whole_number
+from batchwell._wire.address import whole_number
 from batchwell.errors import ConfigError, Error
 from batchwell_service.commands.findings import Findings
 from batchwell_service.config.settings import Config, within
@@ -26,6 +26,7 @@ from batchwell_workers.pipeline.protocols import BuildHooks, Pick
 from batchwell_workers.pipeline.timeline import Timeline
 from batchwell_workers.protocol.messages import Pull, frame_limit
 from batchwell_workers.runtime import notes
+from batchwell_workers.snapshots.lock_file import read_lock
 from batchwell_workers.sources.base import UNREAD
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode import snapshot
@@ -42,7 +43,7 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
     usage = Usage()
     try:
         with Bars() as bars:
-            plans = catalog.scan(config.streams, bars.update, usage)
+            plans = catalog.scan(config.streams, bars.update, usage, snapshots=read_lock(config.lock))
         return [_findings(catalog[plan.name], ServedStream(plan), config, id) for plan in plans]
     except Error as error:
         cause = error.__cause__
@@ -90,5 +91,5 @@ def _batches(
         pull = Pull(served.name, 0, 1, spec.batch_size, spec.last, "", hooks.frame_limit)
         yield from filter(None, (stream.pull(pull, hooks) for _ in range(_BATCHES)))
     else:
-        for address in AddressRange(served.series({}), Position(0, 0), _BATCHES).addresses(served):
+        for address in AddressRange(*served.first_address(served.series({})), _BATCHES).addresses(served):
             yield stream.build(address, hooks)

@@ -87,6 +87,7 @@ class Document(NamedTuple):
     tables: Mapping[str, Any]
     root: Path  # the folder that relative paths start from
     origin: str  # the config's name in error messages; empty if the user wrote no config
+    lock: bytes | None = None  # its snapshot file
 
 
 class Config(NamedTuple):
@@ -96,6 +97,7 @@ class Config(NamedTuple):
     root: Path
     origin: str
     pickled_objects: int | None = None
+    lock: bytes | None = None
 
     @property
     def most_workers(self) -> int:
@@ -110,7 +112,7 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
 
     Server keys come from flags first, then environment variables, then the document, then `defaults`.
     """
-    tables, root, origin = document
+    tables, root, origin, lock = document
     try:
         _check_depth(tables)
         for key in tables:
@@ -125,7 +127,8 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
         raise within(origin, error) from None
     written = _anchored(written, root)
     overrides = _anchored({**_from_variables(), **flags}, Path.cwd())
-    return Config(parse({**defaults, **written, **overrides}, Server, "server"), streams, graphs, root, origin)
+    server = parse({**defaults, **written, **overrides}, Server, "server")
+    return Config(server, streams, graphs, root, origin, lock=lock)
 
 
 def _check_depth(tables: Mapping[str, Any]) -> None:

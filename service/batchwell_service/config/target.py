@@ -11,6 +11,7 @@ from typing import Any
 
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_service.config.settings import Document
+from batchwell_workers.snapshots.lock_file import MAX_LOCK
 from batchwell_workers.storage import layout, placeholders, vision_layouts
 from batchwell_workers.storage.folders import is_url
 from batchwell_workers.storage.text import decode_text
@@ -44,10 +45,22 @@ def read_target(target: str) -> Document:
             raise ConfigError(f"{target} {description}.")
         raise ConfigError(f"{target!r} does not exist. {_nearby(path)}")
     if path.is_file() and layout.suffix(path.name) == ".toml":
-        return Document(_read_toml(path, target), path.parent, target)
+        return Document(_read_toml(path, target), path.parent, target, read_snapshot(path))
     if layout.suffix(path.name) == ".py":
         raise ConfigError(f"name the dataset in that file too, as in {target}:MyDataset.")
     return _inferred(_streams(str(path)))
+
+
+def read_snapshot(config: Path) -> bytes | None:
+    """Return the bytes of the snapshot file beside a config, or None if it has none."""
+    if not os.path.lexists(path := config.with_suffix(".lock")):
+        return None
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_LOCK:
+            raise ConfigError(f"{path} must be the config's snapshot: a file of at most {MAX_LOCK:,} bytes.")
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
 
 
 def _inferred(streams: dict[str, Any]) -> Document:

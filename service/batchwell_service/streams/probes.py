@@ -6,7 +6,7 @@ import logging
 from hashlib import blake2b
 from typing import Any
 
-from batchwell._wire.address import Address, Position
+from batchwell._wire.address import Address
 from batchwell.errors import ConfigError, Error
 from batchwell_service.engine import Engine
 from batchwell_service.streams.served_stream import ServedStream
@@ -36,9 +36,11 @@ async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
     if stream.plan.is_generator:
         return stream.fields or {}
     series = stream.small_series(1, shuffle=False)
-    for offset in range(min(stream.samples, _PROBED_SAMPLES) if stream.fields is None else 0):
+    for offset in range(
+        min(stream.first_address(series).series.samples, _PROBED_SAMPLES) if stream.fields is None else 0
+    ):
         try:
-            stream.fields = json.loads(await build_one(engine, stream, Address(series, Position(0, offset)), "fields"))
+            stream.fields = json.loads(await build_one(engine, stream, stream.first_address(series, offset), "fields"))
             if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):
                 log.warning("stream %s: each item of a list is a field, which is slow. Return an array.", stream.name)
             break
@@ -73,7 +75,7 @@ async def sample_digest(engine: Engine, stream: ServedStream) -> str:
         series = stream.small_series(_PROBED_SAMPLES, seed=0, shuffle=True)
         try:
             return blake2b(
-                await build_one(engine, stream, Address(series, Position(0, 0)), "digests"), digest_size=8
+                await build_one(engine, stream, stream.first_address(series), "digests"), digest_size=8
             ).hexdigest()
         except Error as error:
             if error.code in ("sample_failed", "collate_failed"):

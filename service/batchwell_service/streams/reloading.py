@@ -109,7 +109,7 @@ class Reloader:
     async def _open(self, pool: Pool, config: Config, usage: Usage) -> dict[str, Plan]:
         specs = {name: spec for name, spec in config.streams.items() if spec.kind != "generator"}
         pool.spawn()
-        scanned = await pool.ask_first(Scan(specs, usage.name)) if pool.size else Open([], {})
+        scanned = await pool.ask_first(Scan(specs, usage.name, config.lock, probes=True)) if pool.size else Open([], {})
         usage.hold()
         assert isinstance(scanned, Open)
         for plan in scanned.plans:
@@ -143,7 +143,7 @@ class Reloader:
         named |= {fingerprint for fingerprint, accounts in engine.scheduler.accounts.items() if accounts}
         engine.by_fingerprint = {key: stream for key, stream in engine.by_fingerprint.items() if key in named}
         engine.by_fingerprint |= {stream.plan.fingerprint: stream for stream in streams.values()}
-        engine.streams, engine.config = streams, engine.config._replace(streams=config.streams)
+        engine.streams, engine.config = streams, engine.config._replace(streams=config.streams, lock=config.lock)
         task = asyncio.create_task(self._retire(engine.dispatcher.switch(pool), self._held))
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from batchwell._wire.address import Address, Series, no_batch_size
+from batchwell._wire.address import Address, Position, Series, no_batch_size
 from batchwell._wire.history import HISTORY_HEADER, show
 from batchwell.errors import Error, SampleError, StreamChanged, counted
 from batchwell_service.metrics.meter import Meter
@@ -84,6 +84,10 @@ class ServedStream:
         """Return a series of one rank for the service's own look at a few rows. Buckets keep their own sizes."""
         size = {} if self.plan.is_bucketed else {"batch_size": min(rows, self.samples)}
         return self.series({"last": "keep", **size, **choices})
+
+    def first_address(self, series: Series, offset: int = 0) -> Address:
+        """Return an address for the service's own look at the stream, in an epoch that has all its files."""
+        return self.history.address(series, Position(self.plan.whole_from, offset))
 
     def headline(self) -> str:
         size = "a generator" if self.plan.is_generator else counted(self.samples, self.plan.unit)

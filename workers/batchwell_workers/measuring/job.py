@@ -133,6 +133,8 @@ class MeasuringJob:
     def _read(self, at: int, sample: Any, trace: SampleTrace) -> Any:
         id, draw_id, keep = int(self._ids[at]), int(self._draw_ids[at]), self._reading.keep
         self._remarks.clear()
+        if self._source.lacks(id):
+            return _DROPPED
         if sample is UNREAD and self._reading.skimmed:
             sample = self._source.skim(id, self._reading.skimmed)
         if sample is UNREAD:

@@ -23,6 +23,14 @@ class Packing(NamedTuple):
     lengths: Array
 
 
+def joined(parts: list[Packing]) -> Packing:
+    """Return the rows of each part in turn."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = np.cumsum(np.concatenate([np.zeros(1, np.int64), *(np.diff(part.rows) for part in parts)]))
+    return Packing(rows, *(np.concatenate(column) for column in zip(*(part[1:] for part in parts), strict=True)))
+
+
 def shuffled(ids: Ids, seed: int) -> Ids:
     blocks = (np.arange(at, min(at + _BLOCK, len(ids))) for at in range(0, len(ids), _BLOCK))
     return np.concatenate([ids[permutation.permute(len(ids), seed, _SHUFFLE, block)] for block in blocks])

@@ -68,7 +68,8 @@ class Budget:
         longest = math.prod((op.stretch for op in self._all_ops), start=exact(measure) * self._stretch)
         # A whole number may count the items of any field that is padded.
         pads = [op for op in self._all_ops if isinstance(op, Pad) and self._kind == "whole number"]
-        return max([longest, *(pad.length or -(-longest // pad.multiple) * pad.multiple for pad in pads)])
+        padded: list[Fraction | int] = [pad.length or -(-longest // pad.multiple) * pad.multiple for pad in pads]
+        return max([longest, *padded])
 
     def capacity(self, edge: float) -> Capacity:
         return Capacity(float(longest := self.longest(edge)), full_rows(self.buckets, longest))

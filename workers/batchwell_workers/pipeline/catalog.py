@@ -10,8 +10,11 @@ from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.timeline import Timeline, TimelineSetup
 from batchwell_workers.protocol.jobs import Job, JobQueue, JobResult, Pass
-from batchwell_workers.protocol.messages import PassContext, Plan
+from batchwell_workers.protocol.messages import Growth, PassContext, Plan
 from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.snapshots.lock_file import StreamSnapshot, paths_of
+from batchwell_workers.snapshots.matching import check_match
+from batchwell_workers.snapshots.source_scan import SnapshotScan
 from batchwell_workers.storage import results
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.storage.index import Index, IndexBuilder, Progress, ScanResult
@@ -36,20 +39,21 @@ class Catalog:
         usage: Usage,
         take_notes: Callable[[], list[str]] = list,
         run_pass: RunPass | None = None,
+        snapshots: Mapping[str, StreamSnapshot] = {},
     ) -> list[Plan]:
         """Scan and open the streams, and return their plans.
 
         `take_notes` returns the warnings that arose outside the index while the latest stream was set up. `run_pass`
-        shares the jobs of a pass among the workers. Without it, this process does them all.
+        shares the jobs of a pass among the workers. Without it, this process does them all. The scan completes the
+        drafts among `snapshots`.
         """
 
         def start_pass(name: str, number: int, scan_result: ScanResult, todo: Pass) -> JobResult:
             setup = self._setups[name]
             assert isinstance(setup, TimelineSetup)
             spec = msgspec.structs.replace(setup.spec, source=setup.definitions[0].setup.spec.source)  # with its type
-            context = PassContext(
-                name, spec, number, setup.definitions[number].setup.spec, scan_result, todo.kind, todo.budget
-            )
+            settled = setup.definitions[number].setup.spec
+            context = PassContext(name, spec, number, settled, scan_result, todo.kind, todo.budget, setup.growth)
             return (run_pass or partial(self._run_alone, progress))(context, todo)
 
         def new_index(name: str, number: int | None = None) -> IndexBuilder:
@@ -57,16 +61,22 @@ class Catalog:
             label = printable(f"stream {name} of {self._library.root}: {place!s:.200}")
             return IndexBuilder(self._index, progress, partial(start_pass, name, number or 0), usage, label)
 
+        check_match(specs, snapshots)
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
-            setup = self._setups[name] = self._make_setup(name, specs[name])
+            spec, pinned = specs[name], SnapshotScan(snapshots[name], snapshots.values()) if name in snapshots else None
+            if pinned:  # inferring the type would list the folder
+                spec = msgspec.structs.replace(spec, source={"type": snapshots[name].type, **spec.source})
+            setup = self._setups[name] = self._make_setup(name, spec, pinned.growth if pinned else Growth())
             self.plans[name] = (
                 setup.scan(new_index(name))
                 if isinstance(setup, GeneratorStream)
-                else setup.scan(partial(new_index, name))
+                else setup.scan(partial(new_index, name), pinned)
             )
             self._open(name)
             known = self.plans[name].scan_result.notes
             known += [text for text in take_notes() if text not in known]
+            if snapshots and not pinned and paths_of(spec.source):
+                known.append("it is not in the snapshot, so it has the files that are there now.")
         return [self.plans[name] for name in specs]
 
     def begin_pass(self, context: PassContext) -> None:
@@ -95,7 +105,8 @@ class Catalog:
     def __getitem__(self, name: str) -> Timeline | GeneratorStream:
         """Return the open stream. If it failed to open before, try again, so that the caller gets the reason."""
         if name not in self._streams:
-            self._setups[name] = self._setups.get(name) or self._make_setup(name, self.plans[name].spec)
+            plan = self.plans[name]
+            self._setups[name] = self._setups.get(name) or self._make_setup(name, plan.spec, plan.growth)
             self._open(name)
         return self._streams[name]
 
@@ -106,11 +117,11 @@ class Catalog:
         assert isinstance(setup, TimelineSetup)
         return setup
 
-    def source_setup(self, name: str) -> SourceStreamSetup:
-        """Open a stream over one source, and return the setup of its first definition."""
-        first = self.setup(name).definitions[0].setup
-        assert isinstance(first, SourceStreamSetup)
-        return first
+    def source_setup(self, name: str, number: int = 0) -> SourceStreamSetup:
+        """Open a stream over one source, and return the setup of one of its definitions."""
+        setup = self.setup(name).definitions[number].setup
+        assert isinstance(setup, SourceStreamSetup)
+        return setup
 
     def _open(self, name: str) -> None:
         setup = self._setups.pop(name)  # after a failure, the next try starts afresh
@@ -119,7 +130,7 @@ class Catalog:
     def _definition_for(self, context: PassContext) -> SourceStreamSetup:
         """Return the setup that does a pass's jobs. It is kept for opening the stream, since user code may be slow."""
         if context.stream not in self._setups:
-            self._setups[context.stream] = self._make_setup(context.stream, context.spec)
+            self._setups[context.stream] = self._make_setup(context.stream, context.spec, context.growth)
         setup = self._setups[context.stream]
         assert isinstance(setup, TimelineSetup)
         definition = setup.definitions[context.definition].setup
@@ -127,7 +138,7 @@ class Catalog:
         definition.settle(context.settled)
         return definition
 
-    def _make_setup(self, name: str, spec: StreamSpec) -> Setup:
+    def _make_setup(self, name: str, spec: StreamSpec, growth: Growth) -> Setup:
         if spec.kind == "generator":
             return GeneratorStream(name, spec, self._library)
-        return TimelineSetup(name, spec, self._library, self.source_setup)
+        return TimelineSetup(name, spec, self._library, self.source_setup, growth)

@@ -1,5 +1,6 @@
 """Plans a packed stream's rows during the scan, and reports what is padded, cut or left out."""
 
+import itertools
 from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
@@ -30,11 +31,18 @@ class _PlanSummary(msgspec.Struct):
 
 
 def scan_packing(
-    pack: PackSpec, index: IndexBuilder, ids: Ids, lengths: Array, root: Path | None, name_of: Callable[[int], str]
+    pack: PackSpec,
+    index: IndexBuilder,
+    ids: Ids,
+    lengths: Array,
+    root: Path | None,
+    name_of: Callable[[int], str],
+    ends: list[int],
 ) -> int:
     """Plan the rows for these documents, whose tokens the index already locates, and return their number.
 
-    `root` is the folder for results that must not outlive the service, if the stream has one.
+    `root` is the folder for results that must not outlive the service, if the stream has one. `ends` has the first
+    id after each generation, whose documents are packed among themselves.
     """
     digest = blake2b(ids.astype("<i8", copy=False).data)
     digest.update(lengths.astype("<u4").data)
@@ -43,11 +51,12 @@ def scan_packing(
     store = TokenStore(index.opened())
     labelled = [part.file.path for part in store.parts if "labels" in part.columns]
     definition = ("pack", ORDER_VERSION, digest.digest(), pack.length, pack.method, pack.overflow, pack.seed, labelled)
-    stored = results.Single(index, definition, root) if len(ids) >= _STORED_FROM else None
+    stored = results.Single(index, (*definition, *ends[:-1]), root) if len(ids) >= _STORED_FROM else None
     if not (stored and (found := stored.load())):
         index.progress(f"packing {len(ids):,} documents", 0, None)
-        order = packing.shuffled(np.arange(len(ids)), pack.seed)
-        plan = (packing.fit if pack.method == "fit" else packing.concat)(ids[order], lengths[order], pack.length)
+        own = ((first <= ids) & (ids < end) for first, end in itertools.pairwise([0, *ends]))
+        parts = ((ids[each], lengths[each]) for each in own if each.any()) if ends[1:] else [(ids, lengths)]
+        plan = packing.joined([_pack(pack, *part) for part in parts])
         unlabelled = _rows_without_label(plan, store if labelled else None)
         found = stored.load() if stored and stored.save(lambda out: _write(plan, unlabelled, out)) else None
     if found:
@@ -67,6 +76,11 @@ def scan_packing(
         f"rows with no label: {unlabelled:,}",
     ]
     return rows
+
+
+def _pack(pack: PackSpec, ids: Ids, lengths: Array) -> Packing:
+    order = packing.shuffled(np.arange(len(ids)), pack.seed)
+    return (packing.fit if pack.method == "fit" else packing.concat)(ids[order], lengths[order], pack.length)
 
 
 def load_packing(index: Index) -> Packing:

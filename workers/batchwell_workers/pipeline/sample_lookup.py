@@ -20,6 +20,7 @@ def look_up(setup: TimelineSetup, timeline: Timeline, address: Address, question
     (origin, id), (series, (epoch, _)) = json.loads(question), address
     number = timeline.number_at(Position(epoch, series.samples - 1))  # the epoch's last definition has all its children
     stream, owner = timeline.streams[number], setup.definitions[number].setup
+    stream.check_planned()
     has_entered = origin < len(stream.reader.origins)
     owner = setup.children[origin] if isinstance(owner, MixStreamSetup) else owner
     if id >= (count := owner.stream.plan.scan_result.samples):

@@ -1,7 +1,8 @@
 """Working out a stream's `subset` and `weights` during the scan, and storing them in its index."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,33 @@ _LISTED = 2**25  # affects the order: up to this source size a subset is stored 
 _BLOCK = 1 << 16
 
 
-def scan_subset(spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> None:
+class Generations(NamedTuple):
+    """The ids of a source that a definition may use: those of a snapshot's generations up to its own, or else all."""
+
+    ends: list[int]  # the first id after each generation
+    removed: Ids
+    is_only: bool  # whether the source has no other generation, earlier or later
+    may_grow: bool = True
+
+    @classmethod
+    def only(cls, samples: int) -> "Generations":
+        return cls([samples], np.zeros(0, np.int64), True, False)
+
+    def ids(self) -> Ids:
+        return np.delete(np.arange(self.ends[-1]), self.removed)
+
+
+def scan_subset(
+    spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder, generations: Generations
+) -> None:
     if spec.subset == SENT_SUBSET:
         _scan_given_subset(context.sent(SENT_SUBSET), index)
     elif spec.subset:
-        _scan_share(spec, source, index)
+        _scan_share(spec, source, index, generations)
+    elif len(generations.removed):
+        keep_only(generations.ids(), index)
+    else:
+        index.scan_result.meta["subset"] = [0, generations.ends[-1], False]
 
 
 def keep_only(ids: Ids, index: IndexBuilder) -> None:
@@ -54,20 +77,31 @@ def load_selection(index: Index) -> Selection:
         return Selection(rows, rows, rows)
     first, members, is_scattered = index.meta.get("subset", (0, index.samples, False))
     samples = index.meta.get("epoch", members)
-    return Selection(index.samples, members, samples, first, is_scattered, index.get("subset"), index.get("weights"))
+    whole = index.meta.get("divided", index.samples)
+    return Selection(whole, members, samples, first, is_scattered, index.get("subset"), index.get("weights"))
 
 
-def _scan_share(spec: StreamSpec, source: Source[Any], index: IndexBuilder) -> None:
+def _listed_share(spec: StreamSpec, whole: int) -> Ids:
+    places = range(*(round(end * whole) for end in spec.share()))
+    parts = (np.arange(at, min(at + _BLOCK, places.stop)) for at in places[::_BLOCK])
+    return np.sort(np.concatenate([np.zeros(0, np.int64), *(permutation.shared_out(whole, part) for part in parts)]))
+
+
+def _scan_share(spec: StreamSpec, source: Source[Any], index: IndexBuilder, generations: Generations) -> None:
     low, high = spec.share()
-    whole, ids = index.scan_result.samples, source.share(low, high)
-    is_scattered = ids is None
-    if ids is None:  # take a slice of a permutation, or a source that is sorted by class would lose whole classes
+    whole, ids = generations.ends[-1], source.share(low, high)
+    is_scattered, index.scan_result.meta["divided"] = ids is None, whole
+    if ids is not None and not generations.is_only:
+        raise ConfigError(
+            "its windows overlap, so `subset` divides all of the data at once, and new data would move old samples "
+            "between the subsets. Put the new data in a stream of its own, and mix the two."
+        )
+    if ids is None and whole > _LISTED and not generations.ends[1:]:
         ids = range(round(low * whole), round(high * whole))
-        if whole <= _LISTED:
-            parts = (np.arange(at, min(at + _BLOCK, ids.stop)) for at in ids[::_BLOCK])
-            ids = np.sort(
-                np.concatenate([np.zeros(0, np.int64), *(permutation.shared_out(whole, part) for part in parts)])
-            )
+    elif ids is None:  # take a slice of a permutation, or a source that is sorted by class would lose whole classes
+        spans = itertools.pairwise([0, *generations.ends])
+        ids = np.concatenate([first + _listed_share(spec, end - first) for first, end in spans])
+        ids = ids[~np.isin(ids, generations.removed)]
     if not len(ids):
         raise ConfigError(f"{spec.subset!r} holds none of the source's {whole} samples. Take a larger share.")
     if not isinstance(ids, range):
@@ -97,7 +131,9 @@ def _scan_given_subset(given: Array, index: IndexBuilder) -> None:
     keep_only(ids, index)
 
 
-def scan_weights(spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder) -> None:
+def scan_weights(
+    spec: StreamSpec, source: Source[Any], context: Context, index: IndexBuilder, generations: Generations
+) -> None:
     assert spec.weights
     members = load_selection(index.opened())
     if members.members > MAX_WEIGHTS:
@@ -109,7 +145,7 @@ def scan_weights(spec: StreamSpec, source: Source[Any], context: Context, index:
     elif spec.weights.startswith(SENT_WEIGHTS):
         weights = _checked(context.sent(spec.weights), "weights", index.scan_result.samples)[ids]
     else:
-        weights = _loaded(context, spec.weights, index.scan_result.samples)[ids]
+        weights = _loaded(context, spec.weights, generations)[ids]
     if not weights.any():
         raise ConfigError("every sample of the stream has the weight 0.")
     index.add("weights", np.cumsum(weights / weights.max(), dtype=np.float64))
@@ -136,7 +172,7 @@ def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) ->
     return weights
 
 
-def _loaded(context: Context, text: str, samples: int) -> Array:
+def _loaded(context: Context, text: str, generations: Generations) -> Array:
     if not text.lower().endswith(".npy"):
         raise ConfigError(f'{text!r} is not "balanced", "balanced:FIELD" or a .npy file.')
     path = context.path(text)
@@ -144,7 +180,9 @@ def _loaded(context: Context, text: str, samples: int) -> Array:
         weights = np.load(path, allow_pickle=False)
     except (ValueError, OSError, EOFError) as error:
         raise ConfigError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    return _checked(weights, str(path), samples)
+    if generations.may_grow and isinstance(weights, np.ndarray) and weights.ndim == 1:
+        weights = weights[: generations.ends[-1]]  # the rest is for later generations
+    return _checked(weights, str(path), generations.ends[-1])
 
 
 def _checked(weights: Any, name: str, samples: int) -> Array:

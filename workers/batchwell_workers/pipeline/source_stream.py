@@ -1,5 +1,6 @@
 """Setting up a stream over one source."""
 
+import bisect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from batchwell_workers.measuring import stream_pass
 from batchwell_workers.measuring.stream_pass import StreamPass
 from batchwell_workers.measuring.tokens import fields_read
 from batchwell_workers.ops import usual_ops
+from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.selection import Selection
 from batchwell_workers.pipeline import selection_scan
 from batchwell_workers.pipeline.bucket_scan import BucketScan, load_buckets, load_budget
@@ -19,12 +21,15 @@ from batchwell_workers.pipeline.fingerprint import fingerprint
 from batchwell_workers.pipeline.packed_reader import PackedReader
 from batchwell_workers.pipeline.packing_scan import note_dropped_fields, scan_packing
 from batchwell_workers.pipeline.protocols import SampleReader
+from batchwell_workers.pipeline.selection_scan import Generations
 from batchwell_workers.pipeline.source_reader import SourceReader, read_raw
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import BucketedStream, Stream
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.messages import Growth, Plan
 from batchwell_workers.protocol.spec import PackSpec, StreamSpec
 from batchwell_workers.runtime import failures
+from batchwell_workers.snapshots.gaps import with_gaps
+from batchwell_workers.snapshots.source_scan import SnapshotScan
 from batchwell_workers.sources import make_source, with_type
 from batchwell_workers.sources.base import Source
 from batchwell_workers.storage.cache_folder import EntryWriter
@@ -41,10 +46,18 @@ class SourceStreamSetup:
     """
 
     def __init__(
-        self, name: str, spec: StreamSpec, library: Library, where: str = "", first: "SourceStreamSetup | None" = None
+        self,
+        name: str,
+        spec: StreamSpec,
+        library: Library,
+        where: str,
+        first: "SourceStreamSetup | None",
+        growth: Growth,
+        epoch: int,
     ) -> None:
-        """For a stream's later definition, `where` names its change, and `first` is the setup of its first one."""
-        self.name, self.where, self.context = name, where or f"streams.{name}", Context(library, spec)
+        """For a stream's later definition, `where` names its change, `first` is the first, and `epoch` its start."""
+        self._growth, self._epoch, self._generation = growth, epoch, bisect.bisect_right(growth.epochs, epoch) - 1
+        self.name, self.where, self.context = name, where, Context(library, spec)
         self.steps = Steps(name, spec, self.context, where=self.where)
         if spec.pack and spec.filter is None:
             self.context.needed = self.steps.fields_read(fields_read(spec.pack, spec.subset_by))
@@ -62,24 +75,30 @@ class SourceStreamSetup:
                 self.spec = msgspec.structs.replace(spec, source=with_type(spec.source, self.context))
                 self.source = make_source(self.spec.source, self.context, f"streams.{name}.source")
             self.source.code = source_code
+            self._plain_source = self.source
+            self.source = with_gaps(self.source) if growth.has_removals else self.source
         self._opened_for: Index | None = None
         self._passes: dict[str, StreamPass] = {}
 
-    def _scan_source(self, index: IndexBuilder) -> None:
+    def _scan_source(self, index: IndexBuilder, snapshot: SnapshotScan | None) -> None:
         if self._source_owner:
             index.continue_from(self._source_owner._after_source)
             self.steps.scan(index)
             return
         self.steps.scan(index)  # first, since a mistyped tokenizer should not wait for the data
         with failures.at(f"streams.{self.name}.source"):
-            index.scan_result.samples = self.source.scan(index)
+            if snapshot:
+                snapshot.scan(self._plain_source, index)
+            else:
+                index.scan_result.samples = self.source.scan(index)
+                index.add_to_fingerprint(str(index.scan_result.samples))
+                index.scan_result.meta["source digest"] = index.digest.hexdigest()
             self.source.open(index.opened())
-        index.add_to_fingerprint(str(index.scan_result.samples))
-        index.scan_result.meta["source digest"] = index.digest.hexdigest()
         self._after_source: IndexBuilder = index.copy()
 
-    def scan(self, index: IndexBuilder) -> Plan:
-        self._scan_source(index)
+    def scan(self, index: IndexBuilder, snapshot: SnapshotScan | None, edges: list[float] | None) -> Plan:
+        """`edges` are those of the buckets of an earlier generation."""
+        self._scan_source(index, snapshot)
         if isinstance(self.spec.ops, str):
             self._choose_ops(self.spec.ops, index)
         if self.steps.boxes.fields and index.scan_result.meta.get("yolo"):
@@ -88,11 +107,37 @@ class SourceStreamSetup:
             self.steps.boxes.fields = []
         if self.steps.has_stopped_shrinking(self.source.decoded):
             index.add_to_fingerprint("whole photos")
-        with failures.at(self.where):
-            selection = self._scan_order(index)
+        self._edges = edges
+        return self._plan_generation(index, snapshot) if snapshot else self._plan(index, None)
+
+    def _plan_generation(self, index: IndexBuilder, snapshot: SnapshotScan) -> Plan:
+        snapshot.identify(self._generation, index)
+        inputs, file = index.copy(), snapshot.gone_file(self._generation)
+        inputs.add_to_fingerprint(f"{self._epoch} {self.spec.weights}")
+        if file and (self.spec.is_measured or (self.spec.weights or "").partition(":")[0] == "balanced"):
+            if self.spec.is_filtered_or_arranged:
+                self._pass(stream_pass.MEASURING)  # loads the filter, whose code is in the fingerprint
+            with failures.at(self.where):
+                known = snapshot.recorded(self._fingerprint(inputs), file)
+            index.note(f"no batch of this generation of the snapshot can be served, since {file} is gone.")
+            index.scan_result.buckets, rows = known.buckets, known.members if known.buckets else 0
+            has_user_code, sizes = bool(self.context.code), (known.samples, known.members)
+            plan = Plan(self.name, self.spec, known.fingerprint, index.scan_result, has_user_code, *sizes, [], rows)
+            plan.gone_file = file
+        else:
+            plan = self._plan(index, snapshot.generations(self._generation))
+            snapshot.record(self._fingerprint(inputs), self._epoch, plan)
+        plan.growth, plan.whole_from = self._growth, self._growth.epochs[self._generation + 1] if file else 0
+        return plan
+
+    def _fingerprint(self, index: IndexBuilder) -> str:
         self.steps.probe_torchvision(lambda id, key, trace: read_raw(self.source, id, key), index.scan_result.samples)
-        digest = fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
-        has_user_code = bool(self.context.code)
+        return fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
+
+    def _plan(self, index: IndexBuilder, generations: Generations | None) -> Plan:
+        with failures.at(self.where):
+            selection = self._scan_order(index, generations or Generations.only(index.scan_result.samples))
+        digest, has_user_code = self._fingerprint(index), bool(self.context.code)
         plan = Plan(
             self.name, self.spec, digest, index.scan_result, has_user_code, selection.samples, selection.members
         )
@@ -100,17 +145,17 @@ class SourceStreamSetup:
             plan.samples, plan.bucketed_rows = load_buckets(index.opened(), index.scan_result).samples, plan.members
         return plan
 
-    def _scan_order(self, index: IndexBuilder) -> Selection:
+    def _scan_order(self, index: IndexBuilder, generations: Generations) -> Selection:
         """Choose the stream's samples: first by `subset`, then by the measuring pass. Then pack, sort or weigh them."""
         spec = self.spec
         if spec.subset_by is None:
-            selection_scan.scan_subset(spec, self.source, self.context, index)
+            selection_scan.scan_subset(spec, self.source, self.context, index, generations)
         else:
-            self._scan_subset_by(index)
+            self._scan_subset_by(index, generations.ids())
         if spec.is_filtered_or_arranged:
-            self._scan_measures(index)
+            self._scan_measures(index, generations.ends)
         if spec.weights:
-            selection_scan.scan_weights(spec, self.source, self.context, index)
+            selection_scan.scan_weights(spec, self.source, self.context, index, generations)
         return selection_scan.load_selection(index.opened())
 
     def _pass(self, kind: str) -> StreamPass:
@@ -118,13 +163,13 @@ class SourceStreamSetup:
             self._passes[kind] = StreamPass(kind, self.name, self.spec, self.source, self.steps, self.context)
         return self._passes[kind]
 
-    def _scan_subset_by(self, index: IndexBuilder) -> None:
-        hashing, everyone = self._pass(stream_pass.HASHING), np.arange(index.scan_result.samples)
+    def _scan_subset_by(self, index: IndexBuilder, everyone: Ids) -> None:
+        hashing = self._pass(stream_pass.HASHING)
         hashing.check(index)
         found = hashing.run(index, everyone)
         selection_scan.keep_share(self.spec, hashing.kept(index, everyone, found), found.sizes(), index)
 
-    def _scan_measures(self, index: IndexBuilder) -> None:
+    def _scan_measures(self, index: IndexBuilder, ends: list[int]) -> None:
         measuring = self._pass(stream_pass.MEASURING)
         measuring.check(index)
         selection = selection_scan.load_selection(index.opened())
@@ -135,7 +180,8 @@ class SourceStreamSetup:
             if self.spec.batch_size != StreamSpec(source={}).batch_size:
                 index.note("batch_size is ignored, since `budget` and `rows` in buckets decide the size of a batch.")
             self.steps.attach(index.opened())  # an op may need the audio's rate to know how long a row can get
-            kept = BucketScan(self.spec.buckets, self.steps, index, measuring.name_of).run(kept, found.sizes())
+            buckets = msgspec.structs.replace(self.spec.buckets, edges=self.spec.buckets.edges or self._edges or None)
+            kept = BucketScan(buckets, self.steps, index, measuring.name_of).run(kept, found.sizes())
         if not (pack := self.spec.pack):
             selection_scan.keep_only(kept, index)
             return
@@ -145,7 +191,7 @@ class SourceStreamSetup:
             lengths = found.sizes()
         else:
             lengths = index.opened()["token lengths"]
-        rows = scan_packing(pack, index, kept, lengths[kept], measuring.root(index), measuring.name_of)
+        rows = scan_packing(pack, index, kept, lengths[kept], measuring.root(index), measuring.name_of, ends)
         selection_scan.count_rows(rows, index)
 
     def _choose_ops(self, purpose: str, index: IndexBuilder) -> None:
@@ -182,10 +228,11 @@ class SourceStreamSetup:
             with failures.at(f"streams.{self.name}.source"):
                 self.source.open(index)
         self.steps.attach(index)
-        reader = self._packed_reader(self.spec.pack, index) if self.spec.pack else self._source_reader(index)
+        pack = None if plan.gone_file else self.spec.pack
+        reader = self._packed_reader(pack, index) if pack else self._source_reader(index)
         self.selection = selection_scan.load_selection(index)
         collator = Collator(self.name, self.served, self.steps)
-        if self.spec.buckets:
+        if self.spec.buckets and not plan.gone_file:
             self.buckets = load_buckets(index, plan.scan_result)
             self.budget = load_budget(self.spec.buckets, self.steps, index)
             self.stream: Stream = BucketedStream(plan, self.buckets, reader, collator, [self.budget])

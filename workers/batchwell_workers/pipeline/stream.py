@@ -23,6 +23,7 @@ from batchwell_workers.protocol.spec import MAX_ROWS
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.status import NO_SAMPLE
+from batchwell_workers.snapshots.gaps import gone
 from batchwell_workers.storage import mapped
 
 _MAX_OTHER_BATCHES = 64
@@ -41,6 +42,8 @@ class Picks(NamedTuple):
 class Stream:
     """One definition of a stream. `adopt` gives it what belongs to the stream as a whole."""
 
+    gone_file: str | None = None  # a file without which its order could not be planned
+
     def __init__(
         self,
         plan: Plan,
@@ -56,7 +59,12 @@ class Stream:
     def adopt(self, plan: Plan) -> None:
         self.plan, self._history = plan, plan.history
 
+    def check_planned(self) -> None:
+        if self.gone_file:
+            raise gone(self.gone_file)
+
     def build(self, address: Address, hooks: BuildHooks) -> Batch:
+        self.check_planned()
         mapped.begin()
         series, position = address
         offsets = series.rows(position.offset)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from batchwell._wire.address import Address, Position
+from batchwell._wire.address import Address, Position, Series
+from batchwell._wire.frame import MAX_FRAME
 from batchwell._wire.history import Period, show
-from batchwell.errors import ConfigError, counted, suggest
+from batchwell.errors import ConfigError, Error, counted, suggest
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.phases import Phases
@@ -24,9 +25,10 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.changes import Change, read_changes
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.messages import Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
+from batchwell_workers.snapshots.source_scan import SnapshotScan
 from batchwell_workers.storage.index import Index, IndexBuilder, to_fingerprint
 from batchwell_workers.usercode.library import Library
 
@@ -60,13 +62,25 @@ class Timeline:
         period = self.history.periods[self.history.number_of_step(address)]
         return self.streams[self.number_at(period.start)].build(address, hooks)
 
+    def probe(self) -> None:
+        """Build a row of each definition, and raise ConfigError if its ops do not fit its samples."""
+        series = Series(self.plan.samples, None if self.plan.is_bucketed else 1, 0, 1, 0, False, "keep")
+        for start in self._starts:
+            try:
+                self.build(self.history.address(series, start), BuildHooks(MAX_FRAME, lambda _: None, lambda _: None))
+            except ConfigError as error:
+                raise ConfigError(f"streams.{self.plan.name}, from {show(start)} on: {error}") from None
+            except Error:
+                continue  # a bad sample is reported when a batch needs it
+
 
 class TimelineSetup:
     """Sets up all definitions of a stream. `child` takes the name of a mix's child, and returns its open setup."""
 
     def __init__(
-        self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup]
+        self, name: str, spec: StreamSpec, library: Library, child: Callable[[str], SourceStreamSetup], growth: Growth
     ) -> None:
+        self.growth = growth
         self.name, self.spec, self._library, self._changes = name, spec, library, read_changes(name, spec)
         is_phased = spec.kind == "mix" and "phases" in spec.source
         self._phases = Phases.of(spec.source, f"streams.{name}.source") if is_phased else None
@@ -75,12 +89,15 @@ class TimelineSetup:
         self.definitions = list(self._mixes() if self.children else self._sources())
 
     def _sources(self) -> Iterator[Definition]:
-        first = None
-        for change in self._changes:
-            if change.spec:
-                setup = SourceStreamSetup(self.name, change.spec, self._library, change.where, first)
-                first = first or setup
-                yield Definition(change.start, setup)
+        """Yield a definition for each change of keys, and for each generation of the snapshot."""
+        changes = {change.start.epoch: change for change in self._changes if change.spec}
+        first, change, epochs = None, changes[0], self.growth.epochs
+        for epoch in sorted({*changes, *epochs}):
+            change = changes.get(epoch, change)
+            assert change.spec
+            setup = SourceStreamSetup(self.name, change.spec, self._library, change.where, first, self.growth, epoch)
+            first = first or setup
+            yield Definition(Position(epoch, 0), setup)
 
     def _mixes(self) -> Iterator[Definition]:
         """Yield a definition for each change of keys, and wherever a new child alters the shape of all batches."""
@@ -103,10 +120,16 @@ class TimelineSetup:
             setup = MixStreamSetup(self.name, change.spec, self._library, self.children[:count], phases, change.where)
             yield Definition(start, setup, start in changes)
 
-    def scan(self, new_index: Callable[[int | None], IndexBuilder]) -> Plan:
+    def scan(self, new_index: Callable[[int | None], IndexBuilder], snapshot: SnapshotScan | None) -> Plan:
         """`new_index` makes the index of the definition with a given number, or with None that of the exclusions."""
-        plans = [definition.setup.scan(new_index(at)) for at, definition in enumerate(self.definitions)]
-        if not (self._phases or self.spec.changes or self.spec.exclude):
+        plans, edges = [], dict[str, list[float]]()  # the bucket edges of each change, which its generations share
+        for at, (_, setup, _) in enumerate(self.definitions):
+            if isinstance(setup, MixStreamSetup):
+                plans.append(setup.scan(new_index(at)))
+                continue
+            plans.append(plan := setup.scan(new_index(at), snapshot, edges.get(setup.where)))
+            edges.setdefault(setup.where, [each["edge"] for each in plan.scan_result.buckets or () if "edge" in each])
+        if not (self._phases or self.spec.changes or self.spec.exclude or plans[1:]):
             return plans[0]
         facts = defaultdict[Position, list[object]](list)  # what starts at each position, for its fingerprint
         for (start, _, is_change), plan in zip(self.definitions, plans, strict=True):
@@ -168,7 +191,10 @@ class TimelineSetup:
             if note not in first.notes
         ]
         summary = [*first.summary, *exclusions.scan_result.summary]
-        summary += [f"from {show(each.start)} on: fingerprint {each.fingerprint}" for each in periods[1:]]
+        summary += [
+            f"from {show(each.start)} on: {counted(each.samples, plans[0].unit)}, fingerprint {each.fingerprint}"
+            for each in periods[1:]
+        ]
         return msgspec.structs.replace(
             plans[0],
             spec=msgspec.structs.replace(self.spec, source=plans[0].spec.source),
@@ -178,6 +204,7 @@ class TimelineSetup:
             origins=plans[-1].origins,
             periods=periods,
             definitions=plans,
+            whole_from=max(plan.whole_from for plan in plans),
             exclusions=exclusions.scan_result,
         )
 
@@ -185,8 +212,8 @@ class TimelineSetup:
         own = zip(self.definitions, plan.definitions or [plan], strict=True)
         streams = [definition.setup.open(each, index_descriptor) for definition, each in own]
         exclusions = Exclusions(list(self._exclusions(plan, index_descriptor)))
-        for stream in streams:
-            stream.exclusions = exclusions
+        for stream, each in zip(streams, plan.definitions or [plan], strict=True):
+            stream.exclusions, stream.gone_file = exclusions, each.gone_file
         return Timeline(plan, [definition.start for definition in self.definitions], streams)
 
     def _exclusions(self, plan: Plan, index_descriptor: int) -> Iterator[Exclusion]:

@@ -39,6 +39,13 @@ class Descriptors(msgspec.Struct):
     cache: int | None
 
 
+class Growth(msgspec.Struct, frozen=True):
+    """What every worker must know of a stream's snapshot."""
+
+    epochs: tuple[int, ...] = (0,)  # the start of each generation
+    has_removals: bool = False
+
+
 class Plan(msgspec.Struct):
     """The result of scanning a stream: all that a worker needs to open it."""
 
@@ -56,6 +63,17 @@ class Plan(msgspec.Struct):
     periods: list[Period] = []
     definitions: list["Plan"] = []
     exclusions: ScanResult | None = None
+
+    # Only for a stream that has a snapshot.
+    growth: Growth = Growth()
+    whole_from: int = 0  # an epoch from which no batch needs a file that is gone
+    gone_file: str | None = None  # in a definition: one without which its order cannot be planned
+    snapshot: bytes = b""  # for `batchwell snapshot`: the stream's part of the file, as the scan has completed it
+
+    @property
+    def audited(self) -> int:
+        """The number of the definition that `check --all` reads: the last if the data has grown, or else the first."""
+        return -1 if self.growth.epochs[1:] else 0
 
     @property
     def history(self) -> History:
@@ -102,6 +120,9 @@ class Scan(_Message):
 
     specs: dict[str, StreamSpec]
     usage: str  # the name of the service's record in the cache folder
+    lock: bytes | None = None  # the snapshot file
+    returns_snapshots: bool = False
+    probes: bool = False  # whether to build a row of each definition. A reload's workers get no jobs until it is done
 
 
 class PassContext(msgspec.Struct):
@@ -114,6 +135,7 @@ class PassContext(msgspec.Struct):
     scan_result: ScanResult  # as far as the scan has come
     kind: str
     budget: int
+    growth: Growth
 
 
 class StartPass(_Message):

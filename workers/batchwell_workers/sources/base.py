@@ -105,6 +105,18 @@ class Source(ABC, Generic[P]):
         """
         raise ConfigError("this source cannot be measured, since it does not say which files its samples depend on.")
 
+    def sample_counts(self) -> Iterator[tuple[str, int]]:
+        """Yield the path of each of `files`, with its number of samples, for a snapshot."""
+        return ((file.path, file.samples) for file in self.files())
+
+    def types(self) -> dict[str, str]:
+        """Return what the files together decide about each field, such as its dtype. New files must not alter it."""
+        return {}
+
+    def lacks(self, id: int) -> bool:
+        """Return whether this id belongs to a file that a snapshot has removed, and that is gone."""
+        return False
+
     def do_job(
         self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
     ) -> bytes:

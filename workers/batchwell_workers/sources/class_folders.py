@@ -27,6 +27,14 @@ def choose_classes(
     `counts` gives the samples in each folder directly under `root`, and `loose` names those in no folder. `noun` is
     what messages call the samples.
     """
+    if index.pinned and given is True:
+        return index.pinned.classes(counts, lambda: _find_classes(given, root, counts, loose, noun, index))
+    return _find_classes(given, root, counts, loose, noun, index)
+
+
+def _find_classes(
+    given: Classes, root: Folder, counts: Mapping[str, int], loose: list[str], noun: str, index: IndexBuilder
+) -> list[str] | None:
     filed, found = sum(counts.values()), set(counts)
     if given is False or (given is True and not filed):
         return None

@@ -75,6 +75,8 @@ class FramesSource(Source[FramesParams]):
                 f"{root} holds no frames, and no video that can be read. {' '.join(index.scan_result.notes)}"
             )
         clips.sort(key=lambda clip: files.natural(clip.name))
+        if pinned := index.pinned:
+            clips.sort(key=lambda clip: pinned.generation_of(clip.items[0].name))
         items = [item for clip in clips for item in clip.items]
         Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
         listing.add_bytes_to_fingerprint(
@@ -271,7 +273,8 @@ def _label(clips: list[_Clip], index: IndexBuilder) -> None:
     tops = [clip.items[0].name.rpartition("/")[0].partition("/")[0] for clip in clips]
     if "" in tops:
         raise ConfigError(f"classes is true, but {clips[tops.index('')].items[0]} is in no class's folder.")
-    classes = class_list(clips[0].items[0].folder, index)
+    find = partial(class_list, clips[0].items[0].folder, index)
+    classes = (index.pinned.classes(tops, find) if index.pinned else find()) or []
     if unknown := set(tops) - set(classes):
         raise ConfigError(f"classes is true, but {min(unknown)!r} is no class of the training split.")
     index.scan_result.classes = list(map(printable, classes))

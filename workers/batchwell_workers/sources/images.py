@@ -4,7 +4,7 @@ import itertools
 import os
 from array import array
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,11 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import UNREAD, Source, placeholder
 from batchwell_workers.sources.class_folders import Classes, check_classes, choose_classes
 from batchwell_workers.storage import files, layout, listing, vision_layouts
-from batchwell_workers.storage.folders import Folder, LocalFolder
+from batchwell_workers.storage.folders import Folder, Item, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.passes import SourceFile
+from batchwell_workers.storage.pinned import FilesFound
 
 _FINGERPRINT_FILES, _FINGERPRINT_PIECES = 128, 4
 
@@ -55,6 +56,10 @@ class _Folder:
         self.names: list[bytes] = []
         self.stamps = array("q")
 
+    def items(self, root: Folder) -> Iterator[Item]:
+        stamps = map(files.Stamp, self.stamps[::2], self.stamps[1::2])
+        return (Item(root, os.fsdecode(name), stamp) for name, stamp in zip(self.names, stamps, strict=True))
+
     def leave_out(self, names: set[str]) -> int:
         """Remove the images with these names, and return how many are left."""
         kept = [at for at, name in enumerate(self.names) if os.fsdecode(name) not in names]
@@ -71,8 +76,13 @@ class ImagesSource(Source[ImagesParams]):
         root = self.params.as_folder(self.context)
         if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
-        self._check_layout(root, index)
-        folders = _list(root, index, sidecars.suffixes_beside(self.params))
+        if index.pinned:
+            folders = _in_folders(index.pinned.items(root))
+        else:
+            self._check_layout(root, index)
+            folders = _list(root, index, sidecars.suffixes_beside(self.params))
+        if index.only_lists:
+            raise FilesFound([item for folder in folders for item in folder.items(root)])
         for note in root.notes:
             index.note(note)
         if self.params.masks:
@@ -137,6 +147,9 @@ class ImagesSource(Source[ImagesParams]):
             for id, label in zip(range(len(self._files)), labels, strict=False)
         ]
 
+    def sample_counts(self) -> Iterator[tuple[str, int]]:
+        return ((self._files.folder.show(self._files[id].name), 1) for id in range(len(self._files)))
+
     def expect(self, ids: list[int]) -> None:
         self._files.folder.expect(itertools.chain((self._files[id].whole() for id in ids), self._sidecars.spans(ids)))
 
@@ -161,6 +174,17 @@ class ImagesSource(Source[ImagesParams]):
         if self._labels is None or field not in ("", "label"):
             raise ConfigError("images are balanced by `label`, which needs a folder for each class.")
         return self._labels[ids]
+
+
+def _in_folders(items: list[Item]) -> list[_Folder]:
+    """Group files without changing their order, so a folder may come several times."""
+    folders = []
+    for prefix, own in itertools.groupby(items, key=lambda item: item.name[: item.name.rfind("/") + 1]):
+        folders.append(folder := _Folder(prefix))
+        for item in own:
+            folder.names.append(os.fsencode(item.name))
+            folder.stamps.extend(item.stamp)
+    return folders
 
 
 def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[_Folder]:

@@ -48,6 +48,7 @@ class MegatronSource(ColumnSource[MegatronParams]):
             raise ConfigError(f"{pairs[0][1]} lists no documents.")
         TokenStore.save(index, parts, np.concatenate(firsts))
         index.add("token lengths", np.concatenate(lengths), in_fingerprint=False)
+        index.add("first documents", starts(part.documents for part in parts), in_fingerprint=False)
         Listed.save_items([data for data, _ in pairs], index)
         return count
 
@@ -66,7 +67,7 @@ class MegatronSource(ColumnSource[MegatronParams]):
 
     def open(self, index: Index) -> None:
         self._store, self._lengths, self._files = TokenStore(index), index["token lengths"], Listed(index, self.params)
-        self._first_ids = starts(part.documents for part in self._store.parts)
+        self._first_ids = index["first documents"]  # `pack` may replace the store's parts with its own
 
     def files(self) -> list[SourceFile]:
         return [SourceFile.of(pair, part.documents) for pair, part in zip(self._pairs, self._store.parts, strict=True)]

@@ -59,6 +59,10 @@ class RowSource(ColumnSource[P]):
         rows = itertools.starmap(range, itertools.pairwise(edges.tolist()))
         return list(map(self.describe_shard, itertools.count(), rows, np.diff(ids).tolist()))
 
+    def types(self) -> dict[str, str]:
+        fields = tree.leaves_of(self.gather_rows(np.zeros(1, np.int64)))
+        return {name: _type_of(field) for name, field in fields.items()}
+
     def scan(self, index: IndexBuilder) -> int:
         self._lengths = lengths = np.array(self.scan_rows(index), np.int64)
         if not lengths.any():
@@ -148,6 +152,12 @@ class RowSource(ColumnSource[P]):
 
     def share(self, low: Fraction, high: Fraction) -> Ids | range | None:
         return self._windows.share(low, high) if self._windows else None
+
+
+def _type_of(field: Any) -> str:
+    if isinstance(field, Values):
+        return "text or other values"
+    return f"lists of {field.dtype}" if isinstance(field, Ragged) else f"{field.dtype}{list(field.shape[1:]) or ''}"
 
 
 def _fold(field: Any, window: int) -> Column | Values:

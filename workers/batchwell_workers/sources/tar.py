@@ -158,6 +158,9 @@ class TarSource(Source[TarParams]):
         self.ragged = self.params.audio or []
         self._inflated: dict[int, compressed.Inflated] = {}
 
+    def types(self) -> dict[str, str]:
+        return dict.fromkeys(self._fields, "a member")
+
     def files(self) -> list[SourceFile]:
         """Return a run for each shard, and one for each sample whose members lie in two."""
         shards = self._places[:, :, SHARD]

@@ -22,6 +22,7 @@ from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.locations import folder_at
+from batchwell_workers.storage.pinned import FilesFound
 from batchwell_workers.usercode.context import Context
 
 MAX_NAMES = 1_000_000  # the most names that a brace pattern may expand to
@@ -71,6 +72,11 @@ def find(
 
     If a path is a folder, `suffixes` filter its files. If it does not exist, `stem_suffix` may complete it.
     """
+    if index.pinned:
+        items = index.pinned.items(_root(where, context))
+        for note in items[0].folder.notes:
+            index.note(note)
+        return items
     found = []
     for path in [where.path] if isinstance(where.path, str) else where.path:
         is_stem = (
@@ -81,21 +87,43 @@ def find(
         found.append(_of_split(where, path + stem_suffix if is_stem else path, context, index, suffixes, remote))
     items = found[0] if len(found) == 1 else _in_one_folder(where, list(itertools.chain.from_iterable(found)))
     _refuse_placeholders(items, index)
+    if index.only_lists:
+        raise FilesFound(items)
     for note in items[0].folder.notes:
         index.note(note)
     return items
 
 
+def _root(where: Located, context: Context) -> Folder:
+    """Return the folder from which `find` names the files, without listing it."""
+    bases = []
+    for path in [where.path] if isinstance(where.path, str) else where.path:
+        base, pattern = layout.split_pattern(path if is_url(path) else str(context.locate(path)))
+        parent, name = layout.split_name(base)
+        if is_url(base):
+            is_file = not pattern and layout.may_be_file(base) and any(where.folder(parent).stamps([name]))
+        else:
+            is_file = not pattern and not os.path.isdir(base)
+        bases.append(parent if is_file else base)
+    return where.folder("/".join(_shared_parts(set(map(_absolute, bases)))) or "/" if bases[1:] else bases[0])
+
+
+def _absolute(folder: str) -> str:
+    return folder if is_url(folder) else os.path.abspath(folder)
+
+
+def _shared_parts(folders: Collection[str]) -> Sequence[str]:
+    shared = os.path.commonprefix([text.rstrip("/").split("/") for text in folders])  # noqa: RUF071
+    if len(shared) < (3 if any(map(is_url, folders)) else 1):
+        one, *_, other = sorted(folders)
+        raise ConfigError(f"the paths lie in different places, {one} and {other}. Serve them as a mix of streams.")
+    return shared
+
+
 def _in_one_folder(where: Located, items: list[Item]) -> list[Item]:
     """Name the files of several paths from the deepest folder that holds them all."""
-    folders = {
-        folder: str(folder) if is_url(str(folder)) else os.path.abspath(str(folder))
-        for folder in {item.folder for item in items}
-    }
-    shared = os.path.commonprefix([text.rstrip("/").split("/") for text in folders.values()])  # noqa: RUF071
-    if len(shared) < (3 if any(map(is_url, folders.values())) else 1):
-        one, *_, other = sorted(folders.values())
-        raise ConfigError(f"the paths lie in different places, {one} and {other}. Serve them as a mix of streams.")
+    folders = {folder: _absolute(str(folder)) for folder in {item.folder for item in items}}
+    shared = _shared_parts(folders.values())
     top = where.folder("/".join(shared) or "/")
     items = [
         Item(top, "/".join([*folders[i.folder].rstrip("/").split("/")[len(shared) :], i.name]), i.stamp) for i in items

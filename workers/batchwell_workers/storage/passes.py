@@ -34,13 +34,15 @@ class SourceFile(NamedTuple):
     samples: int
     size: int  # in bytes, as an estimate of the work. 0 if it is unknown
     seed: int = 0  # keys any random numbers that the pass draws for these samples; the same on every machine
+    path: str = ""  # of the first file
 
     @classmethod
     def of(cls, items: Sequence[Item], samples: int, *facts: object) -> "SourceFile":
         """Describe the samples of these files. `facts` is anything else that they depend on, such as a label."""
         identity = [(*_place(item), item.folder.origin(item)) for item in items]
         name, size = os.path.basename(items[0].folder.plain_name(items[0].name)), sum(i.stamp.size for i in items)
-        return cls(key_of(identity, facts), samples, size, name_key(ascii((name, size))))
+        path = items[0].folder.show(items[0].name)
+        return cls(key_of(identity, facts), samples, size, name_key(ascii((name, size))), path)
 
 
 def _place(item: Item) -> tuple[str, str, str]:

@@ -1,0 +1,166 @@
+"""`batchwell snapshot`: record which files each stream has, or take in those that were added and removed."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+import uvloop
+
+from batchwell._wire.address import MAX_POSITION, whole_number
+from batchwell._wire.history import show
+from batchwell.errors import ConfigError, counted, some, suggest
+from batchwell_service import app
+from batchwell_service.config.settings import Config, configure, server_flags, within
+from batchwell_service.config.target import read_snapshot, read_target
+from batchwell_service.runtime.console import Bars, plain
+from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.runtime import failures
+from batchwell_workers.snapshots import drafting
+from batchwell_workers.snapshots.lock_file import (
+    StreamSnapshot,
+    have_same_files,
+    place_of,
+    read_lock,
+    unpack_files,
+    write_lock,
+)
+from batchwell_workers.snapshots.source_scan import DRIFT
+
+
+def run(arguments: Namespace) -> int:
+    path = Path(os.path.abspath(os.path.expanduser(arguments.target)))
+    if not (document := read_target(arguments.target)).origin:
+        raise ConfigError(f"{arguments.target} is no .toml config. A snapshot lies beside one, so write one first.")
+    config = configure(document, server_flags(arguments) | {"cache": "0"})
+    epoch = arguments.epoch and whole_number("--epoch", arguments.epoch, 1, MAX_POSITION - 1)
+    try:
+        taking = _Taking(config, epoch)
+        data = taking.take(taking.choose(arguments.stream))
+    except ConfigError as error:
+        raise within(config.origin, error) from None
+    if data != config.lock:
+        _replace(path, config.lock, data)
+    outcome = (
+        "is unchanged" if data == config.lock else "is written. A running service takes it with `batchwell reload`"
+    )
+    print(*map(plain, [*taking.lines, f"{path.with_suffix('.lock')} {outcome}."]), sep="\n")
+    return 0
+
+
+def _replace(config: Path, old: bytes | None, new: bytes) -> None:
+    path = config.with_suffix(".lock").resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb") as file:
+            file.write(new)
+            file.flush()
+            os.fsync(file.fileno())
+        if read_snapshot(config) != old:
+            raise ConfigError(f"{path} was changed meanwhile, so it is left as it is. Run the command again.")
+        draft.replace(path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}.") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+class _Taking:
+    """Drafts each stream's snapshot from a listing, and has the workers complete the drafts with a scan."""
+
+    def __init__(self, config: Config, epoch: int | None) -> None:
+        self._config, self._epoch, self._old = config, epoch, read_lock(config.lock)
+        self._children = {child for spec in config.streams.values() for child in spec.children}
+        self._drafts: dict[str, StreamSnapshot] = {}
+        self._intact: list[str] = []  # the streams that can still be scanned as they were before
+        self.lines: list[str] = []
+
+    def _sharing(self, name: str) -> list[str]:
+        specs = self._config.streams
+        return [other for other, spec in specs.items() if have_same_files(spec.source, specs[name].source)]
+
+    def choose(self, name: str | None) -> list[str]:
+        specs = self._config.streams
+        if name is not None and name not in specs:
+            raise ConfigError(f"there is no stream {name!r}. {suggest(name, specs)}")
+        if self._epoch and not self._old:
+            raise ConfigError("it has no snapshot to add to. Take the first without --epoch, before the files change.")
+        if self._epoch and name in self._children:
+            raise ConfigError(
+                f"{name!r} is a mix's child, which cannot grow. Make new data a new child, in a new phase."
+            )
+        names = [each for each in (self._sharing(name) if name else specs) if drafting.can_have_snapshot(specs[each])]
+        if not names:
+            raise ConfigError("only files can be recorded: not a data set in code, a mix itself, or signed links.")
+        return names
+
+    def take(self, names: list[str]) -> bytes:
+        """Return the new file."""
+        for name in sorted(names, key=lambda name: name not in self._old):
+            with Bars() as bars:
+                listing = drafting.list_files(name, self._config.streams[name], self._config.root, bars.update)
+            with failures.at(f"streams.{name}"):
+                (self._draft_next if name in self._old else self._draft_first)(name, listing)
+        before = uvloop.run(self._scan(self._intact, self._old))
+        after = uvloop.run(self._scan(list(self._drafts), self._old | self._drafts))
+        completed = {name: self._completed(plan, before.get(name)) for name, plan in after.items()}
+        return write_lock(self._old | completed)
+
+    def _draft_first(self, name: str, listing: drafting.Listing) -> None:
+        spec = self._config.streams[name]
+        if others := [(self._old | self._drafts)[other] for other in self._sharing(name) if other in self._old]:
+            longest = max(others, key=lambda other: len(other.generations))
+            self._drafts[name] = drafting.draft_like(spec, listing, longest, name in self._children)
+        else:
+            self._drafts[name] = drafting.first_draft(spec, listing)
+            self._intact.append(name)
+
+    def _draft_next(self, name: str, listing: drafting.Listing) -> None:
+        old = self._old[name]
+        found = drafting.difference(old, listing)
+        if found.returned:
+            self.lines.append(
+                f"stream {name}: left out {some(found.returned)}: removed earlier. A new name brings it in."
+            )
+        if (found.added or found.removed) and (not self._epoch or name in self._children):
+            fix = "--epoch N takes them in" if name not in self._children else "A mix's new data must be a new child"
+            self.lines.append(f"stream {name}: the snapshot lacks {found}. {fix}.")
+            return
+        old.place = place_of(self._config.streams[name].source)
+        if self._epoch and (found.added or found.removed):
+            self._drafts[name] = drafting.next_draft(old, found, self._epoch)
+            self.lines.append(f"stream {name}: {found}, from epoch {self._epoch} on")
+        else:
+            self._drafts[name] = old
+        if not found.removed:
+            self._intact.append(name)
+
+    async def _scan(self, names: list[str], snapshots: dict[str, StreamSnapshot]) -> dict[str, Plan]:
+        streams = {name: self._config.streams[name] for name in names}
+        with Bars() as bars:
+            config = self._config._replace(streams=streams, graphs={}, lock=write_lock(snapshots))
+            async with app.spawned(config, bars) as engine:
+                return {plan.name: plan for plan in (await engine.scan(returns_snapshots=True)).plans}
+
+    def _completed(self, plan: Plan, before: Plan | None) -> StreamSnapshot:
+        name, snapshot = plan.name, read_lock(plan.snapshot)[plan.name]
+        if before and name not in self._old:
+            for old, new in zip(before.definitions or [before], plan.definitions or [plan], strict=True):
+                if old.samples != new.samples:
+                    raise ConfigError(f"the files of streams.{name} changed meanwhile. Run the command again.")
+                snapshot.definitions[new.scan_result.meta["definition"]].fingerprint = old.fingerprint
+        elif before and any(DRIFT in note for note in before.scan_result.notes):
+            raise ConfigError(f"streams.{name}: {DRIFT}. Restore them, or delete the .lock file to start afresh.")
+        elif before and (start := before.history.first_difference(plan.history)) and start.epoch < (self._epoch or 0):
+            raise ConfigError(
+                f"streams.{name}: these files would change its batches from {show(start)} on. Put the new data in a "
+                "stream of its own, and mix the two."
+            )
+        files, last = unpack_files(snapshot), plan.history.periods[-1]
+        self.lines.append(
+            f"stream {name}: {counted(int(files.is_live.sum()), 'file')} in "
+            f"{counted(len(snapshot.generations), 'generation')}; its last has {counted(last.samples, plan.unit)}"
+        )
+        if plan.whole_from:
+            self.lines.append(f"stream {name}: batches before epoch {plan.whole_from} need files that are gone")
+        return snapshot

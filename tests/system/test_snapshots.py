@@ -1,0 +1,176 @@
+"""`batchwell snapshot`: data grows and shrinks, and the past stays as it was."""
+
+import json
+import os
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+
+from batchwell import ConfigError, StreamChanged
+from support.histories import Project, epoch, raw, shard, table, values
+from support.inline import photo, photo_folder, save
+from support.service import run
+
+ORDERS = {
+    "plain": {},
+    "subset": {"subset": "0%:75%"},
+    "subset_by": {"subset": "0%:75%", "subset_by": "group"},
+    "pack": {"pack": {"length": 16}, "subset": "0%:75%"},
+    "buckets": {"buckets": {"by": "input_ids", "budget": 24}},
+}
+
+
+def served_rows(stream, number):
+    """Return each `x` that an epoch serves. It is also each token of its row."""
+    return sorted({int(token) for row in values(stream, number, "input_ids") for token in row} - {0})
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_shard_comes_and_one_goes(tmp_path, order):
+    data = tmp_path / "data"
+    shard(data / "b.jsonl", range(1, 21))
+    shard(data / "c.jsonl", range(21, 41))
+    project = Project(tmp_path, test=table(data, changes=[{"epoch": 1, "ops": []}], **ORDERS[order]))
+    plain = project.open()
+    past, old = raw(plain, 0, 1), served_rows(plain, 0)
+    project.snapshot()
+    shard(data / "a.jsonl", range(41, 61))
+    assert raw(project.open(), 0, 1) == past
+
+    assert "1 new file (a.jsonl), from epoch 2 on" in project.snapshot("--epoch", 2)
+    grown = project.open()
+    rows, later = served_rows(grown, 2), raw(grown, 2)
+    assert raw(grown, 0, 1) == past and rows[: len(old)] == old and rows[len(old)] > 40
+    if order == "pack":
+        assert np.array_equal(grown.all(epoch=2)["input_ids"][: plain.samples], plain.all()["input_ids"])
+    else:
+        assert sorted(values(grown, 2)) == rows
+        assert all(frame.header["ids"] == (frame.data["x"] - 1).tolist() for frame in epoch(grown, 2))
+    if order == "buckets":
+        edges = [[each["edge"] for each in plan.scan_result.buckets] for plan in grown.plan.definitions]
+        assert edges[2] == edges[1]
+
+    (data / "c.jsonl").rename(tmp_path / "c.jsonl")
+    with pytest.raises(ConfigError, match=r"c\.jsonl is in the snapshot, and is gone"):
+        project.open()
+    assert "before epoch 3 need files that are gone" in project.snapshot("--epoch", 3)
+    shrunk = project.open()
+    assert shrunk.plan.history.extends(grown.plan.history)
+    assert served_rows(shrunk, 3) == [x for x in rows if not 21 <= x <= 40]
+    with pytest.raises(StreamChanged, match=r"needs c\.jsonl, which is gone"):
+        raw(shrunk, 2)
+
+    last = raw(shrunk, 3)
+    (tmp_path / "c.jsonl").rename(data / "c.jsonl")
+    assert raw(project.open(), 0, 1, 2, 3) == past + later + last
+
+
+def test_new_photos_and_classes_leak_and_renumber_nothing(tmp_path, monkeypatch):
+    source = {"path": str(photo_folder(tmp_path / "photos", 20))}
+    keys = {"source": source, "ops": [{"op": "resize", "size": [8, 8]}]}
+    project = Project(tmp_path, train=keys | {"subset": "0%:80%"}, test=keys | {"subset": "80%:100%"})
+
+    def photos(stream, number):
+        return {
+            (id, path, int(label))
+            for frame in epoch(stream, number)
+            for id, path, label in zip(frame.header["ids"], frame.data["path"], frame.data["label"], strict=True)
+        }
+
+    before = photos(project.open(), 0)
+    project.snapshot()
+    for at in range(10):
+        save(tmp_path / f"photos/{'ant' if at else 'cat'}/0{at}.png", photo(seed=at))
+    assert "the snapshot lacks 10 new files" in project.snapshot()
+    checked = run("check", project.config, "--stream", "test")
+    assert checked.returncode == 0 and "the snapshot ignores 10 new files" in checked.stdout
+    assert "stream train: 10 new files" in project.snapshot("--epoch", 1, "--stream", "test")
+    assert "all 6 samples, 0 bad" in run("check", project.config, "--stream", "test", "--all").stdout
+
+    def scandir(path, listing=os.scandir):
+        assert "photos" not in os.path.relpath(path, tmp_path)
+        return listing(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    stream = project.open()
+    new = photos(stream, 1) - before
+    assert stream.classes == ["cat", "dog", "ant"] and photos(stream, 0) == before < photos(stream, 1)
+    assert len(new) == 2 and all(id >= 20 and label == 2 * path.startswith("ant") for id, path, label in new)
+
+
+def write_tar(path, first):
+    with tarfile.open(path.with_suffix(".tar"), "w") as archive:
+        for x in range(first, first + 5):
+            (member := path.parent.parent / f"{x}.cls").write_text(str(x))
+            archive.add(member, member.name)
+
+
+KINDS = {
+    "tar": ({}, "cls", write_tar),
+    "arrays": ({}, "x", lambda path, first: np.savez(path, x=np.arange(first, first + 5))),
+    "tokens": ({"length": 1}, "tokens", lambda path, first: np.save(path, np.arange(first, first + 5, dtype="u2"))),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_sources_grow_and_shrink(tmp_path, kind):
+    keys, field, write = KINDS[kind]
+    (data := tmp_path / "data").mkdir()
+    write(data / "m", 0)
+    write(data / "n", 5)
+    project = Project(tmp_path, test={"source": {"type": kind, "path": str(data), **keys}, "on_error": "skip"})
+    fingerprint = project.open().fingerprint
+    project.snapshot()
+    write(data / "a", 10)
+    next(data.glob("m.*")).unlink()
+    project.snapshot("--epoch", 1)
+    frame = (stream := project.open()).frame(epoch=1)
+    assert frame.header["ids"] == np.ravel(frame.data[field]).tolist() == list(range(5, 15))
+    assert stream.fingerprint == fingerprint and stream.frame(batch_size=5, offset=5).header["ids"] == [5, 6, 7, 8, 9]
+    with pytest.raises(StreamChanged, match=r"needs m\."):
+        stream.frame()
+
+
+def test_what_would_change_the_past_is_refused_and_the_file_is_left(tmp_path):
+    data = shard(tmp_path / "data/a.jsonl", range(10)).parent
+    project = Project(tmp_path, test=table(data))
+    with pytest.raises(ConfigError, match="no snapshot to add to"):
+        project.snapshot("--epoch", 1)
+    project.snapshot()
+    lock, fingerprint = project.lock.read_bytes(), project.open().fingerprint
+    assert str(tmp_path) not in lock.decode() and "is unchanged" in project.snapshot()
+
+    shard(data / "b.jsonl", range(3), x=0.5)
+    with pytest.raises(ConfigError, match=r"do not fit the snapshot's types.*'x' is float\d+, and it was int64"):
+        project.snapshot("--epoch", 1)
+    shard(data / "b.jsonl", range(3))
+    shard(data / "a.jsonl", range(11))
+    for action in (project.open, project.snapshot):
+        with pytest.raises(ConfigError, match=r"a\.jsonl has \d+ bytes, and had"):
+            action()
+    shard(data / "a.jsonl", reversed(range(10)))
+    assert project.open().fingerprint != fingerprint
+    with pytest.raises(ConfigError, match="differ from the snapshot's"):
+        project.snapshot("--epoch", 1)
+    assert project.lock.read_bytes() == lock
+
+    shard(data / "a.jsonl", range(10))
+    with pytest.raises(ConfigError, match="subsets could overlap"):
+        Project(tmp_path, test=table(data), val=table(data, subset="0%:10%")).open()
+    with pytest.raises(ConfigError, match="now has the path"):
+        Project(tmp_path, test=table(data / "b.jsonl")).open()
+    assert (
+        Project(tmp_path, test=table(shutil.copytree(data, tmp_path / "other/data"))).open().fingerprint == fingerprint
+    )
+
+    document = json.loads(lock)
+    document["streams"]["test"]["generations"][0]["added"] += "!"
+    newer = lock.replace(b'"batchwell_snapshot": 1', b'"batchwell_snapshot": 2')
+    for damaged in (b"", lock[:100], b"<<<<<<< HEAD\n" + lock, b"[]", json.dumps(document).encode(), newer):
+        project.lock.write_bytes(damaged)
+        with pytest.raises(ConfigError, match="Upgrade batchwell" if damaged is newer else "is damaged"):
+            project.open()
+    project.lock.write_bytes(b"\xef\xbb\xbf" + lock.replace(b"\n", b"\r\n"))
+    assert project.open().fingerprint == fingerprint

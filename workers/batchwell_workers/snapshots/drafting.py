@@ -1,0 +1,109 @@
+"""Compares a snapshot with what the folders hold now, and drafts its next generation."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import msgspec
+import numpy as np
+
+from batchwell.errors import ConfigError, counted, printable, some
+from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime import failures
+from batchwell_workers.snapshots.lock_file import (
+    MAX_GENERATIONS,
+    Generation,
+    StreamSnapshot,
+    pack_files,
+    paths_of,
+    place_of,
+    unpack_files,
+)
+from batchwell_workers.sources import make_source, with_type
+from batchwell_workers.storage.cache_usage import Usage
+from batchwell_workers.storage.index import IndexBuilder, Progress
+from batchwell_workers.storage.pinned import FilesFound, resized
+from batchwell_workers.usercode.context import Context
+from batchwell_workers.usercode.library import Library
+
+
+class Listing(NamedTuple):
+    type: str
+    sizes: dict[str, int]  # by the file's name, in the source's order
+
+
+class Difference(NamedTuple):
+    added: dict[str, int]
+    removed: dict[str, int]  # each one's number in the snapshot
+    returned: list[str]  # removed earlier, and there again
+
+    def __str__(self) -> str:
+        kinds = (("new file", self.added), ("removed file", self.removed))
+        return " and ".join(f"{counted(len(own), noun)} ({some(list(own))})" for noun, own in kinds if own)
+
+
+def can_have_snapshot(spec: StreamSpec) -> bool:
+    """A source in code has no files, and a signed link's name is a secret that changes with each signing."""
+    paths = paths_of(spec.source)
+    return bool(paths) and not any(path.startswith(("http:", "https:")) and "?" in path for path in paths)
+
+
+def list_files(name: str, spec: StreamSpec, root: Path, progress: Progress) -> Listing:
+    """List a stream's files as its source does, and stop its scan there."""
+
+    def no_pass(*_: object) -> NoReturn:
+        raise AssertionError("a source lists its files before it reads them")
+
+    with tempfile.TemporaryFile() as file, failures.at(f"streams.{name}.source"):
+        table = with_type(spec.source, context := Context(Library(root), spec))
+        index = IndexBuilder(file.fileno(), progress, no_pass, Usage(), name)
+        index.only_lists = True
+        try:
+            make_source(table, context, f"streams.{name}.source").scan(index)
+        except FilesFound as found:
+            return Listing(table["type"], {item.name: item.stamp.size for item in found.items})
+    raise AssertionError("every source with a path lists its files")
+
+
+def difference(snapshot: StreamSnapshot, listing: Listing) -> Difference:
+    """Raise ConfigError if a file of the snapshot has another size."""
+    files, added = unpack_files(snapshot), dict(listing.sizes)
+    removed, sizes = {}, files.sizes.tolist()
+    for at in np.flatnonzero(files.is_live).tolist():
+        if (size := added.pop(name := files.names[at], None)) is None:
+            removed[name] = at
+        elif size != sizes[at]:
+            raise resized(printable(name), size, sizes[at])
+    # Such a file may have been put back for the epochs before its removal.
+    earlier = {(files.names[at], sizes[at]) for at in np.flatnonzero(~files.is_live).tolist()}
+    returned = [name for name, size in added.items() if (name, size) in earlier]
+    return Difference({name: size for name, size in added.items() if (name, size) not in earlier}, removed, returned)
+
+
+def _added(sizes: dict[str, int]) -> str:
+    return pack_files(list(sizes), list(sizes.values()), [0] * len(sizes))
+
+
+def first_draft(spec: StreamSpec, listing: Listing) -> StreamSnapshot:
+    first = Generation(epoch=0, added=_added(listing.sizes))
+    return StreamSnapshot(type=listing.type, place=place_of(spec.source), generations=[first])
+
+
+def draft_like(spec: StreamSpec, listing: Listing, other: StreamSnapshot, is_child: bool) -> StreamSnapshot:
+    """Draft a stream over the files of another, with that one's generations. A mix's child gets only the first."""
+    generations = [msgspec.structs.replace(each, digest="") for each in other.generations[: 1 if is_child else None]]
+    return StreamSnapshot(type=listing.type, place=place_of(spec.source), generations=generations)
+
+
+def next_draft(snapshot: StreamSnapshot, found: Difference, epoch: int) -> StreamSnapshot:
+    if epoch <= (last := snapshot.generations[-1]).epoch:
+        raise ConfigError(f"its last generation starts with epoch {last.epoch}, so give a later --epoch than {epoch}.")
+    if len(snapshot.generations) == MAX_GENERATIONS:
+        raise ConfigError(f"it has {MAX_GENERATIONS} generations, which is the limit.")
+    if len(found.removed) == unpack_files(snapshot).is_live.sum():
+        raise ConfigError(
+            "none of the snapshot's files is left under its old name. If `path` has changed, its files must still be "
+            "named from the same folder."
+        )
+    draft = Generation(epoch=epoch, classes=last.classes, removed=[*found.removed.values()], added=_added(found.added))
+    return msgspec.structs.replace(snapshot, generations=[*snapshot.generations, draft])
