@@ -20,6 +20,7 @@ import trustme
 from batchwell import Graph, Loader, Reporter
 from support.documents import random_documents, write_lines
 from support.graphs import graph
+from support.histories import snapshot
 from support.service import eventually, free_port, is_gone, run, write_config
 
 CODE = """
@@ -150,6 +151,26 @@ def test_the_digest_holds_while_replicas_and_nodes_come_and_go(cluster, serve, p
     served.close()
     assert "SIGTERM" not in served.log and served.process.returncode == 0 and len(running) >= 6
     eventually(lambda: all(map(is_gone, running)), 10)
+
+
+def test_a_reload_ships_the_config_and_the_snapshot_also_to_later_replicas(cluster, serve, tmp_path):
+    (tmp_path / "data").mkdir()
+    np.savez(tmp_path / "data/b.npz", x=np.arange(400))
+    streams = {"s": {"source": {"path": "data"}, "batch_size": 8}}
+    snapshot(config := write_config(tmp_path, streams))
+    np.savez(tmp_path / "data/a.npz", x=np.arange(400, 440))
+    served = serve(streams, workers=1, flags=["--ray", cluster.address, "--replicas", 2], env=cluster.env)
+    with Loader(served.url) as loader:
+        first = next(batches := iter(loader))
+        snapshot(config, "--epoch", 1)
+        assert served.post("/v1/reload", None)["streams"]["s"]["state"] == "changed"
+        assert sorted(x for batch in [first, *batches] for x in batch["x"]) == list(range(400))
+        served.post("/v1/replicas", {"replicas": 3})
+        eventually(lambda: len(served.json("/v1/replicas")) == 3, 120)
+        assert sorted(x for batch in loader for x in batch["x"]) == list(range(440))
+    for replica in served.json("/v1/replicas"):
+        with Loader(replica["url"]) as loader:
+            assert loader.fetch(104)[1].epoch == 1
 
 
 def test_tokens_tls_graphs_and_runs_and_a_kill_that_leaves_nothing(cluster, serve, project):

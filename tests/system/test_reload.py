@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import batchwell
@@ -24,7 +25,7 @@ def as_floats(epoch):
 
 
 def seen(batch):
-    return batch.ids.tolist(), batch["x"].tolist(), str(batch["x"].dtype), batch.epoch, batch.step
+    return batch["x"].tolist(), batch["x"].dtype.name, batch["group"]
 
 
 def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path):
@@ -46,11 +47,14 @@ def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path
 
     def train(url, edits):
         with contextlib.ExitStack() as stack:
-            ranks = [stack.enter_context(Loader(url, rank=rank, world_size=4)) for rank in range(4)]
+            ranks = [stack.enter_context(Loader(url, rank=rank, world_size=4, transport="ws")) for rank in range(4)]
             found = []
             for epoch in range(4):
                 for step, batches in enumerate(zip(*ranks, strict=True)):
-                    found += map(seen, batches)
+                    found += [
+                        (*seen(batch), rank.info.step, list(rank.info.ids))
+                        for batch, rank in zip(batches, ranks, strict=True)
+                    ]
                     if step == 1 and epoch in edits:
                         edits[epoch]()
                         assert served.post("/v1/reload", None)["streams"]["s"]["state"] == "changed"
@@ -73,7 +77,7 @@ def test_a_reload_that_fails_or_changes_the_past_leaves_the_streams(serve, tmp_p
         answer = served.post("/v1/reload", None, status)
         return answer if status == 200 else answer["error"]["message"]
 
-    with Loader(served.url, "s") as loader:
+    with Loader(served.url, "s", transport="ws") as loader:
         first = list(map(seen, loader))
         batches = iter(loader)
         next(batches)
@@ -158,7 +162,7 @@ def test_states_before_a_change_load_and_an_old_client_is_told_to_upgrade(serve,
 
 def with_place(sample):
     info = batchwell.sample_info()
-    return {"x": sample, "place": [info.epoch, info.offset, info.id]}
+    return {"x": sample, "place": np.array([info.epoch, info.offset, info.id])}
 
 
 def test_skip_sample_info_and_changes_in_local():
@@ -169,11 +173,8 @@ def test_skip_sample_info_and_changes_in_local():
         for batch in loader:
             got.append(batch["x"].tolist())
             loader.skip(2)
-        assert got == [[0, 1], [6, 7]] and (loader.epoch, loader.step) == (1, 6)
-        assert [list(map(int, each)) for each in zip(*loader[6]["place"], strict=True)] in (
-            [[1, 2, 2], [1, 3, 3]],
-            [[1, 1], [2, 3], [2, 3]],
-        )
+        assert got == [[0, 1], [6, 7]] and [loader.state_dict()[key] for key in ("epoch", "offset")] == [1, 2]
+        assert loader[6]["place"].tolist() == [[1, 2, 2], [1, 3, 3]]
         assert 0 not in loader[5]["x"] and loader[10]["x"].tolist()[1] == -1
 
 

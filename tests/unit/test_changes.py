@@ -120,7 +120,8 @@ def test_random_generations_and_changes_keep_every_earlier_batch_and_state(tmp_p
     stream = opened({"test": keys}, lock=write_lock({"test": drafting.first_draft(spec, listed())}))
     for number, (step, name, removes, changes) in enumerate(events, 1):
         past, history = raw(stream, *range(start := start + step)), stream.plan.history
-        live[shard(data / f"{name}-{number}.jsonl", rows := range(100 * number, 100 * number + 7)).name] = rows
+        rows = range(100 * number, 100 * number + 7)
+        live[shard(data / f"{name}-{number}.jsonl", rows).name] = rows
         if removes:
             del live[min(live)]
         if changes:
