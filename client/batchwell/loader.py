@@ -57,6 +57,7 @@ class _BaseLoader:
     batch_sampler = None  # Lightning reads this attribute of any loader
     _was_warned = False
     _is_strict = True
+    _measured_epoch: int | None = None  # the epoch in which `len` was last asked for
 
     def __init__(
         self,
@@ -163,6 +164,12 @@ class _BaseLoader:
 
     def __len__(self) -> int:
         """Return the number of steps in the whole of the current epoch. Raises NoAddress for a generator stream."""
+        steps, measured, self._measured_epoch = self._series().steps, self._measured_epoch, self.epoch
+        if measured in (None, self.epoch) or self._closed.is_set():
+            return steps
+        # A reload may have given this epoch another length, and no batch of it need have arrived to show that.
+        with contextlib.suppress(*TRANSIENT_ERRORS):
+            self._remote.refresh_history(self._describe(), self._remote.reached)
         return self._series().steps
 
     def __bool__(self) -> bool:

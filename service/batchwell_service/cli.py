@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     snapshot.add_argument(
         "--epoch", type=_positive, metavar="N", help="take in added and removed files from epoch N on"
     )
-    snapshot.add_argument("--stream", metavar="NAME", help="only this stream, and others over the same files")
+    snapshot.add_argument("--stream", metavar="NAME", help="add only to this stream, and to others over the same files")
 
     cache = command("cache", "list what the cache folder holds, and remove what is not used")
     cache.add_argument("--prune", action="store_true", help="remove what no running service holds")

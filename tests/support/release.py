@@ -95,7 +95,7 @@ def _commands():
 
 
 def face():
-    served = {"route": routes(Mock(), Mock()), "route on Ray": ClusterRoutes(Mock()).all()}
+    served = {"route": routes(Mock(), Mock(), Mock()), "route on Ray": ClusterRoutes(Mock(), Mock()).all()}
     wire = {f"{label} {route.method} {route.path}": "" for label, each in served.items() for route in each}
     wire |= {f"error {code}": f"{status} {kind.__name__}" for code, (status, kind) in _CODES.items()}
     return signatures(batchwell) | _commands() | _keys() | wire

@@ -48,7 +48,7 @@ def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path
     def train(url, edits):
         with contextlib.ExitStack() as stack:
             ranks = [stack.enter_context(Loader(url, rank=rank, world_size=4, transport="ws")) for rank in range(4)]
-            found = []
+            found = [len(ranks[0])]
             for epoch in range(4):
                 for step, batches in enumerate(zip(*ranks, strict=True)):
                     found += [
@@ -65,7 +65,7 @@ def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path
 
     live = train(served.url, dict(enumerate([change_ops, add_data, exclude])))
     assert live == train(serve(config).url, {})
-    assert [each[0] for each in live if len(each) == 2] == [25, 30, 30, 30]
+    assert [each[0] for each in live[1:] if len(each) == 2] == [25, 30, 30, 30]
 
 
 def test_a_reload_that_fails_or_changes_the_past_leaves_the_streams(serve, tmp_path):

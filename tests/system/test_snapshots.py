@@ -152,7 +152,7 @@ def test_what_would_change_the_past_is_refused_and_the_file_is_left(tmp_path):
             action()
     shard(data / "a.jsonl", reversed(range(10)))
     assert project.open().fingerprint != fingerprint
-    with pytest.raises(ConfigError, match="differ from the snapshot's"):
+    with pytest.raises(ConfigError, match="has been edited"):
         project.snapshot("--epoch", 1)
     assert project.lock.read_bytes() == lock
 
@@ -174,3 +174,49 @@ def test_what_would_change_the_past_is_refused_and_the_file_is_left(tmp_path):
             project.open()
     project.lock.write_bytes(b"\xef\xbb\xbf" + lock.replace(b"\n", b"\r\n"))
     assert project.open().fingerprint == fingerprint
+
+
+def test_a_removal_hides_no_edit_and_a_second_spelling_no_leak(tmp_path):
+    data = shard(tmp_path / "data/a.jsonl", range(10)).parent
+    shard(data / "b.jsonl", range(10))
+    train = table(data, subset="0%:80%")
+    (project := Project(tmp_path, test=train)).snapshot()
+    shard(data / "a.jsonl", reversed(range(10)))
+    (data / "b.jsonl").unlink()
+    with pytest.raises(ConfigError, match=r"a\.jsonl has been edited"):
+        project.snapshot("--epoch", 1)
+    shard(data / "a.jsonl", range(10))
+    project.snapshot("--epoch", 1)
+    project = Project(tmp_path, test=train, val=table(data / "*.jsonl", subset="80%:100%"))
+    for action in (project.open, project.snapshot):
+        with pytest.raises(ConfigError, match=r"subsets \w+ overlap"):
+            action()
+
+
+def test_a_split_that_joins_later_takes_the_recorded_labels_and_no_others(tmp_path):
+    def images(name, *classes):
+        return {"source": {"path": str(photo_folder(tmp_path / name, len(classes), classes))}, "ops": "val"}
+
+    streams = {"train": images("set/train", "cat", "dog"), "other": images("other", "cat", "dog", "emu")}
+    (project := Project(tmp_path, **streams)).snapshot()
+    images("set/train", "ant")
+    project.snapshot("--epoch", 1)
+    project = Project(tmp_path, **streams, test=images("set/val", "ant", "cat", "dog"))
+    with pytest.raises(ConfigError, match="labels could differ"):
+        project.open()
+    project.snapshot()
+    assert (stream := project.open()).classes == ["cat", "dog", "ant"] and stream.all()["label"].tolist() == [2, 0, 1]
+
+
+def test_frames_come_only_as_whole_folders(tmp_path):
+    for at in range(4):
+        save(tmp_path / f"clips/b/{at}.png", photo(seed=at))
+    project = Project(tmp_path, test={"source": {"type": "frames", "path": str(tmp_path / "clips"), "window": 2}})
+    project.snapshot()
+    past = raw(project.open(), 0)
+    shutil.copytree(tmp_path / "clips/b", tmp_path / "clips/a")
+    project.snapshot("--epoch", 1)
+    assert raw(stream := project.open(), 0) == past and stream.all(epoch=1)["clip"] == ["b"] * 3 + ["a"] * 3
+    (tmp_path / "clips/b/2.png").unlink()
+    with pytest.raises(ConfigError, match="whole folders"):
+        project.snapshot("--epoch", 2)

@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 from hashlib import blake2b
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,3 +218,15 @@ def test_a_wrong_change_is_refused(children, keys, message):
 def test_a_wrong_phase_is_refused(children, phases, message):
     with pytest.raises(ConfigError, match=message):
         mix(children, phases)
+
+
+def test_a_stored_snapshot_means_the_same_samples_and_fingerprints(tmp_path):
+    shard(tmp_path / "data/b.jsonl", range(8))
+    shard(tmp_path / "data/a.jsonl", range(12, 20))
+    lock = Path(__file__).with_name("snapshot_version_1.json").read_bytes()
+    stream = opened({"test": table(tmp_path / "data", subset="0%:75%")}, lock=lock)
+    assert list(stream.plan.history.periods) == [
+        (0, 0, "db803605f419413465cff907", 9),
+        (2, 0, "d50c82dc0ac758290f8bd3ab", 13),
+    ]
+    assert values(stream, 2) == [13, 2, 19, 12, 0, 14, 4, 18, 3, 7, 1, 17, 6]

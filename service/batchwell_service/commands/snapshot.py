@@ -2,7 +2,9 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -18,12 +20,12 @@ from batchwell_workers.runtime import failures
 from batchwell_workers.snapshots import drafting
 from batchwell_workers.snapshots.lock_file import (
     StreamSnapshot,
-    have_same_files,
     place_of,
     read_lock,
     unpack_files,
     write_lock,
 )
+from batchwell_workers.snapshots.matching import check_subsets, have_same_files, share_classes
 from batchwell_workers.snapshots.source_scan import DRIFT
 
 
@@ -89,7 +91,9 @@ class _Taking:
             raise ConfigError(
                 f"{name!r} is a mix's child, which cannot grow. Make new data a new child, in a new phase."
             )
-        names = [each for each in (self._sharing(name) if name else specs) if drafting.can_have_snapshot(specs[each])]
+        # Only an addition can be limited to some streams. A stream that is left out of a snapshot may not be served.
+        chosen = [each for each in specs if not name or each in self._sharing(name) or each not in self._old]
+        names = [each for each in chosen if drafting.can_have_snapshot(specs[each])]
         if not names:
             raise ConfigError("only files can be recorded: not a data set in code, a mix itself, or signed links.")
         return names
@@ -101,6 +105,7 @@ class _Taking:
                 listing = drafting.list_files(name, self._config.streams[name], self._config.root, bars.update)
             with failures.at(f"streams.{name}"):
                 (self._draft_next if name in self._old else self._draft_first)(name, listing)
+        check_subsets(self._config.streams, self._old | self._drafts)
         before = uvloop.run(self._scan(self._intact, self._old))
         after = uvloop.run(self._scan(list(self._drafts), self._old | self._drafts))
         completed = {name: self._completed(plan, before.get(name)) for name, plan in after.items()}
@@ -110,10 +115,28 @@ class _Taking:
         spec = self._config.streams[name]
         if others := [(self._old | self._drafts)[other] for other in self._sharing(name) if other in self._old]:
             longest = max(others, key=lambda other: len(other.generations))
-            self._drafts[name] = drafting.draft_like(spec, listing, longest, name in self._children)
+            if name in self._children and longest.generations[1:]:
+                raise ConfigError(
+                    "its path has several generations, which a mix's child cannot. Give it its own files."
+                )
+            self._drafts[name] = drafting.draft_like(spec, listing, longest)
+        elif classes := max(self._classes_of_splits(spec.source), key=len, default=None):
+            self._drafts[name] = drafting.first_draft(spec, listing, classes)
         else:
             self._drafts[name] = drafting.first_draft(spec, listing)
             self._intact.append(name)
+
+    def _classes_of_splits(self, source: dict[str, Any]) -> Iterator[list[str]]:
+        for name, spec in self._config.streams.items():
+            if name in self._old and share_classes(source, spec.source):
+                yield (self._drafts.get(name) or self._old[name]).generations[-1].classes or []
+
+    def _add_classes_of_splits(self, name: str) -> None:
+        """Give a class the number that another split has for it already."""
+        draft = self._drafts[name].generations[-1]
+        for classes in self._classes_of_splits(self._config.streams[name].source):
+            if draft.classes and classes[: len(draft.classes)] == draft.classes:
+                draft.classes = classes
 
     def _draft_next(self, name: str, listing: drafting.Listing) -> None:
         old = self._old[name]
@@ -130,9 +153,12 @@ class _Taking:
         if self._epoch and (found.added or found.removed):
             self._drafts[name] = drafting.next_draft(old, found, self._epoch)
             self.lines.append(f"stream {name}: {found}, from epoch {self._epoch} on")
+            self._add_classes_of_splits(name)
         else:
             self._drafts[name] = old
-        if not found.removed:
+        if found.removed:
+            self.lines.append(f"stream {name}: with files gone, an edit to a caption or a label file cannot be noticed")
+        else:
             self._intact.append(name)
 
     async def _scan(self, names: list[str], snapshots: dict[str, StreamSnapshot]) -> dict[str, Plan]:
@@ -156,6 +182,8 @@ class _Taking:
                 f"streams.{name}: these files would change its batches from {show(start)} on. Put the new data in a "
                 "stream of its own, and mix the two."
             )
+        elif name in self._old and not before:
+            self._check_first_definition(plan, snapshot)
         files, last = unpack_files(snapshot), plan.history.periods[-1]
         self.lines.append(
             f"stream {name}: {counted(int(files.is_live.sum()), 'file')} in "
@@ -164,3 +192,13 @@ class _Taking:
         if plan.whole_from:
             self.lines.append(f"stream {name}: batches before epoch {plan.whole_from} need files that are gone")
         return snapshot
+
+    def _check_first_definition(self, plan: Plan, snapshot: StreamSnapshot) -> None:
+        """With files gone, the stream cannot be scanned as it was, so compare it with what was recorded."""
+        if key := plan.definitions[0].scan_result.meta.get("definition"):
+            recorded = self._old[plan.name].definitions.get(key)
+            if not recorded or recorded.computed != snapshot.definitions[key].computed:
+                raise ConfigError(
+                    f"streams.{plan.name}: its earlier batches would change, through these files or through an edit to "
+                    "its keys or code. Put the removed files back, and take one step at a time."
+                )

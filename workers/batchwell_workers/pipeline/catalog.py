@@ -63,7 +63,7 @@ class Catalog:
 
         check_match(specs, snapshots)
         for name in sorted(specs, key=lambda name: specs[name].kind == "mix"):
-            spec, pinned = specs[name], SnapshotScan(snapshots[name], snapshots.values()) if name in snapshots else None
+            spec, pinned = specs[name], SnapshotScan(snapshots[name]) if name in snapshots else None
             if pinned:  # inferring the type would list the folder
                 spec = msgspec.structs.replace(spec, source={"type": snapshots[name].type, **spec.source})
             setup = self._setups[name] = self._make_setup(name, spec, pinned.growth if pinned else Growth())

@@ -1,6 +1,7 @@
 """Compares a snapshot with what the folders hold now, and drafts its next generation."""
 
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -20,6 +21,7 @@ from batchwell_workers.snapshots.lock_file import (
     unpack_files,
 )
 from batchwell_workers.sources import make_source, with_type
+from batchwell_workers.storage import layout
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.storage.index import IndexBuilder, Progress
 from batchwell_workers.storage.pinned import FilesFound, resized
@@ -57,7 +59,7 @@ def list_files(name: str, spec: StreamSpec, root: Path, progress: Progress) -> L
     with tempfile.TemporaryFile() as file, failures.at(f"streams.{name}.source"):
         table = with_type(spec.source, context := Context(Library(root), spec))
         index = IndexBuilder(file.fileno(), progress, no_pass, Usage(), name)
-        index.only_lists = True
+        context.only_lists = True
         try:
             make_source(table, context, f"streams.{name}.source").scan(index)
         except FilesFound as found:
@@ -84,15 +86,20 @@ def _added(sizes: dict[str, int]) -> str:
     return pack_files(list(sizes), list(sizes.values()), [0] * len(sizes))
 
 
-def first_draft(spec: StreamSpec, listing: Listing) -> StreamSnapshot:
-    first = Generation(epoch=0, added=_added(listing.sizes))
+def first_draft(spec: StreamSpec, listing: Listing, classes: list[str] | None = None) -> StreamSnapshot:
+    """`classes` are those of another split, whose numbers this one must share."""
+    first = Generation(epoch=0, classes=classes, added=_added(listing.sizes))
     return StreamSnapshot(type=listing.type, place=place_of(spec.source), generations=[first])
 
 
-def draft_like(spec: StreamSpec, listing: Listing, other: StreamSnapshot, is_child: bool) -> StreamSnapshot:
-    """Draft a stream over the files of another, with that one's generations. A mix's child gets only the first."""
-    generations = [msgspec.structs.replace(each, digest="") for each in other.generations[: 1 if is_child else None]]
+def draft_like(spec: StreamSpec, listing: Listing, other: StreamSnapshot) -> StreamSnapshot:
+    """Draft a stream over the files of another, with that one's generations."""
+    generations = [msgspec.structs.replace(each, digest="") for each in other.generations]
     return StreamSnapshot(type=listing.type, place=place_of(spec.source), generations=generations)
+
+
+def _frame_folders(names: Iterable[str]) -> set[str]:
+    return {name.rpartition("/")[0] for name in names if layout.suffix(name) in layout.IMAGE_SUFFIXES}
 
 
 def next_draft(snapshot: StreamSnapshot, found: Difference, epoch: int) -> StreamSnapshot:
@@ -100,7 +107,14 @@ def next_draft(snapshot: StreamSnapshot, found: Difference, epoch: int) -> Strea
         raise ConfigError(f"its last generation starts with epoch {last.epoch}, so give a later --epoch than {epoch}.")
     if len(snapshot.generations) == MAX_GENERATIONS:
         raise ConfigError(f"it has {MAX_GENERATIONS} generations, which is the limit.")
-    if len(found.removed) == unpack_files(snapshot).is_live.sum():
+    files = unpack_files(snapshot)
+    staying = {files.names[at] for at in np.flatnonzero(files.is_live).tolist()} - found.removed.keys()
+    if snapshot.type == "frames" and (both := _frame_folders(staying) & _frame_folders([*found.added, *found.removed])):
+        raise ConfigError(
+            f"the frames in {printable(min(both)) or '.'!r} have changed, which would change its earlier windows. Add "
+            "and remove whole folders."
+        )
+    if not staying:
         raise ConfigError(
             "none of the snapshot's files is left under its old name. If `path` has changed, its files must still be "
             "named from the same folder."

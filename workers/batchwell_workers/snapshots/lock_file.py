@@ -48,6 +48,7 @@ class StreamSnapshot(msgspec.Struct, kw_only=True):
     type: str
     place: list[str]  # the result of `place_of`
     digest: str = ""  # of the source over the files that are not removed
+    sampled: dict[int, str] = {}  # a digest of the ends of some files, by number, which a removal leaves comparable
     types: dict[str, str] = {}
     definitions: dict[str, Recorded] = {}  # by a hash of the definition's start, keys, code and generation
     generations: Annotated[list[Generation], msgspec.Meta(min_length=1, max_length=MAX_GENERATIONS)]
@@ -142,9 +143,3 @@ def place_of(source: Mapping[str, Any]) -> list[str]:
         for path in map(os.path.expanduser, paths_of(source))
     ]
     return [*paths, f"split = {source['split']}"] if source.get("split") else paths
-
-
-def have_same_files(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Return whether two sources name the same files. Their streams then share their generations, or subsets leak."""
-    ours, theirs = ([posixpath.normpath(path) for path in paths_of(each)] for each in (one, other))
-    return bool(ours) and (ours, one.get("split")) == (theirs, other.get("split"))

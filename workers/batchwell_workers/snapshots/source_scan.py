@@ -4,7 +4,6 @@ The source is scanned once, over the files of all generations. A generation is t
 """
 
 import os
-from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
@@ -17,10 +16,12 @@ from batchwell_workers.protocol.messages import Growth, Plan
 from batchwell_workers.snapshots.gaps import save_gaps
 from batchwell_workers.snapshots.lock_file import Recorded, StreamSnapshot, pack_files, unpack_files
 from batchwell_workers.sources.base import Source
+from batchwell_workers.storage.files import evenly
 from batchwell_workers.storage.index import IndexBuilder, starts, to_fingerprint
 from batchwell_workers.storage.pinned import Pinned
 
 DRIFT = "its data or its source's keys differ from the snapshot's, although the files have the same names and sizes"
+_SAMPLED_FILES, _SAMPLED_BYTES = 128, 16 << 10
 _AFRESH = "To start afresh, delete the .lock file beside the config."
 _NEW_STREAM = "Put the new data in a stream of its own, and mix the two."
 
@@ -28,16 +29,12 @@ _NEW_STREAM = "Put the new data in a stream of its own, and mix the two."
 class SnapshotScan:
     """One stream's snapshot, in the worker that scans. A generation that is a draft is completed in place."""
 
-    def __init__(self, snapshot: StreamSnapshot, others: Iterable[StreamSnapshot]) -> None:
+    def __init__(self, snapshot: StreamSnapshot) -> None:
         self.snapshot, self._files = snapshot, unpack_files(snapshot)
         self._settled = sum(bool(each.digest) for each in snapshot.generations)
         self._is_draft, self._drift = self._settled < len(snapshot.generations), ""
         self._is_scanned = False
         self.growth = Growth(tuple(each.epoch for each in snapshot.generations), not self._files.is_live.all())
-        # Training and validation data must give a new class one number, whichever of them gets it first.
-        own = snapshot.generations[-1].classes or []
-        lists = (other.generations[-1].classes or [] for other in others)
-        self._later_classes = max((each for each in lists if each[: len(own)] == own), key=len, default=[])
 
     def scan(self, source: Source[Any], index: IndexBuilder) -> None:
         """Scan the source. Its digest stays out of the fingerprint, since each new generation alters it."""
@@ -66,22 +63,23 @@ class SnapshotScan:
 
     def _scan_files(self, source: Source[Any], index: IndexBuilder, takes_removed: bool) -> tuple[Pinned, str]:
         files, classes = self._files, self.snapshot.generations[-1].classes
-        later = self._later_classes if self._is_draft and not self._is_scanned else None
-        pinned = Pinned(files.names, files.sizes, files.firsts, files.is_live, classes, later, takes_removed)
-        index.pinned, index.digest = pinned, blake2b()
+        is_open = self._is_draft and not self._is_scanned
+        pinned = Pinned(files.names, files.sizes, files.firsts, files.is_live, classes, is_open, takes_removed)
+        source.context.pinned, index.digest = pinned, blake2b()
         index.scan_result.samples = source.scan(index)
-        index.pinned = None
+        source.context.pinned = None
         return pinned, to_fingerprint(index.digest.digest())
 
     def _complete(self, source: Source[Any], index: IndexBuilder, pinned: Pinned, digest: str) -> None:
         """Record what the scan has found, unless an old sample would get another id, type or label."""
         snapshot, files, found = self.snapshot, self._files, index.scan_result
         types = source.types() | ({"the audio's rate": f"{found.audio_rate} Hz"} if found.audio_rate else {})
+        self._check_sampled(pinned)
         if self._settled:
             self._check_types(types)
             classes = snapshot.generations[self._settled - 1].classes
             if (found.classes and found.classes[: len(classes or ())]) != classes:
-                raise ConfigError(f"with these files, its classes would be numbered anew. {_NEW_STREAM}")
+                raise ConfigError("with these files, its classes would differ. Keep to the old files' folders.")
         counts, old = self._count(source, pinned), files.firsts[self._settled]
         if len(odd := np.flatnonzero(((counts != files.samples) & pinned.is_present)[:old])):
             raise ConfigError(
@@ -95,6 +93,19 @@ class SnapshotScan:
                 own = slice(*files.firsts[number : number + 2])
                 generation.added = pack_files(files.names[own], files.sizes[own].tolist(), files.samples[own].tolist())
                 generation.digest, generation.classes = digest, found.classes
+
+    def _check_sampled(self, pinned: Pinned) -> None:
+        """Compare the files that were sampled last time, and sample anew."""
+        items = dict(zip(np.flatnonzero(pinned.is_present).tolist(), pinned.taken, strict=True))
+
+        def digest(at: int) -> str:
+            return to_fingerprint(items[at].head(_SAMPLED_BYTES) + items[at].tail(_SAMPLED_BYTES))
+
+        for at, recorded in self.snapshot.sampled.items():
+            if at in items and digest(at) != recorded:
+                raise ConfigError(f"{items[at]} has been edited since the snapshot. Restore it. {_AFRESH}")
+        live = np.flatnonzero(self._files.is_live).tolist()
+        self.snapshot.sampled = {live[at]: digest(live[at]) for at in evenly(len(live), _SAMPLED_FILES)}
 
     def _check_types(self, types: dict[str, str]) -> None:
         for name in {**self.snapshot.types, **types}:

@@ -10,6 +10,7 @@ from batchwell.errors import ConfigError, some, suggest
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Folder
 from batchwell_workers.storage.index import IndexBuilder
+from batchwell_workers.storage.pinned import Pinned
 
 Classes = list[str] | bool  # the key `classes`
 
@@ -20,15 +21,21 @@ def check_classes(given: Classes) -> None:
 
 
 def choose_classes(
-    given: Classes, root: Folder, counts: Mapping[str, int], loose: list[str], noun: str, index: IndexBuilder
+    given: Classes,
+    root: Folder,
+    counts: Mapping[str, int],
+    loose: list[str],
+    noun: str,
+    index: IndexBuilder,
+    pinned: Pinned | None,
 ) -> list[str] | None:
     """Return the classes in the order of their labels, or None to serve no labels.
 
     `counts` gives the samples in each folder directly under `root`, and `loose` names those in no folder. `noun` is
     what messages call the samples.
     """
-    if index.pinned and given is True:
-        return index.pinned.classes(counts, lambda: _find_classes(given, root, counts, loose, noun, index))
+    if pinned and given is True:
+        return pinned.classes(counts, lambda: _find_classes(given, root, counts, loose, noun, index))
     return _find_classes(given, root, counts, loose, noun, index)
 
 

@@ -33,6 +33,7 @@ from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.passes import SourceFile
+from batchwell_workers.storage.pinned import Pinned
 from batchwell_workers.storage.unpack import Unpacker
 
 
@@ -75,7 +76,7 @@ class FramesSource(Source[FramesParams]):
                 f"{root} holds no frames, and no video that can be read. {' '.join(index.scan_result.notes)}"
             )
         clips.sort(key=lambda clip: files.natural(clip.name))
-        if pinned := index.pinned:
+        if pinned := self.context.pinned:
             clips.sort(key=lambda clip: pinned.generation_of(clip.items[0].name))
         items = [item for clip in clips for item in clip.items]
         Listed.save(index, root, [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items]))
@@ -94,7 +95,7 @@ class FramesSource(Source[FramesParams]):
         index.add("first frames", starts(map(len, listed)))
         index.add("frames", np.concatenate(listed).view(np.uint8), in_fingerprint=False)
         if self.params.classes:
-            _label(clips, index)
+            _label(clips, index, self.context.pinned)
         index.scan_result.uneven_image = "image"
         runs = np.array([length for clip in clips for length in clip.runs])
         numbers = np.repeat(np.arange(len(clips)), [len(clip.runs) for clip in clips])
@@ -269,12 +270,12 @@ def _report(index: IndexBuilder, done: int, count: int, share: float) -> None:
     index.progress(f"indexing {count} videos", int((done + share) * 100), count * 100)
 
 
-def _label(clips: list[_Clip], index: IndexBuilder) -> None:
+def _label(clips: list[_Clip], index: IndexBuilder, pinned: Pinned | None) -> None:
     tops = [clip.items[0].name.rpartition("/")[0].partition("/")[0] for clip in clips]
     if "" in tops:
         raise ConfigError(f"classes is true, but {clips[tops.index('')].items[0]} is in no class's folder.")
     find = partial(class_list, clips[0].items[0].folder, index)
-    classes = (index.pinned.classes(tops, find) if index.pinned else find()) or []
+    classes = (pinned.classes(tops, find) if pinned else find()) or []
     if unknown := set(tops) - set(classes):
         raise ConfigError(f"classes is true, but {min(unknown)!r} is no class of the training split.")
     index.scan_result.classes = list(map(printable, classes))

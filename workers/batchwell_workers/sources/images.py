@@ -76,12 +76,12 @@ class ImagesSource(Source[ImagesParams]):
         root = self.params.as_folder(self.context)
         if isinstance(root, LocalFolder) and not root.path.is_dir():
             raise ConfigError(f"{root} is a file. Give the folder that holds the images.")
-        if index.pinned:
-            folders = _in_folders(index.pinned.items(root))
+        if self.context.pinned:
+            folders = _in_folders(self.context.pinned.items(root))
         else:
             self._check_layout(root, index)
             folders = _list(root, index, sidecars.suffixes_beside(self.params))
-        if index.only_lists:
+        if self.context.only_lists:
             raise FilesFound([item for folder in folders for item in folder.items(root)])
         for note in root.notes:
             index.note(note)
@@ -129,7 +129,7 @@ class ImagesSource(Source[ImagesParams]):
         for folder in filter(lambda folder: folder.top, folders):
             counts[folder.top] += len(folder.names)
         loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
-        return choose_classes(self.params.classes, root, counts, loose, "images", index)
+        return choose_classes(self.params.classes, root, counts, loose, "images", index, self.context.pinned)
 
     def open(self, index: Index) -> None:
         self._files = Listed(index, self.params)

@@ -15,7 +15,6 @@ from batchwell._wire.frame import Array
 from batchwell.errors import printable
 from batchwell_workers.protocol.jobs import JobResult, Pass
 from batchwell_workers.storage.cache_usage import Usage
-from batchwell_workers.storage.pinned import Pinned
 
 Progress = Callable[[str, int, int | None], None]  # arguments: the activity, the amount done, and the total if known
 
@@ -60,8 +59,6 @@ class IndexBuilder:
         self.progress, self.usage = progress, usage
         self.scan_result = ScanResult()
         self.digest = blake2b()
-        self.pinned: Pinned | None = None  # set while a source that has a snapshot is scanned
-        self.only_lists = False  # whether the scan ends with FilesFound as soon as it has the source's files
 
     def run_pass(self, todo: Pass) -> JobResult:
         """Have the workers do these jobs, and wait for them. They can read what the index holds so far."""

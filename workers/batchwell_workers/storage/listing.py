@@ -72,8 +72,8 @@ def find(
 
     If a path is a folder, `suffixes` filter its files. If it does not exist, `stem_suffix` may complete it.
     """
-    if index.pinned:
-        items = index.pinned.items(_root(where, context))
+    if context.pinned:
+        items = context.pinned.items(_root(where, context))
         for note in items[0].folder.notes:
             index.note(note)
         return items
@@ -87,7 +87,7 @@ def find(
         found.append(_of_split(where, path + stem_suffix if is_stem else path, context, index, suffixes, remote))
     items = found[0] if len(found) == 1 else _in_one_folder(where, list(itertools.chain.from_iterable(found)))
     _refuse_placeholders(items, index)
-    if index.only_lists:
+    if context.only_lists:
         raise FilesFound(items)
     for note in items[0].folder.notes:
         index.note(note)

@@ -3,21 +3,18 @@
 import bisect
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted, printable
-
-if TYPE_CHECKING:
-    from batchwell_workers.storage.folders import Folder, Item
+from batchwell_workers.storage.folders import Folder, Item
 
 
 class FilesFound(Exception):
     """Ends a scan that was started only to list a source's files."""
 
-    def __init__(self, items: Sequence["Item"]) -> None:
+    def __init__(self, items: Sequence[Item]) -> None:
         self.items = items
 
 
@@ -29,21 +26,16 @@ class Pinned:
         firsts: Sequence[int],
         is_live: Array,
         classes: list[str] | None,
-        later_classes: Sequence[str] | None = None,
-        takes_removed: bool = True,
+        adds_classes: bool,
+        takes_removed: bool,
     ) -> None:
-        """`later_classes` is None unless new classes may be added. Those that it names then come first.
-
-        A removed file is taken if it is still there, since the epochs before its removal need it.
-        """
+        """With `takes_removed`, a removed file that is still there is taken, for the epochs before its removal."""
         self._names, self._sizes, self._firsts, self._is_live = names, sizes, firsts, is_live
-        self._classes, self._later_classes, self._takes_removed = classes, later_classes, takes_removed
+        self._classes, self._adds_classes, self._takes_removed = classes, adds_classes, takes_removed
         self.is_present = is_live.copy()
 
-    def items(self, folder: "Folder") -> list["Item"]:
+    def items(self, folder: Folder) -> list[Item]:
         """Return the files that are there, in the snapshot's order, and record them in `is_present`."""
-        from batchwell_workers.storage.folders import Item
-
         self.folder, stamps = folder, folder.stamps(self._names)
         sizes = np.array([stamp.size if stamp else -1 for stamp in stamps], np.int64)
         self.is_present = (sizes == self._sizes) & (self._is_live | self._takes_removed)
@@ -57,7 +49,8 @@ class Pinned:
                 )
             raise resized(file, sizes[at], self._sizes[at])
         taken = zip(self._names, stamps, self.is_present.tolist(), strict=True)
-        return [Item(folder, name, stamp) for name, stamp, is_present in taken if stamp and is_present]
+        self.taken = [Item(folder, name, stamp) for name, stamp, is_present in taken if stamp and is_present]
+        return self.taken
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
@@ -70,9 +63,10 @@ class Pinned:
         """Return the classes in the snapshot's order. `find` returns those that the folders have now."""
         if self._classes is None:
             return find()
-        found = [] if self._later_classes is None else find() or []
+        if (found := find() if self._adds_classes else list[str]()) is None:
+            return None
         spelt = {printable(name): name for name in [*found, *in_use]}
-        return [spelt.get(name, name) for name in dict.fromkeys([*self._classes, *(self._later_classes or ()), *spelt])]
+        return [spelt.get(name, name) for name in dict.fromkeys([*self._classes, *spelt])]
 
 
 def resized(file: str, size: int, recorded: int) -> ConfigError:

@@ -11,6 +11,7 @@ from batchwell.errors import ConfigError
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.storage import placeholders
+from batchwell_workers.storage.pinned import Pinned
 from batchwell_workers.usercode.library import Library, UserFunction
 
 
@@ -38,6 +39,8 @@ class Context:
         self.reads_once = spec.pack is not None  # whether the samples are read only by the measuring pass, in order
         self.needed: Needed | None = None  # the only fields that the stream needs of its source, if they are known
         self.frame_limit = MAX_FRAME
+        self.pinned: Pinned | None = None  # set while a source that has a snapshot is scanned
+        self.only_lists = False  # whether a scan ends with FilesFound as soon as it has the source's files
 
     def check_size(self, size: int) -> None:
         """Reject a huge batch before it fills the worker's memory.

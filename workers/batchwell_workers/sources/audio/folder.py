@@ -42,7 +42,7 @@ class FolderClips:
         given = False if texts is not None and self._params.classes is True else self._params.classes
         counts = Counter(item.name.partition("/")[0] for item in items if "/" in item.name)
         loose = [item.name for item in items if "/" not in item.name]
-        if (classes := choose_classes(given, root, counts, loose, "clips", index)) is not None:
+        if (classes := choose_classes(given, root, counts, loose, "clips", index, self._context.pinned)) is not None:
             items, labels = [item for item in items if "/" in item.name], {name: at for at, name in enumerate(classes)}
             index.add("labels", np.array([labels[item.name.partition("/")[0]] for item in items], np.int64))
             index.scan_result.classes = [printable(name) for name in classes]
@@ -120,6 +120,9 @@ class FolderClips:
             chapter = os.path.basename(self._files.name(id)).rpartition("-")[0]
             raise ValueError(f"it has no transcript: no line of {chapter}{layout.TRANSCRIPTS} starts with its name")
         return WHOLE, fields
+
+    def types(self) -> dict[str, str]:
+        return {} if self._texts is None else {"text": "a transcript"}
 
     def files(self, version: object) -> list[SourceFile]:
         return [

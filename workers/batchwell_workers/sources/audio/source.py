@@ -75,6 +75,9 @@ class AudioSource(Source[AudioParams]):
         assert isinstance(self._clips, ManifestClips)
         return self._clips.table.do_job(kind, index, report, pieces, out)
 
+    def types(self) -> dict[str, str]:
+        return (self._clips.table if isinstance(self._clips, ManifestClips) else self._clips).types()
+
     def files(self) -> Sequence[SourceFile]:
         return self._clips.files(self._reader.version)
 
