@@ -75,7 +75,7 @@ def pack(document: Document, config: Config, workers: int, token: str | None) ->
         )
     tls = {key: Path(path).read_bytes() for key in ("tls_cert", "tls_key") if (path := getattr(server, key))}
     own = {"workers": workers, "port": 0, "log_metrics": "0", "runs": os.devnull}  # the head stores the runs
-    return Shipment(tables, str(root), msgspec.structs.asdict(server) | own, code, tls, token, config.lock)
+    return Shipment(tables, str(root), msgspec.structs.asdict(server) | own, code, tls, token, document.lock)
 
 
 def _map_calls(node: Any, change: Callable[[str], str]) -> Any:
