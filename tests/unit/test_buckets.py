@@ -1,28 +1,20 @@
-"""Batches by length, by a number and by aspect ratio."""
+"""Batches by length and by a number."""
 
-import io
-import itertools
 from collections import Counter
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from batchwell import ConfigError, SampleError
-from batchwell._wire.address import Address, Position, Series
-from batchwell_workers.batches.encode import encode
-from batchwell_workers.formats.images import decode
 from batchwell_workers.order.bucket_edges import Capacity, Shapes, choose_edges
 from batchwell_workers.order.buckets import Buckets
-from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.runtime import notes
 from support.audio import clip_folder, sound, write
+from support.buckets import epoch_of, flat, ids_of
 from support.documents import write_lines
 from support.inline import Inline, photo, save
-from support.service import Frame
-from support.shards import encoded, write_tar
 
 PAD = {"op": "pad", "field": "x"}
 CODE = """
@@ -63,25 +55,6 @@ def table(tmp_path, lengths, name="a.jsonl"):
 
 def bucketed(path, ops=(PAD,), stream=None, **buckets):
     return Inline(None, path, ops, {"buckets": {"by": "x", **buckets}, **(stream or {})})
-
-
-def epoch_of(stream, epoch=0, rank=0, world_size=1, last="keep", shuffle=True):
-    series = Series(stream.samples, None, rank, world_size, 0, shuffle, last)
-    hooks = BuildHooks(1 << 30, lambda id: None, stream.bad.append)
-    frames = []
-    for step in range(series.steps):
-        built = encode(stream.stream.build(Address(series, Position(epoch, step * world_size)), hooks), "frame")
-        built.write(out := np.full(built.size, 0xAB, np.uint8))
-        frames.append(Frame(io.BytesIO(out.tobytes()).read))
-    return frames
-
-
-def ids_of(frames):
-    return [frame.header["ids"] for frame in frames]
-
-
-def flat(frames):
-    return sorted(itertools.chain.from_iterable(ids_of(frames)))
 
 
 @given(
@@ -359,80 +332,3 @@ def test_what_cannot_work_is_refused(tmp_path, buckets, others, reason):
     path = write_lines(tmp_path / "a.jsonl", [{"x": [1], "odd": 1}, {"x": [1, 2], "odd": None}])
     with pytest.raises(ConfigError, match=reason):
         Inline(None, path, stream={"buckets": buckets, **others})
-
-
-SIZES = [(60, 60), (300, 400), (400, 300), (90, 300), (301, 402), (40, 400), (200, 200), (403, 299)]
-ASPECT = {"buckets": {"by": "aspect", "size": 64, "multiple": 8, "rows": 2}}
-
-
-@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tiff", "tar", "csv"])
-def test_aspect_buckets_measure_upright_headers(tmp_path, kind, monkeypatch):
-    end = "jpg" if kind in ("tar", "csv") else kind
-    for at, size in enumerate(SIZES):
-        (exif := Image.Exif())[274] = 6 if at % 2 else 1
-        save(tmp_path / "p" / f"{at}.{end}", photo(*size[:: -1 if at % 2 else 1]), exif=exif)
-    write_tar(tmp_path / "a.tar", {path.name: path.read_bytes() for path in sorted((tmp_path / "p").iterdir())})
-    (tmp_path / "a.csv").write_text("image,n\n" + "".join(f"p/{at}.jpg,{at}\n" for at in range(8)))
-    path, keys = {"tar": ("a.tar", {"fields": {"image": "jpg"}}), "csv": ("a.csv", {"images": ["image"]})}.get(
-        kind, ("p", {})
-    )
-    with monkeypatch.context() as patch:
-        if kind != "tiff":
-            patch.delattr(decode, "_decode_image")
-        stream = Inline(None, tmp_path / path, [{"op": "fit_bucket"}], ASPECT, **keys)
-    shapes, frames = {}, epoch_of(stream)
-    for frame in frames:
-        for row, id in enumerate(frame.header["ids"]):
-            assert tuple(frame.data["original_size"][row]) == SIZES[id]
-            shapes[id] = frame.data["image"][row].shape[:2]
-    assert [shapes[id] for id in range(8)] == [
-        (64, 64),
-        (56, 72),
-        (72, 56),
-        (32, 128),
-        (56, 72),
-        (32, 128),
-        (64, 64),
-        (72, 56),
-    ]
-    assert len(frames) == 4
-
-
-@pytest.mark.parametrize("crop", ["center", "random"])
-def test_fit_bucket_is_a_resize_and_a_crop_that_annotations_follow(tmp_path, crop):
-    image = photo(100, 300)
-    write_tar(tmp_path / "a.tar", {"0.png": encoded(image), "0.json": b"[[150, 25, 180, 50]]"})
-    stream = Inline(
-        None,
-        tmp_path / "a.tar",
-        [{"op": "fit_bucket", "crop": crop}],
-        {"buckets": ASPECT["buckets"] | {"multiple": 16}},
-        fields={"image": "png", "boxes": "json"},
-    )
-    resized, corners = np.asarray(Image.fromarray(image).resize((128, 43), Image.Resampling.BILINEAR)), set()
-    for epoch in range(12):
-        found = stream.all(epoch=epoch)
-        corners.add(corner := tuple(found["crop_top_left"][0].tolist()))
-        assert np.abs(found["image"][0].astype(int) - resized[corner[0] :][:32]).max() <= 1
-        expected = np.clip([64, 10.75 - corner[0], 76.8, 21.5 - corner[0]], 0, None)
-        np.testing.assert_allclose(found["boxes"][0][0], expected, atol=1e-3)
-    assert corners == {(5, 0)} if crop == "center" else len(corners) > 4
-
-
-def test_an_image_keeps_its_bucket_through_random_ops_and_has_its_caption(tmp_path):
-    for at in range(4):
-        save(tmp_path / "p" / f"{at}.png", photo(50, 200))
-        (tmp_path / "p" / f"{at}.txt").write_bytes(f"a café\r\nnumber {at}\r\n".encode(("utf-8-sig", "utf-16")[at % 2]))
-    ops = [{"op": "random_crop", "size": [48, 20]}, {"op": "fit_bucket"}]
-    stream = Inline(
-        None,
-        tmp_path / "p",
-        ops,
-        {"buckets": ASPECT["buckets"] | {"budget": 3 * 4096, "rows": 9}},
-        captions="{stem}.txt",
-    )
-    found = stream.all()
-    assert found["image"].shape == (3, 32, 128, 3) and found["caption"][1] == "a café\nnumber 1" and not stream.notes
-    (tmp_path / "p" / "2.txt").unlink()
-    with pytest.raises(SampleError, match="2.txt did not exist"):
-        Inline(None, tmp_path / "p", captions="{stem}.txt").all()
