@@ -20,7 +20,7 @@ class _Audit:
 
     def __init__(self, engine: Engine, findings: Findings, bars: Bars) -> None:
         self._engine, self._findings, self._bars, plan = engine, findings, bars, findings.stream.plan
-        self._plan = (plan.definitions or [plan])[plan.audited]
+        self._plan = plan.all_definitions[plan.audited]
         self.bad: dict[int, list[dict[str, str]]] = {}  # by offset, so that the list is in order
         self.forms: dict[str, dict[str, int]] = {}
         self.done = self.count = 0

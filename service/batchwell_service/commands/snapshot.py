@@ -15,6 +15,7 @@ from batchwell_service import app
 from batchwell_service.config.settings import Config, configure, server_flags, within
 from batchwell_service.config.target import read_snapshot, read_target
 from batchwell_service.runtime.console import Bars, plain
+from batchwell_service.runtime.whole_files import write_whole
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.runtime import failures
 from batchwell_workers.snapshots import drafting
@@ -51,20 +52,15 @@ def run(arguments: Namespace) -> int:
 
 def _replace(config: Path, old: bytes | None, new: bytes) -> None:
     path = config.with_suffix(".lock").resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "wb") as file:
-            file.write(new)
-            file.flush()
-            os.fsync(file.fileno())
+
+    def check_unchanged() -> None:
         if read_snapshot(config) != old:
             raise ConfigError(f"{path} was changed meanwhile, so it is left as it is. Run the command again.")
-        draft.replace(path)
+
+    try:
+        write_whole(path, new, check_unchanged)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}.") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 class _Taking:
@@ -171,7 +167,7 @@ class _Taking:
     def _completed(self, plan: Plan, before: Plan | None) -> StreamSnapshot:
         name, snapshot = plan.name, read_lock(plan.snapshot)[plan.name]
         if before and name not in self._old:
-            for old, new in zip(before.definitions or [before], plan.definitions or [plan], strict=True):
+            for old, new in zip(before.all_definitions, plan.all_definitions, strict=True):
                 if old.samples != new.samples:
                     raise ConfigError(f"the files of streams.{name} changed meanwhile. Run the command again.")
                 snapshot.definitions[new.scan_result.meta["definition"]].fingerprint = old.fingerprint

@@ -24,6 +24,7 @@ from typing import Any
 
 from batchwell._wire.points import MAX_METRICS, Point, check_point, check_run_name, to_line
 from batchwell.errors import ConfigError, RequestError, ServiceError, suggest
+from batchwell_service.runtime.whole_files import write_whole
 from batchwell_workers.storage.text import decode_text
 
 log = logging.getLogger("batchwell")
@@ -66,18 +67,6 @@ def check_picture(png: bytes) -> None:
 
 def _cannot_write(folder: Path, error: OSError) -> ServiceError:
     return ServiceError(f"cannot write to {folder}: {error.strerror}. Check server.runs.")
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Run:
@@ -166,7 +155,7 @@ class Run:
             if len(pictures) > MAX_PICTURES or sum(pictures.values()) > MAX_PICTURE_BYTES:
                 raise self._full(f"{MAX_PICTURES} pictures, of {MAX_PICTURE_BYTES >> 20} MiB in all")
             (self.folder / "pictures").mkdir(exist_ok=True)
-            _write_whole(self.folder / "pictures" / name, png)
+            write_whole(self.folder / "pictures" / name, png)
             self.pictures = pictures
         return name
 
@@ -204,7 +193,7 @@ class Run:
     def _save(self, series: list[dict[str, Any]]) -> None:
         summary = {"bytes": self.size, "points": self.points, "latest": list(self.latest.values())}
         saved = {"version": VERSION, "name": self.name, "series": series, **summary}
-        _write_whole(self.folder / "run.json", json.dumps(saved).encode())
+        write_whole(self.folder / "run.json", json.dumps(saved).encode())
         self.series, self._summed = series, self.size
 
     @contextlib.contextmanager

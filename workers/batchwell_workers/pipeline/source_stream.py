@@ -117,6 +117,7 @@ class SourceStreamSetup:
         if file and (self.spec.is_measured or (self.spec.weights or "").partition(":")[0] == "balanced"):
             if self.spec.is_filtered_or_arranged:
                 self._pass(stream_pass.MEASURING)  # loads the filter, whose code is in the fingerprint
+            self._probe_torchvision(index)
             with failures.at(self.where):
                 known = snapshot.recorded(self._fingerprint(inputs), file)
             index.note(f"no batch of this generation of the snapshot can be served, since {file} is gone.")
@@ -130,13 +131,16 @@ class SourceStreamSetup:
         plan.growth, plan.whole_from = self._growth, self._growth.epochs[self._generation + 1] if file else 0
         return plan
 
-    def _fingerprint(self, index: IndexBuilder) -> str:
+    def _probe_torchvision(self, index: IndexBuilder) -> None:
         self.steps.probe_torchvision(lambda id, key, trace: read_raw(self.source, id, key), index.scan_result.samples)
+
+    def _fingerprint(self, index: IndexBuilder) -> str:
         return fingerprint(self.name, self.spec, self.source.params, self.steps, self.context.code, index)
 
     def _plan(self, index: IndexBuilder, generations: Generations | None) -> Plan:
         with failures.at(self.where):
             selection = self._scan_order(index, generations or Generations.only(index.scan_result.samples))
+        self._probe_torchvision(index)
         digest, has_user_code = self._fingerprint(index), bool(self.context.code)
         plan = Plan(
             self.name, self.spec, digest, index.scan_result, has_user_code, selection.samples, selection.members

@@ -209,10 +209,10 @@ class TimelineSetup:
         )
 
     def open(self, plan: Plan, index_descriptor: int) -> Timeline:
-        own = zip(self.definitions, plan.definitions or [plan], strict=True)
+        own = zip(self.definitions, plan.all_definitions, strict=True)
         streams = [definition.setup.open(each, index_descriptor) for definition, each in own]
         exclusions = Exclusions(list(self._exclusions(plan, index_descriptor)))
-        for stream, each in zip(streams, plan.definitions or [plan], strict=True):
+        for stream, each in zip(streams, plan.all_definitions, strict=True):
             stream.exclusions, stream.gone_file = exclusions, each.gone_file
         return Timeline(plan, [definition.start for definition in self.definitions], streams)
 

@@ -71,6 +71,11 @@ class Plan(msgspec.Struct):
     snapshot: bytes = b""  # for `batchwell snapshot`: the stream's part of the file, as the scan has completed it
 
     @property
+    def all_definitions(self) -> list["Plan"]:
+        """`definitions`, or this plan itself if the stream has only one."""
+        return self.definitions or [self]
+
+    @property
     def audited(self) -> int:
         """The number of the definition that `check --all` reads: the last if the data has grown, or else the first."""
         return -1 if self.growth.epochs[1:] else 0
