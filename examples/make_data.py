@@ -143,6 +143,57 @@ def write_speech(root):
     (folder / "1-1.trans.txt").write_text("".join(lines))
 
 
+def draw_scene(rng):
+    """A picture of up to three figures, its mask of classes, and each figure's class and corners."""
+    size = rng.integers(56, 97, 2).tolist()
+    image, mask, figures = Image.new("RGB", size, tuple(two_colors(rng)[0])), Image.new("L", size), []
+    for _ in range(rng.integers(1, 4)):
+        label, radius = int(rng.integers(1, 3)), int(rng.integers(7, 15))
+        x, y = (int(rng.integers(radius, side - radius)) for side in size)
+        square = [
+            (x - radius, y - radius),
+            (x + radius, y - radius),
+            (x + radius, y + radius),
+            (x - radius, y + radius),
+        ]
+        corners = square if label == 1 else [(x, y - radius), *square[2:]]
+        ImageDraw.Draw(image).polygon(corners, tuple(two_colors(rng)[1]))
+        ImageDraw.Draw(mask).polygon(corners, label)
+        figures.append((label, np.array(corners)))
+    return image, mask, figures
+
+
+def draw_detection(root, rng):
+    """Scenes in COCO's layout. Each figure has a box, a polygon, and its first three corners as keypoints."""
+    (root / "annotations").mkdir(parents=True, exist_ok=True)
+    categories = [{"id": 1, "name": "square"}, {"id": 2, "name": "triangle"}]
+    for split, count in (("train", 12), ("val", 4)):
+        (root / split).mkdir(exist_ok=True)
+        images, annotations = [], []
+        for id in range(1, count + 1):
+            image, _, figures = draw_scene(rng)
+            image.quantize(4).save(root / split / f"{id:02}.png", optimize=True)
+            images.append({"id": id, "file_name": f"{id:02}.png", "width": image.width, "height": image.height})
+            for label, corners in figures:
+                annotation = {"id": len(annotations) + 1, "image_id": id, "category_id": label, "iscrowd": 0}
+                annotation["bbox"] = [*corners.min(0).tolist(), *np.ptp(corners, axis=0).tolist()]
+                annotation["segmentation"] = [corners.ravel().tolist()]
+                annotation["keypoints"] = [number for x, y in corners[:3].tolist() for number in (x, y, 2)]
+                annotations.append(annotation)
+        coco = {"images": images, "annotations": annotations, "categories": categories}
+        (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco, separators=(",", ":")) + "\n")
+
+
+def draw_segmentation(root, rng):
+    """Scenes with masks, in which 0 is the background, 1 a square and 2 a triangle."""
+    for folder in ("images", "masks"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    for at in range(8):
+        image, mask, _ = draw_scene(rng)
+        image.quantize(4).save(root / "images" / f"{at}.png", optimize=True)
+        mask.save(root / "masks" / f"{at}.png", optimize=True)
+
+
 def main():
     root, rng = Path(__file__).with_name("data"), np.random.default_rng(0)
     write_shards(root, draw_photos(root, rng))
@@ -154,6 +205,8 @@ def main():
     write_texts(root)
     draw_captioned(root / "captioned", np.random.default_rng(0))
     write_speech(root / "speech")
+    draw_detection(root / "detection", np.random.default_rng(0))
+    draw_segmentation(root / "segmentation", np.random.default_rng(1))
 
 
 if __name__ == "__main__":
