@@ -28,6 +28,7 @@ class Legend(NamedTuple):
     annotated: str | None = None  # the field that keypoints and boxes are drawn on
     locate: Callable[[int], str | None] = lambda row: None  # returns the file that a row came from
     decoders: Mapping[str, Decode] = {}  # by field
+    names: Mapping[str, Mapping[int, str]] = {}  # the class names of "boxes" and of "mask", by number
 
 
 class Batch(NamedTuple):

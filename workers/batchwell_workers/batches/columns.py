@@ -35,11 +35,11 @@ class Column:
 
 class Stack(Column):
     def __init__(self, rows: Sequence[Array]) -> None:
-        self._rows = rows
+        self.rows = rows
         self.dtype, self.shape = rows[0].dtype, (len(rows), *rows[0].shape)
 
     def write(self, out: Array) -> None:
-        for at, row in enumerate(self._rows):
+        for at, row in enumerate(self.rows):
             out[at] = row
 
 

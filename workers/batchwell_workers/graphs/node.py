@@ -30,7 +30,9 @@ class Node:
     def __init__(self, opening: OpenNode, library: Library) -> None:
         spec, where = opening.spec, f"graphs.{opening.graph}.nodes.{opening.name}"
         self._key, self._takes_list = name_key(opening.name), spec.max_batch > 1
-        stream = msgspec.structs.replace(opening.stream or StreamSpec(source={}, ops=spec.ops or []), collate=None)
+        stream = msgspec.structs.replace(
+            opening.stream or StreamSpec(source={}, ops=spec.ops or []), collate=None, batch_ops=[]
+        )
         context = Context(library, stream)
         self.model: Model | None = None
         self._prepare: Prepare | None = None

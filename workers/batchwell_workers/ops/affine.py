@@ -40,7 +40,7 @@ class Affine(RemapOp, kw_only=True):
 
     @property
     def random(self) -> bool:
-        return any(low < high for low, high in self._ranges)
+        return super().random or any(low < high for low, high in self._ranges)
 
     def draw(self, draws: Draws, height: int, width: int) -> Turn:
         degrees, scale, across, down = (draws.uniform(*limits) for limits in self._ranges)

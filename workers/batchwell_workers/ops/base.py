@@ -22,6 +22,7 @@ MAX_SIDE = 16_384
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Size = Side | Annotated[list[Side], msgspec.Meta(min_length=2, max_length=2)]  # with a tuple, msgspec 0.23 crashes
+Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 Spread = Annotated[float, msgspec.Meta(ge=0)] | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)]
 
 
@@ -40,11 +41,31 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
     takes_picture: ClassVar[bool] = False  # whether its `field` must be an image, which a request may send encoded
     runs_user_code: ClassVar[bool] = False
     ends_measuring: ClassVar[bool] = False  # whether the measuring pass stops before it, since it evens out sizes
+    mixes_rows: ClassVar[bool] = False  # whether it takes a stacked batch, and so belongs in `batch_ops`
+    applies_p: ClassVar[bool] = False  # whether the op itself sees to its key `p`. Otherwise `resolve` does
     _window = -1  # the number of frames in a sample, if the source gives windows
 
     @property
+    def chance(self) -> float:
+        """The probability that the op is run at all."""
+        return 1.0 if self.applies_p else getattr(self, "p", 1.0)
+
+    @property
     def random(self) -> bool:
-        return False
+        return 0 < self.chance < 1
+
+    @property
+    def alternatives(self) -> Sequence["Op"]:
+        """The ops that `resolve` may return."""
+        return (self,)
+
+    def resolve(self, draws: Draws) -> tuple["Op | None", Draws]:
+        """Return the op to run on one sample, or None if `p` has left it out, and that op's random numbers."""
+        return (self if is_drawn(self.chance, draws) else None), draws
+
+    def pass_over(self, sample: Any) -> Any:
+        """Return a sample that the op does not act on, in a form that stacks with those that it does act on."""
+        return sample
 
     @property
     def new_fields(self) -> Collection[str]:
@@ -144,6 +165,11 @@ class Op(msgspec.Struct, kw_only=True, dict=True):
         raise NotImplementedError
 
 
+def is_drawn(p: float, draws: Draws) -> bool:
+    """Return True with probability `p`. This uses a separate key, so it leaves the numbers of `draws` as they are."""
+    return p == 1 or Draws(b"p" + draws.again().bits().to_bytes(8, "little")).uniform() < p
+
+
 def array_at(sample: Any, field: str) -> tuple[list[Any], Array]:
     path = tree.path_to(sample, field)
     leaf = tree.get(sample, path)
@@ -206,6 +232,19 @@ def check_channels_last(shape: tuple[int, ...], field: str) -> None:
             f"field {field!r} has shape {shape}, which looks channels-first. Image ops need the channels "
             "last: put channels_first, or a ToTensor, after them and only once."
         )
+
+
+def plane_axes(shape: tuple[int, ...], op: Op, field: str) -> tuple[int, int]:
+    """Return the axes of the height and the width, counted from the end, for an op that takes either layout."""
+    if len(shape) not in (2, 3, 4):
+        raise ConfigError(f"field {field!r} has shape {shape}; an image is H×W, H×W×C or C×H×W, or a window of them.")
+    is_channels_last = len(shape) > 2 and not (op.lacks_channels(shape) or shape[-3] <= 4 < min(shape[-2:]))
+    return (-3, -2) if is_channels_last else (-2, -1)
+
+
+def region(axes: tuple[int, int], rows: slice, columns: slice) -> tuple[Any, ...]:
+    """Return the index of a rectangle in an image whose `plane_axes` are `axes`."""
+    return (..., rows, columns) if axes[1] == -1 else (..., rows, columns, slice(None))
 
 
 def each_image(pixels: Array, change: Callable[[Array], Array]) -> Array:

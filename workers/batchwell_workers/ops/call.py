@@ -10,6 +10,7 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import Op
 from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.params import Probability
 from batchwell_workers.runtime import notes
 from batchwell_workers.usercode.context import Context
 
@@ -25,6 +26,7 @@ class Call(Op, kw_only=True):
     args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
     field: str | None = None
     deterministic: bool = False
+    p: Probability = 1.0
 
     def open(self, context: Context) -> None:
         self._function = context.function(self.call, self.args, 1)
@@ -43,7 +45,7 @@ class Call(Op, kw_only=True):
 
     @property
     def random(self) -> bool:
-        return self._random
+        return super().random or self._random
 
     def reaches(self, name: str) -> bool:
         """Whether the function is given the field `name`."""

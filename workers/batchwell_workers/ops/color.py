@@ -1,7 +1,9 @@
 """Ops on an image's colours."""
 
-from typing import Any, ClassVar, Literal
+import math
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
@@ -10,6 +12,7 @@ from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
 from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.params import Probability
 
 _LUMA = (19595, 38470, 7471)  # Pillow's weights for red, green and blue, in 65536ths
 _USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
@@ -25,7 +28,7 @@ def _with_channels(rows: Array, op: "ArrayOp | ColorJitter", counts: tuple[int, 
     return rows
 
 
-def _refuse_bgr(hints: DisplayHints | None) -> None:
+def refuse_bgr(hints: DisplayHints | None) -> None:
     if hints and hints.is_bgr:
         raise ConfigError("it expects RGB. Put bgr after it.")
 
@@ -33,9 +36,14 @@ def _refuse_bgr(hints: DisplayHints | None) -> None:
 class Gray(ArrayOp, kw_only=True):
     takes_picture: ClassVar[bool] = True
     channels: Literal[1, 3] = 1
+    p: Probability = 1.0
+
+    def __post_init__(self) -> None:
+        if self.p < 1 and self.channels == 1:
+            raise ConfigError(f"p is {self.p}, so grey images must stack with the others. Set channels = 3.")
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
-        _refuse_bgr(display_hints.get(self.field))
+        refuse_bgr(display_hints.get(self.field))
 
     def change(self, rows: Array) -> Array:
         rows = _with_channels(rows, self, (1, 3))
@@ -63,6 +71,36 @@ class Bgr(ArrayOp, kw_only=True):
         return np.stack([rows[..., at] for at in (2, 1, 0)], -1)
 
 
+class Solarize(ArrayOp, kw_only=True):
+    """Inverts the values from `threshold` up, which by default is the middle of the scale."""
+
+    takes_picture: ClassVar[bool] = True
+    threshold: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    p: Probability = 0.5
+
+    def change(self, rows: Array) -> Array:
+        full = full_scale(rows, self.field, "solarize")
+        if self.threshold is not None and (self.threshold > full or (full > 1 and 0 < self.threshold < 1)):
+            raise ConfigError(f"threshold is {self.threshold:g}, and the pixels run from 0 to {full}. Use that scale.")
+        return solarized(rows, full / 2 if self.threshold is None else self.threshold)
+
+
+def solarized(pixels: Array, threshold: float) -> Array:
+    if pixels.dtype.kind == "f":
+        return np.where(pixels >= threshold, 1 - pixels, pixels)
+    inverted: Array = pixels ^ -(pixels >= math.ceil(threshold)).astype(pixels.dtype)  # -1 has all bits set
+    return inverted
+
+
+def full_scale(pixels: Array, field: str, op: str) -> int:
+    """Return the value of white."""
+    if pixels.dtype.kind not in "uf":
+        raise ConfigError(f"field {field!r} is {pixels.dtype}; {op} needs uint8, uint16 or floats in [0, 1].")
+    if pixels.dtype.kind == "f" and not -1e-3 <= pixels.min() <= pixels.max() <= 1.001:
+        raise ConfigError(f"field {field!r} has floats outside [0, 1]. Put {op} before normalize.")
+    return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+
+
 class ColorJitter(Op, kw_only=True):
     takes_picture: ClassVar[bool] = True
     field: str = "image"
@@ -71,6 +109,7 @@ class ColorJitter(Op, kw_only=True):
     value: Spread | None = None
     brightness: Spread | None = None
     contrast: Spread | None = None
+    p: Probability = 1.0
 
     def __post_init__(self) -> None:
         centres = {"hue": 0, "saturation": 1, "value": 0, "brightness": 1, "contrast": 1}
@@ -82,18 +121,16 @@ class ColorJitter(Op, kw_only=True):
 
     @property
     def random(self) -> bool:
-        return any(low < high for low, high in self._ranges)
+        return super().random or any(low < high for low, high in self._ranges)
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
-        _refuse_bgr(display_hints.get(self.field))
+        refuse_bgr(display_hints.get(self.field))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         path, pixels = array_at(sample, self.field)
         shape, pixels = pixels.shape, _with_channels(pixels[None], self, (1, 3))[0]
         image_size(pixels, self.field)
-        if pixels.dtype.kind == "f" and not -1e-3 <= pixels.min() <= pixels.max() <= 1.001:
-            raise ConfigError(f"field {self.field!r} has floats outside [0, 1]. Put color_jitter before normalize.")
-        full = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+        full = full_scale(pixels, self.field, "color_jitter")
         hue, saturation, value, brightness, contrast = (draws.uniform(*limits) for limits in self._ranges)
         # Contrast scales around the mean of the whole window, so that a colour changes alike in all frames.
         offset = (1 - contrast) * brightness * float(pixels.mean()) if contrast != 1 else 0.0

@@ -10,6 +10,7 @@ from batchwell._wire.frame import Array
 from batchwell_workers.ops.base import MAX_SIDE, Size, both_sides
 from batchwell_workers.ops.fill import Fill, PaddingOp
 from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.params import Probability
 
 
 class Box(NamedTuple):
@@ -32,8 +33,8 @@ class Box(NamedTuple):
     def image(self, pixels: Array) -> Array:
         return self._cut(pixels, self.fill.for_image)
 
-    def mask(self, pixels: Array) -> Array:
-        return self._cut(pixels, self.fill.for_mask)
+    def mask(self, pixels: Array, is_instance: bool = False) -> Array:
+        return self._cut(pixels, lambda mask: self.fill.for_mask(mask, is_instance))
 
     def _cut(self, pixels: Array, padding: Callable[[Array], Array]) -> Array:
         part = self.inside(pixels)
@@ -63,6 +64,7 @@ def _centre(have: int, want: int) -> int:
 class RandomCrop(PaddingOp, kw_only=True):
     size: Size
     padding: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)] = 0
+    p: Probability = 1.0
 
     @property
     def random(self) -> bool:

@@ -13,6 +13,8 @@ from batchwell_workers.runtime import notes
 
 Color = float | Annotated[list[float], msgspec.Meta(min_length=1)]
 
+_GREY = 114
+
 
 class Fill(NamedTuple):
     """The padding values for an image and for a mask.
@@ -20,29 +22,34 @@ class Fill(NamedTuple):
     The methods may warn or raise, so call them only when something really is padded.
     """
 
-    image: Color = 0
+    image: Color | None = 0  # None is the grey that Ultralytics pads with, on the scale of the image's dtype
     mask: int | float | None = None
 
     def for_image(self, pixels: Array) -> Array:
         """Return the padding for an H×W×C image, as one number or one pixel of the image's dtype."""
+        if self.image is None:
+            full = np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1
+            return np.array(_GREY * full / 255).astype(pixels.dtype)
         if isinstance(self.image, list) and len(self.image) != pixels.shape[2]:
             raise ConfigError(
                 f"fill is {self.image}, but an image that it pads has {pixels.shape[2]} channels. "
                 "Give one number, or one for each channel."
             )
-        return _in_dtype("fill", self.image, pixels)
+        return in_dtype("fill", self.image, pixels)
 
-    def for_mask(self, pixels: Array) -> Array:
+    def for_mask(self, pixels: Array, is_instance: bool = False) -> Array:
         """Return the padding for a mask, in its dtype. Warn if `mask_fill` is not set, since 0 is usually a class."""
+        if is_instance:
+            return np.zeros((), pixels.dtype)
         if self.mask is None:
             notes.add(
                 "an op pads a mask with 0, which a loss takes for class 0. Set mask_fill on each op that pads: to the "
                 "index that the loss ignores, such as mask_fill = 255, or mask_fill = 0 if that is meant."
             )
-        return _in_dtype("mask_fill", self.mask or 0, pixels)
+        return in_dtype("mask_fill", self.mask or 0, pixels)
 
 
-def _in_dtype(key: str, value: Color, pixels: Array) -> Array:
+def in_dtype(key: str, value: Color, pixels: Array) -> Array:
     with np.errstate(invalid="ignore"):
         converted = np.array(value).astype(pixels.dtype)
     if pixels.dtype.kind in "biu" and (converted != value).any():
@@ -56,7 +63,7 @@ def _in_dtype(key: str, value: Color, pixels: Array) -> Array:
 class PaddingOp(GeometricOp, kw_only=True):
     """A geometric op whose result may reach outside the image."""
 
-    fill: Color = 0
+    fill: Color | None = 0
     mask_fill: int | float | None = None
 
     def __post_init__(self) -> None:

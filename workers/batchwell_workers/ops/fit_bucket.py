@@ -1,50 +1,34 @@
 """The `fit_bucket` op, which brings an image to the shape of its aspect bucket."""
 
 from collections.abc import Collection
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.formats.images.hints import Shrink
-from batchwell_workers.formats.images.resample import resample
+from batchwell_workers.formats.images.resample import Interpolation
 from batchwell_workers.measuring.sizes import MEASURES, unpack_size
-from batchwell_workers.ops.base import array_at, size_of, with_fields
+from batchwell_workers.ops.base import array_at, is_drawn, size_of, with_fields
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp
-from batchwell_workers.ops.resize import Scale, check_pixels
+from batchwell_workers.ops.resize import Scale, ScaleAndCrop, check_pixels, shrink_hint
 from batchwell_workers.order.bucket_edges import Shapes
 from batchwell_workers.order.rng import Draws
+from batchwell_workers.protocol.params import Probability
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
-
-
-class Cover(NamedTuple):
-    """A move that resizes an image until it just covers a shape, and cuts that shape out."""
-
-    scale: Scale
-    crop: Box
-
-    @property
-    def bottom(self) -> int:
-        return self.scale.bottom
-
-    def image(self, pixels: Array) -> Array:
-        return self.crop.inside(self.scale.image(pixels))
-
-    def mask(self, pixels: Array) -> Array:
-        return self.crop.inside(self.scale.mask(pixels))
-
-    def points(self, xy: Array) -> Array:
-        return self.crop.points(self.scale.points(xy))
 
 
 class FitBucket(GeometricOp, kw_only=True):
     """Resizes and crops an image, and adds the two fields that SDXL takes as conditions."""
 
     ends_measuring: ClassVar[bool] = True
+    applies_p: ClassVar[bool] = True
     crop: Literal["center", "random"] = "center"
+    p: Probability = 1.0  # of a random crop in place of a centred one, since every image must get the bucket's shape
+    interpolation: Interpolation = "bilinear"
 
     @property
     def random(self) -> bool:
@@ -72,12 +56,9 @@ class FitBucket(GeometricOp, kw_only=True):
             self._original = unpack_size(int(self._measures[id]))
 
     def shrink(self) -> Shrink | None:
-        if self.field != "image" or self._measures is None:
+        if self._measures is None:
             return None
-        return Shrink(
-            lambda *size: _covering(size, self._shape_for(size)),
-            lambda pixels, part, size: resample(pixels, *size, part),
-        )
+        return shrink_hint(self.field, lambda *size: _covering(size, self._shape_for(size)), self.interpolation)
 
     def _shape_for(self, size: tuple[int, ...]) -> tuple[int, int]:
         return self._shapes.listed[int(self._shapes.nearest(*size))]
@@ -85,13 +66,14 @@ class FitBucket(GeometricOp, kw_only=True):
     def lines(self, draws: Draws) -> None:
         return None
 
-    def draw(self, draws: Draws, height: int, width: int) -> Cover:
+    def draw(self, draws: Draws, height: int, width: int) -> ScaleAndCrop:
         # The measured size decides, since an earlier op may have changed this image's shape but not its bucket.
         shape = self._shape_for(self._original)
         covering = _covering((height, width), shape)
         spare = (have - want for have, want in zip(covering, shape, strict=True))
-        top, left = self._corner = [draws.integer(0, each) if self.random else each // 2 for each in spare]
-        return Cover(Scale(Box(0, 0, height, width), *covering), Box(top, left, *shape))
+        is_random = self.random and is_drawn(self.p, draws)
+        top, left = self._corner = [draws.integer(0, each) if is_random else each // 2 for each in spare]
+        return ScaleAndCrop(Scale(Box(0, 0, height, width), *covering, self.interpolation), Box(top, left, *shape))
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         if self._measures is None:

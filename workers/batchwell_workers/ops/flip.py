@@ -2,7 +2,7 @@
 
 import sys
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Mirror(NamedTuple):
             return _mirror_rgb(pixels)
         return np.flip(pixels, self.axis)
 
-    def mask(self, pixels: Array) -> Array:
+    def mask(self, pixels: Array, is_instance: bool = False) -> Array:
         return self.image(pixels)
 
     def points(self, xy: Array) -> Array:
@@ -54,6 +54,7 @@ def _channel_masks(size: int) -> tuple[Array, Array, Array]:
 
 
 class Flip(GeometricOp, kw_only=True):
+    applies_p: ClassVar[bool] = True
     p: Probability = 0.5
     direction: Literal["horizontal", "vertical"] = "horizontal"
     swap: list[tuple[int, int]] = []  # noqa: RUF012 (msgspec copies it)

@@ -1,6 +1,7 @@
 """The base of ops that move pixels. One random draw moves an image, every frame of a window, and the annotations."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from batchwell_workers.ops.annotations import (
     put_annotation,
 )
 from batchwell_workers.ops.base import Op, array_at, each_image, image_size, size_of
+from batchwell_workers.ops.box_rows import first_boxes, with_visibility
 from batchwell_workers.ops.unmoved import UnmovedSearch
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.spec import USUAL_ANNOTATIONS
@@ -32,8 +34,8 @@ class Move(Protocol):
     def image(self, pixels: Array) -> Array:
         """Move one H×W×C image."""
 
-    def mask(self, pixels: Array) -> Array:
-        """Move one H×W×C mask, by nearest neighbour."""
+    def mask(self, pixels: Array, is_instance: bool = False) -> Array:
+        """Move one H×W×C mask, by nearest neighbour. The mask of one instance is padded with 0, not `mask_fill`."""
 
     def points(self, xy: Array) -> Array:
         """Move …×2 points, whose coordinates are measured from the first pixel's corner."""
@@ -51,13 +53,14 @@ class GeometricOp(Op, kw_only=True):
 
     def __post_init__(self) -> None:
         self._followers: Mapping[str, str] = USUAL_ANNOTATIONS if self.field == "image" else {}
-        self._is_mask = False
+        self._is_mask = self._tracks_visibility = False
         self._unmoved: UnmovedSearch | None = None
 
     def open(self, context: Context) -> None:
         super().open(context)
         self._followers = context.annotations if self.field == context.annotated else {}
         self._is_mask = context.annotations.get(self.field) == "mask"
+        self._tracks_visibility = context.tracks_visibility
         self._unmoved = UnmovedSearch(context) if self._followers else None
         if self.field in context.annotations and self.field != context.annotated and self.random:
             raise ConfigError(
@@ -75,25 +78,44 @@ class GeometricOp(Op, kw_only=True):
         return (lambda height, width: self.draw(draws, height, width).bottom) if self.field == "image" else None
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
+        return self.move(sample, partial(self.draw, draws))
+
+    def pass_over(self, sample: Any) -> Any:
+        """Give boxes and keypoints the dtype that moving gives them."""
+        for name, kind in self._followers.items():
+            place = tree.find(sample, name) if kind in ("boxes", "keypoints") else None
+            if place and (leaf := tree.get(sample, place)) is not None:
+                check = checked_boxes if kind == "boxes" else checked_keypoints
+                sample = put_annotation(sample, place, check(leaf, name, (0, 0)))
+        return sample
+
+    def move(self, sample: Any, make_move: Callable[[int, int], Move]) -> Any:
+        """Move the image and its annotations. `make_move` takes the image's height and width."""
         path, pixels = array_at(sample, self.field)
         shape = pixels.shape
         if self.lacks_channels(shape) or (self._is_mask and len(shape) == 3 and shape[-1] > 4):
             pixels = pixels[..., None]
-        move = self.draw(draws, *image_size(pixels, self.field))
+        move = make_move(*image_size(pixels, self.field))
         if self._unmoved:
             self._unmoved.warn(sample, self.field, size_of(pixels))
         moved = each_image(pixels, move.mask if self._is_mask else move.image)
         for name, kind in self._followers.items():
             if name != self.field and (place := tree.find(sample, name)) and tree.get(sample, place) is not None:
-                followed = self._follow(kind, name, tree.get(sample, place), move, pixels, moved)
+                leaf = tree.get(sample, place)
+                if kind == "boxes":
+                    followed, visible = _move_boxes(checked_boxes(leaf, name, size_of(pixels)), move, size_of(moved))
+                    if self._tracks_visibility and name == first_boxes(sample, self._followers):
+                        sample = with_visibility(sample, place, visible())
+                else:
+                    followed = self._follow(kind, name, leaf, move, pixels, moved)
                 sample = put_annotation(sample, place, followed)
         return tree.put(sample, path, moved if pixels.shape == shape else moved[..., 0])
 
     def _follow(self, kind: str, name: str, leaf: Any, move: Move, before: Array, after: Array) -> Array:
         if kind == "keypoints":
             return self.follow_keypoints(checked_keypoints(leaf, name, size_of(before)), move)
-        if kind == "boxes":
-            return _move_boxes(checked_boxes(leaf, name, size_of(before)), move, size_of(after))
+        if kind == "instances":
+            return _move_instances(annotation_array(leaf, name, kind), name, move, size_of(before), size_of(after))
         return _move_plane(
             annotation_array(leaf, name, kind), name, move.mask if kind == "mask" else move.image, before
         )
@@ -118,10 +140,23 @@ def _move_plane(array: Array, name: str, change: Callable[[Array], Array], image
     raise ValueError(f"field {name!r} has shape {array.shape}, which does not match its image's {size}. {OPT_OUT}")
 
 
-def _move_boxes(boxes: Array, move: Move, after: tuple[int, int]) -> Array:
+def _move_instances(masks: Array, name: str, move: Move, before: tuple[int, int], after: tuple[int, int]) -> Array:
+    if masks.size and masks.shape[-2:] != before:
+        raise ValueError(
+            f"field {name!r} has shape {masks.shape}; the masks of its image are N×{before[0]}×{before[1]}"
+        )
+    moved = np.empty((*(masks.shape[:-2] if masks.ndim > 2 else (0,)), *after), masks.dtype)
+    for out, mask in zip(moved.reshape(-1, *after, 1), masks.reshape(-1, *before, 1), strict=True):
+        out[...] = move.mask(mask, is_instance=True)
+    return moved
+
+
+def _move_boxes(boxes: Array, move: Move, after: tuple[int, int]) -> tuple[Array, Callable[[], Array]]:
+    """Return the moved and clipped boxes, and a function that gives the share of each that the clipping has left."""
     low, high = boxes[..., None, :2].astype(np.float64), boxes[..., None, 2:4].astype(np.float64)
     outline = move.points(low + (high - low) * _OUTLINE)
     is_empty = (high <= low).any(-1)  # a box that a crop has cut away must not come back as a sliver
-    low, high = (np.clip(ends, 0, after[::-1]) for ends in (outline.min(-2), outline.max(-2)))
+    start, end = outline.min(-2), outline.max(-2)
+    low, high = np.clip(start, 0, after[::-1]), np.clip(end, 0, after[::-1])
     boxes[..., :2], boxes[..., 2:4] = low, np.where(is_empty, low, high)
-    return boxes
+    return boxes, lambda: (high - low).prod(-1) / np.maximum((end - start).prod(-1), 1e-12)

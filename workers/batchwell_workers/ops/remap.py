@@ -13,6 +13,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.ops.fill import Fill, PaddingOp
+from batchwell_workers.protocol.params import Probability
 
 _EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)
 
@@ -21,6 +22,7 @@ class RemapOp(PaddingOp, kw_only=True):
     """An op that draws a Remap. Outside the image it repeats the nearest edge, or pads if `border = "zero"`."""
 
     border: Literal["edge", "zero"] = "edge"
+    p: Probability = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,11 +73,11 @@ class Remap(ABC):
             out[0] = out[-2] = out[:, 0] = out[:, -2] = padding
         return out.reshape(-1, pixels.shape[2])
 
-    def mask(self, pixels: Array) -> Array:
+    def mask(self, pixels: Array, is_instance: bool = False) -> Array:
         x, y = ((places + 128) >> 8 for places in self._places)
         padding = None
         if self._border and (min(x.min(), y.min()) < 1 or x.max() > self.width or y.max() > self.height):
-            padding = self._border.for_mask(pixels)
+            padding = self._border.for_mask(pixels, is_instance)
         moved: Array = self._bordered(pixels, padding).take(y * (self.width + 3) + x, 0)
         return moved.reshape(pixels.shape)
 

@@ -1,6 +1,6 @@
 """The `spec_augment` op: the time and frequency masks of SpecAugment (Park et al., 2019)."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ Width = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 class SpecAugment(Op, kw_only=True):
     """Masks bands and frames of a spectrogram. Each mask's width is drawn from 0 up to its limit."""
 
+    applies_p: ClassVar[bool] = True
     field: str = "input_features"
     frequency_masks: Masks = 2
     frequency_width: Width = 27

@@ -39,11 +39,11 @@ class WrappedAnnotation:
             # torch has few kernels for booleans and for unsigned types wider than a byte.
             dtype = {"bool": "uint8", "uint16": "int32", "uint32": "int64"}.get(array.dtype.name, array.dtype.name)
             tensor = torch.from_numpy(planes.astype(dtype, order="C"))
-            self.tensor = tv_tensors.Mask(tensor) if kind == "mask" else tv_tensors.Image(tensor)
+            self.tensor = tv_tensors.Mask(tensor) if kind != "image" else tv_tensors.Image(tensor)
 
     def unwrap(self, moved: Any) -> Array:
         array = tree.to_array(moved, self.name)
-        if self.kind in ("mask", "image"):
+        if self.kind in ("mask", "instances", "image"):
             array = array.astype(self._array.dtype, copy=False) if moved.dtype == self.tensor.dtype else array
             array = array[0] if array.ndim > self._array.ndim else array
             return np.moveaxis(array, -3, -1) if self._has_channels_last else array

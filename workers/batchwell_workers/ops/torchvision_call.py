@@ -5,7 +5,6 @@ untouched. So a pipeline runs here step by step, and each step is given the type
 those types already goes through exactly as it would in the pipeline itself.
 """
 
-import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +21,7 @@ from batchwell.errors import ConfigError, some
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import put_annotation
 from batchwell_workers.ops.base import image_size
+from batchwell_workers.ops.box_rows import keep_rows, per_box_fields
 from batchwell_workers.ops.torchvision_annotations import WrappedAnnotation
 from batchwell_workers.ops.unmoved import UnmovedSearch
 from batchwell_workers.runtime import notes
@@ -32,7 +32,6 @@ _FROM_PIL = (v1.ToTensor, v1.PILToTensor, v2.ToTensor, v2.PILToTensor)
 _CONVERTERS = (*_FROM_PIL, v2.ToImage, v1.ToPILImage, v2.ToPILImage)
 _TAKE_ARRAYS = (v1.ToTensor, v2.ToTensor, v2.ToImage, v1.ToPILImage, v2.ToPILImage)
 _MOVES = re.compile(r"Crop|Flip|Resize|Size|Scale|Zoom|Rotation|Affine|Perspective|Pad|Elastic|Augment|AugMix")
-_PER_BOX = ("box_labels", "labels", "iscrowd", "area")  # fields with a row for each box
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -233,24 +232,7 @@ class TorchvisionCall:
     def _sanitize(self, step: Any, sample: Any, boxes: WrappedAnnotation) -> Any:
         """Drop the boxes that SanitizeBoundingBoxes would drop, and their rows in the per-box fields."""
         _, is_kept = v2.functional.sanitize_bounding_boxes(boxes.tensor, min_size=step.min_size, min_area=step.min_area)
-        branch = boxes.name.rpartition("/")[0]
-        names = {boxes.name, *_PER_BOX, *self._annotations}
-        if branch:  # as in objects/bbox, objects/category and objects/id
-            parent = tree.get(sample, tree.path_to(sample, branch))
-            names |= {f"{branch}/{key}" for key in parent} if isinstance(parent, Mapping) else set()
-        for name in names:
-            if (path := tree.find(sample, name)) is None:
-                continue
-            leaf, kind = tree.get(sample, path), self._annotations.get(name)
-            rank = np.ndim(leaf) if kind else len(getattr(leaf, "shape", [0] if isinstance(leaf, list) else []))
-            is_per_box = kind != "image" and rank > {"mask": 2, "keypoints": 2, "boxes": 1}.get(kind or "", 0)
-            if is_per_box and len(leaf) == len(is_kept):
-                if isinstance(leaf, list):
-                    kept = tree.like(leaf, list(itertools.compress(leaf, is_kept.tolist())))
-                else:
-                    kept = leaf[is_kept.numpy()]
-                sample = tree.put(sample, path, kept)
-        return sample
+        return keep_rows(sample, per_box_fields(sample, boxes.name, self._annotations), is_kept.numpy())
 
 
 def _channels_first(pixels: Array) -> Any:

@@ -62,7 +62,7 @@ class Warp(RemapOp, kw_only=True):
 
     @property
     def random(self) -> bool:
-        return self.amount > 0
+        return super().random or self.amount > 0
 
     def draw(self, draws: Draws, height: int, width: int) -> Bend:
         count = self.grid + 3

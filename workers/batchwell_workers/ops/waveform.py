@@ -83,6 +83,7 @@ class AudioOp(Op, kw_only=True):
 class RandomAudioOp(AudioOp, kw_only=True):
     """An op that acts with the probability `p`."""
 
+    applies_p: ClassVar[bool] = True
     p: Probability = 1.0
 
     @property
@@ -108,25 +109,27 @@ class TimeCrop(AudioOp, kw_only=True):
     seconds: Seconds
     crop: Literal["random", "center"] = "random"
     pad: bool = True
+    p: Probability = 1.0
 
     @property
     def random(self) -> bool:
-        return self.crop == "random"
+        return super().random or self.crop == "random"
 
     def renamed(self, name: str) -> str | None:
-        return None if name == self.field and self.pad else name
+        return None if name == self.field and self.pad and self.p == 1 else name
 
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         if limit.field != self.field:
             return limit
         length = self.frames_in(self.seconds)
-        return limit._replace(items=length if self.pad else min(length, limit.items))
+        cropped = length if self.pad else min(length, limit.items)
+        return limit._replace(items=cropped if self.p == 1 else max(cropped, limit.items))
 
     def change(self, samples: Array, draws: Draws) -> Array:
         length = self.frames_in(self.seconds)
         if (spare := len(samples) - length) <= 0:
             return Padding(0, 1, False).stack([samples], length)[0] if self.pad else samples
-        start = draws.integer(0, spare) if self.random else spare // 2
+        start = draws.integer(0, spare) if self.crop == "random" else spare // 2
         return samples[start : start + length].copy()  # a view would keep the whole clip alive until the batch is done
 
 

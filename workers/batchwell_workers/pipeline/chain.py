@@ -1,15 +1,19 @@
 """A list of ops that run one after another."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from batchwell._local import pickled_objects
 from batchwell._sample_info import current
+from batchwell.errors import ConfigError
 from batchwell_workers.batches.batch import DisplayHints
+from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
 from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.mosaic import Mosaic
 from batchwell_workers.order.rng import Draws, Key
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock
@@ -23,6 +27,8 @@ class SampleTrace:
     stage = "reading it"  # named in the error message if the sample fails at this point
     resized: frozenset[str] = frozenset()  # ragged fields that user code may have brought to a fixed length
     has_corners = False  # whether `box_format` has been applied
+    # For a mosaic: takes how many ops to run, a number that chooses another sample, and a hint. Returns that sample.
+    read_other: Callable[[int, int, Lines], Any] | None = None
 
 
 def draws_for(random: bool, key: Key, id: int, stage: int) -> Draws:
@@ -43,19 +49,33 @@ def _renamed(op: Op, names: Collection[str]) -> set[str]:
     return set(filter(None, map(op.renamed, names)))
 
 
+def _named(name: str, table: Mapping[str, Any], op: Op) -> Iterator[tuple[str, Op]]:
+    """Yield an op with its name in the fingerprint, and then those that it chooses from."""
+    yield name, op
+    if table["op"] == "one_of":
+        yield from ((f"{name} {own['op']}", each) for own, each in zip(table["ops"], op.alternatives, strict=True))
+
+
 class Chain:
     def __init__(self, tables: list[Any], stream: str, label: str = "ops", first_stage: int = 1) -> None:
         self._places = [f"{stream}.{label}[{at}]" for at in range(len(tables))]
         self.ops = [make_op(table, place) for table, place in zip(tables, self._places, strict=True)]
-        self.named = [
-            (f"{label} {table['op']}".removeprefix("ops "), op) for table, op in zip(tables, self.ops, strict=True)
-        ]
+        self.named: list[tuple[str, Op]] = []
+        for table, op, place in zip(tables, self.ops, self._places, strict=True):
+            self.named += _named(f"{label} {table['op']}".removeprefix("ops "), table, op)
+            with failures.at(place):
+                for each in op.alternatives:
+                    self._check_belongs(each)
         self.calls: list[list[str]] = []  # the user code that each op has loaded
         self.contents = [""] * len(tables)  # each op's digest of the files that it has loaded
         self.stages = [f"{label}[{at}] ({table['op']})" for at, table in enumerate(tables)]
         self._timed = [f"{label}[{at}] {_title(table)}" for at, table in enumerate(tables)]
         self._first_stage, self._label = first_stage, label
         self._ragged_given: list[list[str]] = [[] for _ in tables]  # for each op, the ragged fields that user code gets
+
+    def _check_belongs(self, op: Op) -> None:
+        if op.mixes_rows:
+            raise ConfigError("it mixes the rows of a batch. Put it in the stream's `batch_ops`.")
 
     def open(self, context: Context, display_hints: Mapping[str, DisplayHints]) -> None:
         """Open the ops in order. `display_hints` describes the fields that the first op receives."""
@@ -96,8 +116,8 @@ class Chain:
         """
         names, unsure = set(ragged), set(may_stack)
         for at, op in enumerate(self.ops):
-            if isinstance(op, Call):
-                self._ragged_given[at] = [name for name in names if op.reaches(name)]
+            if calls := [each for each in op.alternatives if isinstance(each, Call)]:
+                self._ragged_given[at] = [name for name in names if any(call.reaches(name) for call in calls)]
                 unsure.update(self._ragged_given[at])
             names, unsure = _renamed(op, names) | {*op.ragged_fields}, _renamed(op, unsure) - {*op.ragged_fields}
         return names, unsure
@@ -106,15 +126,20 @@ class Chain:
         return draws_for(self.ops[at].random, key, id, (self._first_stage + at) % 2**64)
 
     def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace, start: int = 0, stop: int | None = None) -> Any:
-        for at, op in enumerate(self.ops[start:stop], start):
+        for at, listed in enumerate(self.ops[start:stop], start):
             trace.stage = self.stages[at]
             clock.switch(self._timed[at])
+            op, draws = listed.resolve(self.draws(at, key, id))
+            if op is not listed:
+                sample = listed.pass_over(sample)
             if isinstance(op, Call):
-                sample, resized = op.run(sample, self.draws(at, key, id), self._ragged_given[at])
+                sample, resized = op.run(sample, draws, self._ragged_given[at])
                 trace.resized |= resized
-            else:
+            elif isinstance(op, Mosaic) and trace.read_other:
+                sample = op.combine(sample, draws, partial(trace.read_other, at))
+            elif op:
                 op.turn_to(id)
-                sample = self._acting(op, sample)(sample, self.draws(at, key, id))
+                sample = self._acting(op, sample)(sample, draws)
                 if trace.resized:
                     trace.resized |= _renamed(op, trace.resized)
         return sample

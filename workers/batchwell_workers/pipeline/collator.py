@@ -35,6 +35,10 @@ class Collator:
         return tree.weigh(row) // 8 if self._steps.collate else tree.weigh(row.leaves)  # a `collate` may shrink it
 
     def from_rows(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
+        collated = self._collate(rows, ids, key)
+        return self._steps.batch_ops.run(collated, ids, key) if self._steps.batch_ops.ops else collated
+
+    def _collate(self, rows: list[Any], ids: Sequence[int], key: Key) -> Collated:
         try:
             if not self._steps.collate:
                 collate.check_ragged(self._spec.ragged, rows[0].leaves)
@@ -54,7 +58,9 @@ class Collator:
         return self._adopt(columns, ids, self._steps.ragged)
 
     def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
-        return Legend(classes, self._steps.display_hints, self._steps.annotated, locate, self._steps.decoders)
+        return Legend(
+            classes, self._steps.display_hints, self._steps.annotated, locate, self._steps.decoders, self._steps.names
+        )
 
     def _adopt(self, batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:
         collated = collate.adopt(self._empty_boxes.shaped(batch), ids, ragged)

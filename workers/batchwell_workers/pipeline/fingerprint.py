@@ -22,6 +22,7 @@ _STREAM_KEYS_LEFT_OUT = (
     "last",
     "source",
     "ops",
+    "batch_ops",
     "collate",
     "max_bad",
     "weights",
@@ -62,6 +63,8 @@ def fingerprint(
     }
     if contents := steps.contents():
         definition["contents"] = contents
+    if steps.batch_ops.counts_classes:
+        definition["classes"] = len(index.scan_result.classes or ())
     if steps.converts_for_torchvision:
         definition["torchvision"] = "converted"
     text = json.dumps(definition, sort_keys=True, default=str)

@@ -113,6 +113,10 @@ class MixStreamSetup:
             raise ConfigError(
                 f"{self.where}: its child {odd[0]!r} has a collate, but a mix collates its rows itself. Set it here."
             )
+        if odd := [child.name for child in self.children if child.spec.batch_ops not in ([], spec.batch_ops)]:
+            raise ConfigError(
+                f"{self.where}: its child {odd[0]!r} has batch_ops, but a mix makes its batches itself. Set them here."
+            )
         self._check_packed_alike()
         self._is_bucketed = self._has_buckets()
         self._mix: Mix[Any] = (
@@ -219,6 +223,7 @@ class MixStreamSetup:
 
     def open(self, plan: Plan, index_descriptor: int) -> Stream:
         self.steps.attach(Index(index_descriptor, plan.scan_result))
+        self.steps.names = self.children[0].steps.names
         self.steps.warm_up()
         readers = {child.name: child.stream.reader for child in self.children}
         reader = MixReader(self.name, readers, self.steps, self.context.skips)

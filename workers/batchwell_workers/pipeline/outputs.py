@@ -5,10 +5,14 @@ from typing import Any
 
 import msgspec
 
+from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, Op
+from batchwell_workers.ops.drop_boxes import DropBoxes
 from batchwell_workers.ops.fields import Select
+from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.ops.mosaic import Mosaic
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.chain import Chain, SampleTrace
 from batchwell_workers.usercode.context import Context
@@ -25,13 +29,25 @@ class Output(Chain):
         self.name = name
         self.named.append((f"outputs.{name}", Op()))  # an output may have no ops
         self._selected = self.ops[-1].fields if self.ops and isinstance(self.ops[-1], Select) else None
+        drops = any(isinstance(op, DropBoxes) for _, op in self.named)
+        if drops and len(self._selected or ()) < 2:
+            raise ConfigError(
+                f"{stream}.outputs.{name}: drop_boxes would part the boxes from their labels. End the branch with "
+                'all that belongs together, as in { op = "select", fields = ["image", "boxes", "box_labels"] }.'
+            )
+        self.moves = any(isinstance(op, GeometricOp) and op.field == "image" for _, op in self.named)
+
+    def _check_belongs(self, op: Op) -> None:
+        super()._check_belongs(op)
+        if isinstance(op, Mosaic):
+            raise ConfigError("a mosaic joins whole samples. Put it in the stream's `ops`.")
 
     def open(self, context: Context, display_hints: Mapping[str, DisplayHints]) -> None:
         super().open(context, display_hints)
         self._is_annotation = (
             self.display_hints.get(self.name, DisplayHints()).kind != "image" or self.name in context.annotations
         )
-        self._calls = any(op.runs_user_code for op in self.ops)
+        self._calls = any(op.runs_user_code for _, op in self.named)
         is_plain = all(getattr(op, "field", None) == "image" and not op.new_fields for op in self.ops)
         self._needs_all = self._is_annotation or not is_plain  # if false, skip moving annotations that go unused
 

@@ -232,9 +232,9 @@ class SourceStreamSetup:
             with failures.at(f"streams.{self.name}.source"):
                 self.source.open(index)
         self.steps.attach(index)
+        self.selection = selection_scan.load_selection(index)
         pack = None if plan.gone_file else self.spec.pack
         reader = self._packed_reader(pack, index) if pack else self._source_reader(index)
-        self.selection = selection_scan.load_selection(index)
         collator = Collator(self.name, self.served, self.steps)
         if self.spec.buckets and not plan.gone_file:
             self.buckets = load_buckets(index, plan.scan_result)
@@ -250,12 +250,13 @@ class SourceStreamSetup:
         self.steps.inherit(self.source.ragged)
         # The digest hashes only part of the data, so the key also needs the source's config, including its path.
         source_key = repr((spec.source, index.meta["source digest"], spec.version, spec.deterministic, spec.on_error))
-        return SourceReader(self.name, self.source, self.steps, source_key)
+        return SourceReader(self.name, self.source, self.steps, source_key, self.selection)
 
     def _packed_reader(self, pack: PackSpec, index: Index) -> SampleReader:
         """Return the reader of the rows. The ops have done their work, so `steps` now describes only those rows."""
         decode = self.steps.decoders.get(pack.field)
         self.served = msgspec.structs.replace(self.spec, ops=[], ragged=[], annotations={}, box_format="xyxy")
         self.steps = Steps(self.name, self.served, self.context)
+        self.steps.attach(index)
         self.steps.decoders = {"input_ids": decode} if decode else {}
-        return PackedReader(self.name, pack, index, by_row=bool(self.spec.collate))
+        return PackedReader(self.name, pack, index, by_row=bool(self.spec.collate or self.spec.batch_ops))

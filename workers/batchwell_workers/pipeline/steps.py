@@ -4,23 +4,28 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, some
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import Decode, DisplayHints
 from batchwell_workers.formats.images.hints import Lines, Shrink
 from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.box_rows import without_visibility
 from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.drop_boxes import DropBoxes
 from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.ops.mosaic import Mosaic
 from batchwell_workers.order.rng import Key
+from batchwell_workers.pipeline.batch_ops import BatchOps
 from batchwell_workers.pipeline.box_format import BoxConversion
 from batchwell_workers.pipeline.chain import Chain, SampleTrace
 from batchwell_workers.pipeline.outputs import Output
 from batchwell_workers.protocol.spec import StreamSpec
-from batchwell_workers.runtime import failures
+from batchwell_workers.runtime import failures, notes
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context, Needed
 
 _PROBED = 8  # the most samples that `probe_torchvision` tries in order to find a good one
+_CLASS_NAMES = {"boxes": "box", "mask": "mask"}  # a source stores them in its index, as "box classes" and so on
 
 
 class PartialSample(NamedTuple):
@@ -45,7 +50,18 @@ class Steps:
         self._spec, where = spec, where or f"streams.{name}"
         self._chain = Chain([] if isinstance(spec.ops, str) else spec.ops, where)
         self._outputs = [Output(output, tables, where) for output, tables in spec.outputs.items()]
-        self.named = [entry for chain in (self._chain, *self._outputs) for entry in chain.named]
+        self.batch_ops = BatchOps(spec.batch_ops, where)
+        self._chains = (self._chain, *self._outputs, self.batch_ops)
+        self.named = [entry for chain in self._chains for entry in chain.named]
+        mosaics = [op for op in self._chain.ops if any(isinstance(each, Mosaic) for each in op.alternatives)]
+        self.has_mosaic = bool(mosaics)
+        if mosaics[1:]:
+            raise ConfigError(
+                f"{where}.ops has {len(mosaics)} mosaics, each of which would read the others'. Keep one."
+            )
+        self._tracks_visibility = any(isinstance(op, DropBoxes) and op.min_visible for _, op in self.named)
+        context.tracks_visibility = self._tracks_visibility
+        self.names: Mapping[str, Mapping[int, str]] = {}
         moved = [op.field for _, op in self.named if isinstance(op, GeometricOp)]
         self.annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
         self._chain.open(
@@ -57,10 +73,14 @@ class Steps:
             self.display_hints |= {
                 field: output.display_hints.get(own, DisplayHints()) for field, own in output.made_of().items()
             }
+        self.batch_ops.open(self._chain.context, self.display_hints)
+        self.display_hints = self.batch_ops.display_hints
         with failures.at(f"{where}.collate"):
             self.collate = context.function(spec.collate, {}, 1) if spec.collate else None
             if self.collate and any(op.waits_for_batch for _, op in self.named):
                 raise ConfigError("it replaces the stacking that a `pad` without `length` is part of. Pad in it.")
+        # The op whose needs the decoder may rely on. One that is left out for some samples needs the whole image.
+        self._first = self._chain.ops[0] if self._chain.ops and self._chain.ops[0].chance == 1 else None
         self._named_by_ops = {field for _, op in self.named for field in op.new_fields}
         self.ragged = set(spec.ragged)
         self.may_stack: set[str] = set()  # the ragged fields that user code receives and might pad to one length
@@ -75,22 +95,23 @@ class Steps:
 
     def scan(self, index: IndexBuilder | None) -> None:
         """Let the ops find the files that they need, such as a tokenizer. See `Op.scan`."""
-        for chain in (self._chain, *self._outputs):
+        for chain in self._chains:
             chain.scan(index)
 
     def attach(self, index: Index) -> None:
         """Give the ops what `scan` has found, in any worker."""
-        for chain in (self._chain, *self._outputs):
+        for chain in self._chains:
             chain.attach(index)
+        self.names = {kind: dict(index.meta.get(f"{key} classes", ())) for kind, key in _CLASS_NAMES.items()}
 
     def warm_up(self, leading_only: bool = False) -> None:
         self._chain.warm_up(self.leading_ops if leading_only else None)
-        for output in () if leading_only else self._outputs:
-            output.warm_up()
+        for chain in () if leading_only else self._chains[1:]:
+            chain.warm_up()
 
     def contents(self) -> list[str]:
         """Return the digests of the files that the ops have loaded."""
-        return [digest for chain in (self._chain, *self._outputs) for digest in chain.contents if digest]
+        return [digest for chain in self._chains for digest in chain.contents if digest]
 
     @property
     def leading_ops(self) -> int:
@@ -167,7 +188,9 @@ class Steps:
 
     @property
     def takes_columns(self) -> bool:
-        return not (self.collate or self._outputs or self.boxes.fields) and all(op.batched for op in self._chain.ops)
+        if self.collate or self._outputs or self.boxes.fields or self.batch_ops.ops:
+            return False
+        return all(op.batched and op.chance == 1 for op in self._chain.ops)
 
     @property
     def cacheable_ops(self) -> int:
@@ -192,11 +215,11 @@ class Steps:
 
     def _shrink_unless(self, annotations: set[str], fields: Collection[str] | None) -> Shrink | None:
         may_scale = self._spec.scale_jpeg and fields is not None and annotations.isdisjoint(fields)
-        return self._chain.ops[0].shrink() if may_scale and self._chain.ops else None
+        return self._first.shrink() if may_scale and self._first else None
 
     def lines(self, key: Key, id: int) -> Lines | None:
         """Return the hint that says how many lines of the image the first op needs for this sample."""
-        return self._chain.ops[0].lines(self._chain.draws(0, key, id)) if self._chain.ops else None
+        return self._first.lines(self._chain.draws(0, key, id)) if self._first else None
 
     def apply(self, sample: Any, key: Key, id: int, trace: SampleTrace) -> Any:
         return self.finish(self.begin(sample, key, id, trace, 0), key, id, trace)
@@ -227,8 +250,10 @@ class Steps:
         if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
             trace.stage = "annotations"  # a misspelled name would silently leave the real field unmoved
             tree.path_to(sample, unseen[0])
-        if not self._outputs:
-            return sample
+        sample = self._make_outputs(sample, key, id, trace) if self._outputs else sample
+        return without_visibility(sample) if self._tracks_visibility else sample
+
+    def _make_outputs(self, sample: Any, key: Key, id: int, trace: SampleTrace) -> Any:
         trace.stage = "outputs"
         if not isinstance(sample, Mapping) or "image" not in sample:
             raise ConfigError("they are made from the field `image`, which the sample lacks. Name it with `rename`.")
@@ -237,7 +262,19 @@ class Steps:
             trace.resized |= {field for field, own in output.made_of().items() if own in trace.resized}
         if taken := [name for name in made if name in sample and name != "image" and name not in self._spec.followers]:
             raise ConfigError(f"the sample has a field {taken[0]!r} already. Give the output another name.")
+        self._warn_of_stranded(sample)
         return made | {name: leaf for name, leaf in sample.items() if name != "image" and name not in made}
+
+    def _warn_of_stranded(self, sample: Mapping[str, Any]) -> None:
+        """Warn of annotations that fit none of the outputs, since each of those has moved the image without them."""
+        taken = {field for output in self._outputs for field in output.made_of().values()}
+        stranded = [name for name in self.annotations if name in sample and name not in taken]
+        if stranded and all(output.moves for output in self._outputs):
+            fields = ", ".join(f'"{name}"' for name in ("image", *stranded))
+            notes.add(
+                f"every output moves the image, and {some(stranded)} stays as it was before. To move it too, end a "
+                f'branch with {{ op = "select", fields = [{fields}] }}.'
+            )
 
     def apply_to_columns(self, columns: Any) -> Any:
         return self._chain.apply_batch(columns)
@@ -249,5 +286,11 @@ class Steps:
         """
         spec, count = self._spec, max(self.cacheable_ops, is_shrunk)
         tables = [] if isinstance(spec.ops, str) else spec.ops[:count]
-        keys = (spec.annotations, spec.ragged, self.boxes.fields and spec.box_format, self.annotated)
+        keys = (
+            spec.annotations,
+            spec.ragged,
+            self.boxes.fields and spec.box_format,
+            self.annotated,
+            self._tracks_visibility,
+        )
         return repr((tables, self.cacheable_ops, is_shrunk, keys, self._chain.contents[:count]))

@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, suggest
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import Exclude, StreamSpec
 
-CHANGEABLE = ("ops", "outputs", "weights", "exclude")
+CHANGEABLE = ("ops", "batch_ops", "outputs", "weights", "exclude")
 
 
 class Change(NamedTuple):

@@ -16,7 +16,7 @@ MAX_BAD = 1_000_000  # limited because the ids of bad samples are kept in memory
 # The values that `local()` gives `subset` and `weights` when it sends them as arrays.
 SENT_SUBSET, SENT_WEIGHTS = f"{pickled_objects.MODULE}:subset", f"{pickled_objects.MODULE}:weights"
 
-Annotation = Literal["mask", "keypoints", "boxes", "image"]
+Annotation = Literal["mask", "instances", "keypoints", "boxes", "image"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 USUAL_ANNOTATIONS: dict[str, Annotation] = {"mask": "mask", "keypoints": "keypoints", "boxes": "boxes"}
 
@@ -97,6 +97,7 @@ Exclude = list[int | str] | str  # ids and paths, or a file of them
 class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     source: dict[str, Any]
     ops: list[Any] | Literal["train", "val"] = []
+    batch_ops: list[Any] = []
     batch_size: int = 64
     shuffle: bool = True
     seed: int = 0
@@ -198,7 +199,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def followers(self) -> dict[str, Annotation]:
         """The annotation fields, which geometric ops move together with the image, and the kind of each."""
-        return USUAL_ANNOTATIONS if self.annotations is None else self.annotations
+        if self.annotations is not None:
+            return self.annotations
+        has_instances = isinstance(asked := self.source.get("coco_fields"), list) and "masks" in asked
+        return {**USUAL_ANNOTATIONS, "masks": "instances"} if has_instances else USUAL_ANNOTATIONS
 
     def share(self) -> tuple[Fraction, Fraction]:
         """Return the start and the end of `subset` as fractions of the source."""

@@ -128,7 +128,7 @@ def starts(lengths: Iterable[int]) -> Array:
 class Index:
     def __init__(self, descriptor: int, scan_result: ScanResult) -> None:
         self.samples, self.meta, self._arrays = scan_result.samples, scan_result.meta, scan_result.arrays
-        self.audio_rate = scan_result.audio_rate
+        self.audio_rate, self.classes = scan_result.audio_rate, scan_result.classes
         size = os.fstat(descriptor).st_size if scan_result.arrays else 0
         self._memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) if size else b""
 

@@ -32,6 +32,7 @@ class Context:
         self.names_annotations = spec.annotations is not None
         self.window = spec.source.get("window", 1 if spec.kind == "frames" else None)
         self.annotated = "image"  # the field whose geometry the annotations follow
+        self.tracks_visibility = False  # whether geometric ops record how much of each box they have cut away
         self.code: list[str] = []
         self._calls: list[str] = []
         self.is_measured, self.buckets = spec.is_measured, spec.buckets
