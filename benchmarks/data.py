@@ -48,6 +48,31 @@ def photos(root, folder):
     return made(root / f"photos-{Path(folder).resolve().name}", make)
 
 
+def scenes(root, folder):
+    """As COCO has them: 2,000 photos of 640×480 and about 160 KB, with 7 boxes each on average, in YOLO's layout."""
+
+    def make(out):
+        chance, sources = random.Random(0), originals(folder)
+        (out / "images").mkdir(parents=True)
+        (out / "labels").mkdir()
+        for at in range(2000):
+            with Image.open(sources[at % len(sources)]) as image:
+                size = (640, 480) if image.width >= image.height else (480, 640)
+                cut = ImageOps.fit(image.convert("RGB"), size, Image.Resampling.LANCZOS, chance.random() / 20)
+            cut.save(out / "images" / f"{at}.jpg", quality=96, subsampling=0)
+            boxes = [
+                (
+                    chance.randrange(80),
+                    *(chance.uniform(0.2, 0.8) for _ in "xy"),
+                    *(chance.uniform(0.02, 0.4) for _ in "wh"),
+                )
+                for _ in range(chance.randint(1, 13))
+            ]
+            (out / "labels" / f"{at}.txt").write_text("".join(" ".join(map(str, box)) + "\n" for box in boxes))
+
+    return made(root / f"scenes-{Path(folder).resolve().name}", make)
+
+
 def tensors(root):
     def make(out):
         array = np.lib.format.open_memmap(out, "w+", np.uint8, (TENSORS, 224, 224, 3))

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,17 @@ from PIL import Image, ImageDraw, ImageFont
 from batchwell._report.pictures import Color, join
 from batchwell._wire.frame import Array, widen_bfloat16
 from batchwell.errors import RequestError
+from batchwell_workers.batches import overlays
 from batchwell_workers.batches.batch import Batch, DisplayHints
 from batchwell_workers.batches.columns import Column, Ragged, Values, rows_of
+from batchwell_workers.batches.overlays import Overlay
 
 MAX_ROWS, MAX_FIELDS, MAX_FRAMES = 256, 8, 16
 _MAX_PICTURES = 1024
+_MOST_CLASSES = 64  # a mask with more distinct values is shown in grey, since it is probably a soft one
 _LARGEST, _SMALLEST = 224, 96  # a picture's longer side
 _FRAME_GAP, _FIELD_GAP, _GAP, _CAPTION = 1, 6, 14, 16
-_BACKGROUND, _TEXT, _INVALID, _MARK = (24, 24, 27), (228, 228, 231), (248, 113, 113), (250, 204, 21)
-_DRAWN = ("keypoints", "boxes")
+_BACKGROUND, _TEXT, _INVALID = (24, 24, 27), (228, 228, 231), (248, 113, 113)
 
 
 def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
@@ -33,16 +35,21 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
     columns = {name: rows for name, rows in columns.items() if len(rows) >= count}
     kinds = {name: display_hints.get(name, DisplayHints()).kind for name in columns}
     shown = [
-        name for name in columns if kinds[name] not in _DRAWN and _frames(columns[name][0], kinds[name]) is not None
+        name
+        for name in columns
+        if kinds[name] not in overlays.KINDS and _frames(columns[name][0], kinds[name]) is not None
     ][:MAX_FIELDS]
+    has_labels = any(name.endswith("box_labels") for name in columns)
+    is_named = has_labels or ("mask" in kinds.values() and bool(batch.legend.names.get("mask")))  # names need room
     cells, pictures = [], 0
     for at in range(min(count, MAX_ROWS) if shown else 0):
-        marks = [(kinds[name], columns[name][at]) for name in columns if kinds[name] in _DRAWN]
         strips = [
             _strip(
                 columns[name][at],
                 display_hints.get(name, DisplayHints()),
-                marks if name == batch.legend.annotated else [],
+                _overlays(batch, name, at, {name: (kinds[name], rows) for name, rows in columns.items()}),
+                batch.legend.names.get("mask", {}),
+                is_named,
             )
             for name in shown
         ]
@@ -50,6 +57,25 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
         if (pictures := pictures + sum(map(len, strips))) >= _MAX_PICTURES:
             break
     return shown, cells
+
+
+def _overlays(batch: Batch, image: str, row: int, columns: Mapping[str, tuple[str, Any]]) -> list[Overlay]:
+    """Return the annotations to draw on one row of the field `image`. An output's own lie in its branch."""
+    legend, branch = batch.legend, image.rpartition("/")[0]
+    if image == legend.annotated:
+        outputs = tuple(name.removesuffix("image") for name in columns if name.endswith("/image") and name != image)
+        own = [name for name in columns if not name.startswith(outputs)]
+    else:
+        own = [name for name in columns if image.endswith("/image") and name.startswith(f"{branch}/")]
+    found = []
+    for name in (name for kind in overlays.KINDS for name in own if columns[name][0] == kind):
+        beside = name[: name.rfind("/") + 1]
+        fields = (batch.fields.get(beside + key) for key in ("box_labels", "labels", "category"))
+        labels = next((rows_of(field)[row] for field in fields if isinstance(field, Ragged | Column)), np.zeros(0))
+        names = legend.names.get("boxes") or dict(enumerate(legend.classes or ()))
+        numbers = [int(label) for label in labels] if labels.ndim == 1 and labels.dtype.kind in "iu" else []
+        found.append(Overlay(columns[name][0], columns[name][1][row], numbers, names))
+    return found
 
 
 def contact_sheet(batch: Batch) -> bytes:
@@ -91,29 +117,27 @@ def _frames(row: Array, kind: str) -> Array | None:
     return row.reshape(-1, *row.shape[-3:]) if row.shape[-1] in (1, 3, 4) else None
 
 
-def _strip(row: Array, hints: DisplayHints, marks: list[tuple[str, Array]]) -> list[Image.Image]:
+def _strip(
+    row: Array, hints: DisplayHints, marks: list[Overlay], names: Mapping[int, str], is_named: bool
+) -> list[Image.Image]:
     frames = _frames(row, hints.kind)
     if frames is None:
         return [Image.new("RGB", (_SMALLEST, _SMALLEST), _BACKGROUND)]
-    pictures = []
+    pictures, has_classes = [], hints.kind == "mask" and frames.dtype.kind in "iu" and frames.shape[-1] == 1
+    has_classes = has_classes and bool(names or 2 < len(np.unique(frames[:MAX_FRAMES])) <= _MOST_CLASSES)
     for at, pixels in enumerate(_to_bytes(frames[:MAX_FRAMES], hints)):
         picture = Image.fromarray(np.repeat(pixels, 3 if pixels.shape[-1] == 1 else 1, -1)[..., :3])
         longer = max(picture.size)
-        scale = (_LARGEST if longer > _SMALLEST * 2 else max(longer, _SMALLEST)) / longer
+        scale = (_LARGEST if longer > _SMALLEST * 2 or is_named else max(longer, _SMALLEST)) / longer
         size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-        pictures.append(picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR))
-        for kind, rows in marks:
-            _draw(pictures[-1], kind, rows[at] if row.ndim == 4 and rows.ndim > 2 and at < len(rows) else rows, scale)
+        if has_classes:
+            pictures.append(overlays.class_picture(frames[at, ..., 0], size, names))
+        else:
+            pictures.append(picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR))
+        for mark in marks:
+            is_by_frame = row.ndim == 4 and mark.rows.ndim > 2 and at < len(mark.rows)
+            overlays.draw(pictures[-1], Overlay(mark.kind, mark.rows[at]) if is_by_frame else mark, scale)
     return pictures
-
-
-def _draw(picture: Image.Image, kind: str, rows: Array, scale: float) -> None:
-    pen, width = ImageDraw.Draw(picture), 2 if kind == "keypoints" else 4
-    if rows.ndim and rows.shape[-1] >= width and rows.dtype.kind in "iuf":
-        for row in rows[..., :width].reshape(-1, width)[:1000].astype(np.float64):
-            corners = row * scale if kind == "boxes" else np.tile((row + 0.5) * scale, 2) + np.array([-1, -1, 1, 1])
-            if (np.abs(corners) < 1e6).all() and (corners[2:] > corners[:2]).all():
-                pen.rectangle(corners.tolist(), outline=_MARK)
 
 
 def _to_bytes(frames: Array, hints: DisplayHints) -> Array:
@@ -139,12 +163,21 @@ def _to_bytes(frames: Array, hints: DisplayHints) -> Array:
 def _captions(batch: Batch) -> list[str]:
     ids, label, clip, frame = batch.header["ids"], *(batch.fields.get(name) for name in ("label", "clip", "frame"))
     parts: list[Sequence[Any]] = [[f"#{id}" for id in ids]]
-    if getattr(label, "shape", None) == (len(ids),):
-        names = dict(enumerate(batch.legend.classes or []))
+    names, shape = dict(enumerate(batch.legend.classes or [])), getattr(label, "shape", None)
+    if shape == (len(ids),):
         parts.append([names.get(number, number) for number in np.asarray(label).tolist()])
+    elif names and shape == (len(ids), len(names)):
+        parts.append([_largest_shares(shares, names) for shares in np.asarray(label)])
     if isinstance(clip, Values) and isinstance(frame, Column) and frame.shape[:1] == (len(ids),) == (len(clip.rows),):
         parts += [clip.rows, np.asarray(frame).tolist()]
     return [" ".join(map(str, row)) for row in zip(*parts, strict=True)]
+
+
+def _largest_shares(shares: Array, names: Mapping[int, str]) -> str:
+    """Describe a label that mixup or cutmix has made."""
+    shares = widen_bfloat16(shares).astype(np.float32)
+    largest = np.argsort(-shares, kind="stable")[:2].tolist()
+    return ", ".join(f"{shares[at]:.0%} {names[at]}" for at in largest if shares[at] >= 0.005)
 
 
 def _label(text: str, width: int, color: Color) -> Image.Image:

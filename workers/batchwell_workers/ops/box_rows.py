@@ -22,6 +22,11 @@ def first_boxes(sample: Any, annotations: Mapping[str, str]) -> str | None:
     return next((name for name, kind in annotations.items() if kind == "boxes" and tree.find(sample, name)), None)
 
 
+def ragged_with_boxes(annotations: Mapping[str, str], named: Collection[str]) -> list[str]:
+    """Return the fields whose length is sure to differ between samples, once an op has dropped or joined boxes."""
+    return [*(name for name, kind in annotations.items() if kind in ("boxes", "instances")), "box_labels", *named]
+
+
 def per_box_fields(
     sample: Any, boxes: str, annotations: Mapping[str, str], named: Collection[str] = ()
 ) -> dict[str, list[Any]]:

@@ -1,5 +1,6 @@
 """The `drop_boxes` op, which removes the boxes that a crop has ruined."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -9,7 +10,7 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import checked_boxes
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields, visibility
+from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields, ragged_with_boxes, visibility
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 from batchwell_workers.usercode.context import Context
@@ -25,6 +26,10 @@ class DropBoxes(Op, kw_only=True):
 
     def open(self, context: Context) -> None:
         self._annotations, self._image = context.annotations, context.annotated
+
+    @property
+    def ragged_fields(self) -> Collection[str]:
+        return ragged_with_boxes(self._annotations, self.fields)
 
     def changes(self, field: str) -> bool:
         return field != self._image

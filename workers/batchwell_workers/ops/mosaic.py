@@ -4,7 +4,7 @@ Ultralytics fills a canvas of twice the size, and then zooms and shifts it into 
 the visible part of each image is resized, straight to its place, and a sample that is out of view is not read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.formats.images.resample import Interpolation
 from batchwell_workers.ops.annotations import annotation_array, put_annotation
 from batchwell_workers.ops.base import Size, Spread, array_at, both_sides, ends, image_size, is_drawn
-from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields
+from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields, ragged_with_boxes
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.drop_boxes import shorter_sides
 from batchwell_workers.ops.fill import Color, PaddingOp
@@ -93,6 +93,10 @@ class Mosaic(PaddingOp, kw_only=True):
     @property
     def random(self) -> bool:
         return True
+
+    @property
+    def ragged_fields(self) -> Collection[str]:
+        return ragged_with_boxes(self._followers, self.fields)
 
     def lines(self, draws: Draws) -> None:
         return None

@@ -50,6 +50,10 @@ class OneOf(Op, kw_only=True):
         return self._ops
 
     @property
+    def ragged_fields(self) -> Collection[str]:
+        return [name for op in self._ops for name in op.ragged_fields]
+
+    @property
     def keys_without_effect(self) -> Collection[str]:
         return ("ops",)  # each of them is described by itself
 

@@ -179,7 +179,7 @@ class Steps:
         self.ragged |= shared
         self.may_stack |= unsure
         for output in self._outputs:
-            own_ragged, own_unsure = output.inherit(shared, unsure)
+            own_ragged, own_unsure = output.inherit(shared | {*self._spec.ragged}, unsure)
             self.ragged |= {field for field, own in output.made_of().items() if own in own_ragged}
             self.may_stack |= {field for field, own in output.made_of().items() if own in own_unsure}
         self.may_stack -= set(self._spec.ragged)
