@@ -17,6 +17,8 @@ from batchwell_workers.protocol.params import Probability
 _LUMA = (19595, 38470, 7471)  # Pillow's weights for red, green and blue, in 65536ths
 _USUAL = {"hue": 0.03, "saturation": 0.2, "value": 0.1}
 _TINY = np.float32(1e-12)
+_PEAKS = np.array([0, 2, 4], np.float32)[:, None, None]  # the hues of red, green and blue, in sixths of a turn
+_BLOCK = 24_000  # pixels that are jittered at a time, so that the planes stay in the CPU's cache
 
 
 def _with_channels(rows: Array, op: "ArrayOp | ColorJitter", counts: tuple[int, ...]) -> Array:
@@ -136,33 +138,59 @@ class ColorJitter(Op, kw_only=True):
         offset = (1 - contrast) * brightness * float(pixels.mean()) if contrast != 1 else 0.0
 
         def change(image: Array) -> Array:
-            planes = np.moveaxis(image, -1, 0).astype(np.float32, order="C")
-            if len(planes) == 3 and (hue, saturation, value) != (0, 1, 0):
-                _shift_hsv(planes, hue, saturation, value * full, full)
-            elif value:
-                planes += value * full
-            planes *= brightness * contrast
-            planes += offset + (0.5 if full > 1 else 0)
-            return np.stack(list(np.clip(planes, 0, full, out=planes).astype(image.dtype)), -1)
+            out, lines = np.empty(image.shape, image.dtype), max(_BLOCK // image.shape[1], 1)
+            for top in range(0, len(image), lines):
+                planes = np.moveaxis(image[top : top + lines], -1, 0)
+                planes = planes.astype(np.int16 if image.dtype == np.uint8 else np.float32, order="C")
+                if len(planes) == 3 and (hue, saturation, value) != (0, 1, 0):
+                    planes = _shift_hsv(planes, hue, saturation, value * full, full)
+                else:
+                    planes = planes.astype(np.float32, copy=False) + value * full
+                planes *= brightness * contrast
+                planes += offset + (0.5 if full > 1 else 0)
+                for channel, plane in enumerate(planes.clip(0, full, out=planes).astype(image.dtype, copy=False)):
+                    out[top : top + lines, :, channel] = plane
+            return out
 
         return tree.put(sample, path, each_image(pixels, change).reshape(shape))
 
 
-def _shift_hsv(planes: Array, hue: float, saturation: float, value: float, full: float) -> None:
-    """Shift the hue and the value, and scale the saturation, of red, green and blue planes in place."""
+def _shift_hsv(planes: Array, hue: float, saturation: float, value: float, full: float) -> Array:
+    """Shift the hue and the value, and scale the saturation, of red, green and blue planes. Return float32 planes."""
     red, green, blue = planes
     high = np.maximum(np.maximum(red, green), blue)
     chroma = high - np.minimum(np.minimum(red, green), blue)
-    # The hue, in sixths of a turn from red.
-    sixths = np.where(
-        high == red, green - blue, np.where(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    )
-    sixths /= chroma + _TINY
+    sixths = _choose(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = _choose(high == red, green - blue, sixths).astype(np.float32, copy=False)
+    high, chroma = high.astype(np.float32, copy=False), chroma.astype(np.float32, copy=False)
+    sixths /= chroma + _TINY  # the hue, in sixths of a turn from red
     sixths += 6 * hue
-    depth = np.minimum(chroma * saturation / (high + _TINY), 1)
-    high = np.clip(high + value, 0, full)
+    depth = chroma * saturation
+    depth /= high + _TINY
+    depth.clip(-np.inf, 1, out=depth)
+    if value or full == 1:
+        high = np.clip(high + value, 0, full)
     depth *= high
-    for plane, peak in zip(planes, (0, 2, 4), strict=True):
-        away = sixths - peak
+    away: Array = sixths - _PEAKS
+    if abs(hue) < 1 / 8:  # then no hue is a whole turn from a peak, and none is over 4 from green's
+        np.abs(away, out=away)
+        for plane in away[::2]:
+            np.minimum(plane, 6 - plane, out=plane)
+    else:
         away -= 6 * np.rint(away / 6)
-        np.subtract(high, depth * np.clip(np.abs(away) - 1, 0, 1), out=plane)
+        np.abs(away, out=away)
+    away -= 1
+    away.clip(0, 1, out=away)
+    away *= depth
+    np.subtract(high, away, out=away)
+    return away
+
+
+def _choose(condition: Array, chosen: Array, other: Array) -> Array:
+    """Compute np.where, whose branches are slow on a photo. For whole numbers, arithmetic gives the same result."""
+    if chosen.dtype.kind == "f":
+        return np.where(condition, chosen, other)
+    chosen -= other
+    chosen *= condition
+    chosen += other
+    return chosen
