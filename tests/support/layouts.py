@@ -1,4 +1,4 @@
-"""Small data sets for detection and segmentation, and the config that a refusal of one prints."""
+"""Small data sets for detection and segmentation, and the streams that they give as a TARGET."""
 
 import tomllib
 
@@ -7,6 +7,7 @@ import pytest
 
 from batchwell import ConfigError
 from batchwell_service.config.target import read_target
+from support.histories import opened
 from support.inline import Inline, photo, save
 
 MASK = np.repeat(np.array([[0, 7], [7, 26]], np.uint8), 16, 0).repeat(16, 1)
@@ -26,18 +27,25 @@ def make(root, *names):
     return root
 
 
-def advised_config(root, layout):
-    """The config's text, which must be the same for a TARGET and for a source with or without a type."""
+def advised_streams(root, layout):
+    """The streams of the config that a source's refusal prints, which is the same with a type and without."""
     messages = set()
-    for start in (lambda: read_target(str(root)), lambda: Inline("images", root), lambda: Inline(None, root)):
+    for type in ("images", None):
         with pytest.raises(ConfigError, match=f"is laid out as {layout}") as error:
-            start()
+            Inline(type, root)
         messages.add(str(error.value).partition("\n\n")[2])
     (config,) = messages
-    return config
+    return tomllib.loads(config)["streams"]
 
 
-def first_batches(config):
-    """All the samples of each of a config's streams."""
-    streams = tomllib.loads(config)["streams"]
-    return {name: Inline(**{"path": None, **each["source"]}, ops=each["ops"]).all() for name, each in streams.items()}
+def target_streams(target):
+    return read_target(str(target)).tables["streams"]
+
+
+def first_batches(streams, flips=False):
+    """All the samples of each stream, with its random flip made certain or left out."""
+    for stream in streams.values():
+        if isinstance(stream["ops"], list):
+            stream["ops"] = [op | {"p": int(flips)} if op["op"] == "flip" else op for op in stream["ops"]]
+    children = {name: stream for name, stream in streams.items() if name[-2:] in ("_1", "_2")}
+    return {name: opened(children | {"read": stream}, "read").all() for name, stream in streams.items()}

@@ -109,3 +109,30 @@ def test_a_box_with_a_missing_number_is_a_bad_sample_with_no_traceback(tmp_path,
     with pytest.raises(SampleError, match=f"000.csv: line 1 has {reason}") as caught:
         stream.all()
     assert "Traceback" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("points", "keys", "visibility"),
+    [("0.4 0.5 1 0 0 0", {}, 1), ("0.4 0.5 0 0", {}, 2), ("0.4 0.5 0.5 0 0 0", {"keypoint_shape": [2, 3]}, 0.5)],
+)
+def test_a_pose_gives_its_keypoints(tmp_path, points, keys, visibility):
+    stream = labelled(tmp_path, f"{BOX} {points}", "", yolo="poses", **keys)
+    posed, empty = stream.all()["keypoints"]
+    assert posed.tolist() == [[[80, 50, visibility], [0, 0, 0]]] and (empty.shape, empty.dtype) == ((0, 2, 3), "f4")
+    assert boxes_and_labels(stream)[0][0] == [[50, 40, 150, 60]] and not stream.notes
+
+
+def test_a_pose_of_unknown_or_another_shape(tmp_path):
+    with pytest.raises(ConfigError, match="6 numbers after the box.*keypoint_shape"):
+        labelled(tmp_path, f"{BOX} 0.1 0.2 0.3 0.4 0.5 0.6", yolo="poses")
+    with pytest.raises(SampleError, match="000.txt: its row 1 has 11 numbers, and a pose of 17 keypoints has 56"):
+        labelled(tmp_path, yolo="poses", keypoint_shape=[17, 3]).all()
+
+
+def test_classes_are_named_and_checked(tmp_path):
+    stream = labelled(tmp_path, BOX, TRIANGLE, box_classes=["cat", "dog"])
+    assert stream.classes == ["cat", "dog"] and labelled(tmp_path).classes is None
+    with pytest.raises(
+        SampleError, match="001.txt: its row 1 has the class 2, and box_classes names those from 0 to 1"
+    ):
+        stream.all()

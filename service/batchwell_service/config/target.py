@@ -68,9 +68,12 @@ def _inferred(streams: dict[str, Any]) -> Document:
 
 
 def _streams(path: str) -> dict[str, Any]:
+    if layout.suffix(path) in vision_layouts.YAML_SUFFIXES and layout.may_be_file(path):
+        return vision_layouts.from_data_yaml(path).streams()
     folder, names = layout.first_names(path)
-    if folder and layout.commonest_type(names) in ("images", None):  # the first names may all be annotations
-        vision_layouts.refuse(folder)
+    may_be_images = layout.commonest_type(names) in ("images", None)  # the first names may all be annotations
+    if folder and may_be_images and (found := vision_layouts.infer(folder)):
+        return found.streams()
     if folder and "validated.tsv" in names and (parts := layout.common_voice_splits(folder)):
         return {part: _stream(part, "audio", folder.show(f"{part}.tsv")) for part in parts[:-1] or parts}
     if folder and (parts := layout.splits(folder)):

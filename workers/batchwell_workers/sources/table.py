@@ -169,6 +169,11 @@ class TableSource(RowSource[TableParams]):
             found.setdefault(path[0], {})["/".join(path[1:])] = self._slots[at].kind
         return found
 
+    @property
+    def bad_rows(self) -> list[int]:
+        """The rows that cannot be read. `field` gives a neighbour's value for them."""
+        return sorted(self._reasons)
+
     def items_of(self, rows: Ids) -> list[Item]:
         """Return the file of the table that each of these rows is in."""
         numbers = (np.searchsorted(self._first_rows, rows, "right") - 1).tolist()

@@ -95,6 +95,10 @@ class Folder(ABC):
     def subfolders(self) -> list[str]: ...
 
     @abstractmethod
+    def own_files(self, *suffixes: str) -> list[str]:
+        """Return the names of the files directly in this folder that have one of these suffixes."""
+
+    @abstractmethod
     def walk(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entries]]:
         """Yield each folder under this one as a relative prefix, with its files sorted by name.
 
@@ -145,6 +149,9 @@ class LocalFolder(Folder):
 
     def subfolders(self) -> list[str]:
         return [entry.name for entry in files.entries(self.path) if entry.is_dir()]
+
+    def own_files(self, *suffixes: str) -> list[str]:
+        return [each.name for each in files.entries(self.path) if each.name.endswith(suffixes) and each.is_file()]
 
     def walk(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entries]]:
         for prefix, entries in files.walk(self.path):

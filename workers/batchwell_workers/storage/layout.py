@@ -60,6 +60,7 @@ _UNSUPPORTED_COMPRESSIONS = {
 }
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INSPECTED_FILES = 2000
+_MOST_SPLITS = 8  # the most split folders that are inspected
 
 
 def suffix(name: str) -> str:
@@ -97,6 +98,16 @@ def split_of(name: str) -> str | None:
         if found := words & {*TRAIN_NAMES, *HELD_OUT_WORDS}:
             return found.pop() if len(found) == 1 else None
     return None
+
+
+def is_split(name: str) -> bool:
+    """Whether a whole name is `train`, `val2017` or the like. A word inside a longer name may mean something else."""
+    return name.lower().rstrip("0123456789") in TRAIN_NAMES + HELD_OUT_NAMES
+
+
+def split_folders(names: list[str]) -> list[str]:
+    """Return the names that stand for splits. The training split comes first, so it becomes the default stream."""
+    return sorted(filter(split_of, names), key=lambda name: split_of(name) not in TRAIN_NAMES)[:_MOST_SPLITS]
 
 
 def splits(folder: Folder) -> list[str]:

@@ -101,6 +101,9 @@ class RemoteFolder(Folder):
     def subfolders(self) -> list[str]:
         return sorted(name for name, entry in self._children().items() if entry.is_folder)
 
+    def own_files(self, *suffixes: str) -> list[str]:
+        return sorted(name for name, each in self._children().items() if name.endswith(suffixes) and not each.is_folder)
+
     def _files(self) -> Listing:
         try:
             entries = _result(_THREADS.submit(self._store.all_files, str(self)))

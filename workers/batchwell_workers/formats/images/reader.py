@@ -128,12 +128,18 @@ class ImageReader:
         for name in self._masks:
             shape = np.shape(fields.get(name, ()))
             sizes = (shape[:2], shape[-2:])
-            if size not in sizes and size[::-1] in sizes and (turn := decode.orientation_of(data)) >= 5:
-                other = "upright" if self._keys.orientation == "stored" else "stored"
-                raise ValueError(
-                    f"{name!r} has shape {shape}, and its image {size}. The image has the EXIF tag Orientation = "
-                    f'{turn}, and the mask was drawn on its {other} pixels. Set orientation = "{other}" on the source.'
-                )
+            if size not in sizes and size[::-1] in sizes and (advice := self.advise_turn(data, "the mask was")):
+                raise ValueError(f"{name!r} has shape {shape}, and its image {size}. {advice}.")
+
+    def advise_turn(self, data: bytes, subject: str = "its annotations were") -> str:
+        """Explain why an image's annotations have its sides swapped, or return "" if it has no tag that turns it."""
+        if (turn := decode.orientation_of(data)) < 5:
+            return ""
+        other = "upright" if self._keys.orientation == "stored" else "stored"
+        return (
+            f"The image has the EXIF tag Orientation = {turn}, and {subject} drawn on its {other} pixels. "
+            f'Set orientation = "{other}" on the source'
+        )
 
     def _mode(self, field: str) -> DecodeMode | None:
         given = self._keys.decode

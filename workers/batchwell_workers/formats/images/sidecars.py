@@ -6,7 +6,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,9 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable
 from batchwell_workers.batches.columns import Padding
-from batchwell_workers.formats.images import decode, reader, yolo
+from batchwell_workers.formats.annotations import known_classes, voc
+from batchwell_workers.formats.annotations.objects import Objects, save_names
+from batchwell_workers.formats.images import decode, pairing, reader, yolo
 from batchwell_workers.formats.images.number_rows import parse_rows
 from batchwell_workers.formats.images.reader import ImageReader
 from batchwell_workers.storage import files, layout, listing, placeholders
@@ -33,8 +35,12 @@ FIELDS = {
 }  # config key -> field name
 _TEXT = {".txt", ".csv"}
 _ROWS = {".npy", ".json", *_TEXT}
-_SUFFIXES = {"masks": layout.IMAGE_SUFFIXES | {".npy"}, "keypoints": _ROWS, "boxes": _ROWS}
-_SUFFIXES["captions"] = {".txt", ".caption"}
+_SUFFIXES: dict[str, list[Collection[str]]] = {  # a folder's files of a later kind count only if it has no earlier
+    "masks": [layout.IMAGE_SUFFIXES | {".npy"}],
+    "keypoints": [_ROWS],
+    "boxes": [_ROWS, {".xml"}],
+    "captions": [{".txt", ".caption"}],
+}
 _ABSENT = Stamp(-1, 0)
 
 
@@ -44,7 +50,9 @@ class Annotated(reader.ImageKeys, Protocol):
     @property
     def masks(self) -> str | None: ...
     @property
-    def yolo(self) -> yolo.Kind | None: ...
+    def boxes(self) -> str | None: ...
+    @property
+    def yolo(self) -> yolo.KindWithPoses | None: ...
     def folder(self, text: str) -> Folder: ...
 
 
@@ -52,9 +60,10 @@ def _given(params: Annotated) -> dict[str, str]:
     return {key: getattr(params, key) for key in FIELDS if getattr(params, key, None)}
 
 
-def image_reader(params: Annotated, context: Context, index: Index) -> ImageReader:
-    """Create the reader for the images and masks of a source with these keys."""
-    return ImageReader(params, context, ["image", *(FIELDS[key] for key in _given(params))], index, masks=["mask"])
+def image_reader(params: Annotated, context: Context, index: Index, more: Sequence[str] = ()) -> ImageReader:
+    """Create the reader for the images and masks of a source with these keys, and with `more` fields from elsewhere."""
+    fields = ["image", *(FIELDS[key] for key in _given(params)), *more]
+    return ImageReader(params, context, fields, index, masks=["mask"])
 
 
 def suffixes_beside(params: Annotated) -> set[str]:
@@ -73,7 +82,10 @@ def claimed(params: Annotated, context: Context, root: Folder, names: Sequence[s
     if not pattern:
         return set()
     if "{stem}" not in pattern:
-        inside = posixpath.relpath(str(_mirror(params, context, pattern)), str(root))
+        folder, ending = _mirror(params, context, pattern)
+        inside = posixpath.relpath(str(folder), str(root))
+        if ending and inside == ".":
+            return {name for name in names if name.endswith(ending)}
         return {name for name in names if name.startswith(f"{inside}/")}
     masks = {mask for name in names if (mask := _beside(pattern, name)) != name}
     if "/" not in pattern and not re.match(r"\{stem\}\.\w+$", pattern):  # also a mask whose image is gone
@@ -82,19 +94,16 @@ def claimed(params: Annotated, context: Context, root: Folder, names: Sequence[s
     return masks
 
 
-def _mirror(params: Annotated, context: Context, text: str) -> Folder:
-    return params.folder(text if is_url(text) else os.path.abspath(context.path(text)))
+def _mirror(params: Annotated, context: Context, text: str) -> tuple[Folder, str]:
+    """Return the folder that a key names, and the ending that it gives for the files."""
+    text, ending = pairing.split_ending(text)
+    return params.folder(text if is_url(text) else os.path.abspath(context.path(text))), ending
 
 
 def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str], index: IndexBuilder) -> None:
     """Find the annotation files of each image in `names`, and add them to the index."""
     for key, pattern in _given(params).items():
-        folder = root if "{stem}" in pattern else _mirror(params, context, pattern)
-        if folder is root:
-            own = [_beside(pattern, name) for name in names]
-            stamps = [stamp or _ABSENT for stamp in root.stamps(own)]
-        else:
-            own, stamps = _mirrored(folder, key, names)
+        folder, own, stamps = _find(params, context, root, key, pattern, names)
         present = [at for at, stamp in enumerate(stamps) if stamp != _ABSENT]
         if len(present) < len(names):
             first = stamps.index(_ABSENT)
@@ -110,32 +119,35 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
         if key == "masks":
             pictures = [item for item in looked_at if layout.suffix(item.name) != ".npy"]
             image_reader(params, context, index.opened()).inspect_files("mask", pictures, index)
-        if key == "boxes":
+            if classes := known_classes.mask_classes(str(looked_at[0])):
+                save_names(index, "mask classes", classes)
+        if key == "boxes" and layout.suffix(looked_at[0].name) == ".xml":
+            if params.yolo:
+                raise ConfigError(f"yolo is set, but {looked_at[0]} is XML. Leave yolo out.")
+            items = [Item(folder, name, stamp) for name, stamp in zip(own, stamps, strict=True)]
+            voc.scan(items, getattr(params, "box_classes", None), context.pinned is not None, index)
+        elif key == "boxes":
             filled = [at for at in present if stamps[at].size]  # an image with no objects has an empty file
             sample = [Item(folder, own[filled[at]], stamps[filled[at]]) for at in reader.inspected(len(filled))]
-            _scan_boxes(params.yolo, sample, index)
+            _scan_boxes(params, sample, index)
 
 
-def _mirrored(folder: Folder, key: str, names: Sequence[str]) -> tuple[list[str], list[Stamp]]:
-    found: dict[str, tuple[str, Stamp]] = {}
-    for prefix, entries in folder.walk(lambda name: layout.suffix(name) in _SUFFIXES[key]):
-        for name, stamp in entries:
-            if (
-                stamp
-                and (other := found.setdefault(prefix + posixpath.splitext(name)[0], (prefix + name, stamp)))[0]
-                != prefix + name
-            ):
-                raise ConfigError(
-                    f"{folder} holds both {other[0]} and {prefix + name}. Remove one, or give {key} a pattern."
-                )
-    stems = [posixpath.splitext(name)[0] for name in names]
-    pairs = [found.get(stem, (f"{stem}.*", _ABSENT)) for stem in stems]
-    return [name for name, _ in pairs], [stamp for _, stamp in pairs]
+def _find(
+    params: Annotated, context: Context, root: Folder, key: str, pattern: str, names: Sequence[str]
+) -> tuple[Folder, list[str], list[Stamp]]:
+    """Return the folder of a key's files, and the name and the stamp of each image's file, which may be absent."""
+    if "{stem}" in pattern:
+        own = [_beside(pattern, name) for name in names]
+        return root, own, [stamp or _ABSENT for stamp in root.stamps(own)]
+    folder, ending = _mirror(params, context, pattern)
+    pairs = zip(names, pairing.pair(folder, ending, key, _SUFFIXES[key], names), strict=True)
+    found = [pair or (posixpath.splitext(name)[0] + (ending or ".*"), _ABSENT) for name, pair in pairs]
+    return folder, [name for name, _ in found], [stamp for _, stamp in found]
 
 
-def _scan_boxes(kind: yolo.Kind | None, items: list[Item], index: IndexBuilder) -> None:
+def _scan_boxes(params: Annotated, items: list[Item], index: IndexBuilder) -> None:
     """Find whether these files are YOLO's labels, and of which kind."""
-    contents = []
+    contents, kind = [], params.yolo
     texts = [item for item in items if layout.suffix(item.name) in _TEXT]
     for item in texts:
         with contextlib.suppress(ValueError, OSError):  # the error is reported when a batch needs the file
@@ -150,23 +162,41 @@ def _scan_boxes(kind: yolo.Kind | None, items: list[Item], index: IndexBuilder) 
     if kind and (has_more or not is_plain):  # release 0.1.0 read only five columns in .txt files as YOLO's
         index.add_to_fingerprint(f"YOLO {kind}")
     if kind == "boxes" and has_more:
-        index.note("the YOLO labels have further numbers after each box, such as keypoints, which are left out.")
+        index.note(
+            "the YOLO labels have further numbers after each box, which are left out. If they are keypoints, "
+            'yolo = "poses" on an `images` source serves them.'
+        )
+    if kind == "poses":
+        shape = getattr(params, "keypoint_shape", None) or yolo.keypoint_shape(rows, f"the files of {params.boxes}")
+        index.scan_result.meta["keypoint shape"] = list(shape)
+        index.add_to_fingerprint(repr(tuple(shape)))
+    if classes := getattr(params, "box_classes", None):
+        if not kind and any(contents):
+            raise ConfigError("box_classes is set, but these boxes have no classes, as YOLO's labels and XML have.")
+        save_names(index, "box classes", dict(enumerate(classes)))
 
 
 class Sidecars:
     def __init__(self, index: Index, params: Annotated, images: ImageReader) -> None:
         self._files = {key: Listed(index, params, f"{key}/") for key in _given(params)}
         self._images = images
-        self._yolo: yolo.Kind | None = index.meta.get("yolo")
+        self._yolo: yolo.KindWithPoses | None = index.meta.get("yolo")
+        self._keypoint_shape, self._classes = index.meta.get("keypoint shape"), len(index.meta.get("box classes", ()))
+        self._objects = Objects(index) if "boxes" in self._files and "object fields" in index.meta else None
         self.ragged = ["boxes", "box_labels"] if "boxes" in self._files else []
+        self.ragged += ["difficult"] if self._objects else ["keypoints"] if self._keypoint_shape else []
 
     def spans(self, places: Sequence[int]) -> Iterator[Span]:
-        items = (listed[at] for listed in self._files.values() for at in places)
+        unread = (listed for key, listed in self._files.items() if key != "boxes" or not self._objects)
+        items = (listed[at] for listed in unread for at in places)
         return (item.whole() for item in items if 0 <= item.stamp.size <= decode.MAX_FILE)
 
     def versions(self, at: int) -> list[object]:
         """Return values that change whenever an image's annotations may have."""
-        return [self._yolo, *((str(listed[at]), listed[at].stamp) for listed in self._files.values())]
+        found: list[object] = [self._yolo, *((str(listed[at]), listed[at].stamp) for listed in self._files.values())]
+        if self._objects:
+            return [*found, self._objects.digest(at)]
+        return [*found, self._keypoint_shape, self._classes] if self._keypoint_shape or self._classes else found
 
     def _item(self, key: str, at: int) -> Item | None:
         item = self._files[key][at]
@@ -179,12 +209,15 @@ class Sidecars:
         fields: dict[str, Any] = {}
         for key in self._files:
             item = self._item(key, at)
+            if key == "boxes" and self._objects:
+                fields |= self._objects.read(at, size, image, self._images, item)
+                continue
             try:
                 if key == "captions" and item:
                     fields["caption"] = _caption(item)
                     continue
                 if key == "boxes" and self._yolo:
-                    fields |= yolo.to_boxes(_rows(item, key, even=False) if item else [], self._yolo, size)
+                    fields |= self._from_yolo(_rows(item, key, even=False) if item else [], self._yolo, size)
                     continue
                 array = self._load(item, key) if item else np.zeros(0)
                 if key == "masks" and size not in (array.shape[:2], array.shape[-2:]):
@@ -192,6 +225,17 @@ class Sidecars:
                 fields |= self._checked(key, array, size)
             except ValueError as error:
                 raise ValueError(f"{item}: {error}") from None
+        return fields
+
+    def _from_yolo(self, rows: yolo.Rows, kind: yolo.KindWithPoses, size: tuple[int, ...]) -> dict[str, Array]:
+        fields = yolo.to_boxes(rows, kind, size)
+        if self._classes and (odd := [at for at, row in enumerate(rows) if not 0 <= row[0] < self._classes]):
+            raise ValueError(
+                f"its row {odd[0] + 1} has the class {rows[odd[0]][0]:.0f}, and box_classes names those from 0 to "
+                f"{self._classes - 1}"
+            )
+        if self._keypoint_shape:
+            fields["keypoints"] = yolo.to_keypoints(rows, self._keypoint_shape, size)
         return fields
 
     def read_video(self, at: int, frames: Array, count: int, size: tuple[int, ...]) -> list[dict[str, Array]]:
@@ -274,7 +318,7 @@ def stacked(frames: list[dict[str, Array]]) -> dict[str, Array]:
     fields = {}
     for name in frames[0]:
         rows = [frame[name] for frame in frames]
-        if name in ("boxes", "box_labels"):
+        if name in ("boxes", "box_labels", "difficult"):
             fields[name] = Padding(np.nan if name == "boxes" else -1, 1, False).stack(rows)
         elif len({row.shape for row in rows}) > 1:
             raise ValueError(f"its frames differ in the shape of {name}: {[row.shape for row in rows]}")

@@ -9,6 +9,7 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 
 Kind = Literal["boxes", "polygons"]  # what follows the class: a centre and a size (then anything), or pairs of x and y
+KindWithPoses = Literal["boxes", "polygons", "poses"]  # a pose is a box whose further numbers are served as keypoints
 Rows = Sequence[Sequence[float]]
 
 _SLACK = 0.05  # labelling tools let a shape reach a little outside the image
@@ -39,7 +40,40 @@ def kind_of(rows: Rows, where: str) -> Kind:
     return "polygons"
 
 
-def to_boxes(rows: Rows, kind: Kind, size: tuple[int, ...]) -> dict[str, Array]:
+def keypoint_shape(rows: Rows, where: str) -> tuple[int, int]:
+    """Return how many keypoints these poses have, and how many numbers each of them."""
+    counts = sorted({len(row) - 5 for row in rows})
+    if len(counts) == 1 and (count := counts[0]) > 0:
+        if count % 3 == 0 and (count % 2 or np.isin(np.array(rows)[:, 7::3], (0, 1, 2)).all()):
+            return count // 3, 3
+        if count % 2 == 0 and count % 3:
+            return count // 2, 2
+    raise ConfigError(
+        f"the poses in {where} have {' or '.join(map(str, counts[:4])) or 'no'} numbers after the box, which does not "
+        "tell their keypoints. Set keypoint_shape on the source to their count and the numbers of each, as in [17, 3]."
+    )
+
+
+def to_keypoints(rows: Rows, shape: Sequence[int], size: tuple[int, ...]) -> Array:
+    """Return the keypoints of poses as N×K×3: x and y in pixels, and the visibility.
+
+    Where the file has no visibility, it is 2, or 0 for a point at the origin or with a negative coordinate.
+    """
+    count, numbers = shape
+    for at, row in enumerate(rows):
+        if len(row) != 5 + count * numbers:
+            raise ValueError(
+                f"its row {at + 1} has {len(row)} numbers, and a pose of {count} keypoints has {5 + count * numbers}"
+            )
+    given = np.array([row[5:] for row in rows], np.float32).reshape(len(rows), count, numbers)
+    shares = given[..., :2]
+    visibility = given[..., 2] if numbers == 3 else 2 * (shares.any(-1) & (shares >= 0).all(-1))
+    if not (np.isfinite(given).all() and (abs(shares[visibility > 0]) <= 2).all()):
+        raise ValueError("its keypoints are not shares of the image's sides")
+    return np.dstack([shares * np.array(size[::-1], np.float32), visibility.astype(np.float32)])
+
+
+def to_boxes(rows: Rows, kind: KindWithPoses, size: tuple[int, ...]) -> dict[str, Array]:
     """Convert YOLO rows to the fields `boxes` (corners in pixels) and `box_labels`. `size` is height and width."""
     corners = np.zeros((len(rows), 4), np.float32)
     for at, row in enumerate(rows):

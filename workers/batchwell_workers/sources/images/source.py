@@ -4,47 +4,35 @@ import itertools
 import os
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
+from batchwell_workers.formats.annotations.objects import save_names
 from batchwell_workers.formats.images import sidecars
 from batchwell_workers.formats.images.decode import read_image
 from batchwell_workers.formats.images.hints import Hint
-from batchwell_workers.formats.images.reader import Decode, Orientation, picture_size
-from batchwell_workers.formats.images.yolo import Kind
+from batchwell_workers.formats.images.reader import picture_size
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import UNREAD, Source, placeholder
-from batchwell_workers.sources.class_folders import Classes, check_classes, choose_classes
+from batchwell_workers.sources.class_folders import choose_classes
+from batchwell_workers.sources.images.listed_annotations import ListedAnnotations
+from batchwell_workers.sources.images.params import ImagesParams
 from batchwell_workers.storage import files, layout, listing, vision_layouts
+from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.folders import Folder, Item, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listing import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.pinned import FilesFound
+from batchwell_workers.usercode.context import Context
 
 _FINGERPRINT_FILES, _FINGERPRINT_PIECES = 128, 4
-
-
-class ImagesParams(listing.Located, frozen=True, kw_only=True):
-    masks: str | None = None
-    keypoints: str | None = None
-    boxes: str | None = None
-    captions: str | None = None
-    yolo: Kind | None = None
-    classes: Classes = True
-    decode: Decode = None
-    orientation: Orientation = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_classes(self.classes)
-        if self.split:
-            raise ConfigError(f"images take no split. Name its folder in the path, as in {self.path}/{self.split}.")
+_MAX_LISTED_LABEL = 100_000  # `classes` has a name for every number up to the largest label
 
 
 class _Folder:
@@ -72,6 +60,11 @@ class ImagesSource(Source[ImagesParams]):
     Params = ImagesParams
     costly = True
 
+    def __init__(self, params: ImagesParams, context: Context) -> None:
+        super().__init__(params, context)
+        self._listed = ListedAnnotations(params, context)
+        self._key = "image/" if params.metadata else ""  # of the list of images in the index, which the table shares
+
     def scan(self, index: IndexBuilder) -> int:
         root = self.params.as_folder(self.context)
         if isinstance(root, LocalFolder) and not root.path.is_dir():
@@ -80,7 +73,7 @@ class ImagesSource(Source[ImagesParams]):
             folders = _in_folders(self.context.pinned.items(root))
         else:
             self._check_layout(root, index)
-            folders = _list(root, index, sidecars.suffixes_beside(self.params))
+            folders = _list(root, index, {*sidecars.suffixes_beside(self.params), *self._listed.suffixes})
         if self.context.only_lists:
             raise FilesFound([item for folder in folders for item in folder.items(root)])
         for note in root.notes:
@@ -91,6 +84,9 @@ class ImagesSource(Source[ImagesParams]):
             )
             if not (folders := [folder for folder in folders if folder.leave_out(masks)]):
                 raise ConfigError(f"every image in {root} is a mask, by masks = {self.params.masks!r}.")
+        if self._listed:
+            unlisted = self._listed.scan(root, [os.fsdecode(n) for f in folders for n in f.names], index)
+            folders = [folder for folder in folders if folder.leave_out(unlisted)]
         classes = self._classes(root, folders, index)
         if classes is not None:
             folders = [folder for folder in folders if folder.top]
@@ -100,15 +96,37 @@ class ImagesSource(Source[ImagesParams]):
             index.scan_result.classes = [printable(name) for name in classes]
         names = [name for folder in folders for name in folder.names]
         stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
-        Listed.save(index, root, names, stamps)
+        Listed.save(index, root, names, stamps, self._key)
         index.scan_result.uneven_image = "image"
-        listed = Listed(index.opened(), self.params)
+        listed = Listed(index.opened(), self.params, self._key)
         sample = [listed[id] for id in files.evenly(len(names), _FINGERPRINT_FILES)]
         listing.add_bytes_to_fingerprint(index, sample, _FINGERPRINT_PIECES)
-        sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
+        images = sidecars.image_reader(self.params, self.context, index.opened(), self._listed.fields)
+        images.inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes or self.params.captions:
             sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
+        if self._listed:
+            self._listed.save(list(map(os.fsdecode, names)), self._own_fields(index), index)
+        self._name_classes(index)
         return len(names)
+
+    def _own_fields(self, index: IndexBuilder) -> list[str]:
+        """Return the fields that a sample has without its metadata."""
+        params, meta = self.params, index.scan_result.meta
+        fields = ["image", "path", *(field for key, field in sidecars.FIELDS.items() if getattr(params, key))]
+        fields += ["label"] if "labels" in index.scan_result.arrays else []
+        fields += ["box_labels"] if meta.get("yolo") else []
+        return [*fields, *meta.get("object fields", ()), *(["keypoints"] if params.yolo == "poses" else [])]
+
+    def _name_classes(self, index: IndexBuilder) -> None:
+        """Where images have no `label`, let the stream's classes name the labels of the boxes."""
+        found = index.scan_result
+        if self.params.mask_classes:
+            save_names(index, "mask classes", dict(enumerate(self.params.mask_classes)))
+        names = dict(found.meta.get("box classes", ()))
+        has_label = "labels" in found.arrays or "label" in found.meta.get("metadata columns", ())
+        if names and not has_label and min(names) >= 0 and max(names) <= _MAX_LISTED_LABEL:
+            found.classes = [names.get(label, f"unused {label}") for label in range(max(names) + 1)]
 
     def _check_layout(self, root: Folder, index: IndexBuilder) -> None:
         """Refuse a detection or segmentation data set, whose folders would be mistaken for classes.
@@ -116,8 +134,10 @@ class ImagesSource(Source[ImagesParams]):
         A config that names annotation files or sets `classes` was written with the layout in mind, so it is served.
         """
         params = self.params
-        is_annotated = params.masks or params.keypoints or params.boxes
-        if params.classes is True and not is_annotated:
+        is_annotated = params.has_geometry
+        if params.coco or params.metadata:
+            return
+        if params.classes is True and not is_annotated and not params.image_list:
             vision_layouts.refuse(root)
         elif params.classes is True and (found := vision_layouts.recognise(root)):
             index.note(f"{root} is laid out as {found.name}, so `label` means nothing. Set classes = false.")
@@ -125,26 +145,39 @@ class ImagesSource(Source[ImagesParams]):
             index.note(f"{root} is laid out as {found.name}, but all its images are served alike, masks included.")
 
     def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
+        given = self.params.classes
+        if self._listed.has_labels or (given is True and (self.params.coco or self.params.metadata)):
+            return None
         counts = Counter[str]()
         for folder in filter(lambda folder: folder.top, folders):
             counts[folder.top] += len(folder.names)
         loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
-        return choose_classes(self.params.classes, root, counts, loose, "images", index, self.context.pinned)
+        # Without class folders, the classes in a snapshot are those of the boxes.
+        return choose_classes(given, root, counts, loose, "images", index, self.context.pinned if counts else None)
 
     def open(self, index: Index) -> None:
-        self._files = Listed(index, self.params)
+        self._files = Listed(index, self.params, self._key)
         self._labels = index.get("labels")
-        self._images = sidecars.image_reader(self.params, self.context, index)
+        self._listed.open(index)
+        self._images = sidecars.image_reader(self.params, self.context, index, self._listed.fields)
         self._sidecars = sidecars.Sidecars(index, self.params, self._images)
-        self.ragged = self._sidecars.ragged
-        is_annotated = self.params.masks or self.params.keypoints or self.params.boxes
-        self.decoded = None if is_annotated else ("image", "label", "path", "caption")
+        self.ragged = [*self._sidecars.ragged, *self._listed.ragged]
+        self.decoded = None if self.params.has_geometry else ("image", "label", "path", "caption", *self._listed.fields)
+
+    def do_job(
+        self, kind: str, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter
+    ) -> bytes:
+        assert self._listed.metadata
+        return self._listed.metadata.table.do_job(kind, index, report, pieces, out)
+
+    def types(self) -> dict[str, str]:
+        return self._listed.metadata.table.types() if self._listed.metadata else {}
 
     def files(self) -> list[SourceFile]:
         labels = itertools.repeat(None) if self._labels is None else self._labels.tolist()
         return [
-            SourceFile.of([self._files[id]], 1, self._files.name(id), label, self._sidecars.versions(id))
-            for id, label in zip(range(len(self._files)), labels, strict=False)
+            SourceFile.of([self._files[id]], 1, self._files.name(id), label, self._sidecars.versions(id), *listed)
+            for id, label, listed in zip(range(len(self._files)), labels, self._listed.versions(), strict=False)
         ]
 
     def sample_counts(self) -> Iterator[tuple[str, int]]:
@@ -159,21 +192,29 @@ class ImagesSource(Source[ImagesParams]):
         if self._labels is not None:
             sample["label"] = int(self._labels[id])
         sample["path"] = self._files.name(id)
-        return sample | self._sidecars.read(id, picture_size(sample["image"]), item)
+        size = picture_size(sample["image"])
+        return sample | self._sidecars.read(id, size, item) | self._listed.read(id, size, item, self._images)
 
     def skim(self, id: int, field: str) -> Any:
         if field == "path":
             return {"path": self._files.name(id)}
+        if fields := self._listed.skim(id, field):
+            return fields
         size = self._images.size_of_file(field, self._files[id]) if field == "image" else None
         return {"image": placeholder(*size, 3)} if size else UNREAD
 
     def locate(self, id: int) -> str:
         return self._files.name(id)
 
-    def labels(self, ids: Ids, field: str) -> Array:
-        if self._labels is None or field not in ("", "label"):
-            raise ConfigError("images are balanced by `label`, which needs a folder for each class.")
-        return self._labels[ids]
+    def labels(self, ids: Ids, field: str) -> Sequence[Any] | Array:
+        if self._labels is not None and field in ("", "label"):
+            return self._labels[ids]
+        if self._listed.metadata:
+            return self._listed.metadata.labels(ids, field)
+        advice = (
+            " An image may have boxes of many classes, so give a .npy of weights." if "boxes" in self.ragged else ""
+        )
+        raise ConfigError(f"images are balanced by `label`, which needs a folder for each class, or metadata.{advice}")
 
 
 def _in_folders(items: list[Item]) -> list[_Folder]:

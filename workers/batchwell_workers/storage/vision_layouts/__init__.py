@@ -1,0 +1,55 @@
+"""Recognises detection and segmentation data sets by their folders, which would otherwise be taken for classes."""
+
+from typing import NoReturn
+
+from batchwell.errors import ConfigError, printable
+from batchwell_workers.storage.folders import Folder
+from batchwell_workers.storage.vision_layouts import coco, masks, metadata, pascal_voc, yolo
+from batchwell_workers.storage.vision_layouts.base import Layout, of_each_split
+from batchwell_workers.storage.vision_layouts.yolo import YAML_SUFFIXES as YAML_SUFFIXES
+from batchwell_workers.storage.vision_layouts.yolo import from_data_yaml as from_data_yaml
+
+
+def recognise(root: Folder) -> Layout | None:
+    """Return the layout of a data set's root folder, or None if its folders may be classes.
+
+    The root may also have a folder for each split, as Roboflow exports them.
+    """
+    inside = root.subfolders()
+    for reader in (yolo.by_folders, pascal_voc.by_folders, masks.cityscapes, coco.by_folders, masks.by_folders):
+        if found := reader(root, inside):
+            return found
+    return of_each_split(root, lambda part, own: yolo.by_folders(part, own) or masks.by_folders(part, own))
+
+
+def refuse(root: Folder) -> None:
+    """Raise a ConfigError with a config that reads `root`, if it has a known layout."""
+    if found := recognise(root):
+        _refuse(root, found)
+
+
+def infer(root: Folder) -> Layout | None:
+    """Return the layout that a TARGET is served by. Raises ConfigError if its annotations cannot be paired with images.
+
+    Beyond `recognise`, this finds annotation files among folders that a source could read without them.
+    """
+    known = recognise(root)
+    try:
+        if described := yolo.by_data_yaml(root):
+            return described
+    except ConfigError:
+        if known and known.name == yolo.NAME:  # beside other folders, a YAML file is probably about something else
+            raise
+    if known and known.lacks:
+        _refuse(root, known)
+    return known or coco.by_files(root) or metadata.by_files(root)
+
+
+def _refuse(root: Folder, found: Layout) -> NoReturn:
+    reads = (
+        f"reads its images alone, since {found.lacks}" if found.lacks else "reads it, as does the folder as a TARGET"
+    )
+    raise ConfigError(
+        f"{printable(str(root))} is laid out as {found.name}, so its folders are not classes. (If they are, list "
+        f"them in a source's `classes`.) This .toml config {reads}:\n\n{found.config()}"
+    )
