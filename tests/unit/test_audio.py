@@ -136,7 +136,7 @@ def test_a_damaged_clip_is_named(tmp_path, data, reason, capfd):
     write(clip_folder(tmp_path, 4) / "no" / "bad.wav", data)
     with pytest.raises(SampleError, match=f"no/bad.wav.*{reason}") as caught:
         Inline("audio", tmp_path).all()
-    assert caught.value.file == "no/bad.wav"
+    assert caught.value.file == "no/bad.wav" and "Traceback" not in str(caught.value)
     stream = {"buckets": {"by": "audio", "rows": 5, "edges": [10**6]}, "on_error": "skip"}
     frame = Inline("audio", tmp_path, stream=stream).frame()
     assert "no/bad.wav" not in frame.data["path"] and sum(frame.header["valid"]) == 4

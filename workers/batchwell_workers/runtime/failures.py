@@ -64,6 +64,7 @@ def explain(
     `place` says more exactly than `file` where the sample lies, as with its line.
     """
     sample = name_sample(stream, id, place or file)
+    _hide_contextlib(error)
     if isinstance(error, ConfigError):
         return ConfigError(f"{sample}: {stage}: {error}", id=id, file=file)
     if isinstance(error, Error):
@@ -72,6 +73,16 @@ def explain(
         message = f"{sample}: {stage} failed {tries} times, last with {describe_failure(error)}"
         return SampleError(message, "read_failed", id=id, file=file)
     return SampleError(f"{sample}: {stage} failed with {describe_failure(error)}", id=id, file=file)
+
+
+def _hide_contextlib(error: BaseException) -> None:
+    """Unlink the frames of a `with` on one of our context managers, or they would be shown as the user's code."""
+    link = error.__traceback__
+    while link and (following := link.tb_next):
+        if following.tb_frame.f_globals.get("__name__") == "contextlib":
+            link.tb_next = following.tb_next
+        else:
+            link = following
 
 
 def too_large(size: int, limit: int) -> RequestError:
