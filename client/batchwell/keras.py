@@ -48,6 +48,7 @@ def dataset(
 
     Raises:
         NoAddress: The loader's stream is a generator.
+        ConfigError: The loader has a sampler.
     """
     return Dataset(loader, x, y, class_weight)
 
@@ -62,6 +63,11 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __init__(self, loader: Loader, x: Fields, y: Fields | None, class_weight: Mapping[int, float] | None) -> None:
         super().__init__()
+        if loader._sampled:
+            raise ConfigError(
+                "Keras asks for some batches twice and by index, which a loader with a sampler cannot give. Leave the "
+                "sampler out: for others than the usual order, see the stream keys `weights` and `subset`."
+            )
         self.loader, self._x, self._y, self._class_weight = loader, x, y, class_weight
         self._lock = threading.Lock()  # TensorFlow calls __getitem__ from its own threads
         self._steps: dict[int, int] = {}

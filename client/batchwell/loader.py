@@ -42,6 +42,10 @@ class Loader(BaseLoader):
         shuffle: Whether each epoch has a new random order. Defaults to the stream's setting.
         last: What to do with an epoch's incomplete last step: "keep" it short, "pad" it with filler rows, or "drop" it.
             Filler rows are copies of early samples, with `valid` false. Defaults to the stream's setting.
+        sampler: A PyTorch sampler, or any iterable of ids, which number the stream's samples from 0. It is iterated
+            once for each `for`, and decides the order and this rank's share. The loader adds no shuffle or sharding.
+        batch_sampler: The same for whole batches: an iterable of lists of ids. It takes the place of `sampler`,
+            `batch_size` and `last`.
         output: "numpy" for NumPy arrays, or "torch" for tensors. With "numpy", bfloat16 arrives as float32.
         device: A torch device, such as "cuda", to which each batch is copied. Implies `output="torch"`.
         pin_memory: Whether to put tensors in pinned memory, if CUDA is available. Implies `output="torch"`.
@@ -105,10 +109,13 @@ class Loader(BaseLoader):
             The batch, as `loader[step]` gives it, and its `Info`.
 
         Raises:
-            NoAddress: The stream is a generator, whose batches cannot be fetched by step.
+            NoAddress: The stream is a generator, or the loader has a sampler. Such batches cannot be fetched by step.
             Error: Any error that iterating can raise.
         """
-        with self._fetching(step) as prefetcher:
+        return self._fetch(step)
+
+    def _fetch(self, step: int, any_order: bool = False) -> tuple[Any, Info]:
+        with self._fetching(step, any_order) as prefetcher:
             _block(prefetcher)
             return self._present(batch := prefetcher.take()), batch.info
 
@@ -142,6 +149,7 @@ class AsyncLoader(BaseLoader):
 
     - the data to read: `url`, `stream`
     - the batches and their order: `batch_size`, `rank`, `world_size`, `seed`, `shuffle`, `last`, `strict`
+    - an order of your own: `sampler`, `batch_sampler`
     - the format of a batch: `output`, `device`, `pin_memory`, `transform`, `with_info`
     - the connection: `transport`, `compress`, `token`, `prefetch`, `timeout`, `ca`
     """

@@ -158,11 +158,12 @@ class Reporter:
             loader: The loader that supplies the batch and the class names.
             predict: A function that takes the batch and returns `(inputs, outputs)`.
             epoch: The epoch that has just ended, counted from 0.
-            step: The batch to use, as in `loader[step]`.
+            step: The batch to use, as in `loader[step]`. With a sampler, it is that step of the unshuffled stream.
         """
         if self._wants_preview(epoch):
             with self._warn_on_error("a preview"):
-                self.show(*predict(loader[step]), epoch=epoch, classes=loader.classes)
+                batch = loader._fetch(step, any_order=True)[0] if getattr(loader, "_sampled", None) else loader[step]
+                self.show(*predict(batch), epoch=epoch, classes=loader.classes)
 
     def show(self, inputs: Any, outputs: Any, *, epoch: int, classes: list[str] | None = None) -> None:
         """Draw the first `limit_images` rows of `inputs`, each beside its row of `outputs`.
@@ -251,7 +252,7 @@ class Reporter:
         are listed under "except".
         """
         loader, told = self.loader, dict[str, Any]()
-        if step is None:
+        if step is None or (loader and loader._sampled):  # only the trainer knows a sampler's batches
             return
         if loader and loader.info and loader.samples and not loader.info.offset % (series := loader.series).span:
             self._counted_otherwise.update(names if step != loader.info.step else ())

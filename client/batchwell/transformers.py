@@ -11,7 +11,7 @@ import transformers
 import transformers.trainer
 from accelerate.utils import recursively_apply
 
-from batchwell._loader.frameworks import BUCKETS_REORDER
+from batchwell._loader.frameworks import BUCKETS_REORDER, SAMPLER_IN_EVALUATION
 from batchwell._loader.tensors import to_tensor
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
@@ -125,9 +125,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _adopt_batch_size(self, key: str, loader: Loader) -> None:
         """Set the training argument `key` to the loader's batch size. Refuse a conflicting size or a collator."""
         asked = self._asked.setdefault(key, getattr(self.args, key))
-        size = loader.batch_size or 1  # with buckets, Trainer counts each batch as one item
+        size = loader.batch_size or 1  # where sizes differ, Trainer counts each batch as one item
         if asked not in (_UNSET_BATCH_SIZE, size):
-            theirs = f"batch_size is {size}" if loader.batch_size else "stream has buckets, which size each batch"
+            theirs = f"batch_size is {size}" if loader.batch_size else "buckets or batch_sampler size each batch"
             raise ConfigError(f"{key} is {asked}, and the loader's {theirs}. Set only one.")
         if self._has_collator:
             raise ConfigError("a loader's batches are collated already. Give data_collator to it, as collate_fn.")
@@ -164,6 +164,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return fields | {"use_cache": False} if "use_cache" in taken else fields
 
     def _for_evaluation(self, loader: Loader) -> _Batches:
+        if loader._sampled:
+            raise ConfigError(SAMPLER_IN_EVALUATION)
         self._adopt_batch_size("per_device_eval_batch_size", loader)
         if loader.samples and loader.series.world_size > 1 and loader.series.last == "keep":
             loader._choices["last"] = "pad"  # Trainer weighs each rank's loss as that of a whole batch
@@ -202,7 +204,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().get_test_dataloader(test_dataset)
         if test_dataset.samples and test_dataset.series.shuffle:
             raise ConfigError("predictions from a shuffled loader could not be matched to samples. Pass shuffle=False.")
-        if test_dataset.batch_size is None:
+        if test_dataset.batch_size is None and not test_dataset._sampled:
             raise ConfigError(BUCKETS_REORDER)
         return self._for_evaluation(test_dataset)
 

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import inspect
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -109,7 +110,8 @@ def adapters():
 
 def broken(promised, today):
     """What is gone or changed, and what is newly required of a call or a table that worked."""
-    changed = [key for key, value in promised.items() if today.get(key) != value]
+    by_name = {key: re.sub(r"^at \d+, ", "", value) for key, value in today.items()}  # a keyword may gain a position
+    changed = [key for key, value in promised.items() if value not in (today.get(key), by_name.get(key))]
     new = [key for key in today.keys() - promised.keys() if today[key].endswith("required")]
     return changed + [key for key in new if key.partition(": ")[0] in promised]
 

@@ -127,9 +127,17 @@ def test_a_peek_that_costs_the_rest_of_an_epoch_is_warned_of_once(served, caplog
             assert caplog.text.count("the rest of epoch 1 is passed over") == len(caplog.records) == warnings
 
 
-def test_code_that_wants_a_dataloaders_dataset_is_told_what_to_use():
-    with pytest.raises(AttributeError, match=r"loader\.samples"):
-        len(Loader("http://127.0.0.1:1").dataset)
+def test_it_has_the_attributes_of_a_dataloader(served):
+    with Loader(served.url, last="drop") as loader:
+        assert (len(loader.dataset), loader.dataset.classes, loader.drop_last) == (103, None, True)
+        assert (loader.batch_sampler, loader.collate_fn, loader.pin_memory, loader.num_workers) == (
+            None,
+            None,
+            False,
+            2,
+        )
+        with pytest.raises(batchwell.ConfigError, match="sampler="):
+            loader.dataset[0]
 
 
 def test_a_for_takes_its_position_at_its_first_next(served):
@@ -219,7 +227,8 @@ def test_stops_and_resumes_with_other_workers_equal_an_unbroken_run(serve, tmp_p
     ("change", "complaint"),
     [
         ({"fingerprint": "other"}, "strict=False"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
+        ({"version": 2}, "with a sampler"),
         ({"offset": 103}, "past 103"),
         ({"epoch": "1"}, "whole number"),
     ],

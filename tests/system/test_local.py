@@ -156,7 +156,6 @@ def test_a_whole_number_is_not_rounded_for_the_floats_beside_it():
         (lambda: Loader(URL, num_workers=4), "The service has the workers"),
         (lambda: Loader(URL, drop_last=True), 'last="drop"'),
         (lambda: Loader(URL, collate_fn=list), "`collate` in its config"),
-        (lambda: Loader(URL, sampler=[0]), "Ranks and shuffling are built in"),
         (lambda: Loader(URL, batchsize=4), "Did you mean 'batch_size'"),
         (lambda: Loader(URL, 4), "batch_size=4"),
         (lambda: Loader([0, 1]), r"batchwell.local\(\)"),

@@ -188,8 +188,6 @@ def test_local_refuses_at_once_and_by_name():
         batchwell.local(Locked())
     with pytest.raises(batchwell.ConfigError, match="num_workers contradicts workers"):
         batchwell.local([1], num_workers=2, workers=1)
-    with pytest.raises(batchwell.ConfigError, match="no argument 'sampler'"):
-        batchwell.local([1], sampler=[0])
     with pytest.raises(batchwell.ConfigError, match="__len__ and __getitem__"):
         batchwell.local(iter([1]))
 

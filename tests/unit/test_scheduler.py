@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from batchwell._wire.address import Address, Position, Series
 from batchwell.errors import SampleError
 from batchwell_service.memory.arena import Allocator, Lease
-from batchwell_service.scheduling.jobs import Account, JobKey, State
+from batchwell_service.scheduling.jobs import Account, JobKey, State, Tally
 from batchwell_service.scheduling.scheduler import Scheduler
 
 
@@ -36,10 +36,10 @@ def test_the_arena_ends_wholly_free_after_any_sizes(actions):
 
 
 class Trainer:
-    def __init__(self, world, stream="s", seed=0, step=0):
+    def __init__(self, world, stream="s", seed=0, step=0, tally=None):
         self.scheduler, self.world, self.stream, self.seed, self.step = world.scheduler, world, stream, seed, step
         self.taken, self.was_cut = 0, False
-        self.account = Account(stream, 4, lambda: None, lambda: setattr(self, "was_cut", True))
+        self.account = Account(stream, tally or Tally(4), lambda: None, lambda: setattr(self, "was_cut", True))
         self.scheduler.open(self.account, world.now)
         for _ in range(4):
             self._claim()
@@ -129,6 +129,13 @@ def test_a_slow_trainer_slows_nobody():
         shared.run(1, [quick])
         shared.run(0.02, [slow], pause=1)
     assert quick.taken > 0.95 * quick_alone.taken and slow.taken == 10
+
+
+def test_a_trainer_gains_no_worker_time_by_asking_many_times_at_once():
+    world, tally = World(), Tally(4)
+    lone, requests = Trainer(world), [Trainer(world, seed=seed, tally=tally) for seed in range(1, 9)]
+    world.run(5, [lone, *requests])
+    assert 0.9 < lone.taken / sum(each.taken for each in requests) < 1.1
 
 
 def test_trainers_get_equal_worker_time():

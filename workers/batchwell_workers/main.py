@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.address import MAX_POSITION
+from batchwell._wire.given_ids import ID_TYPE
 from batchwell._wire.message import unpack_message
 from batchwell.errors import Error, ServiceError, from_wire
 from batchwell_workers.batches.batch import Batch
@@ -54,17 +56,19 @@ from batchwell_workers.snapshots.lock_file import read_lock, write_lock
 from batchwell_workers.storage import mapped
 from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode import snapshot
-from batchwell_workers.usercode.library import Library, describe_failure
+from batchwell_workers.usercode.library import describe_failure
+from batchwell_workers.usercode.worker_init import WorkerLibrary
 
 _PROGRESS_INTERVAL = 0.1
 
 
 class Worker:
-    def __init__(self, resources: WorkerResources) -> None:
+    def __init__(self, resources: WorkerResources, number: int, workers: int) -> None:
         self._channel, self._status = resources.channel, resources.status
         self._arena = np.frombuffer(resources.arena, np.uint8)
         assert resources.descriptors.index is not None
-        self._catalog = Catalog(Library(Path.cwd(), resources.descriptors.pickled_objects), resources.descriptors.index)
+        library = WorkerLibrary(Path.cwd(), resources.descriptors.pickled_objects, number, workers)
+        self._catalog = Catalog(library, resources.descriptors.index)
         sample_cache.attach(resources.descriptors.cache)
         self._bad: list[messages.Wire] = []
         self._reported = 0.0
@@ -191,7 +195,8 @@ class Worker:
                 0,
             )
         else:
-            batch: Batch | None = stream.build(build.address, hooks)
+            members = np.frombuffer(build.ids, ID_TYPE).astype(np.int64) if build.ids else None
+            batch: Batch | None = stream.build(build.address, hooks, members)
             if batch and stream.plan.spec.graph:
                 batch = self._through_graph(batch, build)
             if batch is None:
@@ -259,4 +264,4 @@ class Worker:
 
 
 if __name__ == "__main__":
-    Worker(WorkerResources()).run()
+    Worker(WorkerResources(), *map(int, sys.argv.pop().split("/"))).run()

@@ -1,31 +1,35 @@
 """What `Loader` and `AsyncLoader` share: the arguments, the position and its state, and the steps of a `for`."""
 
 import contextlib
-import functools
 import logging
 import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Never
 
 from batchwell._loader import frameworks
-from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest
+from batchwell._loader.attributes import LoaderAttributes
+from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest, SampledRequest
 from batchwell._loader.cursor import Cursor, State
+from batchwell._loader.partial_validation import RankWatch
 from batchwell._loader.prefetcher import Prefetcher
 from batchwell._loader.presenter import Presenter
-from batchwell._loader.rank import find_rank
-from batchwell._loader.sampler import Sampler
+from batchwell._loader.replica_fetcher import count_slots
+from batchwell._loader.sampler_cursor import SamplerCursor
+from batchwell._loader.sampler_pass import Sampling
+from batchwell._loader.sampler_rules import place_to_resume, sampler_cursor
+from batchwell._loader.sampler_state import SamplerState
 from batchwell._loader.wait_reporter import WaitReporter
 from batchwell._local.dataloader_args import unknown_argument
 from batchwell._transport.endpoint import Endpoint, check_timeout
 from batchwell._transport.remote_stream import MAX_REPLICAS, TRANSIENT_ERRORS, Description, Remote
 from batchwell._transport.subscribe import TRANSPORTS
-from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, no_batch_size, whole_number
+from batchwell._wire.address import MAX_POSITION, Address, Position, Series, check_choice, whole_number
 from batchwell._wire.batch import Info
-from batchwell._wire.history import History
-from batchwell.errors import ConfigError, StreamChanged, no_address
+from batchwell._wire.given_ids import MAX_IDS
+from batchwell.errors import ConfigError, NoAddress, StreamChanged
 
 log = logging.getLogger("batchwell")
 
@@ -34,7 +38,7 @@ _RISKS = (
     "If samples or weights differ, the rest of this epoch repeats some samples and skips others, samples may cross "
     "between subsets, such as from training to validation, and classes may be renumbered."
 )
-_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "_epoch_end", "service")
+_NOT_COPIED = ("_closed", "_prefetcher", "_stop_prefetcher", "_wait_reporter", "_epoch_end", "_rank_watch", "service")
 
 
 def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -> list[Endpoint]:
@@ -49,10 +53,9 @@ def _endpoints(url: Any, token: str | None, ca: str | os.PathLike[str] | None) -
     return list({endpoint.url: endpoint for endpoint in (Endpoint(each, token, ca) for each in urls)}.values())
 
 
-class BaseLoader:
+class BaseLoader(LoaderAttributes):
     """The part of Loader and AsyncLoader that does not wait for batches. Loader documents the arguments."""
 
-    batch_sampler = None  # Lightning reads this attribute of any loader
     _was_warned = False
     _is_strict = True
     _measured_epoch: int | None = None  # the epoch in which `len` was last asked for
@@ -68,6 +71,8 @@ class BaseLoader:
         seed: int | None = None,
         shuffle: bool | None = None,
         last: Literal["keep", "pad", "drop"] | None = None,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
         output: Literal["numpy", "torch"] = "numpy",
         device: Any = None,
         pin_memory: bool = False,
@@ -95,65 +100,16 @@ class BaseLoader:
         self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout), compress)
         self._present = Presenter(output, with_info, transform, device, pin_memory)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
-        self._cursor, self._is_strict = Cursor(), bool(strict)
-        self._description: Description | None = None
+        self._cursor = sampler_cursor(sampler, batch_sampler, self._choices) or Cursor()
+        self._is_strict, self.pin_memory = bool(strict), bool(pin_memory)
+        self._description = None
         self._prefetched: Series | None = None
         self._generated: GeneratorRequest | None = None
-        self._found_rank: tuple[int, int] | None = None
+        self._found_rank = None
         self._was_drained = False
         self._disconnected()
         self.info: Info | None = None
         """The step, ids and validity flags of the batch last yielded, or None before the first batch."""
-
-    @property
-    def epoch(self) -> int:
-        """The epoch of the loader's position. Start a fresh or resumed training loop at this epoch."""
-        return self._cursor.position.epoch
-
-    @property
-    def samples(self) -> int | None:
-        """The samples in the current epoch, over all ranks. With buckets, the batches. None for a generator stream."""
-        return self._describe().samples and self._history.samples_in(self.epoch)
-
-    @property
-    def classes(self) -> list[str] | None:
-        """The stream's class names, indexed by label. None if the stream has no class names."""
-        return self._describe().classes
-
-    @property
-    def batch_size(self) -> int | None:
-        """The rows in a full batch of this rank: the `batch_size` argument, or else the stream's default.
-
-        None for a stream with buckets, whose batches differ in size.
-        """
-        size: int | None = self._chosen("batch_size")
-        return size
-
-    @property
-    def sampler(self) -> Sampler:
-        """A stand-in for a DistributedSampler, for training loops that were written for a DataLoader.
-
-        `loader.sampler.set_epoch(n)` is the same as `loader.set_epoch(n)`. `len(loader.sampler)` is the number of rows
-        that this rank gets in a whole epoch, filler included.
-        """
-        return Sampler(self)
-
-    @functools.cached_property  # not a property, because `local()` assigns to it
-    def dataset(self) -> Any:
-        """Raises AttributeError, because the service holds the data set. Only a loader from `local()` has one."""
-        raise AttributeError(frameworks.NO_DATASET)
-
-    @property
-    def series(self) -> Series:
-        """The parameters that decide which batches this rank gets, with the stream's defaults filled in.
-
-        The result is a named tuple of `samples`, `batch_size`, `rank`, `world_size`, `seed`, `shuffle` and `last`.
-        Together with an epoch and an offset, it is the address of a batch.
-
-        Raises:
-            NoAddress: The stream is a generator.
-        """
-        return self._series("tell its addresses")
 
     @property
     def waited(self) -> float:
@@ -161,7 +117,12 @@ class BaseLoader:
         return self._wait_reporter.waited
 
     def __len__(self) -> int:
-        """Return the number of steps in the whole of the current epoch. Raises NoAddress for a generator stream."""
+        """Return the number of steps in the whole of the current epoch.
+
+        Raises TypeError for a generator stream, as NoAddress, and for a sampler that has no length.
+        """
+        if self._sampled:
+            return len(self.batch_sampler)
         steps, measured, self._measured_epoch = self._series().steps, self._measured_epoch, self.epoch
         if measured in (None, self.epoch) or self._closed.is_set():
             return steps
@@ -172,20 +133,6 @@ class BaseLoader:
 
     def __bool__(self) -> bool:
         return True  # `if loader:` must not need the service
-
-    def set_epoch(self, epoch: int) -> None:
-        """Move to the start of an epoch.
-
-        If `load_state_dict` has just restored a position in that epoch, the position stays. A loop that calls
-        `set_epoch` before every epoch therefore still resumes in mid-epoch.
-
-        Args:
-            epoch: The epoch's number, counted from 0.
-
-        Raises:
-            ConfigError: `epoch` is not a whole number, or is out of range.
-        """
-        self._cursor.set_epoch(epoch)
 
     def skip(self, steps: int) -> None:
         """Move the position on without fetching anything, such as past the batches of a loss spike.
@@ -201,7 +148,10 @@ class BaseLoader:
         """
         series = self._series("skip steps")
         if steps := whole_number("steps", steps, 0, MAX_POSITION - 1):
-            self._cursor.skip(steps, self._history, series)
+            if self._sampled:
+                self._sampled.leave_out(steps)
+            else:
+                self._cursor.skip(steps, self._history, series)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batch last yielded, to be saved in a checkpoint.
@@ -210,12 +160,23 @@ class BaseLoader:
             A JSON-safe dict of `version`, `fingerprint`, `seed`, `shuffle`, `epoch` and `offset`.
             It is the same on every rank, and can be loaded with any batch size and world size.
 
+            With a sampler, the dict has further keys, and holds the sampler's own `state_dict()` if it has one. It then
+            belongs to this rank, and loads only under the same batch size and world size.
+
         Raises:
             NoAddress: The stream is a generator, which has no position.
         """
         self._counted("save a position")
+        if self._sampled:
+            return self._sampler_state(self._sampled).to_dict()
         position = self._cursor.position
         return State(self._history.before(position), self._chosen("seed"), self._chosen("shuffle"), position).to_dict()
+
+    def _sampler_state(self, cursor: SamplerCursor) -> SamplerState:
+        series, fingerprint = self._series(), self._history.before(cursor.position)
+        size = getattr(cursor.sampler, "batch_size", None) if cursor.is_batched else series.batch_size
+        size = size if type(size) is int and 0 < size <= MAX_IDS else None
+        return SamplerState(fingerprint, series.seed, series.rank, series.world_size, size, cursor.place)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved position. The loader also adopts the state's seed and shuffle setting.
@@ -224,36 +185,54 @@ class BaseLoader:
             state: A dict that `state_dict` returned.
             strict: Whether to refuse a state that was saved for a stream with another fingerprint. If False, the
                 position is applied to this stream with a warning, and an offset past its end moves to the next epoch.
-                The loader's own `strict=False` has the same effect.
+                The loader's own `strict=False` has the same effect. With a sampler, False also admits the state of
+                another rank, or of another batch size or world size.
 
         Raises:
             StreamChanged: `strict` is true, and the stream's data, code or definition has changed before the
                 state's position. Changes from that position on need no `strict=False`.
-            ConfigError: `state` is malformed, or has a version that this release cannot read.
+            ConfigError: `state` is malformed, or has a version that this release cannot read. With a sampler, also
+                if `strict` is true and the state is of another rank, batch size or world size.
             NoAddress: The stream is a generator, which has no position.
         """
-        saved, description = State.from_dict(state), self._describe()
+        strict = strict and self._is_strict
+        if self._sampled:
+            self._load_sampler_state(self._sampled, SamplerState.from_dict(state), strict)
+            return
+        saved = State.from_dict(state)
         position = saved.position
-        self._counted("load a position")
-        if saved.fingerprint != self._history.before(position) and not self._closed.is_set():
-            with contextlib.suppress(*TRANSIENT_ERRORS):  # the state may be from after a reload
-                if self._remote.refresh_history(description, Position(0, 0)):
-                    self._stop_prefetcher()
-        if saved.fingerprint != (ours := self._history.before(position)):
-            difference = (
-                f"the state was saved for fingerprint {saved.fingerprint}, but stream {description.name!r} has {ours}: "
-                f"{self._history.explain(saved.fingerprint, position)}"
-            )
-            if strict and self._is_strict:
-                raise StreamChanged(f"{difference}. Or pass strict=False to take the position in the new stream.")
-            log.warning("batchwell: %s. With strict=False the position is taken anyway. %s", difference, _RISKS)
-            if position.offset >= self._history.samples_in(position.epoch):
-                position = Position(position.epoch + 1, 0)
+        is_same = self._check_fingerprint(saved.fingerprint, position, strict)
+        if not is_same and position.offset >= self._history.samples_in(position.epoch):
+            position = Position(position.epoch + 1, 0)
         if position.offset >= (samples := self._history.samples_in(position.epoch)):
             raise ConfigError(f"the state's offset is {position.offset}, past {samples} samples.")
         self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
         self._cursor.load(position)
         self._remote.reached = position
+
+    def _load_sampler_state(self, cursor: SamplerCursor, saved: SamplerState, strict: bool) -> None:
+        self._check_fingerprint(saved.fingerprint, saved.place.position, strict)
+        cursor.restore(place_to_resume(saved, self._sampler_state(cursor), strict))
+        self._choices["seed"], self._remote.reached = saved.seed, cursor.position
+
+    def _check_fingerprint(self, saved: str, position: Position, strict: bool) -> bool:
+        """Return whether a state's fingerprint is the stream's at its position. If not, raise or warn."""
+        description = self._describe()
+        self._counted("load a position")
+        if saved != self._history.before(position) and not self._closed.is_set():
+            with contextlib.suppress(*TRANSIENT_ERRORS):  # the state may be from after a reload
+                if self._remote.refresh_history(description, Position(0, 0)):
+                    self._stop_prefetcher()
+        if saved == (ours := self._history.before(position)):
+            return True
+        difference = (
+            f"the state was saved for fingerprint {saved}, but stream {description.name!r} has {ours}: "
+            f"{self._history.explain(saved, position)}"
+        )
+        if strict:
+            raise StreamChanged(f"{difference}. Or pass strict=False to take the position in the new stream.")
+        log.warning("batchwell: %s. With strict=False the position is taken anyway. %s", difference, _RISKS)
+        return False
 
     def __getstate__(self) -> dict[str, Any]:
         """Support launchers that pickle a loader for each rank. The copy keeps the position and reconnects."""
@@ -261,6 +240,7 @@ class BaseLoader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._dataset = vars(self).pop("dataset", self._dataset)  # as an earlier release has pickled it
         if self._description:  # one that an earlier release has pickled lacks the later fields
             self._description = Description(*self._description)
         self._disconnected()
@@ -271,6 +251,7 @@ class BaseLoader:
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] = lambda: None
         self._wait_reporter, self._epoch_end = WaitReporter(), frameworks.EpochEnd()
+        self._rank_watch: RankWatch | None = None
         weakref.finalize(self, self._wait_reporter.stop)
 
     def close(self) -> None:
@@ -281,46 +262,11 @@ class BaseLoader:
         if self._prefetcher:
             self._prefetcher.join()
 
-    def _check_open(self) -> None:
-        if self._closed.is_set():
-            raise ConfigError("this loader is closed. Use it inside its `with` block, or make a new one.")
-
-    def _describe(self) -> Description:
-        """Return the stream's description, which is fetched from the service on first use."""
-        if self._description is None:
-            self._check_open()
-            self._description = self._remote.describe(self._closed)
-        return self._description
-
-    @property
-    def _history(self) -> History:
-        return self._remote.history(self._describe())
-
-    def _chosen(self, name: str) -> Any:
-        """Return a batch parameter as the caller or a loaded state set it, or else the stream's default."""
-        return self._choices[name] if name in self._choices else self._describe().defaults[name]
-
-    def _counted(self, action: str) -> int:
-        """Return the samples in an epoch. For a generator, raise NoAddress, saying that it cannot do `action`."""
-        if (samples := self.samples) is None:
-            raise no_address(self._describe().name, action)
-        return samples
-
-    def _series(self, action: str = "tell its length") -> Series:
-        samples = self._counted(action)
-        if self._describe().rows and "batch_size" in self._choices:
-            raise no_batch_size(self._describe().name, self._choices["batch_size"])
-        rank, world_size = self._found_rank or find_rank(self._choices.get("rank"), self._choices.get("world_size"))
-        choices: dict[str, Any] = self._describe().defaults | self._choices | {"rank": rank, "world_size": world_size}
-        series = Series(samples, **choices)
-        self._history.check(series)
-        return series
-
     def _iterate(self) -> Iterator[Prefetcher]:
         """Drive one `for` loop: for each batch, yield the prefetcher from which to take that batch."""
         self._check_open()
         description = self._describe()
-        if description.samples is None:
+        if description.samples is None and not self._sampled:
             self._generated = self._generated or GeneratorRequest(description, self._choices)
             if self._was_drained:
                 log.warning("batchwell: the generator %r has finished; for more epochs, loop in it", description.name)
@@ -330,6 +276,11 @@ class BaseLoader:
         frameworks.refuse_second_sharding(series.world_size, "rank" in self._choices)
         # A world size of 1 is not remembered: the process may read a batch before its launcher starts the other ranks.
         self._found_rank = (series.rank, series.world_size) if series.world_size > 1 else None
+        if self._sampled:
+            yield from self._iterate_sampler(self._sampled, series)
+            return
+        if self._found_rank and not self._rank_watch:
+            self._rank_watch = RankWatch(description.name, description.fingerprint, series)
         if self._cursor.has_only_peeked and not self._was_warned:
             self._was_warned = True
             log.warning(
@@ -342,6 +293,8 @@ class BaseLoader:
             while True:
                 series = self._history.address(series, Position(iteration.epoch, 0)).series
                 if (position := self._cursor.wanted(iteration, series)) is None:
+                    if self._rank_watch:
+                        self._rank_watch.check()
                     return
                 self._cursor.interrupt()  # leaving the loop before this batch is yielded must not count as a `break`
                 end.note(series, position)
@@ -350,6 +303,42 @@ class BaseLoader:
                 )
                 self._epoch_end = end
                 yield prefetcher
+
+    def _iterate_sampler(self, cursor: SamplerCursor, series: Series) -> Iterator[Prefetcher]:
+        """Drive one `for` loop over a sampler, which is read here, in the trainer's thread."""
+        if frameworks.expects_sharding(cursor.sampler, series.world_size) and not self._was_warned:
+            self._was_warned = True
+            log.warning(
+                "batchwell: the sampler is not sharded, as the framework would shard a DataLoader's, so each of the %d "
+                "ranks gets all of its samples. Use a DistributedSampler, or no sampler.",
+                series.world_size,
+            )
+        description, iteration = self._describe(), cursor.begin()
+        slots = sum(
+            count_slots(workers, series.world_size) for _, workers in self._remote.services(description).values()
+        )
+        pad_to = series.batch_size if series.last == "pad" else None
+        members = self._history.samples_in(iteration.epoch)
+        sampling = Sampling(self.batch_sampler, description.name, members, pad_to or 0, self._depth + 2 * max(slots, 1))
+        request, prefetcher = None, None
+        with frameworks.told_to_accelerate(series) as end:
+            try:
+                while cursor.next_ids(iteration, sampling):
+                    assert cursor.current
+                    if request and prefetcher and prefetcher.is_at(cursor.position):
+                        request.extend(cursor.current.ahead)
+                    else:
+                        self._stop_prefetcher()
+                        request = SampledRequest(
+                            self._remote, description, series, cursor.position.epoch, cursor.first_step
+                        )
+                        request.extend(cursor.current.ahead)
+                        prefetcher = self._prefetch(request, series, cursor.position)
+                    end.end_of_dataloader, self._epoch_end = cursor.current.is_at_last, end
+                    yield prefetcher
+            finally:
+                if prefetcher:
+                    prefetcher.stop()
 
     def _prefetch(self, request: BatchRequest, series: Series | None, position: Position) -> Prefetcher:
         """Return a prefetcher whose next batch is at `position`. The current one is reused if it is there."""
@@ -382,10 +371,22 @@ class BaseLoader:
         return presented
 
     @contextlib.contextmanager
-    def _fetching(self, step: int) -> Iterator[Prefetcher]:
-        """Provide a temporary prefetcher that fetches only the batch of `step`."""
+    def _fetching(self, step: int, any_order: bool = False) -> Iterator[Prefetcher]:
+        """Provide a temporary prefetcher that fetches only the batch of `step`.
+
+        With `any_order`, a loader that has a sampler gives that step of the unshuffled stream.
+        """
         self._check_open()
+        if self._sampled and not any_order:
+            raise NoAddress(
+                "this loader's sampler chooses each batch as the loop runs, so none can be fetched by its step. To "
+                "look at a batch, use next(iter(loader))."
+            )
         series, step = self._series("give a step"), whole_number("step", step, 0, MAX_POSITION - 1)
+        if self._sampled:
+            series = series._replace(
+                batch_size=series.batch_size or self._describe().defaults["batch_size"], last="keep"
+            )
         request = AddressedRequest(self._remote, self._describe(), self._history.address_of(series, step), step)
         prefetcher = Prefetcher(self._remote, request, request.reading.position, 1, self._present.stage())
         try:

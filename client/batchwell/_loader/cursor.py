@@ -1,6 +1,6 @@
 """A loader's position, and how a `for`, a `break`, `set_epoch` and a loaded state move it. This does no I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -9,6 +9,27 @@ from batchwell._wire.history import History
 from batchwell.errors import ConfigError
 
 STATE_VERSION = 1
+SAMPLER_STATE_VERSION = 2
+
+
+def check_saved(saved: Any, version: int, keys: Iterable[str]) -> None:
+    """Raise ConfigError unless `saved` is a state of this version, with these keys."""
+    fix = "Pass what state_dict() returned."
+    if not isinstance(saved, Mapping):
+        raise ConfigError(f"a loader's state is a dict, not {saved!r:.80}. {fix}")
+    if (found := saved.get("version", version)) not in (STATE_VERSION, SAMPLER_STATE_VERSION):
+        raise ConfigError(
+            f"the state has version {found!r}, and this batchwell reads versions up to {SAMPLER_STATE_VERSION}. "
+            "Upgrade batchwell."
+        )
+    if found != version:
+        theirs, ours = ("without", "one") if found == STATE_VERSION else ("with", "none")
+        raise ConfigError(
+            f"the state was saved by a loader {theirs} a sampler, and this loader has {ours}, so their orders differ. "
+            "Build the loader as it was, or begin an epoch afresh with set_epoch()."
+        )
+    if missing := [key for key in ("version", *keys) if key not in saved]:
+        raise ConfigError(f"the state lacks {', '.join(missing)}. {fix}")
 
 
 class State(NamedTuple):
@@ -30,17 +51,7 @@ class State(NamedTuple):
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
-        fix = "Pass what state_dict() returned."
-        if not isinstance(saved, Mapping):
-            raise ConfigError(f"a loader's state is a dict, not {saved!r:.80}. {fix}")
-        if saved.get("version", STATE_VERSION) != STATE_VERSION:
-            raise ConfigError(
-                f"the state has version {saved['version']!r}, and this batchwell reads version "
-                f"{STATE_VERSION}. Upgrade batchwell."
-            )
-        keys = ("version", "fingerprint", "seed", "shuffle", "epoch", "offset")
-        if missing := [key for key in keys if key not in saved]:
-            raise ConfigError(f"the state lacks {', '.join(missing)}. {fix}")
+        check_saved(saved, STATE_VERSION, ("fingerprint", "seed", "shuffle", "epoch", "offset"))
         epoch, offset = (whole_number(key, saved[key], 0, MAX_POSITION - 1) for key in ("epoch", "offset"))
         seed, shuffle = (check_choice(key, saved[key]) for key in ("seed", "shuffle"))
         return cls(str(saved["fingerprint"]), seed, shuffle, Position(epoch, offset))
@@ -84,6 +95,9 @@ class Cursor:
             first = history.step_of(history.address(series, Position(epoch + 1, 0)))
             series, position = history.address_of(series, first + steps - left)
         series.check_position(position)
+        self._skip_to(position)
+
+    def _skip_to(self, position: Position) -> None:
         self.position, self._came = position, _Came.LOADED
 
     def set_epoch(self, epoch: int) -> None:
@@ -103,13 +117,16 @@ class Cursor:
         self._turn, self._yields = self._turn + 1, 0
         return Iteration(self._turn, self.position.epoch)
 
-    def wanted(self, iteration: Iteration, series: Series) -> Position | None:
-        """Return the position of the loop's next batch, or None at the end of its epoch."""
+    def check_current(self, iteration: Iteration) -> None:
         if iteration.turn != self._turn:
             raise ConfigError(
                 "this iterator is stale: a newer `for`, set_epoch() or load_state_dict() has moved its loader. "
                 "A loader has one position; use a second loader for a second loop."
             )
+
+    def wanted(self, iteration: Iteration, series: Series) -> Position | None:
+        """Return the position of the loop's next batch, or None at the end of its epoch."""
+        self.check_current(iteration)
         if self.position.epoch == iteration.epoch and not series.has_step(self.position.offset):
             self.advance(Position(iteration.epoch + 1, 0))  # a state from another batch size fell in the dropped tail
         return self.position if self.position.epoch == iteration.epoch else None

@@ -17,9 +17,11 @@ _HOW_TO_USE = (
     "Iterate over the loader itself: it is batched, shuffled and sharded already, and has its own workers. "
     "For Hugging Face's Trainer, use batchwell.transformers.Trainer."
 )
-NO_DATASET = (
-    "a Loader has no dataset, since the service holds it. For its size, use loader.samples. "
-    "To resume, use load_state_dict (with Accelerate, register_for_checkpointing) instead of skipping batches."
+_SHARDING_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+_UNSHARDED_SAMPLERS = ("SequentialSampler", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+SAMPLER_IN_EVALUATION = (
+    "this loader has a sampler, whose order and repeats are unknown here, so results could not be matched to samples. "
+    "Evaluate on a loader without one: it shards by itself, and marks its filler."
 )
 BUCKETS_REORDER = (
     "buckets sort the samples by size, so predictions could not be matched to them. Predict on a stream without "
@@ -40,6 +42,30 @@ def refuse_use_as_dataset() -> None:
     caller = next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
     if caller.startswith(("torch.utils.data.", "torchdata.")):
         raise ConfigError(f"a DataLoader is using a loader as its dataset, and would repeat epoch 0. {_HOW_TO_USE}")
+
+
+def refuse_rebuilding() -> None:
+    """Raise AttributeError if Accelerate wants a loader's `dataset`, from which it would make a DataLoader."""
+    if (
+        next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
+        == "accelerate.data_loader"
+    ):
+        raise AttributeError(
+            "Accelerate cannot rebuild a loader from its dataset. To resume, use register_for_checkpointing(loader) or "
+            "load_state_dict, instead of skipping batches."
+        )
+
+
+def restores_one_state() -> bool:
+    """Return whether the caller is a framework whose checkpoints hold only rank 0's state, and give it to all ranks."""
+    return any(name.partition(".")[0] in (*_SHARDING_FRAMEWORKS, "transformers") for name, _ in callers())
+
+
+def expects_sharding(sampler: Any, world_size: int) -> bool:
+    """Return whether a sampler gives all data to each rank, under a framework that would shard a DataLoader for it."""
+    inner = type(getattr(sampler, "sampler", sampler))
+    is_whole = inner.__module__.startswith("torch.") and inner.__name__ in _UNSHARDED_SAMPLERS
+    return world_size > 1 and is_whole and any(name in sys.modules for name in _SHARDING_FRAMEWORKS)
 
 
 def refuse_second_sharding(world_size: int, has_own_rank: bool) -> None:

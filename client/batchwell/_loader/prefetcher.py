@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from batchwell._loader.batch_requests import AddressedRequest, BatchRequest
+from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest, SampledRequest
 from batchwell._loader.presenter import Stage
 from batchwell._loader.replica_fetcher import ReplicaFetcher
 from batchwell._loader.wait_reporter import TRAINER_HEADER, WaitReporter
@@ -118,22 +118,23 @@ class Prefetcher:
 
     def _read_until_changed(self, retry_policy: RetryPolicy) -> None:
         """Read batches until the prefetcher is stopped, or until the request has taken up a new history."""
-        request = self._request
+        request, has_replicas = self._request, self._remote.replicas is not None
         try:
-            if isinstance(request, AddressedRequest) and self._remote.replicas is not None:
-                self._read_replicas(request, retry_policy)
+            if isinstance(request, SampledRequest) or (isinstance(request, AddressedRequest) and has_replicas):
+                self._read_singly(request, retry_policy)
             else:
                 with self._remote.connect() as connection:
-                    self._read(connection, retry_policy)
+                    self._read(request, connection, retry_policy)
         except (StreamChanged, UnknownFingerprint):
-            if not (isinstance(request, AddressedRequest) and request.follow_history()):
+            if isinstance(request, GeneratorRequest) or not request.follow_history():
                 raise
 
-    def _read(self, connection: Connection, retry_policy: RetryPolicy) -> None:
+    def _read(
+        self, request: AddressedRequest | GeneratorRequest, connection: Connection, retry_policy: RetryPolicy
+    ) -> None:
         with self._lock:
             self._interrupt = connection.interrupt
         self._report_waits_to([self._remote.endpoint])
-        request = self._request
         frames = self._remote.frames(
             connection, request.description, request.query(), self._headers, max(self._depth, 1)
         )
@@ -147,7 +148,7 @@ class Prefetcher:
             if kind == "batch":
                 self._hand_over(request.accept(frame))
 
-    def _read_replicas(self, request: AddressedRequest, retry_policy: RetryPolicy) -> None:
+    def _read_singly(self, request: AddressedRequest | SampledRequest, retry_policy: RetryPolicy) -> None:
         fetcher = ReplicaFetcher(self._remote, request, self._headers, retry_policy.reset, self._report_waits_to)
         with self._lock:
             self._interrupt = fetcher.stop

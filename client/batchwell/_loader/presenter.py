@@ -12,7 +12,7 @@ from batchwell.errors import ConfigError, ProtocolError
 
 Stage = Callable[[Batch], Batch]
 
-_IDS, _VALID = object(), object()  # keys that no field can have
+IDS, VALID = object(), object()  # keys that no field can have
 
 
 class Presenter:
@@ -51,21 +51,26 @@ class Presenter:
     def _convert(self, batch: Batch, convert: Callable[[Array], Any]) -> Batch:
         fields = batch.fields
         if self._with_info:
-            fields[_IDS], fields[_VALID] = np.array(batch.info.ids, np.int64), np.array(batch.info.valid, np.bool_)
+            fields[IDS], fields[VALID] = np.array(batch.info.ids, np.int64), np.array(batch.info.valid, np.bool_)
         for name, field in fields.items():
             if isinstance(field, np.ndarray):
-                fields[name] = convert(field)
+                fields[name] = self._convert_array(name, field, convert)
             elif isinstance(field, list) and field and isinstance(field[0], np.ndarray):
                 fields[name] = [convert(row) for row in field]
         return batch
 
+    def _convert_array(self, name: Any, array: Array, convert: Callable[[Array], Any]) -> Any:
+        return convert(array)
+
     def __call__(self, batch: Batch) -> Any:
         if batch.await_arrival:
             batch.await_arrival()
-        tree = _build_tree(batch.structure, batch.fields, 0)
-        if self._with_info:
-            tree = _add_info(tree, batch)
+        tree = self._build(batch)
         return self._transform(tree) if self._transform else tree
+
+    def _build(self, batch: Batch) -> Any:
+        tree = _build_tree(batch.structure, batch.fields, 0)
+        return _add_info(tree, batch) if self._with_info else tree
 
 
 def _build_tree(node: Any, fields: dict[str, Any], depth: int) -> Any:
@@ -80,7 +85,7 @@ def _build_tree(node: Any, fields: dict[str, Any], depth: int) -> Any:
 
 
 def _add_info(tree: Any, batch: Batch) -> Any:
-    ids, valid = batch.fields[_IDS], batch.fields[_VALID]
+    ids, valid = batch.fields[IDS], batch.fields[VALID]
     if isinstance(batch.structure, list):
         return (*tree, ids, valid)
     if isinstance(batch.structure, str):

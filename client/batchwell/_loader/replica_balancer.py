@@ -27,11 +27,14 @@ class ReplicaLoad:
 
 
 class ReplicaBalancer:
-    """Assigns `count` batches to replicas, and returns the results in order. `head` is the next to be taken."""
+    """Assigns `count` batches to replicas, and returns the results in order. `head` is the next to be taken.
 
-    def __init__(self, count: float = math.inf) -> None:
+    With `fills_slots`, every slot gets a batch even where the batches are too large for that to fit in _MOST_BYTES.
+    """
+
+    def __init__(self, count: float = math.inf, fills_slots: bool = False) -> None:
         self.loads: list[ReplicaLoad] = []
-        self.head, self._count, self._size = 0, count, 1
+        self.head, self.count, self._size, self._fills_slots = 0, count, 1, fills_slots
         self._done: dict[int, Any] = {}
 
     def assign(self, load: ReplicaLoad, now: float) -> int | float:
@@ -43,8 +46,10 @@ class ReplicaBalancer:
         best = min((other.pace(now) for other in up if other.seconds is not None), default=math.inf)
         fast = [other for other in up if other.pace(now) <= best * _SLOW + _MARGIN]
         slots = sum(other.slots for other in fast)
-        window = max(min(int(slots * _SLOW), _MOST_BYTES // self._size), len(fast) + 1)
-        wanted = [n for n in range(self.head, int(min(self.head + window, self._count))) if n not in self._done]
+        window = max(
+            min(int(slots * _SLOW), _MOST_BYTES // self._size), len(fast) + 1, slots if self._fills_slots else 0
+        )
+        wanted = [n for n in range(self.head, int(min(self.head + window, self.count))) if n not in self._done]
         if load not in fast:  # a slow replica gets one spare batch at a time, to show when it has recovered
             return self._start(load, wanted[-1], now) if wanted and not load.fetching else math.inf
         taken = {number for other in fast for number in other.fetching}

@@ -1,25 +1,34 @@
-"""Fetches batches from several replicas, in order. It drives a ReplicaBalancer with a thread for each slot."""
+"""Fetches single batches side by side, and returns them in order. It drives a ReplicaBalancer with a thread a slot.
+
+That is how a loader reads from several replicas, and how one with a sampler reads from any service.
+"""
 
 import contextlib
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from batchwell._loader.batch_requests import AddressedRequest, query_for
+from batchwell._loader.batch_requests import AddressedRequest, SampledRequest, Single
 from batchwell._loader.replica_balancer import ReplicaBalancer, ReplicaLoad
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import DECODERS_HEADER, SAMPLE_DIGEST_HEADER, TRANSIENT_ERRORS, Remote
-from batchwell._wire.address import Address
-from batchwell._wire.batch import Batch, UnknownFingerprint, accept
-from batchwell.errors import Error, StreamChanged, Unavailable, from_wire
+from batchwell._wire.batch import Batch, UnknownFingerprint
+from batchwell.errors import Error, RequestError, StreamChanged, Unavailable, from_wire
 
 E = TypeVar("E", bound=BaseException)
 
 _LIST_INTERVAL = 1.0
 _RETRY = (0.05, 1.0)  # the first and the longest pause before an unreachable replica is tried again
-_MAX_SLOTS = 32
+_MAX_SLOTS = 128
+
+
+def count_slots(workers: int, world_size: int) -> int:
+    """Return this rank's share of a service's workers and a few more, so that none is idle while batches travel."""
+    share = -(-workers // world_size)
+    return min(share + share // 4 + 1, _MAX_SLOTS)
 
 
 class _Replica(ReplicaLoad):
@@ -42,29 +51,37 @@ class ReplicaFetcher:
     def __init__(
         self,
         remote: Remote,
-        request: AddressedRequest,
+        request: AddressedRequest | SampledRequest,
         headers: Mapping[str, str],
         alive: Callable[[], None],
         met: Callable[[list[Endpoint]], None],
     ) -> None:
         self._remote, self._description, self._alive, self._met = remote, request.description, alive, met
         self._history = request.history
-        self._headers = {
-            **headers,
-            DECODERS_HEADER: request.description.decoders,
-            SAMPLE_DIGEST_HEADER: request.description.sample_digest,
-        }
-        self._addresses, self._last, self._once = {0: request.reading}, 0, request.once
-        self._balancer = ReplicaBalancer(1 if request.once else math.inf)
+        self._headers = dict(headers)
+        if remote.replicas is not None:
+            self._headers[DECODERS_HEADER] = request.description.decoders
+            self._headers[SAMPLE_DIGEST_HEADER] = request.description.sample_digest
+        self._request, self._upcoming = request, enumerate(request.singly())
+        self._singles: dict[int, Single] = {}  # by number, from the next batch to be taken on
+        self._balancer = ReplicaBalancer(1 if request.once else math.inf, isinstance(request, SampledRequest))
         self._changed = threading.Condition()
         self._replicas: dict[str, _Replica] = {}
         self._error: BaseException | None = None
         self._stopped = threading.Event()
 
     def start(self) -> None:
-        self._load(self._remote.replicas or {})
+        if isinstance(request := self._request, SampledRequest):
+            request.on_extended = functools.partial(self._extend, request, request.reading)
+            request.on_extended()
+        self._load(self._remote.services(self._description))
         if self._description.is_cluster:
             threading.Thread(target=self._poll_replicas, name="batchwell-replicas", daemon=True).start()
+
+    def _extend(self, request: SampledRequest, first: int) -> None:
+        with self._changed:
+            self._balancer.count = request.end - first
+            self._changed.notify_all()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -80,8 +97,7 @@ class ReplicaFetcher:
                     troubles = "; ".join(f"{url}: {replica.trouble}" for url, replica in self._replicas.items())
                     raise Unavailable(troubles or "it lists no replica")
                 self._changed.wait()
-            self._address(self._balancer.head + 1)
-            del self._addresses[self._balancer.head]
+            del self._singles[self._balancer.head]
             result: Batch | Error = self._balancer.take()
             self._changed.notify_all()
         if isinstance(result, Error):
@@ -104,12 +120,7 @@ class ReplicaFetcher:
                     connection.interrupt()
             for url in [url for url in listed if url not in self._replicas]:
                 endpoint, workers = listed[url]
-                # This rank's share of the workers plus one, so that no worker is idle while a batch is in transit.
-                slots = (
-                    1
-                    if self._once
-                    else min(-(-workers // self._addresses[self._last].series.world_size) + 1, _MAX_SLOTS)
-                )
+                slots = 1 if self._request.once else count_slots(workers, self._request.world_size)
                 replica = self._replicas[url] = _Replica(endpoint, slots)
                 for _ in range(slots):
                     threading.Thread(
@@ -120,17 +131,17 @@ class ReplicaFetcher:
                 self._met([replica.endpoint for replica in self._replicas.values()])
             self._changed.notify_all()
 
-    def _address(self, number: int) -> Address:
-        while self._last < number:
-            self._addresses[self._last + 1] = self._history.following(self._addresses[self._last])
-            self._last += 1
-        return self._addresses[number]
+    def _single(self, number: int) -> Single:
+        while number not in self._singles:
+            later, single = next(self._upcoming)
+            self._singles[later] = single
+        return self._singles[number]
 
-    def _next(self, replica: _Replica) -> tuple[int, Address] | None:
+    def _next(self, replica: _Replica) -> tuple[int, Single] | None:
         with self._changed:
             while not replica.left.is_set():
                 if isinstance(assigned := self._balancer.assign(replica, time.monotonic()), int):
-                    return assigned, self._address(assigned)
+                    return assigned, self._single(assigned)
                 self._changed.wait(None if assigned == math.inf else assigned)
         return None
 
@@ -145,7 +156,7 @@ class ReplicaFetcher:
                     connection = self._hang_up(replica, connection)
                     self._fail(replica, job[0], error)
                     continue
-                if self._remote.transport == "ws" or isinstance(result, Error):
+                if (self._remote.transport == "ws" and not job[1].ids) or isinstance(result, Error):
                     connection = self._hang_up(replica, connection)
                 with self._changed:
                     self._balancer.finish(replica, job[0], result, size, time.monotonic())
@@ -153,7 +164,7 @@ class ReplicaFetcher:
                     self._changed.notify_all()
         except BaseException as error:
             with self._changed:
-                self._error = self._error or _with_replica_url(replica, error)
+                self._error = self._error or self._named(replica, error)
                 self._changed.notify_all()
         finally:
             self._hang_up(replica, connection)
@@ -190,32 +201,34 @@ class ReplicaFetcher:
             connection.close()
         return None
 
-    def _fetch(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
+    def _fetch(self, connection: Connection, single: Single, replica: _Replica) -> tuple[Batch | Error, int]:
         """Fetch one batch. A replica whose history lags behind counts as down, so that another gives the batch."""
         try:
-            return self._exchange(connection, address, replica)
+            return self._exchange(connection, single, replica)
         except (StreamChanged, UnknownFingerprint) as error:
-            theirs = self._remote.history_on(replica.endpoint)
+            theirs = None if self._remote.replicas is None else self._remote.history_on(replica.endpoint)
             if theirs and self._history.extends(theirs) and not theirs.extends(self._history):
                 raise Unavailable("it lacks the latest changes of the stream. Reload it") from None
-            return _with_replica_url(replica, error), 0  # in its turn, so that the batches before it are still used
+            return self._named(replica, error), 0  # in its turn, so that the batches before it are still used
+        except RequestError as error:
+            return self._named(replica, error), 0
 
-    def _exchange(self, connection: Connection, address: Address, replica: _Replica) -> tuple[Batch | Error, int]:
+    def _exchange(self, connection: Connection, single: Single, replica: _Replica) -> tuple[Batch | Error, int]:
         description, batch = self._description, None
-        for frame in self._remote.frames(connection, description, query_for(address) | {"steps": 1}, self._headers, 1):
+        for frame in self._remote.frames(connection, description, single.query, self._headers, 1, single.ids):
             if frame.header["type"] == "error":
                 if isinstance(error := from_wire(frame.header), Unavailable):
                     raise error
-                return _with_replica_url(replica, error), 0
+                return self._named(replica, error), 0
             self._alive()
             if frame.header["type"] == "batch":
-                batch = accept(frame, self._history, address), frame.size
+                batch = single.accept(frame), frame.size
         if not batch:
             raise ConnectionError("the stream ended early")
         return batch
 
-
-def _with_replica_url(replica: _Replica, error: E) -> E:
-    if isinstance(error, Error):
-        error.args = (f"replica {replica.endpoint.url}: {error}",)
-    return error
+    def _named(self, replica: _Replica, error: E) -> E:
+        """Put the replica's URL in an error's message, unless it is the only service."""
+        if isinstance(error, Error) and self._remote.replicas is not None:
+            error.args = (f"replica {replica.endpoint.url}: {error}",)
+        return error

@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError, suggest
 
-_NOT_NEEDED = {
-    "sampler": "Ranks and shuffling are built in; for others, see `weights` and `subset`.",
-    "batch_sampler": "Use batch_size, or `buckets` to batch by length or shape.",
+# These could change no batch. Batches always come in order, and are pinned for the current device.
+_WITHOUT_EFFECT = ("in_order", "pin_memory_device")
+
+_INSTEAD = {
     "worker_init_fn": "The random generators are seeded for each sample; open files on first use in __getitem__.",
     "generator": "Use seed.",
-}
-
-
-_ON_THE_SERVICE = {
+    "keep_types": "Only batchwell.local() has it, since nothing from a network is unpickled. Use transform=.",
     "num_workers": "The service has the workers: see its --workers.",
     "persistent_workers": "The service has the workers, and keeps them.",
     "collate_fn": "The service collates: set `collate` in its config, or pass transform= to change each batch here.",
@@ -24,7 +23,7 @@ _ON_THE_SERVICE = {
 
 def unknown_argument(owner: str, name: str, known: Iterable[str]) -> ConfigError:
     """Return the error for an argument that `owner` does not take, with a hint at what to use instead."""
-    fix = _NOT_NEEDED.get(name) or _ON_THE_SERVICE.get(name) or suggest(name, known)
+    fix = _INSTEAD.get(name) or suggest(name, known)
     return _UnknownArgument(f"{owner} has no argument {name!r}. {fix}")
 
 
@@ -34,11 +33,15 @@ class _UnknownArgument(ConfigError, TypeError):
 
 def translate_dataloader_args(options: dict[str, Any]) -> dict[str, Any]:
     """Replace DataLoader's arguments in `options` with their batchwell equivalents, and return `options`."""
-    for name in _NOT_NEEDED:
-        if options.pop(name, None) is not None:
-            raise unknown_argument("local()", name, ())
-    if options.get("timeout") == 0:  # DataLoader's own default
+    for name in _WITHOUT_EFFECT:
+        options.pop(name, None)
+    if options["timeout"] in (None, 0):  # 0 is DataLoader's own default
         del options["timeout"]
+    if (generator := options.pop("generator")) is not None:
+        if not is_instance(generator, "torch", "Generator"):
+            raise ConfigError(f"generator is {generator!r:.80}; it must be a torch.Generator. For a number, use seed.")
+        if options.get("seed") is None:
+            options["seed"] = generator.initial_seed()
     workers, last = options.pop("num_workers", None), "drop" if options.pop("drop_last", False) else None
     for theirs, ours, value in (
         ("num_workers", "workers", 1 if workers == 0 else workers),

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from batchwell._local import pickled_objects
 from batchwell._local.change_watch import ChangeWatch
 from batchwell._local.child_service import Service, show_log_line
 from batchwell._local.dataloader_args import translate_dataloader_args, unknown_argument
+from batchwell._local.kept_types import PicklingCollate, UnpicklingPresenter, pickling_collate
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError, some
 from batchwell.loader import Loader
@@ -40,6 +41,8 @@ class _Launcher:
                 show_log_line(line)
 
         arrays = {key: _to_array(key, value) for key, value in self.objects.items() if key.startswith(_ARRAY_KEYS)}
+        if isinstance(collate := self.objects.get("collate"), PicklingCollate):
+            collate.note_classes(self.objects)
         with pickled_objects.pack({**self.objects, **arrays}) as file:
             return Service(self._request, file, show)
 
@@ -55,9 +58,8 @@ class LocalLoader(Loader):
     """
 
     service: Service | None = None
-    dataset: Any = None  # the object that local() was given, like DataLoader.dataset
     _launcher: _Launcher | None = None  # None in a pickled copy, which uses the original's service
-    _sends_changes = _has_told_of_objects = _has_told_of_settings = False
+    _sends_changes = _has_told_of_objects = _has_told_of_settings = _has_generators_seed = False
 
     def refresh(self) -> None:
         """Send the workers the current data set, ops, `collate`, `weights` and `subset`.
@@ -101,7 +103,7 @@ class LocalLoader(Loader):
             self.service.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_launcher", "_watch", "_sends_changes")
+        own = ("_launcher", "_watch", "_sends_changes", "collate_fn")  # plain pickle fails on many a function
         return {name: value for name, value in super().__getstate__().items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,11 +129,19 @@ class LocalLoader(Loader):
                 "samples depend on such a value, make it an attribute of the dataset.",
                 some(names),
             )
+        if self._has_generators_seed and (series := self._series()).world_size > 1 and series.shuffle:
+            self._has_generators_seed = False
+            log.warning(
+                "batchwell: the generator's seed, %d, decides the order that all %d ranks share. Unless it is the same "
+                "on every rank, they repeat some samples and skip others. Pass the same seed= to all.",
+                series.seed,
+                series.world_size,
+            )
         yield from super()._iterate()
 
-    def _fetching(self, step: int) -> contextlib.AbstractContextManager[Prefetcher]:  # type: ignore[override]
+    def _fetching(self, step: int, any_order: bool = False) -> contextlib.AbstractContextManager[Prefetcher]:  # type: ignore[override]
         self._warn_of_objects()
-        return super()._fetching(step)
+        return super()._fetching(step, any_order)
 
     def _send_changes(self) -> None:
         if self._watch.changed_objects():
@@ -177,6 +187,7 @@ _STREAM_KEYS = (
     "subset_by",
     "exclude",
     "changes",
+    "batch_ops",
 )
 
 
@@ -184,10 +195,20 @@ def local(
     dataset: Any,
     batch_size: int | None = None,
     shuffle: bool | None = None,
+    sampler: Iterable[int] | None = None,
+    batch_sampler: Iterable[Iterable[int]] | None = None,
+    num_workers: int | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    pin_memory: bool = False,
+    drop_last: bool = False,
+    timeout: float | None = None,
+    worker_init_fn: Callable[[int], object] | None = None,
+    multiprocessing_context: Any = None,
+    generator: Any = None,
     *,
     ops: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
     collate: Callable[..., Any] | None = None,
-    collate_fn: Callable[..., Any] | None = None,
+    keep_types: bool = False,
     **options: Any,
 ) -> LocalLoader:
     """Return a Loader over a Dataset object, as a replacement for a PyTorch DataLoader.
@@ -207,23 +228,37 @@ def local(
     Args:
         dataset: Any object with `__len__` and `__getitem__`.
         batch_size: The rows in a batch, for each rank. Defaults to 64. With `buckets`, leave it out.
-        shuffle: Whether each epoch has a new random order. Defaults to True.
+        shuffle: Whether each epoch has a new random order. Defaults to True, unless there is a sampler.
+        sampler: A PyTorch sampler, or any iterable of ids. It runs in this process, and decides the order and each
+            rank's share. With `subset` or `filter`, its ids number the samples that are left.
+        batch_sampler: The same for whole batches. It takes the place of `sampler`, `batch_size` and `drop_last`.
+        num_workers: The number of worker processes. 0 means one. Defaults to the number of CPUs.
+        collate_fn: DataLoader's name for `collate`.
+        pin_memory: Whether to put tensors in pinned memory, if CUDA is available. Implies `output="torch"`.
+        drop_last: Whether to leave out an epoch's incomplete last step.
+        timeout: Seconds to keep retrying when the service is silent. Defaults to 60. A slow batch is not silence.
+        worker_init_fn: A function that each worker calls once with its number, before it reads a sample. Seeds that it
+            sets do not last, because the global generators are seeded again for each sample.
+        multiprocessing_context: Has no effect, since workers are never forked.
+        generator: A `torch.Generator`, whose `initial_seed()` becomes the default of `seed`.
         ops: The steps that the workers apply to each sample, in order. Each is a function of a sample, or a dict that
             names a built-in op, such as `{"op": "flip"}`. `{"op": "call", "call": function}` takes further keys.
         collate: A function that makes a batch from a list of samples. By default, samples are stacked.
-        collate_fn: DataLoader's name for `collate`.
+        keep_types: Whether a batch arrives as the objects that `collate` made, such as `tv_tensors`, Python numbers
+            and instances of your own classes, instead of as plain arrays. The default `collate` is then PyTorch's.
         **options: Any of the following.
 
             - The arguments of `Loader`, except `url`, `stream` and `token`.
             - The server keys `workers`, `memory`, `cache`, `queue` and `sample_timeout`.
             - The stream keys `ragged`, `version`, `deterministic`, `on_error`, `max_bad`, `subset`, `weights`,
-                `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack`, `buckets`, `subset_by`, `exclude`
-                and `changes`. `weights` may be an array with a number for each sample. `subset` may be an array of ids,
-                or a mask with a bool for each sample. `filter` may be a function. A change takes the same forms.
+                `samples`, `outputs`, `annotations`, `box_format`, `filter`, `pack`, `buckets`, `subset_by`, `exclude`,
+                `batch_ops` and `changes`. `weights` may be an array with a number for each sample. `subset` may be an
+                array of ids, or a mask with a bool for each sample. `filter` may be a function, and `batch_ops` may
+                hold functions of a batch. A change takes the same forms.
                 `deterministic=True` marks the data set and all ops as drawing no random numbers, and
                 `deterministic="dataset"` only the data set.
-            - DataLoader's `num_workers`, `drop_last`, `prefetch_factor` and `persistent_workers`. With
-                `persistent_workers=False`, each `for` loop first sends the workers any change to the data set.
+            - DataLoader's `prefetch_factor` and `persistent_workers`. With `persistent_workers=False`, each `for` loop
+                first sends the workers any change to the data set. `in_order` and `pin_memory_device` have no effect.
 
     Returns:
         A `LocalLoader`, which is a `Loader` that also has `refresh()`, `dataset` and `service`.
@@ -235,8 +270,15 @@ def local(
     _check_dataset(dataset)
     if batch_size is not None and options.get("buckets"):
         raise ConfigError(f"batch_size is {batch_size!r}, but buckets decide the size of a batch. Set `rows` in there.")
-    options = translate_dataloader_args({**options, "batch_size": batch_size, "shuffle": shuffle})
-    sends_changes = options.pop("persistent_workers", None) not in (None, True)
+    if worker_init_fn is not None and not callable(worker_init_fn):
+        raise ConfigError(f"worker_init_fn is {worker_init_fn!r:.80}; it must be a function of a worker's number.")
+    has_generators_seed = generator is not None and options.get("seed") is None
+    options |= {"batch_size": batch_size, "shuffle": shuffle, "sampler": sampler, "batch_sampler": batch_sampler}
+    options |= {"num_workers": num_workers, "pin_memory": pin_memory, "drop_last": drop_last, "timeout": timeout}
+    options = translate_dataloader_args(options | {"generator": generator})
+    persistent_workers = options.pop("persistent_workers", None)
+    collate = collate or collate_fn
+    pickling = pickling_collate(collate, options) if keep_types else None
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
     stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
     objects: dict[str, Any] = {}
@@ -260,7 +302,10 @@ def local(
         """Return the keys of the stream or of a change, in which names stand for its functions and arrays."""
         if not isinstance(keys, Mapping):
             return keys
-        keys = {key: tables(f"op{tag}", value) if key == "ops" else value for key, value in keys.items()}
+        keys = {
+            key: tables(f"{key.removesuffix('s')}{tag}", value) if key in ("ops", "batch_ops") else value
+            for key, value in keys.items()
+        }
         for key in _ARRAY_KEYS:
             if _is_array(keys.get(key)):
                 keys[key] = send(key + tag, keys[key])
@@ -280,8 +325,10 @@ def local(
         stream["changes"] = [with_objects_sent(change, f"_change{at}_") for at, change in enumerate(changes)]
     if callable(stream.get("filter")):
         stream["filter"] = send("filter", stream["filter"])
-    if collate or collate_fn:
-        stream["collate"] = send("collate", collate or collate_fn)
+    if pickling or collate:
+        stream["collate"] = send("collate", pickling or collate)
+    if worker_init_fn:
+        send("worker_init_fn", worker_init_fn)
 
     token = secrets.token_urlsafe()  # any user of this machine can connect to a loopback port
     _check_options(options)
@@ -292,7 +339,13 @@ def local(
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(service)
         loader = LocalLoader(service.url, token=token, **options)
-        loader.dataset, loader._sends_changes = dataset, sends_changes
+        loader.dataset, loader.collate_fn = dataset, collate
+        loader._sends_changes, loader._has_generators_seed = persistent_workers not in (None, True), has_generators_seed
+        if pickling:
+            loader._present = UnpicklingPresenter(loader._present, pickling)
+        if sampled := loader._sampled:
+            sampled.generator, sampled.has_persistent_workers = generator, bool(persistent_workers)
+            loader._refuse_ids()
         loader._own(service, launcher)
         on_failure.pop_all()
     return loader

@@ -101,14 +101,28 @@ def checksum(value: Any) -> int | None:
     return file.value
 
 
-def _dump(value: Any, file: io.BytesIO | _Checksum, on_array: Callable[[pickle.PickleBuffer], None]) -> None:
+def classes_by_value(objects: Mapping[str, Any]) -> list[type]:
+    """Return the classes that `pack` would send whole, since a worker could not import them."""
+    with contextlib.suppress(Exception):  # `pack` explains what cannot be pickled
+        return _dump(dict(objects), _Checksum(), lambda array: None)
+    return []
+
+
+def _dump(value: Any, file: io.BytesIO | _Checksum, on_array: Callable[[pickle.PickleBuffer], None]) -> list[type]:
+    """Pickle a value, and return the classes that were pickled by value."""
     import cloudpickle
+
+    classes = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            return _without_copy(value) or super().reducer_override(value)
+            reduction = _without_copy(value) or super().reducer_override(value)
+            if isinstance(value, type) and reduction is not NotImplemented:
+                classes.append(value)
+            return reduction
 
     Pickler(file, protocol=5, buffer_callback=on_array).dump(value)
+    return classes
 
 
 def _without_copy(value: Any) -> tuple[Any, ...] | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from batchwell._transport.backoff import backoff
 from batchwell._transport.endpoint import Connection, Endpoint, stream_path
 from batchwell._transport.shared_memory import is_offered
-from batchwell._transport.subscribe import TRANSPORTS, StreamRequest
+from batchwell._transport.subscribe import TRANSPORTS, StreamRequest, posted_frames
 from batchwell._wire.address import Position
 from batchwell._wire.compression import CODEC
 from batchwell._wire.frame import MAX_FRAME, Frame
@@ -48,6 +48,7 @@ class Description(NamedTuple):
     is_cluster: bool = False  # whether batches come from replicas that this service lists
     rows: int | None = None  # with buckets, the rows of an epoch, whose `samples` then counts batches
     history: History | None = None  # as it was then. `Remote.history` gives the latest
+    refuses_ids: str | None = None  # the reason why the stream takes no sampler
 
 
 Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number of workers, by URL
@@ -84,15 +85,19 @@ class Remote:
         query: dict[str, Any],
         headers: Mapping[str, str],
         credit: int,
+        ids: list[int] | None = None,
     ) -> Iterator[Frame]:
         start = Position(query.get("epoch", 0), query.get("offset", 0))
         query = {**query, **self._query, "fingerprint": self.history(description).before(start)}
         headers = {**headers, HISTORY_HEADER: "1"}
         limit = description.frame_limit if self.replicas is None else MAX_FRAME  # replicas' limits may differ
         is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
-        return TRANSPORTS[self.transport](
-            connection, StreamRequest(description.name, query, headers, credit, limit, is_near)
-        )
+        asked = StreamRequest(description.name, query, headers, credit, limit, is_near)
+        return posted_frames(connection, asked, ids) if ids else TRANSPORTS[self.transport](connection, asked)
+
+    def services(self, description: Description) -> Replicas:
+        """Return the services that give batches: the replicas, or else the only one."""
+        return {self.endpoint.url: (self.endpoint, description.workers)} if self.replicas is None else self.replicas
 
     def describe(self, stop: threading.Event) -> Description:
         """Fetch the stream's description, retrying until the timeout passes or `stop` is set."""
@@ -232,6 +237,7 @@ def parse_description(body: Any) -> Description:
             bool(body.get("replicas")),
             body.get("rows"),
             parse_history(body["history"]) if body.get("history") else None,
+            body.get("refuses_ids"),
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None

@@ -1,15 +1,19 @@
 """The transports for a stream's frames. Each reads straight into the trainer's arrays, and stops at `end`."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from http import HTTPStatus
+from http.client import HTTPResponse
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from batchwell._transport import shared_memory
-from batchwell._transport.endpoint import Connection, fill, stream_path
+from batchwell._transport.endpoint import Connection, fill, read_body, stream_path
 from batchwell._transport.websocket import WebSocket
 from batchwell._wire.frame import Array, Frame, read_frame
-from batchwell.errors import ProtocolError
+from batchwell.errors import ProtocolError, RequestError
 
 _CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
 
@@ -26,9 +30,27 @@ class StreamRequest(NamedTuple):
 def http_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
     """Yield the frames of the HTTP stream. It needs no credit, because TCP's backpressure limits the service."""
     response = connection.get(stream_path(asked.stream, "/batches"), asked.query, asked.headers)
+    yield from _response_frames(connection, response, asked.limit)
+
+
+def posted_frames(connection: Connection, asked: StreamRequest, ids: list[int]) -> Iterator[Frame]:
+    """Yield the frames that answer a request for the batch of these ids. That is an HTTP request for any transport."""
+    path, headers = stream_path(asked.stream, "/batch"), {**asked.headers, "Content-Type": "application/json"}
+    body = json.dumps({"ids": ids}, separators=(",", ":")).encode()
+    response = connection.request("POST", f"{path}?{urlencode({**asked.query, 'keepalive': 'true'})}", headers, [body])
+    if response.status == HTTPStatus.METHOD_NOT_ALLOWED:
+        raise RequestError(
+            f"{connection.endpoint.url} takes no POST of ids, which a sampler needs. Upgrade the service."
+        )
+    if response.status != HTTPStatus.OK:
+        raise connection.endpoint.refusal(path, response.status, read_body(response))
+    yield from _response_frames(connection, response, asked.limit)
+
+
+def _response_frames(connection: Connection, response: HTTPResponse, limit: int) -> Iterator[Frame]:
     chunks = _Chunks(response.fp) if response.chunked else None
     read_into = chunks.read_into if chunks else partial(fill, response)
-    while (frame := read_frame(read_into, asked.limit, True)).header["type"] != "end":
+    while (frame := read_frame(read_into, limit, True)).header["type"] != "end":
         yield frame
     chunks.finish() if chunks else connection.interrupt()
 

@@ -52,8 +52,11 @@ class UnknownFingerprint(ProtocolError):
     """A batch has the address that was asked for, and another fingerprint. The stream's history may have grown."""
 
 
-def accept(frame: Frame, history: History, address: Address) -> Batch:
-    """Return the batch in `frame`. Raises ProtocolError unless it has the requested fingerprint and address."""
+def accept(frame: Frame, history: History, address: Address, given_ids: int = 0) -> Batch:
+    """Return the batch in `frame`. Raises ProtocolError unless it has the requested fingerprint and address.
+
+    `given_ids` is the number of ids that the request listed, if any.
+    """
     header, (series, position), fingerprint = frame.header, address, history.of_step(address)
     got = (header.get("fingerprint"), header.get("epoch"), header.get("offset"))
     if got != (fingerprint, *position):
@@ -61,7 +64,7 @@ def accept(frame: Frame, history: History, address: Address) -> Batch:
             f"asked for (fingerprint, epoch, offset) {(fingerprint, *position)} and got {got!r:.200}. "
             "Is a cache or a proxy answering in the service's place?"
         )
-    ids, valid, rows = header.get("ids"), header.get("valid"), len(series.rows(position.offset))
+    ids, valid, rows = header.get("ids"), header.get("valid"), given_ids or len(series.rows(position.offset))
     if series.batch_size is None and isinstance(ids, list):
         rows = max(len(ids), 1)
     if not (isinstance(ids, list) and isinstance(valid, list) and len(ids) == len(valid) == rows):

@@ -57,6 +57,7 @@ class ClusterRoutes:
             web.get(stream, self.describe),
             web.get(f"{stream}/errors", self.errors),
             *(web.get(f"{stream}/{route}", self.batches) for route in ("batch", "batches", "batches/{step}", "ws")),
+            web.post(f"{stream}/batch", self.batches),
             *(web.route("*", f"{start}{{rest:(/.*)?}}", self.relay) for start in ("/v1/graphs", "/v2")),
         ]
 

@@ -1,4 +1,4 @@
-"""The routes that serve batches: one at a time, as an HTTP stream, and over a websocket."""
+"""The routes that serve batches: one at a time, by given ids, as an HTTP stream, and over a websocket."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,12 @@ from batchwell._loader.wait_reporter import TRAINER_HEADER
 from batchwell._transport.remote_stream import DECODERS_HEADER, OTHER_SAMPLES, SAMPLE_DIGEST_HEADER
 from batchwell._transport.shared_memory import TAKEN
 from batchwell._wire.address import whole_number
+from batchwell._wire.compression import CODEC
 from batchwell._wire.frame import pack_head
 from batchwell._wire.history import HISTORY_HEADER
 from batchwell.errors import ConfigError, Error, RequestError, StreamChanged, Unavailable, no_address, printable
 from batchwell_service.engine import Engine
-from batchwell_service.http import frame_writer, query
+from batchwell_service.http import body, frame_writer, given_ids, query
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.frame_writer import AnySubscription, FrameWriter
 from batchwell_service.http.query import MAX_CREDIT, Query, as_bad_request
@@ -89,6 +90,51 @@ async def _pump(subscription: AnySubscription, out: FrameWriter, credit: Credit)
     await out.send(last)
 
 
+def _format(given: Query) -> str:
+    """Return how a single batch is to be encoded."""
+    format = given.one_of("format", _FORMATS) or "frame"
+    if format != "frame" and given.frames() != "frame":
+        raise ConfigError(f"compress is for frames, not for format={format}.")
+    return given.frames() if format == "frame" else format
+
+
+async def _send_one(
+    request: web.Request, subscription: Subscription, format: str, served: Callable[[], None]
+) -> web.StreamResponse:
+    """Answer with the subscription's next batch, and then call `served`. If there is no batch, close it."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(subscription)
+        subscription.finished()
+        while not await subscription.ready():
+            pass
+        response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS.get(format, _FORMATS["frame"])})
+        response.content_length = len(subscription.pin())
+        await response.prepare(request)
+        out = FrameWriter(request, frame_writer.bare)
+        on_failure.pop_all()
+    subscription.on_reset = out.cut
+    try:
+        await out.send_pinned(subscription, subscription.pin())
+    finally:
+        # A client that closes right after the last byte looks like one that left early, so both count as served.
+        subscription.advance()
+        served()
+    return response
+
+
+async def _send_many(request: web.Request, subscribe: Callable[[], AnySubscription]) -> web.StreamResponse:
+    """Answer with a stream of frames."""
+    response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
+    is_chunked = request.version >= (1, 1)  # nginx speaks HTTP/1.0 to its upstream unless told otherwise
+    if not is_chunked:
+        response.force_close()
+    await response.prepare(request)
+    with subscribe() as subscription:
+        envelope = frame_writer.chunk if is_chunked else frame_writer.bare
+        await _pump(subscription, FrameWriter(request, envelope), Credit())
+    return response
+
+
 class BatchRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -123,35 +169,38 @@ class BatchRoutes:
             raise no_address(stream.name, "give a step")
         with as_bad_request():
             given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
-            format = given.one_of("format", _FORMATS) or "frame"
-            if format != "frame" and given.frames() != "frame":
-                raise ConfigError(f"compress is for frames, not for format={format}.")
-            kind, format = _FORMATS[format], given.frames() if format == "frame" else format
+            format = _format(given)
             follows_changes = HISTORY_HEADER in request.headers or format == "json"  # a preview trains nothing
             address = given.address(stream, query.to_number("step", step) if step else None, follows_changes)
             stream.check_unchanged(address, given.only(follows_changes))
             if not address.series.has_step(address.position.offset):
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
-        with contextlib.ExitStack() as on_failure:
-            subscription = on_failure.enter_context(
-                self._read_ahead.subscribe(stream, address, format, _identity(request))
-            )
-            subscription.finished()
-            while not await subscription.ready():
-                pass
-            response = web.StreamResponse(headers={**_HEADERS, "Content-Type": kind})
-            response.content_length = len(subscription.pin())
-            await response.prepare(request)
-            out = FrameWriter(request, frame_writer.bare)
-            on_failure.pop_all()
-        subscription.on_reset = out.cut
-        try:
-            await out.send_pinned(subscription, subscription.pin())
-        finally:
-            # A client that closes right after the last byte looks like one that left early, so both count as served.
-            subscription.advance()
-            self._read_ahead.rest(subscription, address, format)
-        return response
+        subscription = self._read_ahead.subscribe(stream, address, format, _identity(request))
+        return await _send_one(
+            request, subscription, format, lambda: self._read_ahead.rest(subscription, address, format)
+        )
+
+    async def by_ids(self, request: web.Request) -> web.StreamResponse:
+        """Serve the batch of the ids in the request's body."""
+        asked = await given_ids.read_asked(request)
+        stream = await self._stream(request)
+        with as_bad_request():
+            given = Query([*request.query.items(), *asked.numbers()], given_ids.PARAMETERS)
+            format, keeps_alive = _format(given), given.flag("keepalive")
+            if keeps_alive and format not in ("frame", CODEC):
+                raise ConfigError(f"keepalive is for frames, not for format={format}.")
+            wanted = given_ids.address_range(stream, asked, given, HISTORY_HEADER in request.headers)
+        del asked  # as Python objects, the ids take several times the memory
+        if max(len(wanted.ids), request.content.total_bytes) > body.SMALL:
+            # This request holds a part of the bodies' shared budget, so its client may not pause for ever.
+            request.app[body.BUDGET].hold(request, len(wanted.ids))
+            Connection.of(request).is_subscription = False
+        identity = _identity(request)
+        trainer = identity._replace(comes_and_goes=bool(identity.id))
+        subscribe = functools.partial(Subscription, self._engine, stream, wanted, format, identity=trainer)
+        if keeps_alive:
+            return await _send_many(request, subscribe)
+        return await _send_one(request, subscription := subscribe(), format, subscription.close)
 
     async def many(self, request: web.Request) -> web.StreamResponse:
         stream = await self._stream(request)
@@ -159,16 +208,7 @@ class BatchRoutes:
             given = Query(request.query.items(), (*query.ADDRESS, *query.START_AND_STOP, "format"))
             given.one_of("format", ["frame"])
             subscribe = self._subscriber(request, stream, given)
-        response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS["frame"]})
-        is_chunked = request.version >= (1, 1)  # nginx speaks HTTP/1.0 to its upstream unless told otherwise
-        if not is_chunked:
-            response.force_close()
-        await response.prepare(request)
-        with subscribe() as subscription:
-            await _pump(
-                subscription, FrameWriter(request, frame_writer.chunk if is_chunked else frame_writer.bare), Credit()
-            )
-        return response
+        return await _send_many(request, subscribe)
 
     async def websocket(self, request: web.Request) -> web.StreamResponse:
         stream = await self._stream(request)

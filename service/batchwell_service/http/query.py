@@ -75,6 +75,11 @@ class Query:
             raise ConfigError("world_size is given without rank, so all ranks would get the same batches. Add rank.")
         return stream.series(choices)
 
+    def series_for_ids(self, stream: ServedStream) -> Series:
+        """Return the seed and the rank for given ids. The world size only labels the trainer, so it may be left out."""
+        choices = self._choices(stream)
+        return stream.series({"world_size": choices.get("rank", 0) + 1, **choices, "last": "keep"})
+
     def generator_steps(self, feed: GeneratorFeed) -> int | None:
         """Check the parameters for a generator stream, and return the number of steps to send, or None for all.
 
@@ -95,6 +100,13 @@ class Query:
             raise ConfigError("start_step contradicts epoch and offset. Give one or the other.")
         history, position = stream.history, Position(epoch or 0, offset or 0)
         address = history.address(series, position) if step is None else history.address_of(series, step)
+        self.check_fingerprint(stream, address, follows_changes)
+        address.series.check_position(address.position)
+        return address
+
+    def check_fingerprint(self, stream: ServedStream, address: Address, follows_changes: bool) -> None:
+        """Raise StreamChanged if the client expects another fingerprint than the one just before the address."""
+        history = stream.history
         if (expected := self._values.get("fingerprint")) not in (None, history.before(address.position)):
             assert expected
             stream.check_unchanged(address, self.only(follows_changes))
@@ -102,8 +114,6 @@ class Query:
                 f"stream {stream.name!r} has fingerprint {history.before(address.position)} before "
                 f"{show(address.position)}, not {expected}: {history.explain(expected, address.position)}."
             )
-        address.series.check_position(address.position)
-        return address
 
     def only(self, follows_changes: bool) -> str | None:
         """Return the fingerprint that every batch must have, if the client sends one and cannot follow a change."""

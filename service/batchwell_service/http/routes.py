@@ -61,6 +61,7 @@ def routes(monitor: Monitor, kept: Runs, reloader: Reloader) -> list[web.RouteDe
         web.get("/v1/streams/{name}/samples/{id}", info.sample),
         web.post("/v1/reload", reload),
         web.get("/v1/streams/{name}/batch", batches.one, allow_head=False),
+        web.post("/v1/streams/{name}/batch", batches.by_ids),
         web.get("/v1/streams/{name}/batches/{step}", batches.one, allow_head=False),
         web.get("/v1/streams/{name}/batches", batches.many, allow_head=False),
         web.get("/v1/streams/{name}/ws", batches.websocket, allow_head=False),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchwell_service.metrics.meter import Meter
+from batchwell_service.scheduling.jobs import Tally
 
 _REPORTS = 6  # how many reports a trainer's recent wait is averaged over
 _LINGER, _MOST_LINGERING = 10.0, 4096
@@ -26,6 +27,7 @@ class Trainer:
         self.subscriptions, self.heard = 0, 0.0
         self.sent: tuple[int, int, int] | None = None  # the step, epoch and offset of the last batch
         self.step: int | None = None  # the step that the trainer last reported
+        self.tally: Tally | None = None  # shared by its subscriptions
         self._reports: deque[tuple[float, float]] = deque(maxlen=_REPORTS)
 
     def report(self, waited: float, elapsed: float, meter: Meter) -> None:

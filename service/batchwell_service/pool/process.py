@@ -46,6 +46,8 @@ class WorkerSetup(NamedTuple):
     indexes: int | None  # None for a graph's node, whose workers run a different program
     pickled_objects: int | None
     cache: int | None
+    number: int = 0  # its place among the pool's `workers`
+    workers: int = 1
 
 
 class WorkerProcess(asyncio.Protocol):
@@ -67,8 +69,8 @@ class WorkerProcess(asyncio.Protocol):
             watched, held = os.pipe()
             theirs.callback(os.close, watched)
             ours.callback(os.close, held)
-            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *worker_setup[1:])
-            self._process = _spawn(descriptors, worker_setup.root)
+            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *worker_setup[1:5])
+            self._process = _spawn(descriptors, worker_setup)
             parent_watch.arm(watched, self._process.pid)  # the worker may be stopped before it arms this itself
             self._resources = ours.pop_all()
         self.pid = self._process.pid
@@ -131,17 +133,19 @@ class WorkerProcess(asyncio.Protocol):
             self._loop.call_soon_threadsafe(self.gone.set_result, code)
 
 
-def _spawn(descriptors: messages.Descriptors, root: Path) -> "subprocess.Popen[bytes]":
+def _spawn(descriptors: messages.Descriptors, setup: WorkerSetup) -> "subprocess.Popen[bytes]":
     environment = _DEFAULTS | dict(os.environ) | _FIXED
     environment.pop("BATCHWELL_TOKEN", None)
     if search_path := environment.get("PYTHONPATH"):  # the worker starts in another folder
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
-    program = "batchwell_workers.graphs.main" if descriptors.index is None else "batchwell_workers.main"
+    program = ["batchwell_workers.main", f"{setup.number}/{setup.workers}"]
+    if descriptors.index is None:
+        program = ["batchwell_workers.graphs.main"]
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", program, msgspec.json.encode(descriptors)],
+        [sys.executable, "-P", "-m", *program, msgspec.json.encode(descriptors)],
         stdin=subprocess.DEVNULL,
         stdout=sys.__stderr__,  # user code may print, and the service's stdout is for its own lines
-        cwd=root,
+        cwd=setup.root,
         env=environment,
         pass_fds=[descriptor for descriptor in msgspec.structs.astuple(descriptors) if descriptor is not None],
         start_new_session=True,

@@ -6,7 +6,6 @@ It knows nothing of trainers.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
@@ -51,9 +50,9 @@ class Pool:
         self.idle: list[Worker] = []
         self.ready: set[Worker] = set()
         self.restarts = 0
-        self._spawn: Callable[[], Worker] = lambda: Worker(worker_setup, timeout, owner, progress)
+        self._setup, self._timeout = worker_setup, timeout
         self._owner, self._progress = owner, progress
-        self._workers: dict[Worker, None] = {}
+        self._workers: dict[Worker, int] = {}  # with each one's number, which its replacement takes over
         self._keepers: list[asyncio.Task[None]] = []
         self.time_to_open = max(timeout, _LEAST_TIME_TO_OPEN)  # for a replacement; the first workers have no limit
         self._failed_starts = 0
@@ -74,9 +73,16 @@ class Pool:
         """Start the processes. They import in the background until `open`."""
         try:
             while len(self._workers) < self.size:
-                self._workers[self._spawn()] = None
+                self._spawn()
         except OSError as error:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
+
+    def _spawn(self) -> Worker:
+        number = min(set(range(self.size)) - set(self._workers.values()))
+        setup = self._setup._replace(number=number, workers=self.size)
+        worker = Worker(setup, self._timeout, self._owner, self._progress)
+        self._workers[worker] = number
+        return worker
 
     async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
         """Connect to all workers, send `message` to the first one only, and return its answer.
@@ -171,7 +177,6 @@ class Pool:
                 pause = 1.0
             else:
                 self.restarts += 1
-                self._workers[worker] = None
                 return worker
 
     def _note_failed_start(self, reason: str) -> None:

@@ -17,7 +17,7 @@ from batchwell_service.scheduling.crash_diagnosis import blame
 from batchwell_service.scheduling.jobs import Job, State
 from batchwell_service.scheduling.scheduler import Scheduler
 from batchwell_service.streams.served_stream import ServedStream
-from batchwell_workers.order.rng import Key, name_key
+from batchwell_workers.order.rng import Key, for_rank, name_key
 from batchwell_workers.protocol.messages import (
     Ask,
     Build,
@@ -83,11 +83,9 @@ class Dispatcher:
             if not (jobs := self._current(stream, self._scheduler.burst(job, most, now))):
                 continue
             self._jobs[worker := self.pool.idle.pop()] = jobs
-            refused = stream.refused()
-            builds = [
-                Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), self._engine.frame_limit, refused)
-                for job in jobs
-            ]
+            assert jobs[0].payer
+            limit, refused, ids = self._engine.frame_limit, stream.refused(), jobs[0].payer.ids
+            builds = [Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), limit, refused, ids) for job in jobs]
             worker.send(builds[0] if len(builds) == 1 else Burst(builds))
         may_starve = len(self._engine.by_fingerprint) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self._scheduler.short_of_space or may_starve) and not (self._retry or self._engine.refusal):
@@ -168,7 +166,11 @@ class Dispatcher:
 
         assert job.lease
         worker.rest()  # pauses the worker's watchdog, since the nodes have their own timeouts
-        place = Key(series.seed, name_key(stream.name), position.epoch, series.rows(position.offset).start)
+        place = Key(series.seed, name_key(stream.name), *position)
+        if job.key.ids:
+            place = for_rank(place, series.rank)
+        else:
+            place = place._replace(offset=series.rows(position.offset).start)
         request = graph.submit(
             graph.hold("own", self._engine.arena.view(job.lease.offset, size)), Delivery(place=place), answer
         )

@@ -34,6 +34,7 @@ class JobKey(NamedTuple):
     purpose: Purpose = "serve"
     copy: int = 0  # `check` builds one address more than once
     period: str = ""  # the fingerprint that the batch carries
+    ids: bytes = b""  # a digest of the ids, if the trainer has given them. Its account has the ids themselves
 
 
 class State(Enum):
@@ -75,26 +76,38 @@ class Need(NamedTuple):
 AWAITED = Need(False, 0)
 
 
+class Tally:
+    """What the scheduler remembers of one trainer.
+
+    A trainer that asks for several single batches at once has an account for each. They share one tally, so that it
+    gets no more worker time than a trainer with one subscription.
+    """
+
+    def __init__(self, queue: int) -> None:
+        self.spent = 0.0  # worker time, on the scheduler's virtual clock
+        self.sent = 0
+        self.takes: deque[float] = deque(maxlen=max(queue, 2))
+
+
 class Account:
     """The scheduler's record of one subscription, used to share out workers and space."""
 
-    def __init__(self, fingerprint: str, queue: int, wake: Callable[[], None], reset: Callable[[], None]) -> None:
-        self.fingerprint = fingerprint
+    def __init__(self, fingerprint: str, tally: Tally, wake: Callable[[], None], reset: Callable[[], None]) -> None:
+        self.fingerprint, self.tally = fingerprint, tally
+        self.ids = b""  # those of its one batch, if the trainer has given them
         self.wake = wake  # called when the account's first job becomes READY or FAILED
         self.reset = reset  # cuts the connection; must stop all use of the pinned frame before it returns
         self.jobs: dict[int, Job] = {}
         self.unbuilt: list[int] = []  # a heap of job numbers; some may have been built or taken since
-        self.head = self.tail = self.sent = 0
+        self.head = self.tail = 0
         self.waiting = False
         self.opened_at = self.active_at = 0.0
-        self.takes: deque[float] = deque(maxlen=max(queue, 2))
         self.build_time = math.inf  # seconds that its latest batch took
-        self.spent = 0.0  # worker time, on the scheduler's virtual clock
 
     @property
     def is_new(self) -> bool:
         """Whether too little has been sent to prove that the trainer reads."""
-        return self.sent < PROVEN_AFTER
+        return self.tally.sent < PROVEN_AFTER
 
     def need(self, number: int, now: float) -> Need:
         if self.waiting:

@@ -90,12 +90,12 @@ class Scheduler:
     def take(self, account: Account, now: float) -> None:
         """Record that the account's first batch has been sent, and remove it from the queue."""
         self.store.pins.pop(account, None)
-        account.sent += account.jobs[account.head].size
+        account.tally.sent += account.jobs[account.head].size
         self._proven_at = self._proven_at if account.is_new else now
         self._unclaim(account, account.jobs.pop(account.head))
         account.head += 1
         account.active_at = now
-        account.takes.append(now)
+        account.tally.takes.append(now)
         self._mark_runnable(account)
 
     def close(self, account: Account) -> None:
@@ -124,7 +124,7 @@ class Scheduler:
     def _next_account(self, search: _Search, now: float) -> Account | None:
         """Return the account that has had the least worker time, among those that the search does not skip."""
         candidates = [a for a in self._runnable if a.fingerprint not in search.streams and a not in search.accounts]
-        fairest = min(candidates, key=lambda account: (account.spent, not account.waiting), default=None)
+        fairest = min(candidates, key=lambda account: (account.tally.spent, not account.waiting), default=None)
         if fairest and now - self._cut_at < _NEWEST_FIRST_FOR and self._may_never_read(fairest):
             # A client that never reads holds its space for seconds before it is cut. Serve the newest first, so that
             # a new trainer does not wait until a crowd of such clients have all had their turn.
@@ -339,21 +339,21 @@ class Scheduler:
 
     def _mark_runnable(self, account: Account) -> None:
         if account.unbuilt and account not in self._runnable:
-            account.spent = max(account.spent, self._clock)  # an idle account does not save up worker time
+            account.tally.spent = max(account.tally.spent, self._clock)  # an idle trainer saves up no worker time
             self._runnable[account] = None
 
     def _start(self, job: Job, payer: Account, now: float) -> None:
         job.state, job.started = State.BUILDING, now
         job.payer, job.charged = payer, self._cost.get(job.key.fingerprint, _FIRST_COST)
-        self._clock = max(self._clock + job.charged / (len(self._runnable) + 1), payer.spent)
-        payer.spent += job.charged
+        self._clock = max(self._clock + job.charged / (len(self._runnable) + 1), payer.tally.spent)
+        payer.tally.spent += job.charged
         self._building[job] = None
 
     def _settle(self, job: Job, now: float) -> None:
         """Correct the payer's estimated charge to the build's real time, and update the stream's average cost."""
         if job.payer:
             took, stream = (now - job.started) * job.share, job.key.fingerprint
-            job.payer.spent += took - job.charged
+            job.payer.tally.spent += took - job.charged
             job.payer = None
             self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took
             del self._building[job]
@@ -376,7 +376,7 @@ class Scheduler:
         cost = max(self._cost.get(stream, math.inf), now - own[0].started)
         return cost > _SHORT_BUILD and any(
             # At its current pace, this trainer would empty its queue before the slow build is done.
-            len(account.takes) == account.takes.maxlen and now - account.takes[0] < min(cost, 10.0)
+            len(takes := account.tally.takes) == takes.maxlen and now - takes[0] < min(cost, 10.0)
             for other, accounts in self.accounts.items()
             if not running[other] and self._cost.get(other, 0.0) * 4 < cost
             for account in accounts
@@ -384,4 +384,5 @@ class Scheduler:
 
 
 def _rows(key: JobKey) -> int:
-    return len(key.address.series.rows(key.address.position.offset))
+    series, position = key.address
+    return series.span if key.ids else len(series.rows(position.offset))

@@ -21,10 +21,16 @@ _MANY_FIELDS = 32
 
 
 async def build_one(
-    engine: Engine, stream: ServedStream, address: Address, format: str, copy: int = 0, purpose: Purpose = "probe"
+    engine: Engine,
+    stream: ServedStream,
+    address: Address,
+    format: str,
+    copy: int = 0,
+    purpose: Purpose = "probe",
+    ids: bytes = b"",
 ) -> bytes:
     """Build one batch for the service's own use, and return a copy of its bytes."""
-    with Subscription(engine, stream, AddressRange(*address, steps=1), format, purpose, copy) as subscription:
+    with Subscription(engine, stream, AddressRange(*address, steps=1, ids=ids), format, purpose, copy) as subscription:
         subscription.finished()
         while not await subscription.ready():
             pass

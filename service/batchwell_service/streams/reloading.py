@@ -188,7 +188,9 @@ def _refusal(stream: ServedStream, is_kept: bool, start: Position, reached: Posi
 
 
 def _first_that_works(stream: ServedStream, reached: Position) -> str:
-    others = [f"an exclusion from {show(reached)}"] if reached.offset else []
+    others = (
+        [f"an exclusion from {show(reached)}"] if 0 < reached.offset < stream.history.samples_in(reached.epoch) else []
+    )
     if "phases" in stream.plan.spec.source:
         others.append(f"a phase from at = {reached.epoch * stream.samples + reached.offset}")
     epoch = reached.epoch + bool(reached.offset)

@@ -5,7 +5,10 @@ import functools
 import json
 import logging
 
+import numpy as np
+
 from batchwell._wire.address import Address, Position
+from batchwell._wire.given_ids import ID_TYPE, address_of_ids
 from batchwell.errors import Error, some
 from batchwell_service.engine import Engine
 from batchwell_service.runtime.tasks import cancel_all
@@ -19,11 +22,11 @@ _TEST_TIME = 20.0
 _TESTED_ROWS = 4
 
 
-async def irreproducible(engine: Engine, stream: ServedStream, address: Address) -> str | None:
+async def irreproducible(engine: Engine, stream: ServedStream, address: Address, ids: bytes = b"") -> str | None:
     """Build an address three times. Return an explanation if the bytes differ, or else None."""
 
     async def digests(copy: int) -> dict[str, str]:
-        found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy))
+        found: dict[str, str] = json.loads(await build_one(engine, stream, address, "digests", copy, ids=ids))
         return found
 
     # Build once alone, so that a hanging sample holds only one worker. Then build on that worker and another.
@@ -39,16 +42,22 @@ async def irreproducible(engine: Engine, stream: ServedStream, address: Address)
     )
 
 
-async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None) -> None:
-    """Test a few samples at `asked`, or the stream's last few if it is None, and log a warning if they differ."""
+async def _warn_if_irreproducible(engine: Engine, stream: ServedStream, asked: Address | None, ids: bytes) -> None:
+    """Test a few samples at `asked`, or the stream's last few if it is None, and log a warning if they differ.
+
+    `ids` are those that the trainer has given for that address, if any.
+    """
     series = stream.small_series(_TESTED_ROWS, shuffle=False)
     address = Address(series, Position(0, stream.samples - series.span))
-    if asked:
+    if asked and ids:
+        first = np.frombuffer(ids, ID_TYPE)[:_TESTED_ROWS]
+        address, ids = address_of_ids(*asked, len(first)), first.tobytes()
+    elif asked:
         address = stream.history.address(
             series._replace(seed=asked.series.seed, shuffle=asked.series.shuffle), asked.position
         )
     try:
-        if reason := await asyncio.wait_for(irreproducible(engine, stream, address), _TEST_TIME):
+        if reason := await asyncio.wait_for(irreproducible(engine, stream, address, ids), _TEST_TIME):
             log.warning("stream %s is %s", stream.name, reason)
     except (Error, TimeoutError):
         return  # the trainer that asks for those samples will be told
@@ -74,9 +83,9 @@ class CodeTests:
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=_START_WAITS)
 
-    def _begin(self, stream: ServedStream, asked: Address | None) -> None:
+    def _begin(self, stream: ServedStream, asked: Address | None, ids: bytes = b"") -> None:
         if stream.name not in self._tasks:
-            self._tasks[stream.name] = asyncio.create_task(_warn_if_irreproducible(self._engine, stream, asked))
+            self._tasks[stream.name] = asyncio.create_task(_warn_if_irreproducible(self._engine, stream, asked, ids))
 
     async def end(self) -> None:
         await cancel_all(self._tasks.values())

@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import time
 from collections.abc import Callable, Mapping
+from hashlib import blake2b
 from typing import Any
 
 from batchwell._wire.address import Address, Position, Series, no_batch_size
@@ -16,6 +17,7 @@ from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
 from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.scheduling.jobs import JobKey
+from batchwell_service.streams.partial_validation import RankWatch
 from batchwell_service.streams.readers import Readers
 from batchwell_workers.protocol.messages import Plan, Purpose, Wire
 
@@ -31,9 +33,25 @@ def _listed(error: Wire) -> Wire:
     return listed | ({"origin": error["origin"]} if "origin" in error else {})
 
 
+def _why_no_ids(plan: Plan) -> str | None:
+    """Return the reason why a trainer cannot choose the stream's samples, or None if it can."""
+    if plan.is_generator:
+        reason = "it is a generator, whose samples have no ids. Serve data that has an index as a dataset"
+    elif plan.spec.kind == "mix":
+        reason = "it is a mix, whose children each have their own ids. Give the sampler to a loader of one child"
+    elif plan.is_bucketed:
+        reason = "its buckets choose each batch's samples. Remove either the sampler or `buckets`"
+    elif any(definition.spec.weights for definition in plan.all_definitions):
+        reason = "its weights choose the samples. Remove either the sampler or `weights`"
+    else:
+        return None
+    return f"stream {plan.name!r} takes no sampler and no ids: {reason}."
+
+
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.name, self.samples, self.readers = plan.name, plan.samples, Readers()
+        self.rank_watch = RankWatch(plan.name)
         self.is_retired = False  # whether a reload has removed it, or has put another stream in its place
         self.adopt(plan)
         self.fields: dict[str, Any] | None = None
@@ -43,7 +61,7 @@ class ServedStream:
         self.rate, self.meter = Rate(), Meter()
         self.trainers = Trainers(self.meter)
         self.bad_ids: set[tuple[str | None, int]] = set()
-        self.on_served: Callable[[Address], None] = lambda address: None
+        self.on_served: Callable[[Address, bytes], None] = lambda address, ids: None
         self.bad_listed: list[Wire] = [_listed(error) for error in plan.scan_result.left_out]
         self._logged_notes: set[str] = set()
         self._refused: dict[int, tuple[float, Wire]] = {}
@@ -53,6 +71,7 @@ class ServedStream:
         self.plan, self.history = plan, plan.history
         self.batch_size = None if plan.is_bucketed else plan.spec.batch_size
         self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
+        self.refuses_ids = _why_no_ids(plan)
 
     def is_current(self, key: JobKey) -> bool:
         """Return False if a reload has changed what this job would give, since the job was made."""
@@ -68,8 +87,11 @@ class ServedStream:
         self.history.check(series)
         return series
 
-    def job_key(self, address: Address, format: str, purpose: Purpose = "serve", copy: int = 0) -> JobKey:
-        return JobKey(self.plan.fingerprint, address, format, purpose, copy, self.history.of_step(address))
+    def job_key(
+        self, address: Address, format: str, purpose: Purpose = "serve", copy: int = 0, ids: bytes = b""
+    ) -> JobKey:
+        digest = ids and blake2b(ids, digest_size=32).digest()
+        return JobKey(self.plan.fingerprint, address, format, purpose, copy, self.history.of_step(address), digest)
 
     def check_unchanged(self, address: Address, expected: str | None) -> None:
         """Raise StreamChanged if a batch has another fingerprint than a client expects that follows no change."""
@@ -115,7 +137,12 @@ class ServedStream:
 
     def describe(self) -> dict[str, Any]:
         spec, found = self.plan.spec, self.plan.scan_result
-        where_known = {"rows": self.plan.bucketed_rows, "buckets": found.buckets, "rate": found.audio_rate}
+        where_known: dict[str, Any] = {
+            "rows": self.plan.bucketed_rows,
+            "buckets": found.buckets,
+            "rate": found.audio_rate,
+        }
+        where_known["refuses_ids"] = self.refuses_ids
         return {
             "name": self.name,
             "unit": "batch" if self.plan.is_bucketed else "sample",

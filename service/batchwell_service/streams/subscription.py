@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from batchwell._wire.address import MAX_POSITION, Address, Position, Series
+from batchwell._wire.given_ids import after_ids
 from batchwell.errors import StreamChanged
 from batchwell_service.engine import Engine
 from batchwell_service.metrics.trainers import Identity
-from batchwell_service.scheduling.jobs import Account, Job, State
+from batchwell_service.scheduling.jobs import Account, Job, State, Tally
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.waiter import Waiter
 from batchwell_workers.protocol.messages import Purpose
@@ -23,9 +24,14 @@ class AddressRange(NamedTuple):
     steps: int | None = None
     epochs: int | None = None
     only: str | None = None  # the one fingerprint that the client takes, if it cannot follow a change
+    ids: bytes = b""  # those of the only batch, if the trainer has given them
+    ranks: int | None = None  # the trainer's world size, which the series of given ids leaves out
 
     def addresses(self, stream: ServedStream) -> Iterator[Address]:
         """Yield the addresses. Each is worked out when it is asked for, since the stream's history may grow."""
+        if self.ids:
+            yield Address(self.series, self.start)
+            return
         (series, position), count = stream.history.address(self.series, self.start), 0
         end = None if self.epochs is None else position.epoch + self.epochs
         if not series.has_step(position.offset):
@@ -58,22 +64,28 @@ class Subscription(Waiter):
         copy: int = 0,
         identity: Identity | None = None,
     ) -> None:
+        series, ids = address_range.series, address_range.ids
         super().__init__(
-            stream,
-            identity and stream.trainers.attach(identity, address_range.series.rank, address_range.series.world_size),
+            stream, identity and stream.trainers.attach(identity, series.rank, address_range.ranks or series.world_size)
         )
         self._engine, self._scheduler = engine, engine.scheduler
         # A look at one batch does not hold a reload back, unless it comes from a loader's loop over replicas.
         is_loop = purpose == "serve" and bool(address_range.steps != 1 or (identity and identity.id))
         self._reader = stream.readers.attach(identity.id if identity else "", time.monotonic()) if is_loop else None
-        self._keys = (stream.job_key(address, format, purpose, copy) for address in address_range.addresses(stream))
+        self._keys = (
+            stream.job_key(address, format, purpose, copy, ids) for address in address_range.addresses(stream)
+        )
         self._ending: StreamChanged | None = None  # raised after the batches that are queued
         self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
         self._head: Job | None = None
         self._closed = False
         self.depth = self._queue.maxsize  # the most batches promised at once, including the one being sent
         self.on_reset: Callable[[], None] = lambda: None
-        self._account = Account(stream.plan.fingerprint, self._queue.maxsize, self.wake, self._reset)
+        tally = Tally(self._queue.maxsize)
+        if self.trainer:
+            tally = self.trainer.tally = self.trainer.tally or tally
+        self._account = Account(stream.plan.fingerprint, tally, self.wake, self._reset)
+        self._account.ids = ids
         self._scheduler.open(self._account, time.monotonic())
 
     def __enter__(self) -> Self:
@@ -92,7 +104,8 @@ class Subscription(Waiter):
             if key is None:
                 break
             if self._reader:
-                self._reader.reached = max(self._reader.reached, key.address.series.after(key.address.position))
+                after = after_ids(key.address) if key.ids else key.address.series.after(key.address.position)
+                self._reader.reached = max(self._reader.reached, after)
             self._queue.put_nowait(self._scheduler.claim(self._account, key))
         if self._head is None and not self._queue.empty():
             self._head = self._queue.get_nowait()
@@ -143,7 +156,9 @@ class Subscription(Waiter):
                 self.stream.count_served(job.rows, job.size)
                 if self.trainer:
                     self.trainer.sent = (self.stream.history.step_of(job.key.address), *job.key.address.position)
-                self.stream.on_served(job.key.address)
+                if self._reader and self._engine.config.pickled_objects is None:  # local() serves only its own rank
+                    self.stream.rank_watch.served(job.key.address)
+                self.stream.on_served(job.key.address, self._account.ids)
             self.finished()
             self._engine.dispatch()
 

@@ -40,6 +40,11 @@ class Key(NamedTuple):
         return Draws(_FIVE.pack(*self, stage))
 
 
+def for_rank(key: Key, rank: int) -> Key:
+    """Return a key whose draws differ from rank to rank, for rows whose offsets each rank counts by itself."""
+    return key._replace(stream=words(b"rank", key.stream, rank)[0]) if rank else key
+
+
 class Draws:
     """The random numbers of one stage of one row."""
 

@@ -66,8 +66,7 @@ class Stream:
     def build(self, address: Address, hooks: BuildHooks) -> Batch:
         self.check_planned()
         mapped.begin()
-        series, position = address
-        offsets = series.rows(position.offset)
+        offsets = self._offsets(address)
         self.reader.set_frame_limit(hooks.frame_limit)
         picks = self._picks(address, offsets)
         header = self._header(address, offsets, picks)
@@ -82,13 +81,19 @@ class Stream:
                 self._with_documents(header, picks), *self.builder.from_columns(columns, header["ids"]), legend
             )
         places = self._places(offsets, len(picks.ids))
-        first_key = Key(series.seed, name_key(self.plan.name), position.epoch, places[0])
+        first_key = self._key(address, places[0])
         keys = (Key(*first_key[:3], place) for place in places)
         row_offsets = self._row_offsets(offsets, len(picks.ids)).tolist()
         each = map(Pick, picks.origins.tolist(), header["ids"][:], keys, row_offsets, picks.excluded or repeat(None))
         rows = self._read_rows(header, picks, each, hooks)
         header = self._with_documents(header, picks._replace(ids=np.array(header["ids"])))
         return Batch(header, *self.builder.from_rows(rows, header["ids"], first_key), legend)
+
+    def _offsets(self, address: Address) -> range:
+        return address.series.rows(address.position.offset)
+
+    def _key(self, address: Address, place: int) -> Key:
+        return Key(address.series.seed, name_key(self.plan.name), address.position.epoch, place)
 
     def _picks(self, address: Address, offsets: range) -> Picks:
         series, position = address

@@ -20,6 +20,7 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.phases import Phases
 from batchwell_workers.pipeline.exclusion_scan import excluded_ids
 from batchwell_workers.pipeline.exclusions import Exclusion, Exclusions
+from batchwell_workers.pipeline.given_stream import GivenStream
 from batchwell_workers.pipeline.mix_stream import MixStreamSetup, Traits, mix_params
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
@@ -58,9 +59,11 @@ class Timeline:
         """Return the number of the definition that holds at a position."""
         return bisect.bisect_right(self._starts, position) - 1
 
-    def build(self, address: Address, hooks: BuildHooks) -> Batch:
+    def build(self, address: Address, hooks: BuildHooks, members: Ids | None = None) -> Batch:
+        """Build the batch at an address. Its rows are `members`, if the trainer has given them."""
         period = self.history.periods[self.history.number_of_step(address)]
-        return self.streams[self.number_at(period.start)].build(address, hooks)
+        stream = self.streams[self.number_at(period.start)]
+        return (stream if members is None else GivenStream(stream, members)).build(address, hooks)
 
     def probe(self) -> None:
         """Build a row of each definition, and raise ConfigError if its ops do not fit its samples."""

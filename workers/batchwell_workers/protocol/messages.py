@@ -206,6 +206,7 @@ class Build(_Message):
     capacity: int
     frame_limit: int
     refused: dict[int, Wire]  # errors for the samples that have killed workers, keyed by `status.mark`
+    ids: bytes = b""  # the rows' members, if the trainer has given them
 
 
 class Burst(_Message):
