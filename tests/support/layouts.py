@@ -27,15 +27,19 @@ def make(root, *names):
     return root
 
 
-def advised_streams(root, layout):
-    """The streams of the config that a source's refusal prints, which is the same with a type and without."""
+def advised_config(root, layout):
+    """The text of the config that a source's refusal prints, which is the same with a type and without."""
     messages = set()
     for type in ("images", None):
         with pytest.raises(ConfigError, match=f"is laid out as {layout}") as error:
             Inline(type, root)
         messages.add(str(error.value).partition("\n\n")[2])
     (config,) = messages
-    return tomllib.loads(config)["streams"]
+    return config
+
+
+def advised_streams(root, layout):
+    return tomllib.loads(advised_config(root, layout))["streams"]
 
 
 def target_streams(target):

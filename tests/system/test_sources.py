@@ -180,7 +180,7 @@ def test_keypoints_for_a_video_and_a_folder_of_videos_as_the_target(serve, tmp_p
         assert loader[0]["image"].shape == (8, 1, 224, 224, 3)
 
 
-BOX = [[128, 192, 384, 320]]  # YOLO's 0.5 0.5 0.5 0.25, in 512×512 pixels
+BOX = [[160, 240, 480, 400]]  # YOLO's 0.5 0.5 0.5 0.25, in 640×640 pixels
 
 
 def test_the_advised_config_is_served_as_it_is_printed(serve, tmp_path):

@@ -237,6 +237,17 @@ def test_annotations_that_cannot_be_paired_are_refused(tmp_path, layout, names, 
     )
 
 
+def test_a_held_out_split_alone_is_neither_shuffled_nor_flipped(tmp_path):
+    coco_file(pictures(tmp_path / "valid") / "_annotations.coco.json")
+    (stream,) = target_streams(tmp_path / "valid").values()
+    assert (stream["shuffle"], [op["op"] for op in stream["ops"]]) == (False, ["letterbox"])
+
+
+def test_metadata_beside_class_folders_is_pointed_out(tmp_path):
+    (pictures(tmp_path, "cat/a.png", "dog/a.png") / "metadata.csv").write_text("file_name,n\ncat/a.png,1")
+    assert "metadata.csv is not read" in Inline("images", tmp_path).notes
+
+
 def test_a_layout_is_found_behind_thousands_of_annotations(tmp_path):
     make(tmp_path, "images/a.jpg", "labels/a.txt", *(f"labels/{number}.txt" for number in range(2100)))
     assert rows(served(tmp_path, "a YOLO data set")["default"], "boxes") == [BOX]

@@ -73,7 +73,7 @@ def _streams(path: str) -> dict[str, Any]:
     folder, names = layout.first_names(path)
     may_be_images = layout.commonest_type(names) in ("images", None)  # the first names may all be annotations
     if folder and may_be_images and (found := vision_layouts.infer(folder)):
-        return found.streams()
+        return found.streams(folder.name)
     if folder and "validated.tsv" in names and (parts := layout.common_voice_splits(folder)):
         return {part: _stream(part, "audio", folder.show(f"{part}.tsv")) for part in parts[:-1] or parts}
     if folder and (parts := layout.splits(folder)):

@@ -94,10 +94,10 @@ class CocoScan:
     def save(self, entries: Array) -> None:
         """Store the objects. `entries` gives each sample's place in `names`."""
         index, annotations = self._index, self._file.annotations
-        for place, raw in enumerate(annotations):
+        for place in range(len(annotations)):
             if not place % 16384:
                 index.progress(f"reading {printable(self._item.name)}", place, len(annotations))
-            self._take(place, raw)
+            self._take(place, annotations[place])
         if annotations and not self._places:
             raise ConfigError(
                 f"{self._item} has no annotation with a known image_id, a known category_id and a bbox. "
@@ -118,11 +118,12 @@ class CocoScan:
     def _save_fields(self) -> None:
         index, counts = self._index, np.diff(self._keypoint_starts) // 3
         for field, is_there in (("masks", self._has_segmentations), ("keypoints", counts.any())):
-            if field in self._fields and self._places and not is_there:
+            if field in self._fields and self._places and not (is_there or self._objects.bad):
                 raise ConfigError(f"no annotation in {self._item} has {field}. Take {field!r} out of coco_fields.")
         if "masks" in self._fields:
             index.add("coco/segmentations", np.frombuffer(self._segmentations, np.uint8), in_fingerprint=False)
             index.add("coco/segmentations/starts", np.array(self._segmentation_starts), in_fingerprint=False)
+            self._segmentations = bytearray()  # they are nearly as large as the file
         if "keypoints" in self._fields:
             index.add("coco/keypoints", np.frombuffer(self._keypoints, np.uint8), in_fingerprint=False)
             index.add(

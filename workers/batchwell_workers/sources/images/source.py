@@ -240,6 +240,8 @@ def _list(root: Folder, index: IndexBuilder, expected: Collection[str]) -> list[
             if stamp is None:
                 if layout.suffix(name) not in expected:
                     others[layout.suffix(name) or name] += 1
+                    if not prefix and name in vision_layouts.metadata.NAMES:
+                        index.note(f"{name} is not read. To serve its columns, name it with the source's key metadata.")
             else:
                 folder.names.append(os.fsencode(prefix + name))
                 folder.stamps.extend(stamp)

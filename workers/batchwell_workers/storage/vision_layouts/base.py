@@ -41,9 +41,10 @@ class Layout(NamedTuple):
     parts: dict[str, Part]  # by stream
     lacks: str = ""  # why its annotations are not read, as a phrase
 
-    def streams(self) -> dict[str, Table]:
-        """Return the `streams` of a config."""
-        return {name: part.stream(layout.split_of(name) in layout.HELD_OUT_WORDS) for name, part in self.parts.items()}
+    def streams(self, folder: str = "") -> dict[str, Table]:
+        """Return the `streams` of a config. `folder` is the root's name, which tells a split that is served alone."""
+        splits = {name: layout.split_of(name) or folder.lower() for name in self.parts}
+        return {name: part.stream(splits[name] in layout.HELD_OUT_WORDS) for name, part in self.parts.items()}
 
     def config(self) -> str:
         """Return the same as the text of a .toml config."""

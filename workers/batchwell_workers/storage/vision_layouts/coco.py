@@ -30,7 +30,7 @@ def by_files(root: Folder) -> Layout | None:
     splits = layout.split_folders(inside)
     if splits and not any(root.at(name).subfolders() for name in splits):
         listed = _files(root.at("annotations") if "annotations" in inside else root)
-        if found := _paired(root, listed):
+        if (found := _paired(root, listed)) and base.first_file(root):
             return found
     return _one_file(root, inside) or base.of_each_split(root, _one_file)
 

@@ -5,7 +5,7 @@ from batchwell_workers.storage.folders import Folder, Item
 from batchwell_workers.storage.vision_layouts import base
 from batchwell_workers.storage.vision_layouts.base import Layout, Part
 
-_NAMES = ["metadata.jsonl", "metadata.csv", "metadata.parquet"]
+NAMES = ["metadata.jsonl", "metadata.csv", "metadata.parquet"]
 
 
 def by_files(root: Folder) -> Layout | None:
@@ -14,6 +14,8 @@ def by_files(root: Folder) -> Layout | None:
     folders = {name.lower(): root.at(name) for name in splits} or {"default": root}
     tables = {name: _table(folder) or _table(root) for name, folder in folders.items()}
     if not next(iter(tables.values())) or any(len(folder.subfolders()) > 1 for folder in folders.values()):
+        return None
+    if not base.first_file(root):  # audio has the same layout
         return None
     parts: dict[str, Part] = {}
     for name, table in tables.items():
@@ -26,7 +28,7 @@ def by_files(root: Folder) -> Layout | None:
 
 
 def _table(folder: Folder) -> Item | None:
-    names = [name for name in folder.own_files(*_NAMES) if name in _NAMES]
+    names = [name for name in folder.own_files(*NAMES) if name in NAMES]
     return next((item for item in base.existing(folder, names) if b"file_name" in base.excerpt(item)), None)
 
 
