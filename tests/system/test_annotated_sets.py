@@ -92,3 +92,22 @@ def test_xml_under_a_snapshot_needs_its_classes_listed(tmp_path):
     voc_file(pictures(tmp_path / "images", "b.png") / "b.xml", voc_object("cat"))
     project.snapshot("--epoch", 1)
     assert project.open().lists(epoch=1)["box_labels"] == [[0], [1]]
+
+
+def test_splits_that_share_a_folder_grow_apart_under_a_snapshot(tmp_path):
+    images, lists = pictures(tmp_path / "images", "a.png", "b.png", "c.png"), {"test": "b\n", "train": "a\nc\n"}
+    for name, text in lists.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    source = {"type": "images", "path": str(images)}
+    project = Project(
+        tmp_path, **{name: {"source": source | {"image_list": f"{tmp_path}/{name}.txt"}} for name in lists}
+    )
+    project.snapshot()
+    past = raw(project.open(), 0)
+    pictures(images, "d.png", "e.png")
+    (tmp_path / "test.txt").write_text("e\nb\n")
+    (tmp_path / "train.txt").write_text("a\nc\nd\n")
+    project.snapshot("--epoch", 1)
+    assert raw(project.open(), 0) == past and project.open().all(epoch=1)["path"] == ["b.png", "e.png"]
+    (tmp_path / "test.txt").write_text("e\nc\n")
+    assert "differ from the snapshot's" in project.open().notes

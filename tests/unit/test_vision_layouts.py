@@ -68,6 +68,11 @@ def test_yolos_data_yaml(tmp_path, pattern, text):
     assert [rows(batch, "boxes") for batch in first_batches(streams).values()] == [[BOX]] * 2
 
 
+def test_a_missing_yolo_split_is_not_replaced_by_a_folder_that_ends_alike(tmp_path):
+    (yolo_files(tmp_path, "{kind}/a.{suffix}") / "data.yaml").write_text("train: images\ntest: ../test/images")
+    assert list(target_streams(tmp_path)) == ["train"]
+
+
 def test_a_yolo_split_of_several_folders_is_a_mix(tmp_path):
     make(yolo_files(tmp_path, "{kind}/{split}/a.{suffix}", ("2007", "2012")), "images/2012/b.jpg")
     (tmp_path / "voc.yml").write_text("train:\n  - images/2007\n  - images/2012\n")

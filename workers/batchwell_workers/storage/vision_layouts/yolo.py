@@ -158,7 +158,7 @@ def _folders(beside: Folder, root: str, entry: str, least: int = 2) -> list[Fold
     of another machine. So the last parts of the entry, but at `least` this many, are also tried beside the file.
     """
     root, parts = root.replace("\\", "/"), [part for part in entry.split("/") if part not in ("", ".")]
-    ends = ("/".join(parts[start:]) for start in range(1, len(parts) + 1 - (1 if parts[:1] == [".."] else least)))
+    ends = [entry.removeprefix("../"), *("/".join(parts[start:]) for start in range(1, len(parts) + 1 - least))]
     paths = [posixpath.join(root, entry), entry, posixpath.join("../datasets", root, entry), *ends]
     return list(filter(_exists, (_at(beside, path) for path in paths)))
 
