@@ -12,8 +12,8 @@ from batchwell_service.config.settings import Config
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.memory.arena import Arena, Lease, nameless_file
 from batchwell_service.memory.sample_cache_file import Cache
-from batchwell_service.pool.process import WorkerSetup
-from batchwell_service.pool.worker import Worker
+from batchwell_service.pool.launcher import WorkerSetup
+from batchwell_service.pool.worker import Worker, start_workers
 from batchwell_service.pool.worker_pool import Pool
 from batchwell_service.runtime.console import Bars
 from batchwell_service.runtime.tasks import gather_all
@@ -44,16 +44,16 @@ class Engine:
         self.cache = Cache(server)
         self._index, self._usage = nameless_file("index"), Usage()
         self.worker_setup = worker_setup = WorkerSetup(
-            config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor
+            config.root, self.arena.descriptor, self._index, config.pickled_objects, self.cache.descriptor, config.calls
         )
         self.dispatcher = Dispatcher(
             self, server, (server.worker_count if config.streams else 0), worker_setup, progress
         )
         self.dispatch = self.dispatcher.dispatch
         self.graphs = {name: Graph(name, spec, worker_setup) for name, spec in config.graphs.items()}
-        self._spawn_for: Callable[[GeneratorFeed], Worker] = lambda feed: Worker(
-            worker_setup, server.timeout_seconds, feed, progress
-        )
+        self._spawn_for: Callable[[GeneratorFeed], Worker] = lambda feed: start_workers(
+            worker_setup, [0], 1, server.timeout_seconds, feed, progress
+        )[0]
 
     @property
     def pool(self) -> Pool:

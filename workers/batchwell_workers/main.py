@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -63,11 +62,13 @@ _PROGRESS_INTERVAL = 0.1
 
 
 class Worker:
-    def __init__(self, resources: WorkerResources, number: int, workers: int) -> None:
+    def __init__(self, resources: WorkerResources) -> None:
         self._channel, self._status = resources.channel, resources.status
         self._arena = np.frombuffer(resources.arena, np.uint8)
         assert resources.descriptors.index is not None
-        library = WorkerLibrary(Path.cwd(), resources.descriptors.pickled_objects, number, workers)
+        library = WorkerLibrary(
+            Path.cwd(), resources.descriptors.pickled_objects, resources.number, resources.pool_size
+        )
         self._catalog = Catalog(library, resources.descriptors.index)
         sample_cache.attach(resources.descriptors.cache)
         self._bad: list[messages.Wire] = []
@@ -264,4 +265,4 @@ class Worker:
 
 
 if __name__ == "__main__":
-    Worker(WorkerResources(), *map(int, sys.argv.pop().split("/"))).run()
+    Worker(WorkerResources()).run()

@@ -11,6 +11,7 @@ import io
 import mmap
 import os
 import pickle
+import re
 import sys
 import tempfile
 import zlib
@@ -25,6 +26,8 @@ from batchwell._wire.frame import align
 from batchwell.errors import ConfigError
 
 MODULE = "<local>"  # `call = "<local>:NAME"` names one of the pickled objects
+
+_SEARCHED = 1 << 20  # bytes at each end of a pickle
 
 
 def pack(objects: Mapping[str, Any]) -> IO[bytes]:
@@ -68,9 +71,7 @@ def pack(objects: Mapping[str, Any]) -> IO[bytes]:
 
 def unpack(descriptor: int, loader: type[SourceFileLoader]) -> tuple[dict[str, Any], list[str]]:
     """Load what `pack` wrote. Return the objects, and the names of the script's settings that differ here."""
-    data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    spans = pickle.loads(data[int.from_bytes(data[:8], "little") :])
-    surroundings, payload, *buffers = (data[start:end] for start, end in spans)
+    surroundings, payload, *buffers = _read_parts(descriptor)
     # A module may parse argv as it is imported.
     theirs, modules, sys.argv, scripts, torch_dtype = pickle.loads(surroundings)
     sys.path[:] = theirs + [entry for entry in sys.path if entry not in theirs]
@@ -80,6 +81,27 @@ def unpack(descriptor: int, loader: type[SourceFileLoader]) -> tuple[dict[str, A
         torch.set_default_dtype(getattr(torch, torch_dtype.removeprefix("torch.")))
     objects: dict[str, Any] = pickle.loads(payload, buffers=buffers)
     return objects, module_settings.differing(scripts)
+
+
+def modules_named(descriptor: int) -> tuple[dict[str, str | None], set[str]]:
+    """Return the file of each of the script's modules, and the modules that its objects seem to name.
+
+    This imports nothing. It looks for the names in the pickle's bytes, so text in a data set may add some.
+    """
+    surroundings, payload, *_ = _read_parts(descriptor)
+    files = {name: file for name, (file, _) in pickle.loads(surroundings)[1].items()}
+    # Pickle writes a short text as a marker and its length. Long data is left out by searching both ends only.
+    ends = bytes(payload[:_SEARCHED]) + bytes(payload[_SEARCHED:][-_SEARCHED:])
+    texts = {
+        ends[found.end() : found.end() + found[1][0]]
+        for found in re.finditer(rb"\x8c(.)(?=[A-Za-z_])", ends, re.DOTALL)
+    }
+    return files, {text.partition(b".")[0].decode(errors="replace") for text in texts} & files.keys()
+
+
+def _read_parts(descriptor: int) -> list[memoryview]:
+    data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    return [data[start:end] for start, end in pickle.loads(data[int.from_bytes(data[:8], "little") :])]
 
 
 class _Checksum:

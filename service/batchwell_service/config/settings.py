@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,6 +20,7 @@ from batchwell_workers.protocol.units import parse_duration, parse_size, show_si
 MAX_WORKERS = 1024
 MAX_DEPTH = 64
 _TABLES = ("server", "streams", "graphs")
+_MOST_CALLS, _LONGEST_CALL = 100, 500  # so that they fit on a command line
 _MEMORY = (64 << 10, MAX_FRAME * 2)
 _VARIABLES = "BATCHWELL_SERVER_"  # not BATCHWELL_PORT, which Kubernetes sets for a Service of that name
 
@@ -100,11 +101,25 @@ class Config(NamedTuple):
     lock: bytes | None = None
 
     @property
+    def calls(self) -> tuple[str, ...]:
+        """The user code that the streams name, once for each file or module."""
+        named = _calls_in(msgspec.to_builtins(list(self.streams.values())))
+        return tuple({call.rpartition(":")[0]: call for call in named}.values())[:_MOST_CALLS]
+
+    @property
     def most_workers(self) -> int:
         """How many workers may run at once: the pool's, the generators' and the graphs'."""
         generators = sum(spec.kind == "generator" for spec in self.streams.values())
         nodes = sum(node.workers for graph in self.graphs.values() for node in graph.nodes.values())
         return self.server.worker_count * (1 + generators) + nodes
+
+
+def _calls_in(node: Any) -> Iterator[str]:
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if key in ("call", "collate", "filter") and isinstance(value, str):
+            yield value[:_LONGEST_CALL]
+        elif key not in ("args", "exclude") and isinstance(value, dict | list):
+            yield from _calls_in(value)
 
 
 def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Config:

@@ -15,7 +15,7 @@ from batchwell_service.graphs.load import RECENT
 from batchwell_service.graphs.node import Node
 from batchwell_service.memory.arena import Arena
 from batchwell_service.metrics.rate import Rate
-from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.launcher import WorkerSetup
 from batchwell_service.runtime.tasks import gather_all
 from batchwell_workers.graphs.spec import GraphSpec
 from batchwell_workers.protocol.messages import Open, OpenNode, Payload

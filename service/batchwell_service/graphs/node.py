@@ -10,7 +10,7 @@ from typing import NamedTuple
 from batchwell.errors import Error, NodeError, RequestError, Unavailable, from_wire
 from batchwell_service.graphs.flow import Channel, Flow, Item
 from batchwell_service.graphs.load import Load
-from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.launcher import WorkerSetup
 from batchwell_service.pool.worker import Death, Worker
 from batchwell_service.pool.worker_pool import Pool
 from batchwell_workers.protocol.messages import NodeOpened, OpenNode, Outcome, Ran, Run, Task

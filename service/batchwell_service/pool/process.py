@@ -5,61 +5,36 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import psutil
 
 from batchwell_service.memory.arena import nameless_file
+from batchwell_service.pool.launcher import Child, Launcher
 from batchwell_workers.protocol import messages
-from batchwell_workers.runtime import parent_watch
 from batchwell_workers.runtime.status import Status
 
-# One thread each, whatever the trainer has set: the pool gives the parallelism, and float sums vary with threads.
-_THREADS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
-_FIXED = {f"{library}_NUM_THREADS": "1" for library in _THREADS} | {
-    "OPENCV_FOR_THREADS_NUM": "1",
-    "VECLIB_MAXIMUM_THREADS": "1",
-    "PYTHONHASHSEED": "0",
-    "PYTHONUNBUFFERED": "1",
-}
-_DEFAULTS = {
-    # Without these, glibc returns each decoded photo's memory to the kernel, and faults it in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    "NO_ALBUMENTATIONS_UPDATE": "1",  # stops every worker from checking online for a newer release
-}
 _GROUP_EXIT_TIME = 1.0  # seconds; unreaped orphans stay in the group for ever, but zombies cannot write
 
 
-class WorkerSetup(NamedTuple):
-    """What every worker starts with."""
-
-    root: Path
-    arena: int
-    indexes: int | None  # None for a graph's node, whose workers run a different program
-    pickled_objects: int | None
-    cache: int | None
-    number: int = 0  # its place among the pool's `workers`
-    workers: int = 1
-
-
 class WorkerProcess(asyncio.Protocol):
-    """A worker's process. `gone` resolves to its exit status once it is reaped and its process group is dead."""
+    """A worker's process. `gone` resolves to its exit status once it is reaped and its process group is dead.
 
-    def __init__(self, worker_setup: WorkerSetup, receive: Callable[[messages.FromWorker], None]) -> None:
+    It runs once its launcher has been started. Until it has been forked, its signals go to the launcher.
+    """
+
+    def __init__(self, launcher: Launcher, number: int, receive: Callable[[messages.FromWorker], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._receive = receive
         self._decoder = msgspec.msgpack.Decoder(messages.FromWorker)
         self._buffer = bytearray()
         self._transport: asyncio.WriteTransport | None = None
         self.gone: asyncio.Future[int] = self._loop.create_future()
+        self._launcher, self._is_killed, self._started = launcher, False, asyncio.Event()
+        self._child: Child | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.status = Status(nameless_file("status"))
             ours.callback(self.status.close)
@@ -69,14 +44,27 @@ class WorkerProcess(asyncio.Protocol):
             watched, held = os.pipe()
             theirs.callback(os.close, watched)
             ours.callback(os.close, held)
-            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *worker_setup[1:5])
-            self._process = _spawn(descriptors, worker_setup)
-            parent_watch.arm(watched, self._process.pid)  # the worker may be stopped before it arms this itself
+            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *launcher.setup[1:5])
+            launcher.add(number, descriptors, theirs.pop_all(), self._watch)
             self._resources = ours.pop_all()
-        self.pid = self._process.pid
+
+    @property
+    def _process(self) -> Child:
+        assert self._launcher.process
+        return self._child or self._launcher.process
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def _watch(self, child: Child) -> None:
+        self._child = child
+        if self._is_killed:
+            child.send_signal(signal.SIGKILL)
         threading.Thread(target=self._reap, name=f"batchwell-reaper-{self.pid}", daemon=True).start()
 
     async def connect(self) -> None:
+        await self._started.wait()
         await self._loop.create_unix_connection(lambda: self, sock=self._socket)
 
     def send(self, message: messages.ToWorker) -> None:
@@ -103,8 +91,9 @@ class WorkerProcess(asyncio.Protocol):
             self._transport.abort()
 
     def kill(self) -> None:
+        self._is_killed = True
         kill_all(self.descendants())  # including those that have left the process group
-        self._process.kill()
+        self._process.send_signal(signal.SIGKILL)
 
     def close(self) -> None:
         self.hang_up()
@@ -122,6 +111,7 @@ class WorkerProcess(asyncio.Protocol):
             self._receive(message)
 
     def _reap(self) -> None:
+        self._in_loop(self._started.set)
         # The process is watched rather than its channel, which a child of user code can keep open.
         code = self._process.wait()
         deadline = time.monotonic() + _GROUP_EXIT_TIME
@@ -129,27 +119,11 @@ class WorkerProcess(asyncio.Protocol):
             while time.monotonic() < deadline:
                 os.killpg(self.pid, signal.SIGKILL)
                 time.sleep(0.005)  # nothing announces that a group has emptied
+        self._in_loop(lambda: self.gone.set_result(code))
+
+    def _in_loop(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.gone.set_result, code)
-
-
-def _spawn(descriptors: messages.Descriptors, setup: WorkerSetup) -> "subprocess.Popen[bytes]":
-    environment = _DEFAULTS | dict(os.environ) | _FIXED
-    environment.pop("BATCHWELL_TOKEN", None)
-    if search_path := environment.get("PYTHONPATH"):  # the worker starts in another folder
-        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
-    program = ["batchwell_workers.main", f"{setup.number}/{setup.workers}"]
-    if descriptors.index is None:
-        program = ["batchwell_workers.graphs.main"]
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", *program, msgspec.json.encode(descriptors)],
-        stdin=subprocess.DEVNULL,
-        stdout=sys.__stderr__,  # user code may print, and the service's stdout is for its own lines
-        cwd=setup.root,
-        env=environment,
-        pass_fds=[descriptor for descriptor in msgspec.structs.astuple(descriptors) if descriptor is not None],
-        start_new_session=True,
-    )
+            self._loop.call_soon_threadsafe(callback)
 
 
 def kill_all(processes: list[psutil.Process]) -> None:

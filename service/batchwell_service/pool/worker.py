@@ -1,10 +1,13 @@
 """One worker: its requests, the watchdog that detects a hang, and the cause of its death."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from batchwell_service.pool.process import WorkerProcess, WorkerSetup, describe_exit, kill_all
+from batchwell_service.pool.launcher import Launcher, WorkerSetup
+from batchwell_service.pool.process import WorkerProcess, describe_exit, kill_all
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Outcome
 from batchwell_workers.runtime.status import DUMP_STACK, NO_SAMPLE
@@ -34,16 +37,16 @@ class WorkerOwner(Protocol):
 class Worker:
     """A worker process with a watchdog, which kills it after `timeout` seconds without progress."""
 
-    def __init__(self, worker_setup: WorkerSetup, timeout: float, owner: WorkerOwner, progress: Progress) -> None:
+    def __init__(self, launcher: Launcher, number: int, timeout: float, owner: WorkerOwner, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
         self._timeout, self._owner = timeout, owner
         self._progress = self._usual_progress = progress
-        self._timeout_key = "timeout" if worker_setup.indexes is None else "sample_timeout"
+        self._timeout_key = "timeout" if launcher.setup.indexes is None else "sample_timeout"
         self._reply: asyncio.Future[messages.FromWorker] | None = None
         self._busy_since: float | None = None
         self._kill_reason: Death | None = None
         self.has_built = self._is_open = False
-        self.process = WorkerProcess(worker_setup, self._receive)
+        self.process = WorkerProcess(launcher, number, self._receive)
         self._timer: asyncio.TimerHandle | None = None
 
     async def ask(
@@ -140,6 +143,20 @@ class Worker:
     def _kill(self, reason: Death) -> None:
         self._kill_reason = self._kill_reason or reason
         self.process.kill()
+
+
+def start_workers(
+    setup: WorkerSetup, numbers: Sequence[int], pool_size: int, timeout: float, owner: WorkerOwner, progress: Progress
+) -> list[Worker]:
+    """Start the workers that have these numbers in their pool, with one launcher. Raises OSError if that fails."""
+    with contextlib.closing(Launcher(setup, pool_size)) as launcher, contextlib.ExitStack() as on_failure:
+        workers = [
+            on_failure.enter_context(contextlib.closing(Worker(launcher, number, timeout, owner, progress)))
+            for number in numbers
+        ]
+        launcher.start()
+        on_failure.pop_all()
+    return workers
 
 
 async def stop_all(workers: list[Worker]) -> None:

@@ -9,9 +9,9 @@ import time
 from typing import Protocol
 
 from batchwell.errors import ConfigError, Error, ServiceError, from_wire
+from batchwell_service.pool.launcher import WorkerSetup, most_at_once
 from batchwell_service.pool.passes import run_pass
-from batchwell_service.pool.process import WorkerSetup
-from batchwell_service.pool.worker import Death, Worker, WorkerOwner, stop_all
+from batchwell_service.pool.worker import Death, Worker, WorkerOwner, start_workers, stop_all
 from batchwell_service.runtime.tasks import cancel_all, gather_all
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Failed
@@ -73,16 +73,15 @@ class Pool:
         """Start the processes. They import in the background until `open`."""
         try:
             while len(self._workers) < self.size:
-                self._spawn()
+                self._spawn(most_at_once(self._setup))
         except OSError as error:
             raise ServiceError(f"cannot start {self.size} workers: {error}. Use fewer.") from None
 
-    def _spawn(self) -> Worker:
-        number = min(set(range(self.size)) - set(self._workers.values()))
-        setup = self._setup._replace(number=number, workers=self.size)
-        worker = Worker(setup, self._timeout, self._owner, self._progress)
-        self._workers[worker] = number
-        return worker
+    def _spawn(self, most: int) -> list[Worker]:
+        numbers = sorted(set(range(self.size)) - set(self._workers.values()))[:most]
+        workers = start_workers(self._setup, numbers, self.size, self._timeout, self._owner, self._progress)
+        self._workers |= zip(workers, numbers, strict=True)
+        return workers
 
     async def ask_first(self, message: messages.Opening) -> messages.FromWorker:
         """Connect to all workers, send `message` to the first one only, and return its answer.
@@ -169,7 +168,7 @@ class Pool:
         while True:
             await asyncio.sleep(pause)
             try:
-                worker = self._spawn()
+                (worker,) = self._spawn(1)
             except OSError as error:
                 log.error("cannot start a worker: %s", error)
                 self._note_failed_start(f"cannot start a worker: {error}.")

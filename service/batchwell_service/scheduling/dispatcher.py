@@ -10,7 +10,7 @@ from batchwell_service.config.settings import Server
 from batchwell_service.graphs.flow import Delivery, Request
 from batchwell_service.graphs.graph import Answer, Graph
 from batchwell_service.memory.arena import Arena
-from batchwell_service.pool.process import WorkerSetup
+from batchwell_service.pool.launcher import WorkerSetup
 from batchwell_service.pool.worker import Death, Worker
 from batchwell_service.pool.worker_pool import Pool
 from batchwell_service.scheduling.crash_diagnosis import blame

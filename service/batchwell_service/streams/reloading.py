@@ -81,7 +81,10 @@ class Reloader:
             held = undo.enter_context(contextlib.ExitStack())
             held.callback(os.close, index := nameless_file("index"))
             held.callback((usage := Usage()).release)
-            setup, server = engine.worker_setup._replace(root=config.root, indexes=index), engine.config.server
+            setup, server = (
+                engine.worker_setup._replace(root=config.root, indexes=index, calls=config.calls),
+                engine.config.server,
+            )
             pool = Pool(server.worker_count if config.streams else 0, server.timeout_seconds, setup, engine.dispatcher)
             undo.push_async_callback(pool.stop)
             try:

@@ -11,6 +11,7 @@ import msgspec
 
 from batchwell_workers.protocol import messages
 from batchwell_workers.runtime import parent_watch
+from batchwell_workers.runtime.launcher import become_worker
 from batchwell_workers.runtime.status import Status
 
 
@@ -40,12 +41,11 @@ class Channel:
 
 class WorkerResources:
     def __init__(self) -> None:
+        launch = become_worker()
         gc.freeze()  # our modules are never freed; the user's objects are created later and collected as usual
-        given = sys.argv.pop()  # user code may parse the remaining arguments
-        self.descriptors = msgspec.json.decode(given, type=messages.Descriptors)
-        for descriptor in msgspec.structs.astuple(self.descriptors):
-            if descriptor is not None:
-                os.set_inheritable(descriptor, False)
+        ((self.number, self.descriptors),), self.pool_size = launch.workers.items(), launch.pool_size
+        for descriptor in self.descriptors.open:
+            os.set_inheritable(descriptor, False)
         parent_watch.hold(self.descriptors.parent_watch)
         self.channel = Channel(self.descriptors.channel)
         self.status = Status(self.descriptors.status)
