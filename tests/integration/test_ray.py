@@ -147,6 +147,10 @@ def test_the_digest_holds_while_replicas_and_nodes_come_and_go(cluster, serve, p
     with served.request("/v1/streams/s/batches/3?seed=1") as response:
         assert response.status == 307 and response.getheader("Location").endswith("/v1/streams/s/batches/3?seed=1")
     assert served.json("/v1/streams/s/batches/3?format=json")["step"] == 3
+    served.post("/v1/streams/s/batch", {"ids": [1]}, 307)
+    assert served.post("/v1/streams/s/batch?format=json", {"ids": [1], "epoch": 2})["epoch"] == 2
+    with Loader(single.url, sampler=range(99, 0, -1)) as one, Loader(served.url, sampler=range(99, 0, -1)) as spread:
+        assert [batch.tolist() for batch in one] == [batch.tolist() for batch in spread]
     running = cluster.ours()
     served.close()
     assert "SIGTERM" not in served.log and served.process.returncode == 0 and len(running) >= 6

@@ -151,7 +151,8 @@ def test_lightning_resumes_every_rank_from_rank_0s_state(served, tmp_path):
 
     for rank in range(2):
         whole = fit(rank)
-        assert whole[:3] != whole[3:6] and fit(rank, tmp_path / "0-step=4.ckpt") == whole[4:]
+        assert whole[:3] != whole[3:6]
+        assert all(fit(rank, tmp_path / f"0-step={step}.ckpt") == whole[step:] for step in (6, 4, 3))
 
 
 def test_hugging_face_trains_and_resumes_and_refuses_to_evaluate(served, tmp_path):

@@ -6,6 +6,7 @@ import socket
 
 import numpy as np
 import pytest
+from websockets.sync.client import connect
 
 from support.graphs import graph, node
 from support.histories import shard, snapshot, table
@@ -75,6 +76,14 @@ def test_formats_compression_and_keepalive(served):
     assert len(served.post("/v1/streams/s/batch?compress=zstd", {"ids": [1, 2]})) < len(plain.bytes) / 2
     batch, end = frames(served.post("/v1/streams/s/batch?keepalive=true", {"ids": [1, 2]}))
     assert (batch.bytes, end.type) == (plain.bytes, "end")
+
+
+def test_a_websocket_takes_the_ids_in_its_query(served):
+    with connect(served.ws("/v1/streams/s/ws?ids=4,0,4&epoch=1&rank=2")) as websocket:
+        batch, end = frames(b"".join(websocket))
+    assert (batch.bytes, end.type) == (ask(served, "s", [4, 0, 4], epoch=1, rank=2).bytes, "end")
+    for query, message in (("ids=1,x", "the id 'x'"), ("ids=", "the id ''"), ("ids=1&steps=2", "unknown")):
+        assert message in served.json(f"/v1/streams/s/ws?{query}", 400)["error"]["message"]
 
 
 def test_a_bad_sample_is_replaced(served):

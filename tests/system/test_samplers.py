@@ -12,6 +12,7 @@ import pytest
 
 import batchwell
 from batchwell import AsyncLoader, ConfigError, Loader, RequestError
+from batchwell._transport import shared_memory
 from support.histories import shard, table
 from support.service import CAST, Served, cast, eventually, write_config
 
@@ -289,6 +290,22 @@ def test_replicas_and_restarts(served, serve):
                     assert other.metric("streams/default/batches_served") > 0
                     other.restart()
             assert found == expected
+
+
+def test_large_batches_come_through_shared_memory_also_after_a_restart(serve, monkeypatch):
+    served, copies, copy_out = serve({"s": cast("Numbers", size=1 << 20)}, workers=1), [], shared_memory.copy_out
+    monkeypatch.setattr(shared_memory, "copy_out", lambda *args: copies.append(1) or copy_out(*args))
+    options = {"batch_size": 3, "sampler": [*range(90), 103]}
+    expected = rows(Loader(served.url, transport="http", **options), 30)
+    with Loader(served.url, **options) as loader:
+        assert not copies and rows(loader, 30) == expected and len(copies) > 20
+        with pytest.raises(RequestError, match="the id 103 is not"):
+            for at, batch in enumerate(loader):
+                assert (batch["fill"] == batch["id"][:, None]).all() and batch["id"][0] == 3 * at
+                if at == 5:
+                    served.restart()
+                    copies.clear()
+        assert at == 29 and copies
 
 
 def test_a_reload_respects_what_was_read_and_the_loader_follows_it(serve, tmp_path):

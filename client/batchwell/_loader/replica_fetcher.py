@@ -15,6 +15,7 @@ from batchwell._loader.batch_requests import AddressedRequest, SampledRequest, S
 from batchwell._loader.replica_balancer import ReplicaBalancer, ReplicaLoad
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import DECODERS_HEADER, SAMPLE_DIGEST_HEADER, TRANSIENT_ERRORS, Remote
+from batchwell._transport.subscribe import TRANSPORTS, IdsTransport
 from batchwell._wire.batch import Batch, UnknownFingerprint
 from batchwell.errors import Error, RequestError, StreamChanged, Unavailable, from_wire
 
@@ -65,6 +66,7 @@ class ReplicaFetcher:
         self._request, self._upcoming = request, enumerate(request.singly())
         self._singles: dict[int, Single] = {}  # by number, from the next batch to be taken on
         self._balancer = ReplicaBalancer(1 if request.once else math.inf, isinstance(request, SampledRequest))
+        self._by_ids = IdsTransport(remote.transport == "auto")
         self._changed = threading.Condition()
         self._replicas: dict[str, _Replica] = {}
         self._error: BaseException | None = None
@@ -214,8 +216,12 @@ class ReplicaFetcher:
             return self._named(replica, error), 0
 
     def _exchange(self, connection: Connection, single: Single, replica: _Replica) -> tuple[Batch | Error, int]:
-        description, batch = self._description, None
-        for frame in self._remote.frames(connection, description, single.query, self._headers, 1, single.ids):
+        asked, batch = self._remote.request(self._description, single.query, self._headers, 1), None
+        if single.ids:
+            frames = self._by_ids.frames(connection, asked, single.ids)
+        else:
+            frames = TRANSPORTS[self._remote.transport](connection, asked)
+        for frame in frames:
             if frame.header["type"] == "error":
                 if isinstance(error := from_wire(frame.header), Unavailable):
                     raise error

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from batchwell._transport.backoff import backoff
 from batchwell._transport.endpoint import Connection, Endpoint, stream_path
 from batchwell._transport.shared_memory import is_offered
-from batchwell._transport.subscribe import TRANSPORTS, StreamRequest, posted_frames
+from batchwell._transport.subscribe import TRANSPORTS, StreamRequest
 from batchwell._wire.address import Position
 from batchwell._wire.compression import CODEC
 from batchwell._wire.frame import MAX_FRAME, Frame
@@ -85,15 +85,18 @@ class Remote:
         query: dict[str, Any],
         headers: Mapping[str, str],
         credit: int,
-        ids: list[int] | None = None,
     ) -> Iterator[Frame]:
+        return TRANSPORTS[self.transport](connection, self.request(description, query, headers, credit))
+
+    def request(
+        self, description: Description, query: dict[str, Any], headers: Mapping[str, str], credit: int
+    ) -> StreamRequest:
         start = Position(query.get("epoch", 0), query.get("offset", 0))
         query = {**query, **self._query, "fingerprint": self.history(description).before(start)}
         headers = {**headers, HISTORY_HEADER: "1"}
         limit = description.frame_limit if self.replicas is None else MAX_FRAME  # replicas' limits may differ
         is_near = self.replicas is None and is_offered(description.arena, self.endpoint.port)
-        asked = StreamRequest(description.name, query, headers, credit, limit, is_near)
-        return posted_frames(connection, asked, ids) if ids else TRANSPORTS[self.transport](connection, asked)
+        return StreamRequest(description.name, query, headers, credit, limit, is_near)
 
     def services(self, description: Description) -> Replicas:
         """Return the services that give batches: the replicas, or else the only one."""

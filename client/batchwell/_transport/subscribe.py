@@ -1,6 +1,5 @@
 """The transports for a stream's frames. Each reads straight into the trainer's arrays, and stops at `end`."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,6 +15,8 @@ from batchwell._wire.frame import Array, Frame, read_frame
 from batchwell.errors import ProtocolError, RequestError
 
 _CHUNK_SIZE, _MAX_CHUNK_LINE = re.compile(rb"[0-9a-fA-F]{1,16}"), 1024
+_WORTH_A_CONNECTION = 2 << 20  # bytes of a frame
+_MAX_LISTED = 7000  # bytes of ids in a query; the service takes a request line of 8,190
 
 
 class StreamRequest(NamedTuple):
@@ -33,10 +34,45 @@ def http_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]
     yield from _response_frames(connection, response, asked.limit)
 
 
-def posted_frames(connection: Connection, asked: StreamRequest, ids: list[int]) -> Iterator[Frame]:
-    """Yield the frames that answer a request for the batch of these ids. That is an HTTP request for any transport."""
+class IdsTransport:
+    """Asks for batches by their ids. Several threads may share one.
+
+    A request is a POST. But where the batches are large and the service's shared memory can be opened, it is a
+    websocket with the ids in its query, because only there can the trainer say that it has copied the frame.
+    """
+
+    def __init__(self, may_share: bool) -> None:
+        self._may_share, self._is_large = may_share, False
+        self._arena: tuple[str, Array] | None = None  # with its name
+
+    def frames(self, connection: Connection, asked: StreamRequest, ids: list[int]) -> Iterator[Frame]:
+        try:
+            for frame in self._request(connection, asked, ids):
+                if frame.header["type"] == "batch":
+                    self._is_large = frame.size >= _WORTH_A_CONNECTION
+                yield frame
+        except Exception:
+            self._arena = None  # a restarted service has a new one
+            raise
+
+    def _request(self, connection: Connection, asked: StreamRequest, ids: list[int]) -> Iterator[Frame]:
+        listed = ",".join(map(str, ids))
+        is_worth_it = self._is_large and len(listed) + 2 * len(ids) <= _MAX_LISTED  # a comma is sent as %2C
+        if is_worth_it and self._may_share and asked.is_near and "compress" not in asked.query:
+            self._arena = arena = self._arena or _offered_arena(connection, asked)
+            self._may_share = arena is not None
+            if arena:
+                yield from _shared_frames(
+                    _open_websocket(connection, asked, ids=listed, shared=arena[0]), arena[1], asked
+                )
+                connection.interrupt()  # it can take no other request
+                return
+        yield from _posted_frames(connection, asked, listed)
+
+
+def _posted_frames(connection: Connection, asked: StreamRequest, listed: str) -> Iterator[Frame]:
     path, headers = stream_path(asked.stream, "/batch"), {**asked.headers, "Content-Type": "application/json"}
-    body = json.dumps({"ids": ids}, separators=(",", ":")).encode()
+    body = f'{{"ids":[{listed}]}}'.encode()
     response = connection.request("POST", f"{path}?{urlencode({**asked.query, 'keepalive': 'true'})}", headers, [body])
     if response.status == HTTPStatus.METHOD_NOT_ALLOWED:
         raise RequestError(
@@ -70,13 +106,18 @@ def websocket_frames(connection: Connection, asked: StreamRequest) -> Iterator[F
 
 def nearest_frames(connection: Connection, asked: StreamRequest) -> Iterator[Frame]:
     """Yield frames from the service's shared memory if that can be opened, and otherwise over HTTP."""
-    if asked.is_near and not {"steps", "compress"} & asked.query.keys():
-        # Ask for the arena again, because a restarted service has a new one.
-        offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
-        if (arena := shared_memory.open_arena(offer, connection.endpoint.port)) is not None:
-            yield from _shared_frames(_open_websocket(connection, asked, shared=offer["name"]), arena, asked)
-            return
-    yield from http_frames(connection, asked)
+    may_share = asked.is_near and not {"steps", "compress"} & asked.query.keys()
+    if may_share and (arena := _offered_arena(connection, asked)):
+        yield from _shared_frames(_open_websocket(connection, asked, shared=arena[0]), arena[1], asked)
+    else:
+        yield from http_frames(connection, asked)
+
+
+def _offered_arena(connection: Connection, asked: StreamRequest) -> tuple[str, Array] | None:
+    """Return the arena's name and mapping. The service is asked for it again, because a restarted one has another."""
+    offer = connection.get_json(stream_path(asked.stream), {"fields": "false"}).get("arena")
+    arena = shared_memory.open_arena(offer, connection.endpoint.port)
+    return None if arena is None else (offer["name"], arena)
 
 
 def _shared_frames(websocket: WebSocket, arena: Array, asked: StreamRequest) -> Iterator[Frame]:

@@ -45,9 +45,9 @@ _FORMATS = {
 _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
 
 
-def _identity(request: web.Request) -> Identity:
+def _identity(request: web.Request, gives_ids: bool = False) -> Identity:
     id = printable(request.headers.get(TRAINER_HEADER, "")[:64])
-    return Identity(id, request.remote or "", bool(id) and DECODERS_HEADER in request.headers)
+    return Identity(id, request.remote or "", bool(id) and (gives_ids or DECODERS_HEADER in request.headers))
 
 
 class Credit:
@@ -158,10 +158,15 @@ class BatchRoutes:
     def _subscriber(self, request: web.Request, stream: ServedStream, given: Query) -> Callable[[], AnySubscription]:
         """Validate the request now, and return a function that subscribes once the response has started."""
         format = given.frames()  # ignored for a generator, whose frames are built before the receiver is known
-        if feed := self._engine.feeds.get(stream.name):
-            return functools.partial(FeedSubscription, feed, given.generator_steps(feed), _identity(request))
-        addresses = given.address_range(stream, HISTORY_HEADER in request.headers)
-        return functools.partial(Subscription, self._engine, stream, addresses, format, identity=_identity(request))
+        listed, follows_changes = request.query.get("ids"), HISTORY_HEADER in request.headers
+        identity = _identity(request, listed is not None)
+        if listed is not None:
+            addresses = given_ids.address_range(stream, given_ids.from_query(listed), given, follows_changes)
+        elif feed := self._engine.feeds.get(stream.name):
+            return functools.partial(FeedSubscription, feed, given.generator_steps(feed), identity)
+        else:
+            addresses = given.address_range(stream, follows_changes)
+        return functools.partial(Subscription, self._engine, stream, addresses, format, identity=identity)
 
     async def one(self, request: web.Request) -> web.StreamResponse:
         stream, step = await self._stream(request), request.match_info.get("step")
@@ -185,7 +190,7 @@ class BatchRoutes:
         asked = await given_ids.read_asked(request)
         stream = await self._stream(request)
         with as_bad_request():
-            given = Query([*request.query.items(), *asked.numbers()], given_ids.PARAMETERS)
+            given = Query([*request.query.items(), *asked.numbers()], (*given_ids.PARAMETERS, "format", "keepalive"))
             format, keeps_alive = _format(given), given.flag("keepalive")
             if keeps_alive and format not in ("frame", CODEC):
                 raise ConfigError(f"keepalive is for frames, not for format={format}.")
@@ -195,9 +200,9 @@ class BatchRoutes:
             # This request holds a part of the bodies' shared budget, so its client may not pause for ever.
             request.app[body.BUDGET].hold(request, len(wanted.ids))
             Connection.of(request).is_subscription = False
-        identity = _identity(request)
-        trainer = identity._replace(comes_and_goes=bool(identity.id))
-        subscribe = functools.partial(Subscription, self._engine, stream, wanted, format, identity=trainer)
+        subscribe = functools.partial(
+            Subscription, self._engine, stream, wanted, format, identity=_identity(request, True)
+        )
         if keeps_alive:
             return await _send_many(request, subscribe)
         return await _send_one(request, subscription := subscribe(), format, subscription.close)
@@ -213,7 +218,10 @@ class BatchRoutes:
     async def websocket(self, request: web.Request) -> web.StreamResponse:
         stream = await self._stream(request)
         with as_bad_request():
-            given = Query(request.query.items(), (*query.ADDRESS, *query.START_AND_STOP, "credit", "shared"))
+            known = (
+                (*given_ids.PARAMETERS, "ids") if "ids" in request.query else (*query.ADDRESS, *query.START_AND_STOP)
+            )
+            given = Query(request.query.items(), (*known, "credit", "shared"))
             credit, subscribe = Credit(given.number("credit", MAX_CREDIT)), self._subscriber(request, stream, given)
         if (shared := request.query.get("shared")) not in (None, self._engine.arena.name):
             raise Unavailable("that arena is another service's. Ask for the stream's description again.", "starting")

@@ -1,5 +1,6 @@
 """Reads and checks a request for a batch whose ids the trainer gives."""
 
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -15,7 +16,7 @@ from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange
 
 MAX_BODY = 12 << 20
-PARAMETERS = ("epoch", "offset", "seed", "rank", "world_size", "fingerprint", "compress", "format", "keepalive")
+PARAMETERS = ("epoch", "offset", "seed", "rank", "world_size", "fingerprint", "compress")
 
 
 class Asked(msgspec.Struct, forbid_unknown_fields=True):
@@ -34,6 +35,11 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
 
 async def read_asked(request: web.Request) -> Asked:
     return await body.read_json(request, MAX_BODY, Asked, 'JSON like {"ids": [4, 0, 7], "epoch": 0, "offset": 0}')
+
+
+def from_query(listed: str) -> Asked:
+    """Read the `ids` of a websocket's query."""
+    return Asked([int(id) if re.fullmatch(r"-?[0-9]{1,24}", id) else id for id in listed.split(",")])
 
 
 def address_range(stream: ServedStream, asked: Asked, given: Query, follows_changes: bool) -> AddressRange:

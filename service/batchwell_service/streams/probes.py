@@ -92,5 +92,7 @@ async def sample_digest(engine: Engine, stream: ServedStream) -> str:
     # A stream with a graph has no digest, since a model's rounding depends on the hardware.
     if not stream.plan.has_user_code or stream.plan.is_generator or stream.plan.spec.graph:
         return ""
-    stream.sample_digest = making = stream.sample_digest or asyncio.create_task(make())
-    return await asyncio.shield(making)
+    if not stream.sample_digest:
+        stream.sample_digest = asyncio.create_task(make())
+        stream.sample_digest.add_done_callback(lambda task: task.cancelled() or task.exception())  # if all have left
+    return await asyncio.shield(stream.sample_digest)
