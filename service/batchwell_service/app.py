@@ -69,7 +69,7 @@ async def open_streams(engine: Engine, bars: Bars) -> None:
     labelled = [(stream.name, stream.plan.scan_result.classes) for stream in engine.streams.values()]
     for (one, ours), (other, theirs) in itertools.pairwise(entry for entry in labelled if entry[1]):
         their_labels = {name: label for label, name in enumerate(theirs or [])}
-        if any(their_labels.get(name, label) != label for label, name in enumerate(ours or [])):
+        if ours != theirs and any(their_labels.get(name, label) != label for label, name in enumerate(ours or [])):
             log.warning("streams %s and %s number a class differently; give both the same `classes`.", one, other)
 
 

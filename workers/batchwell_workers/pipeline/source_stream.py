@@ -102,7 +102,7 @@ class SourceStreamSetup:
         if isinstance(self.spec.ops, str):
             self._choose_ops(self.spec.ops, index)
         if self.steps.boxes.fields and index.scan_result.meta.get("yolo"):
-            index.note("box_format is ignored, since the source has made x1, y1, x2, y2 of its YOLO labels already.")
+            index.note("box_format is ignored, since the source has made x1, y1, x2, y2 of its annotations already.")
             self.spec = msgspec.structs.replace(self.spec, box_format="xyxy")
             self.steps.boxes.fields = []
         if self.steps.has_stopped_shrinking(self.source.decoded):

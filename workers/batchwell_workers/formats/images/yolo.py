@@ -75,21 +75,23 @@ def to_keypoints(rows: Rows, shape: Sequence[int], size: tuple[int, ...]) -> Arr
 
 def to_boxes(rows: Rows, kind: KindWithPoses, size: tuple[int, ...]) -> dict[str, Array]:
     """Convert YOLO rows to the fields `boxes` (corners in pixels) and `box_labels`. `size` is height and width."""
-    corners = np.zeros((len(rows), 4), np.float32)
+    polygons = [at for at, row in enumerate(rows) if len(row) > 5] if kind == "polygons" else []
     for at, row in enumerate(rows):
-        is_polygon = kind == "polygons" and len(row) > 5
-        if len(row) < 5 or (is_polygon and len(row) % 2 == 0):
-            needs = "pairs of x and y" if is_polygon else "a centre and a size"
+        if len(row) < 5 or (kind == "polygons" and len(row) % 2 == 0):
+            needs = "pairs of x and y" if len(row) > 5 else "a centre and a size"
             raise ValueError(f"its row {at + 1} has {len(row)} numbers, and YOLO's labels need a class and {needs}")
-        points = np.array(row[1:] if is_polygon else row[1:5], np.float32).reshape(-1, 2)
-        if not _are_in_range(np.array(row[0]), points):
-            raise ValueError(
-                f"its row {at + 1} is not YOLO's, which is a class and then shares of the image's sides: {row[:9]}"
-            )
-        ends = (points.min(0), points.max(0)) if is_polygon else (points[0] - points[1] / 2, points[0] + points[1] / 2)
-        corners[at] = np.concatenate(ends)
-    classes = np.array([row[0] for row in rows], np.int64)
-    return {"boxes": corners * np.array(size[::-1] * 2, np.float32), "box_labels": classes}
+    classes = np.array([row[0] for row in rows], np.float64)
+    shares = np.array([row[1:5] for row in rows], np.float32).reshape(-1, 4)
+    corners = np.hstack([shares[:, :2] - shares[:, 2:] / 2, shares[:, :2] + shares[:, 2:] / 2])
+    for at in polygons:
+        points = np.array(rows[at][1:], np.float32).reshape(-1, 2)
+        shares[at] = corners[at] = np.concatenate([points.min(0), points.max(0)])
+    if not _are_in_range(classes, shares):
+        at = next(at for at in range(len(rows)) if not _are_in_range(classes[at], shares[at]))
+        raise ValueError(
+            f"its row {at + 1} is not YOLO's, which is a class and then shares of the image's sides: {rows[at][:9]}"
+        )
+    return {"boxes": corners * np.array(size[::-1] * 2, np.float32), "box_labels": classes.astype(np.int64)}
 
 
 def _are_in_range(classes: Array, shares: Array) -> bool:
