@@ -66,7 +66,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if loader._sampled:
             raise ConfigError(
                 "Keras asks for some batches twice and by index, which a loader with a sampler cannot give. Leave the "
-                "sampler out: for others than the usual order, see the stream keys `weights` and `subset`."
+                "sampler out: for another order, see the stream keys `weights` and `subset`."
             )
         self.loader, self._x, self._y, self._class_weight = loader, x, y, class_weight
         self._lock = threading.Lock()  # TensorFlow calls __getitem__ from its own threads

@@ -6,7 +6,7 @@ import pytest
 import batchwell
 from batchwell import ConfigError, StreamChanged
 from batchwell._local import pickled_objects
-from batchwell._local.local_loader import _to_array
+from batchwell._local.stream_table import as_array
 from batchwell_workers.protocol.spec import SENT_SUBSET, SENT_WEIGHTS
 from batchwell_workers.usercode.library import Library
 from support.inline import Inline
@@ -39,7 +39,7 @@ def stream(monkeypatch):
     """What a worker makes of the arrays, without the cost of a service for each."""
 
     def make(**given):
-        objects = {"dataset": ROWS} | {key: _to_array(key, value) for key, value in given.items()}
+        objects = {"dataset": ROWS} | {key: as_array(key, value) for key, value in given.items()}
         monkeypatch.setattr(Library, "unpickle_objects", lambda self: objects)
         keys = {key: {"subset": SENT_SUBSET, "weights": SENT_WEIGHTS}[key] for key in given}
         return Inline("dataset", None, stream=keys, call=f"{pickled_objects.MODULE}:dataset")

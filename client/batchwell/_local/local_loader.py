@@ -8,21 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from batchwell._loader.prefetcher import Prefetcher
 from batchwell._local import pickled_objects
 from batchwell._local.change_watch import ChangeWatch
 from batchwell._local.child_service import Service, show_log_line
 from batchwell._local.dataloader_args import translate_dataloader_args, unknown_argument
 from batchwell._local.kept_types import PicklingCollate, UnpicklingPresenter, pickling_collate
-from batchwell._wire.leaves import is_instance
+from batchwell._local.stream_table import ARRAY_KEYS, STREAM_KEYS, as_array, stream_table
 from batchwell.errors import ConfigError, some
 from batchwell.loader import Loader
 
 log = logging.getLogger("batchwell")
-
-_ARRAY_KEYS = ("subset", "weights")
 
 
 class _Launcher:
@@ -40,7 +36,7 @@ class _Launcher:
                 shown.add(line)
                 show_log_line(line)
 
-        arrays = {key: _to_array(key, value) for key, value in self.objects.items() if key.startswith(_ARRAY_KEYS)}
+        arrays = {key: as_array(key, value) for key, value in self.objects.items() if key.startswith(ARRAY_KEYS)}
         if isinstance(collate := self.objects.get("collate"), PicklingCollate):
             collate.note_classes(self.objects)
         with pickled_objects.pack({**self.objects, **arrays}) as file:
@@ -169,26 +165,6 @@ class LocalLoader(Loader):
 
 
 _SERVER_KEYS = ("workers", "memory", "cache", "queue", "sample_timeout")
-_STREAM_KEYS = (
-    "ragged",
-    "version",
-    "deterministic",
-    "on_error",
-    "max_bad",
-    "subset",
-    "weights",
-    "samples",
-    "outputs",
-    "annotations",
-    "box_format",
-    "filter",
-    "pack",
-    "buckets",
-    "subset_by",
-    "exclude",
-    "changes",
-    "batch_ops",
-)
 
 
 def local(
@@ -280,55 +256,10 @@ def local(
     collate = collate or collate_fn
     pickling = pickling_collate(collate, options) if keep_types else None
     server = {key: options.pop(key) for key in _SERVER_KEYS if key in options}
-    stream = {key: options.pop(key) for key in _STREAM_KEYS if key in options}
-    objects: dict[str, Any] = {}
-
-    def send(name: str, value: Any) -> str:
-        objects[name] = value
-        return f"{pickled_objects.MODULE}:{name}"
-
-    def tables(prefix: str, ops: Any) -> Any:
-        if not isinstance(ops, list | tuple):
-            return ops
-        listed = [{"op": "call", "call": op} if callable(op) else op for op in ops]
-        return [
-            {**op, "call": send(f"{prefix}{at}", op["call"])}
-            if isinstance(op, Mapping) and callable(op.get("call"))
-            else op
-            for at, op in enumerate(listed)
-        ]
-
-    def with_objects_sent(keys: Any, tag: str) -> Any:
-        """Return the keys of the stream or of a change, in which names stand for its functions and arrays."""
-        if not isinstance(keys, Mapping):
-            return keys
-        keys = {
-            key: tables(f"{key.removesuffix('s')}{tag}", value) if key in ("ops", "batch_ops") else value
-            for key, value in keys.items()
-        }
-        for key in _ARRAY_KEYS:
-            if _is_array(keys.get(key)):
-                keys[key] = send(key + tag, keys[key])
-        if isinstance(outputs := keys.get("outputs"), Mapping):
-            keys["outputs"] = {name: tables(f"output{tag}{at}_", ops) for at, (name, ops) in enumerate(outputs.items())}
-        if _is_array(excluded := keys.get("exclude")) and not isinstance(excluded, list):
-            keys["exclude"] = _to_array("exclude", excluded).tolist()
-        elif isinstance(excluded, list):
-            keys["exclude"] = [item.item() if isinstance(item, np.generic) else item for item in excluded]
-        return keys
-
-    stream["source"] = {"type": "dataset", "call": send("dataset", dataset)}
-    if stream.get("deterministic") == "dataset":
-        stream["source"]["deterministic"], stream["deterministic"] = True, False
-    stream = with_objects_sent(stream | {"ops": ops}, "")
-    if isinstance(changes := stream.get("changes"), list | tuple):
-        stream["changes"] = [with_objects_sent(change, f"_change{at}_") for at, change in enumerate(changes)]
-    if callable(stream.get("filter")):
-        stream["filter"] = send("filter", stream["filter"])
-    if pickling or collate:
-        stream["collate"] = send("collate", pickling or collate)
+    stream = {key: options.pop(key) for key in STREAM_KEYS if key in options}
+    stream, objects = stream_table(stream | {"ops": ops}, dataset, pickling or collate)
     if worker_init_fn:
-        send("worker_init_fn", worker_init_fn)
+        objects["worker_init_fn"] = worker_init_fn
 
     token = secrets.token_urlsafe()  # any user of this machine can connect to a loopback port
     _check_options(options)
@@ -351,23 +282,6 @@ def local(
     return loader
 
 
-def _is_array(value: Any) -> bool:
-    is_listed = isinstance(value, list | tuple | range | set | frozenset) or hasattr(value, "__array__")
-    return is_listed and not isinstance(value, str)
-
-
-def _to_array(key: str, value: Any) -> Any:
-    if isinstance(value, set | frozenset) and key.startswith("weights"):
-        raise ConfigError("weights is a set, which has no order. Give a list, with a number for each sample.")
-    try:
-        if is_instance(value, "torch", "Tensor"):
-            value = value.detach().cpu()
-            value = (value.double() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
-        return np.asarray(sorted(value) if isinstance(value, set | frozenset) else value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise ConfigError(f"{key} is not a flat list of numbers: {error}") from None
-
-
 def _check_dataset(dataset: Any) -> None:
     if isinstance(dataset, str | os.PathLike):
         raise ConfigError(f"local() takes a dataset object. For the path {dataset!r}, use batchwell.serve().")
@@ -382,7 +296,7 @@ def _check_dataset(dataset: Any) -> None:
 
 def _check_options(options: Mapping[str, Any]) -> None:
     """Refuse a bad argument before any process is started."""
-    known = [*(Loader.__init__.__kwdefaults__ or ()), *_SERVER_KEYS, *_STREAM_KEYS]
+    known = [*(Loader.__init__.__kwdefaults__ or ()), *_SERVER_KEYS, *STREAM_KEYS]
     known.remove("token")
     for name in options:
         if name not in known:
