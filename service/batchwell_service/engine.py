@@ -84,7 +84,7 @@ class Engine:
         self.by_fingerprint = {stream.plan.fingerprint: stream for stream in self.streams.values()}
         for at, plan in enumerate(plan for plan in scanned.plans if plan.is_generator):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)
-            limits = (self.pool.size, server.queue, self.pool.time_to_open)
+            limits = (self.pool.size, server.most_queue, self.pool.time_to_open)
             setup = FeedSetup(
                 replace(scanned, plans=[plan]), self.arena, part, *limits, self._spawn_for, self.check_serving
             )

@@ -20,6 +20,7 @@ from batchwell_workers.graphs import teacher
 from batchwell_workers.pipeline.audit import audit
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.generator_stream import GeneratorStream
+from batchwell_workers.pipeline.parts import pack_part, unpack_parts
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.sample_lookup import look_up
 from batchwell_workers.pipeline.timeline import Timeline
@@ -187,7 +188,14 @@ class Worker:
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Timeline)
-        if build.purpose == "audit":
+        members = np.frombuffer(build.ids, ID_TYPE).astype(np.int64) if build.ids else None
+        if build.parts:
+            hooks = hooks._replace(done=unpack_parts(self._arena[at : at + size] for at, size in build.parts))
+        if build.part:
+            part = stream.stream_for(build.address, members).read_part(build.address, hooks, *build.part)
+            clock.switch("collate")
+            encoded, rows = Encoded.of(pack_part(part) if part else b""), len(part)
+        elif build.purpose == "audit":
             setup = self._catalog.source_setup(build.stream, self._catalog.plans[build.stream].audited)
             encoded, rows = Encoded.of(audit(setup, build.address, hooks)), 0
         elif build.purpose == "lookup":
@@ -196,7 +204,6 @@ class Worker:
                 0,
             )
         else:
-            members = np.frombuffer(build.ids, ID_TYPE).astype(np.int64) if build.ids else None
             batch: Batch | None = stream.build(build.address, hooks, members)
             if batch and stream.plan.spec.graph:
                 batch = self._through_graph(batch, build)

@@ -5,11 +5,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """Return the number of CPUs that both the affinity mask and the cgroup quotas allow."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([visible, *_quotas(root)]))
+
+
+def memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Return the total and the free memory in bytes, within the limits of both the machine and the container."""
+    machine = psutil.virtual_memory()
+    totals, frees = zip((machine.total, machine.available), *memory_limits(root), strict=True)
+    return min(totals), min(frees)
 
 
 def memory_limits(root: Path) -> Iterator[tuple[int, int]]:

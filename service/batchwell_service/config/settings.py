@@ -10,17 +10,19 @@ import msgspec
 
 from batchwell._wire.frame import ALIGNMENT, MAX_FRAME
 from batchwell.errors import ConfigError, suggest
-from batchwell_service.config.cgroups import usable_cpus
+from batchwell_service.config.cgroups import memory, usable_cpus
 from batchwell_service.config.definitions import read_definitions
 from batchwell_workers.graphs.spec import GraphSpec
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.protocol.units import parse_duration, parse_size, show_size
 
-MAX_WORKERS = 1024
+MAX_WORKERS = MAX_QUEUE = 1024
 MAX_DEPTH = 64
 _TABLES = ("server", "streams", "graphs")
 _MOST_CALLS, _LONGEST_CALL = 100, 500  # so that they fit on a command line
+_QUEUE = 8
+_AUTO_MEMORY, _AUTO_MEMORY_A_WORKER = 1 << 30, 128 << 20
 _MEMORY = (64 << 10, MAX_FRAME * 2)
 _VARIABLES = "BATCHWELL_SERVER_"  # not BATCHWELL_PORT, which Kubernetes sets for a Service of that name
 
@@ -29,7 +31,7 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8470
     workers: int | str = "auto"
-    queue: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 8
+    queue: Annotated[int, msgspec.Meta(ge=1, le=MAX_QUEUE)] | Literal["auto"] = _QUEUE
     memory: int | str = "1GiB"
     cache: int | str = "auto"
     sample_timeout: float | str = "60s"
@@ -49,7 +51,7 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(f'workers is {self.workers!r}; it must be "auto", or 1 to {MAX_WORKERS} without quotes.')
         if not _MEMORY[0] <= self.memory_bytes <= _MEMORY[1]:
             low, high = map(show_size, _MEMORY)
-            raise ConfigError(f'memory is {self.memory!r}; it must be from {low} to {high}, as in "1GiB".')
+            raise ConfigError(f'memory is {self.memory!r}; it must be from {low} to {high}, as in "1GiB", or "auto".')
         if self.cache != "auto":
             parse_size("cache", self.cache)
         if not 0 < self.timeout_seconds <= 7 * 86400:
@@ -66,7 +68,20 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
         return self.workers if isinstance(self.workers, int) else usable_cpus()
 
     @property
+    def least_queue(self) -> int:
+        """How many batches a trainer is promised while it does not have to wait."""
+        return _QUEUE if self.queue == "auto" else self.queue
+
+    @property
+    def most_queue(self) -> int:
+        """How many builds a lone trainer may have under way, apart from those that are quick and small."""
+        return min(max(_QUEUE, 3 * self.worker_count // 2 + 2), MAX_QUEUE) if self.queue == "auto" else self.queue
+
+    @property
     def memory_bytes(self) -> int:
+        if self.memory == "auto":  # from the total, which unlike the free memory is the same at every call
+            wanted = max(_AUTO_MEMORY, self.worker_count * _AUTO_MEMORY_A_WORKER)
+            return min(wanted, memory()[0] // 4, _MEMORY[1]) // ALIGNMENT * ALIGNMENT
         return parse_size("memory", self.memory) // ALIGNMENT * ALIGNMENT
 
     @property
@@ -125,7 +140,8 @@ def _calls_in(node: Any) -> Iterator[str]:
 def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Config:
     """Check a document and return its Config.
 
-    Server keys come from flags first, then environment variables, then the document, then `defaults`.
+    Server keys come from flags first, then environment variables, then the document, then `defaults`. A `queue`
+    that is written nowhere is "auto".
     """
     tables, root, origin, lock = document
     try:
@@ -142,7 +158,7 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
         raise within(origin, error) from None
     written = _anchored(written, root)
     overrides = _anchored({**_from_variables(), **flags}, Path.cwd())
-    server = parse({**defaults, **written, **overrides}, Server, "server")
+    server = parse({"queue": "auto", **defaults, **written, **overrides}, Server, "server")
     return Config(server, streams, graphs, root, origin, lock=lock)
 
 

@@ -4,9 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-import psutil
-
-from batchwell_service.config.cgroups import memory_limits
+from batchwell_service.config.cgroups import memory
 from batchwell_service.config.settings import Server
 from batchwell_service.memory.arena import nameless_file
 from batchwell_workers.protocol.units import parse_size, show_size
@@ -17,13 +15,6 @@ log = logging.getLogger("batchwell")
 _SMALLEST = 64 << 10
 _BYTES_PER_WORKER = 256 << 20
 _SPARE = 0.15  # share of all memory; an `auto` cache stops growing when less than this is free
-
-
-def memory(root: Path = Path("/")) -> tuple[int, int]:
-    """Return the total and the free memory in bytes, within the limits of both the machine and the container."""
-    machine = psutil.virtual_memory()
-    totals, frees = zip((machine.total, machine.available), *memory_limits(root), strict=True)
-    return min(totals), min(frees)
 
 
 def cache_size(server: Server, root: Path = Path("/")) -> int:

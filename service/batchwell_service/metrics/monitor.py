@@ -86,7 +86,7 @@ class Monitor:
             max(len(stream.trainers), sum(each.subscriptions for each in stream.trainers)),
             workers,
             self._cpus,
-            server.queue,
+            server.most_queue,
             server.memory_bytes,
         )
         return judge(self.window(stream), setup)

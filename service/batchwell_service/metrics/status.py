@@ -49,7 +49,7 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "samples_per_second": stream.rate.per_second(time.monotonic()),
         "batches_served": stream.batches_served,
         "queue_depth": monitor.queue_depth(stream),
-        "queue_limit": monitor.engine.config.server.queue
+        "queue_limit": monitor.engine.config.server.most_queue
         * (1 if stream.plan.is_generator else max(1, len(stream.trainers))),
         "cache_hits": stream.cache_hits,
         "cache_misses": stream.cache_misses,

@@ -5,6 +5,8 @@ import logging
 import time
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from batchwell.errors import Error, SampleError, ServiceError, Unavailable, from_wire
 from batchwell_service.config.settings import Server
 from batchwell_service.graphs.flow import Delivery, Request
@@ -16,6 +18,7 @@ from batchwell_service.pool.worker_pool import Pool
 from batchwell_service.scheduling.crash_diagnosis import blame
 from batchwell_service.scheduling.jobs import Job, State
 from batchwell_service.scheduling.scheduler import Scheduler
+from batchwell_service.scheduling.shared_build import SharedBuild, count_parts
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_workers.order.rng import Key, for_rank, name_key
 from batchwell_workers.protocol.messages import (
@@ -55,9 +58,10 @@ class Dispatcher:
     def __init__(
         self, engine: Parts, server: Server, workers: int, worker_setup: WorkerSetup, progress: Progress
     ) -> None:
-        self._engine, self._scheduler, self._queue = engine, engine.scheduler, server.queue
+        self._engine, self._scheduler = engine, engine.scheduler
         self.pool = Pool(workers, server.timeout_seconds, worker_setup, self, progress)
         self._jobs: dict[Worker, list[Job]] = {}
+        self._shared: dict[Job, SharedBuild] = {}
         self._asking: dict[Worker, tuple[Graph, Request]] = {}
         self._has_switched, self._job_ended = False, asyncio.Event()
         self._turn: asyncio.Handle | None = None
@@ -77,19 +81,36 @@ class Dispatcher:
             job = self._scheduler.next_job(len(self.pool.idle), now := time.monotonic())
             if job is None:
                 break
-            stream = self._engine.by_fingerprint[job.key.fingerprint]
-            # No bursts for user code: it may stall on any sample, which would delay the burst's finished batches.
-            most = 1 if stream.plan.has_user_code else self._queue // min(self.pool.size, 2)
-            if not (jobs := self._current(stream, self._scheduler.burst(job, most, now))):
-                continue
-            self._jobs[worker := self.pool.idle.pop()] = jobs
-            assert jobs[0].payer
-            limit, refused, ids = self._engine.frame_limit, stream.refused(), jobs[0].payer.ids
-            builds = [Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), limit, refused, ids) for job in jobs]
-            worker.send(builds[0] if len(builds) == 1 else Burst(builds))
+            self._start(job, now)
         may_starve = len(self._engine.by_fingerprint) > 1 and len(self._jobs) > 1 and not self.pool.idle
         if (self._scheduler.short_of_space or may_starve) and not (self._retry or self._engine.refusal):
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._dispatch_again)
+
+    def _start(self, job: Job, now: float) -> None:
+        """Send a job to an idle worker, along with the next ones if it is quick, or to several if it is awaited."""
+        stream, idle = self._engine.by_fingerprint[job.key.fingerprint], self.pool.idle
+        assert job.payer
+        # No bursts for user code: it may stall on any sample, which would delay the burst's finished batches.
+        most = 1 if stream.plan.has_user_code else job.payer.depth // min(self.pool.size, 2)
+        if not (jobs := self._current(stream, self._scheduler.burst(job, most, now))):
+            return
+        parts = 1
+        if len(jobs) == 1 < len(idle):
+            spare = self._scheduler.spare_workers(job := jobs[0], len(idle), now)
+            parts = count_parts(spare, job.key.address.series.batch_size or stream.mean_rows, stream.row_seconds)
+        if parts == 1:
+            self._jobs[worker := idle.pop()] = jobs
+            worker.send(self._build(jobs[0]) if len(jobs) == 1 else Burst(list(map(self._build, jobs))))
+            return
+        job.was_shared, job.share, self._shared[job] = True, parts, SharedBuild(self._scheduler.store, parts)
+        for number in range(parts):
+            self._jobs[worker := idle.pop()] = jobs
+            worker.send(replace(self._build(job), capacity=0, part=(number, parts)))
+
+    def _build(self, job: Job) -> Build:
+        assert job.payer
+        stream, limit = self._engine.by_fingerprint[job.key.fingerprint], self._engine.frame_limit
+        return Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), limit, stream.refused(), job.payer.ids)
 
     def _current(self, stream: ServedStream, jobs: list[Job]) -> list[Job]:
         """Return the jobs that a reload has not overtaken. The others fail in a way that makes a client ask again."""
@@ -129,6 +150,10 @@ class Dispatcher:
         jobs = self._jobs.get(worker)
         if jobs is None:
             return
+        if (shared := self._shared.get(jobs[0])) and shared.unfinished:
+            self._part_said(worker, jobs[0], message)
+            return
+        self._end_sharing(jobs[0])  # the worker has read the parts by now
         if isinstance(message, Ask):
             self._ask_graph(worker, jobs[0], message.size)
             return
@@ -144,6 +169,37 @@ class Dispatcher:
                     self._scheduler.requeue(job, time.monotonic())
                 elif isinstance(outcome, Built | Failed):
                     self._finish(job, outcome)
+        self._rest(worker)
+
+    def _part_said(self, worker: Worker, job: Job, message: Outcome) -> None:
+        shared, stream = self._shared[job], self._engine.by_fingerprint[job.key.fingerprint]
+        if isinstance(message, NeedSpace):
+            worker.send(Space(offset := shared.lease(worker, message.size, time.monotonic())))
+            if offset is not None:
+                return
+        if isinstance(message, Built | Failed):
+            stream.note(message.notes)
+        if built := message if isinstance(message, Built) else None:
+            stream.count_work(built)
+            job.part_seconds += built.seconds
+        shared.finish(worker, built)
+        if shared.unfinished:
+            self._rest(worker)
+        elif shared.has_lost_a_worker:
+            self._retry_job(job)
+            self._rest(worker)
+        else:
+            worker.send(replace(self._build(job), parts=shared.parts))
+
+    def _end_sharing(self, job: Job) -> None:
+        if shared := self._shared.pop(job, None):
+            shared.release()
+
+    def _retry_job(self, job: Job) -> None:
+        self._end_sharing(job)
+        self._scheduler.requeue(job, time.monotonic())
+
+    def _rest(self, worker: Worker) -> None:
         del self._jobs[worker]
         self.pool.rest(worker) if worker in self.pool.ready else worker.rest()
         self._job_ended.set()
@@ -190,11 +246,11 @@ class Dispatcher:
         else:
             if job.key.purpose == "serve":
                 stream.batches_built += 1
-                stream.meter.built(message.seconds, message.timing)
-                stream.cache_hits += message.cache[0]
-                stream.cache_misses += message.cache[1]
-            job.rows = message.rows
-            self._scheduler.built(job, message.size, time.monotonic(), message.seconds)
+                stream.count_work(message)
+            job.rows, seconds = message.rows, message.seconds + job.part_seconds
+            if job.rows:
+                stream.row_seconds = seconds / job.rows
+            self._scheduler.built(job, message.size, time.monotonic(), seconds)
 
     def _fail(self, job: Job, error: Error) -> None:
         if isinstance(error, SampleError) and job.key.purpose == "serve":
@@ -209,9 +265,13 @@ class Dispatcher:
         for job in self._jobs.pop(worker, []):
             assert job.state is State.BUILDING
             job.deaths += [] if death.preempted else [death.sample]
-            if error := blame(self._engine.by_fingerprint[job.key.fingerprint], job, death):
+            if (shared := self._shared.get(job)) and shared.unfinished > 1:  # the last of the others requeues it
+                shared.finish(worker, None)
+                shared.has_lost_a_worker = True
+            elif error := blame(self._engine.by_fingerprint[job.key.fingerprint], job, death):
+                self._end_sharing(job)
                 self._fail(job, error)
             else:
-                self._scheduler.requeue(job, time.monotonic())
+                self._retry_job(job)
         self._job_ended.set()
         self.pool_changed()

@@ -56,8 +56,8 @@ class Job:
         self.rows = 0  # known once it is built
         self.error: Error | None = None
         self.deaths: list[int] = []  # for each worker that died on this job, the sample that it was on
-        self.was_preempted = False
-        self.started = 0.0
+        self.was_preempted = self.was_shared = False
+        self.started = self.part_seconds = 0.0  # the latter is what its parts took, if workers have shared it
         self.payer: Account | None = None
         self.charged = 0.0
         self.share = 1.0  # its share of the worker's time; the jobs of a burst split that time
@@ -103,6 +103,7 @@ class Account:
         self.waiting = False
         self.opened_at = self.active_at = 0.0
         self.build_time = math.inf  # seconds that its latest batch took
+        self.depth = 1  # the most batches that it may claim at present
 
     @property
     def is_new(self) -> bool:

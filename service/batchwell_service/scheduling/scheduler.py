@@ -16,6 +16,7 @@ from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, Sta
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
 _BURST = 0.002  # seconds of work that a worker may be given at once
+_BURST_BYTES = 2 << 20  # and their frames, so that they are still in the CPU's cache when they are sent
 _PROTECTED_FOR = 60.0  # seconds after a proven trainer's last read in which new clients' space is limited
 _STUCK = 1.0  # a build is stuck after this many seconds, plus several times its stream's usual build time
 _SHORT_BUILD = 0.02  # seconds; a build shorter than this keeps nobody waiting
@@ -183,6 +184,21 @@ class Scheduler:
         for job in jobs:
             job.share = 1 / len(jobs)
         return jobs
+
+    def spare_workers(self, job: Job, idle: int, now: float) -> int:
+        """Return how many of the idle workers may share a job that has just started, the first one included."""
+        if job.was_shared or job.deaths or job.key.purpose != "serve" or job.need(now) != AWAITED:
+            return 1
+        awaited = sum(other.waiting and other.jobs[other.head].state is State.WAITING for other in self._runnable)
+        has_other_streams = any(accounts for stream, accounts in self.accounts.items() if stream != job.key.fingerprint)
+        return (idle - has_other_streams) // (awaited + 1)
+
+    def wanted_depth(self, account: Account, workers: int) -> int:
+        """Return how many batches a waiting trainer must claim to keep its share of the workers busy."""
+        share = workers / sum(map(len, self.accounts.values()))
+        size = self._likely_size(account.jobs[account.head].key) or _LARGE_FRAME
+        burst = max(min(_BURST / account.build_time, _BURST_BYTES / size), 1)
+        return math.ceil((1.5 * share + 2) * burst)  # the half covers batches that finish out of order
 
     def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:
         """Return the build to abandon when no worker is idle and another stream waits, or None.

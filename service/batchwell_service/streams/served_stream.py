@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
@@ -19,7 +20,7 @@ from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.scheduling.jobs import JobKey
 from batchwell_service.streams.partial_validation import RankWatch
 from batchwell_service.streams.readers import Readers
-from batchwell_workers.protocol.messages import Plan, Purpose, Wire
+from batchwell_workers.protocol.messages import Built, Plan, Purpose, Wire
 
 log = logging.getLogger("batchwell")
 
@@ -58,6 +59,7 @@ class ServedStream:
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
         self.sample_digest: asyncio.Task[str] | None = None
         self.cache_hits = self.cache_misses = 0
+        self.row_seconds = math.inf  # what a row took in the latest batch
         self.rate, self.meter = Rate(), Meter()
         self.trainers = Trainers(self.meter)
         self.bad_ids: set[tuple[str | None, int]] = set()
@@ -70,6 +72,7 @@ class ServedStream:
         """Take a plan, at the start or after a reload that has kept the stream's first fingerprint."""
         self.plan, self.history = plan, plan.history
         self.batch_size = None if plan.is_bucketed else plan.spec.batch_size
+        self.mean_rows = plan.bucketed_rows / max(plan.samples, 1)  # of a batch, with buckets
         self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
         self.refuses_ids = _why_no_ids(plan)
 
@@ -160,6 +163,12 @@ class ServedStream:
             "decoders": self.decoders,
             **{key: value for key, value in where_known.items() if value},
         }
+
+    def count_work(self, built: Built) -> None:
+        """Count the building of a batch, or of one of its parts."""
+        self.meter.built(built.seconds, built.timing)
+        self.cache_hits += built.cache[0]
+        self.cache_misses += built.cache[1]
 
     def count_served(self, rows: int, size: int) -> None:
         self.batches_served += 1

@@ -8,12 +8,15 @@ from typing import NamedTuple, Self
 from batchwell._wire.address import MAX_POSITION, Address, Position, Series
 from batchwell._wire.given_ids import after_ids
 from batchwell.errors import StreamChanged
+from batchwell_service.config.settings import MAX_QUEUE
 from batchwell_service.engine import Engine
 from batchwell_service.metrics.trainers import Identity
 from batchwell_service.scheduling.jobs import Account, Job, State, Tally
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.waiter import Waiter
 from batchwell_workers.protocol.messages import Purpose
+
+_DEEP_FOR = 1.0  # seconds after a trainer's last wait, from which its queue shrinks again
 
 
 class AddressRange(NamedTuple):
@@ -76,16 +79,16 @@ class Subscription(Waiter):
             stream.job_key(address, format, purpose, copy, ids) for address in address_range.addresses(stream)
         )
         self._ending: StreamChanged | None = None  # raised after the batches that are queued
-        self._queue: asyncio.Queue[Job] = asyncio.Queue(engine.config.server.queue)
+        self._least_depth, self._is_auto = engine.config.server.least_queue, engine.config.server.queue == "auto"
+        self._queue: asyncio.Queue[Job] = asyncio.Queue(MAX_QUEUE if self._is_auto else self._least_depth)
         self._head: Job | None = None
-        self._closed = False
-        self.depth = self._queue.maxsize  # the most batches promised at once, including the one being sent
+        self._closed, self._waited_at = False, 0.0
         self.on_reset: Callable[[], None] = lambda: None
-        tally = Tally(self._queue.maxsize)
+        tally = Tally(self._least_depth)
         if self.trainer:
             tally = self.trainer.tally = self.trainer.tally or tally
         self._account = Account(stream.plan.fingerprint, tally, self.wake, self._reset)
-        self._account.ids = ids
+        self._account.ids, self._account.depth = ids, self._least_depth
         self._scheduler.open(self._account, time.monotonic())
 
     def __enter__(self) -> Self:
@@ -96,7 +99,7 @@ class Subscription(Waiter):
 
     def finished(self) -> bool:
         """Fill the queue, and return True if no batch is left to send."""
-        while not self._closed and self._queue.qsize() + bool(self._head) < self.depth:
+        while not self._closed and self._queue.qsize() + bool(self._head) < self._account.depth:
             try:
                 key = next(self._keys, None)
             except StreamChanged as error:
@@ -123,11 +126,20 @@ class Subscription(Waiter):
         job = self._head = self._scheduler.wait(self._account)  # from here until `pin`, nothing can evict it
         self._engine.dispatch()
         if job.state not in (State.READY, State.FAILED):
+            self._deepen()
             await self.wait_for_batch(timeout)
             self._engine.check_serving()
         if job.error:
             raise job.error.with_traceback(None)
         return job.state is State.READY
+
+    def _deepen(self) -> None:
+        """Claim enough batches to keep the workers busy, since the trainer has to wait. `advance` undoes it slowly."""
+        if self._is_auto:
+            wanted = self._scheduler.wanted_depth(self._account, self._engine.pool.size)
+            self._account.depth = min(max(wanted, self._least_depth), MAX_QUEUE)
+            self._waited_at = time.monotonic()
+            self.finished()
 
     async def wait_for_wake(self, timeout: float | None = None) -> None:
         """Wait until `wake` is called. Raises Unavailable if the service has stopped serving."""
@@ -159,6 +171,8 @@ class Subscription(Waiter):
                 if self._reader and self._engine.config.pickled_objects is None:  # local() serves only its own rank
                     self.stream.rank_watch.served(job.key.address)
                 self.stream.on_served(job.key.address, self._account.ids)
+            if time.monotonic() - self._waited_at > _DEEP_FOR:
+                self._account.depth = max(self._account.depth - 1, self._least_depth)
             self.finished()
             self._engine.dispatch()
 

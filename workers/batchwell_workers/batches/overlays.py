@@ -15,6 +15,7 @@ KINDS = ("instances", "boxes", "keypoints")  # in the order in which they are dr
 
 _MARK = (250, 204, 21)
 _MOST_DRAWN, _MOST_NAMED, _LONGEST_NAME = 1000, 40, 24
+_RESERVED = {0: (0, 0, 0), 255: (200, 200, 200), -1: (200, 200, 200), -100: (200, 200, 200)}  # none, and ignored
 _GOLDEN = 0.381966  # of a turn, between the hues of consecutive classes
 
 
@@ -74,9 +75,9 @@ def _tag(picture: Image.Image, text: str, x: float, y: float, color: Color) -> N
 
 
 def class_picture(mask: Array, size: tuple[int, int], names: Mapping[int, str]) -> Image.Image:
-    """Return an H×W mask of class numbers as a picture of this width and height. Class 0 is black."""
+    """Return an H×W mask of class numbers as a picture of this width and height."""
     numbers, places, counts = np.unique(nearest(mask, size[1], size[0]), return_inverse=True, return_counts=True)
-    colors = np.array([class_color(number) if number else (0, 0, 0) for number in numbers.tolist()], np.uint8)
+    colors = np.array([_RESERVED.get(number) or class_color(number) for number in numbers.tolist()], np.uint8)
     picture = Image.fromarray(colors[places := places.reshape(size[1], size[0])])
     for at in np.argsort(-counts, kind="stable")[:_MOST_NAMED].tolist():
         if name := names.get(int(numbers[at])):

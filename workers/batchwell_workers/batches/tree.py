@@ -1,6 +1,7 @@
 """Samples as trees: walking them, naming their fields, and the kinds of leaf that can be sent."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from batchwell.errors import ConfigError, some, suggest
 
 LONE = "data"  # the field name of a sample that is a single leaf
 MAX_FIELDS = 65_536
+
+_PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath, frozenset)
 
 
 class ListValue(list[Any]):
@@ -97,6 +100,20 @@ def _copy_leaf(leaf: Any) -> Any:
     if is_instance(leaf, "PIL.Image", "Image"):
         return leaf.copy()
     return bytes(leaf) if isinstance(leaf, bytearray | memoryview) else leaf
+
+
+def check_plain(sample: Any, also: tuple[type, ...] = ()) -> None:
+    """Raise TypeError unless every leaf has a type that another worker is sure to unpickle as it was.
+
+    An object of a user's class might be unpickled differently, or might need to write to its read-only arrays.
+    """
+
+    def check(leaf: Any) -> None:
+        is_known = is_instance(leaf, "torch", "Tensor") or is_instance(leaf, "PIL.Image", "Image")
+        if not (is_known or isinstance(leaf, _PLAIN + also)):
+            raise TypeError(f"a {type(leaf).__name__} is not plain data")
+
+    map_leaves(sample, check)
 
 
 def weigh(node: Any) -> int:

@@ -1,6 +1,6 @@
 """The interfaces of a stream's sample reader and batch builder. A stream's third part is `order.base.Order`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from batchwell.errors import Error
@@ -11,12 +11,21 @@ from batchwell_workers.order.rng import Key
 from batchwell_workers.pipeline.chain import SampleTrace
 
 
+class ReadRow(NamedTuple):
+    """One row of a batch, ready for the batch builder."""
+
+    row: Any
+    replacement: int | None  # the id of the sample that stands in for a bad one
+    bad: Sequence[dict[str, Any]] = ()  # for a row that another worker has read: the errors on the way to it
+
+
 class BuildHooks(NamedTuple):
     """The frame limit of a batch build, and the callbacks that it uses to report to its worker."""
 
     frame_limit: int
     begin: Callable[[int], None]  # called with each sample's `status.mark` before it is read; may refuse it by raising
     bad: Callable[[Error], None]  # called for each sample that is replaced
+    done: Mapping[int, ReadRow] = {}  # the rows that other workers have read, by their place in the batch
 
 
 class Pick(NamedTuple):

@@ -4,19 +4,20 @@ It builds the batch at an address from an order, a sample reader and a batch bui
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchwell._wire.address import Address
+from batchwell.errors import from_wire
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.order.base import BatchOrder, Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.exclusions import Exclusions, NoStandIn, among, is_void, stand_ins
-from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, SampleReader
+from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, ReadRow, SampleReader
 from batchwell_workers.pipeline.row_reader import RowReader
 from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.spec import MAX_ROWS
@@ -64,30 +65,55 @@ class Stream:
             raise gone(self.gone_file)
 
     def build(self, address: Address, hooks: BuildHooks) -> Batch:
-        self.check_planned()
-        mapped.begin()
-        offsets = self._offsets(address)
-        self.reader.set_frame_limit(hooks.frame_limit)
-        picks = self._picks(address, offsets)
+        offsets, picks = self._begin(address, hooks)
         header = self._header(address, offsets, picks)
         legend = self.builder.legend(
             self.plan.scan_result.classes,
             lambda row: self.reader.origins[picks.origins[row]].locate(header["ids"][row]),
         )
-        clock.switch("read")
-        has_gaps = picks.excluded and any(origin.has_label for origin in self.reader.origins)  # in packed rows
-        if not has_gaps and (columns := self.reader.read_columns(picks.ids)) is not None:
+        if (columns := self._read_columns(picks, picks.ids)) is not None:
             return Batch(
                 self._with_documents(header, picks), *self.builder.from_columns(columns, header["ids"]), legend
             )
-        places = self._places(offsets, len(picks.ids))
-        first_key = self._key(address, places[0])
-        keys = (Key(*first_key[:3], place) for place in places)
-        row_offsets = self._row_offsets(offsets, len(picks.ids)).tolist()
-        each = map(Pick, picks.origins.tolist(), header["ids"][:], keys, row_offsets, picks.excluded or repeat(None))
-        rows = self._read_rows(header, picks, each, hooks)
+        wanted = [at for at in range(len(picks.ids)) if at not in hooks.done]
+        read = {**hooks.done, **dict(zip(wanted, self._read(address, offsets, picks, wanted, hooks), strict=True))}
+        rows = []
+        for at in range(len(picks.ids)):
+            row, replacement, bad = read[at]
+            rows.append(row)
+            for error in bad:
+                hooks.bad(from_wire(error))
+            if replacement is not None:
+                header["ids"][at], header["valid"][at] = replacement, False
+                header["replaced"] = sorted({*header["replaced"], at})
         header = self._with_documents(header, picks._replace(ids=np.array(header["ids"])))
+        first_key = self._key(address, self._places(offsets, len(rows))[0])
         return Batch(header, *self.builder.from_rows(rows, header["ids"], first_key), legend)
+
+    def read_part(self, address: Address, hooks: BuildHooks, number: int, parts: int) -> dict[int, ReadRow]:
+        """Read one of `parts` equal runs of a batch's rows. Return none if the batch is gathered as columns."""
+        offsets, picks = self._begin(address, hooks)
+        wanted = range(len(picks.ids) * number // parts, len(picks.ids) * (number + 1) // parts)
+        if not wanted or self._read_columns(picks, picks.ids[wanted]) is not None:
+            return {}
+        bad: list[dict[str, Any]] = []
+        hooks, rows = hooks._replace(bad=lambda error: bad.append(error.to_wire())), {}
+        for at, read in zip(wanted, self._read(address, offsets, picks, wanted, hooks), strict=True):
+            rows[at] = read._replace(bad=bad[:])
+            bad.clear()
+        return rows
+
+    def _begin(self, address: Address, hooks: BuildHooks) -> tuple[range, Picks]:
+        self.check_planned()
+        mapped.begin()
+        offsets = self._offsets(address)
+        self.reader.set_frame_limit(hooks.frame_limit)
+        return offsets, self._picks(address, offsets)
+
+    def _read_columns(self, picks: Picks, ids: Ids) -> Any:
+        clock.switch("read")
+        has_gaps = picks.excluded and any(origin.has_label for origin in self.reader.origins)  # in packed rows
+        return None if has_gaps else self.reader.read_columns(ids)
 
     def _offsets(self, address: Address) -> range:
         return address.series.rows(address.position.offset)
@@ -156,24 +182,28 @@ class Stream:
             header["origins"] = [self.plan.origins[origin] for origin in picks.origins.tolist()]
         return header
 
-    def _read_rows(self, header: dict[str, Any], picks: Picks, each: Iterator[Pick], hooks: BuildHooks) -> list[Any]:
-        """Return the batch's rows, and record each replacement of a bad sample in `header`."""
-        rows, size, prefetched = [], 0, self.reader.prefetch(picks.origins, picks.ids)
-        for at, pick in enumerate(each):
+    def _read(
+        self, address: Address, offsets: range, picks: Picks, wanted: Sequence[int], hooks: BuildHooks
+    ) -> Iterator[ReadRow]:
+        """Yield the rows at these places of the batch."""
+        if not wanted:
+            return
+        places, row_offsets = self._places(offsets, len(picks.ids)), self._row_offsets(offsets, len(picks.ids)).tolist()
+        key, origins, ids = self._key(address, 0), picks.origins.tolist(), picks.ids.tolist()
+        size, prefetched = 0, self.reader.prefetch(picks.origins[wanted], picks.ids[wanted])
+        for count, at in enumerate(wanted, 1):
+            excluded = picks.excluded[at] if picks.excluded else None
+            pick = Pick(origins[at], ids[at], Key(*key[:3], places[at]), row_offsets[at], excluded)
             hooks.begin(NO_SAMPLE)  # prefetching reads many samples, so do not blame this sample for a crash in it
             clock.switch("read")
-            row, replacement = self.rows.read_or_replace(pick, next(prefetched), hooks)
-            if replacement is not None:
-                header["ids"][at], header["valid"][at] = replacement, False
-                header["replaced"] = sorted({*header["replaced"], at})
-            rows.append(row)
+            read = ReadRow(*self.rows.read_or_replace(pick, next(prefetched), hooks))
             # A batch that is too large is refused before the worker has filled its own memory with it.
-            size += self.builder.weigh(row)
-            likely_size = size * len(picks.ids) // len(rows)
-            if size > hooks.frame_limit or (len(rows) >= _ROWS_TO_ESTIMATE and likely_size > 8 * hooks.frame_limit):
+            size += self.builder.weigh(read.row)
+            likely_size = size * len(wanted) // count
+            if size > hooks.frame_limit or (count >= _ROWS_TO_ESTIMATE and likely_size > 8 * hooks.frame_limit):
                 raise failures.too_large(likely_size, hooks.frame_limit)
+            yield read
         hooks.begin(NO_SAMPLE)
-        return rows
 
 
 class BucketedStream(Stream):

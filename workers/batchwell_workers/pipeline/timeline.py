@@ -59,11 +59,14 @@ class Timeline:
         """Return the number of the definition that holds at a position."""
         return bisect.bisect_right(self._starts, position) - 1
 
-    def build(self, address: Address, hooks: BuildHooks, members: Ids | None = None) -> Batch:
-        """Build the batch at an address. Its rows are `members`, if the trainer has given them."""
+    def stream_for(self, address: Address, members: Ids | None = None) -> Stream:
+        """Return what builds the batch at an address. Its rows are `members`, if the trainer has given them."""
         period = self.history.periods[self.history.number_of_step(address)]
         stream = self.streams[self.number_at(period.start)]
-        return (stream if members is None else GivenStream(stream, members)).build(address, hooks)
+        return stream if members is None else GivenStream(stream, members)
+
+    def build(self, address: Address, hooks: BuildHooks, members: Ids | None = None) -> Batch:
+        return self.stream_for(address, members).build(address, hooks)
 
     def probe(self) -> None:
         """Build a row of each definition, and raise ConfigError if its ops do not fit its samples."""

@@ -220,6 +220,8 @@ class Build(_Message):
     frame_limit: int
     refused: dict[int, Wire]  # errors for the samples that have killed workers, keyed by `status.mark`
     ids: bytes = b""  # the rows' members, if the trainer has given them
+    part: tuple[int, int] | None = None  # to read only one part of the rows: its number, and how many there are
+    parts: list[tuple[int, int]] = []  # the offset and the size in the arena of each part that has been read
 
 
 class Burst(_Message):

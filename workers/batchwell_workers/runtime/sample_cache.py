@@ -14,13 +14,9 @@ import mmap
 import os
 import pickle
 import struct
-from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from batchwell._wire.frame import align
-from batchwell._wire.leaves import is_instance
 from batchwell_workers.batches import tree
 from batchwell_workers.order.rng import name_key
 from batchwell_workers.storage import mapped
@@ -31,7 +27,6 @@ _RECORD = struct.Struct("<QQI?")  # section, number, count of arrays, ready flag
 _BYTES_A_SLOT = 512
 _TRIES = 64  # attempts to take the lock; limited because a stopped worker may hold it
 _MISFITS = 8  # after this many failed writes in a row, a section counts as full
-_PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath, frozenset)
 
 
 class SampleCache:
@@ -153,19 +148,8 @@ class CacheSection:
             return
         mapped.check_unchanged()  # never cache data that was read from a file while the file changed
         try:
-            tree.map_leaves(value, _check_plain)
+            tree.check_plain(value)
             fits = _cache.put(self._key, number, value)
         except (OSError, pickle.PicklingError, AttributeError, TypeError, ValueError):
             fits = False
         self._misfits = 0 if fits else self._misfits + 1
-
-
-def _check_plain(leaf: Any) -> None:
-    """Raise TypeError unless the leaf has a type that is safe to cache.
-
-    An object of a user's class might be unpickled differently, or might need to write to its read-only arrays.
-    """
-    if not (
-        isinstance(leaf, _PLAIN) or is_instance(leaf, "torch", "Tensor") or is_instance(leaf, "PIL.Image", "Image")
-    ):
-        raise TypeError
