@@ -50,6 +50,7 @@ def test_a_url_gives_the_batches_of_a_local_copy(tmp_path, layout):
         local, remote = (
             opened({"test": next(iter(target_streams(at).values()))}) for at in (root, f"{server.url}/set")
         )
+        assert remote.plan.fingerprint == local.plan.fingerprint
         assert remote.all().keys() > {"image", "path"} and remote.classes == local.classes
         assert remote.frame().header["ids"] == local.frame().header["ids"] and remote.lists() == local.lists()
 
