@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import ImageEnhance, ImageOps
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
@@ -15,9 +15,9 @@ from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import array_at, each_image, image_size
 from batchwell_workers.ops.color import refuse_bgr, solarized
 from batchwell_workers.ops.crop import Box
-from batchwell_workers.ops.fill import Fill, PaddingOp
+from batchwell_workers.ops.fill import PaddingOp
 from batchwell_workers.ops.geometry import Move
-from batchwell_workers.ops.remap import Remap
+from batchwell_workers.ops.linear import Linear, Shear, with_pillow
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 
@@ -30,42 +30,6 @@ class Limits(NamedTuple):
     degrees: float
     enhancement: float
     dropped_bits: int
-
-
-def _with_pillow(change: Callable[[Image.Image], Image.Image]) -> Callable[[Array], Array]:
-    def apply(pixels: Array) -> Array:
-        image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-        return np.asarray(change(image)).reshape(pixels.shape)
-
-    return apply
-
-
-class Linear(Remap):
-    """A move that reads the pixel at (x, y) from (ax + by + c, dx + ey + f), for `matrix` = (a, b, c, d, e, f)."""
-
-    def __init__(self, height: int, width: int, fill: Fill, matrix: tuple[float, ...], interpolation: str) -> None:
-        super().__init__(height, width, fill)
-        self._fill, self._matrix, self._interpolation = fill, matrix, Image.Resampling[interpolation.upper()]
-
-    def origins(self) -> tuple[Array, Array]:
-        a, b, c, d, e, f = self._matrix
-        x, y = np.arange(self.width, dtype=np.float32) + 0.5, np.arange(self.height, dtype=np.float32)[:, None] + 0.5
-        return a * x + (b * y + c - 0.5), d * x + (e * y + f - 0.5)
-
-    def points(self, xy: Array) -> Array:
-        a, b, c, d, e, f = self._matrix
-        x, y = xy[..., 0] - c, xy[..., 1] - f
-        return np.stack([e * x - b * y, a * y - d * x], -1) / (a * e - b * d)
-
-    def image(self, pixels: Array) -> Array:
-        if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3):  # a second image, such as a depth map
-            return super().image(pixels)
-        color = tuple(np.broadcast_to(self._fill.for_image(pixels), pixels.shape[2]).tolist())
-        return _with_pillow(
-            lambda image: image.transform(
-                image.size, Image.Transform.AFFINE, self._matrix, self._interpolation, fillcolor=color
-            )
-        )(pixels)
 
 
 _MOVES = ("shear_x", "shear_y", "shift_x", "shift_y", "rotate")
@@ -136,27 +100,25 @@ class AutoAugment(PaddingOp, kw_only=True):
         if name.startswith("shear"):
             shear = limits.shear * strength
             matrix: tuple[float, ...] = (1, shear, 0, 0, 1, 0) if name == "shear_x" else (1, 0, 0, shear, 1, 0)
-        elif name == "rotate":
+            return Shear(height, width, self._fill, matrix, self.interpolation)
+        if name == "rotate":
             angle, x, y = -math.radians(limits.degrees * strength), width / 2, height / 2
             cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)
             matrix = (cos, sin, x - cos * x - sin * y, -sin, cos, y + sin * x - cos * y)
-        else:
-            across, down = (
-                int(limits.shift * (side if limits.shift < 1 else 1) * strength) if name == wanted else 0
-                for wanted, side in (("shift_x", width), ("shift_y", height))
-            )
-            return Box(-down, -across, height, width, self._fill)
-        return Linear(height, width, self._fill, matrix, self.interpolation)
+            return Linear(height, width, self._fill, matrix, self.interpolation)
+        side = width if name == "shift_x" else height
+        shift = -int(limits.shift * (side if limits.shift < 1 else 1) * strength)
+        return Box(*((0, shift) if name == "shift_x" else (shift, 0)), height, width, self._fill)
 
     def _recolor(self, name: str, strength: float) -> Callable[[Array], Array]:
         if name in _ENHANCERS:
-            return _with_pillow(lambda image: _ENHANCERS[name](image).enhance(1 + self.limits.enhancement * strength))
+            return with_pillow(lambda image: _ENHANCERS[name](image).enhance(1 + self.limits.enhancement * strength))
         if name == "posterize":
             bits = round(8 - self.limits.dropped_bits * abs(strength))
             return lambda pixels: pixels & np.uint8(256 - 2 ** (8 - bits))
         if name == "solarize":
             return lambda pixels: solarized(pixels, 255 * (1 - abs(strength)))
-        return _with_pillow(ImageOps.autocontrast if name == "autocontrast" else ImageOps.equalize)
+        return with_pillow(ImageOps.autocontrast if name == "autocontrast" else ImageOps.equalize)
 
 
 class RandAugment(AutoAugment, kw_only=True):

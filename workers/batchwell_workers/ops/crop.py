@@ -40,7 +40,8 @@ class Box(NamedTuple):
         part = self.inside(pixels)
         if part.shape[:2] == (self.height, self.width):
             return part.copy()  # a view would keep the whole photo alive until the batch is done
-        out = np.full((self.height, self.width, pixels.shape[2]), padding(pixels))
+        out = np.empty((self.height, self.width, pixels.shape[2]), pixels.dtype)
+        out[...] = np.full(out.shape[1:], padding(pixels))  # line by line, since NumPy is slow on an axis of 3
         top, left = max(-self.top, 0), max(-self.left, 0)
         out[top : top + part.shape[0], left : left + part.shape[1]] = part
         return out

@@ -1,13 +1,20 @@
 """Rows of numbers in a text file, as annotation tools, scripts and spreadsheets write them."""
 
+import contextlib
 import math
 import re
 
+_PLAIN = re.compile(r"[0-9. \r\n-]*")
 _HEADERS = {"keypoints": r"x y\b", "boxes": r"(x[01] y[01] x[12] y[12]|xmin ymin xmax ymax|left top right bottom)\b"}
 
 
 def parse_rows(text: str, key: str, even: bool = True) -> list[list[float]]:
     """Parse the rows of an annotation file. `key` is "keypoints" or "boxes". With `even`, all must have one length."""
+    if _PLAIN.fullmatch(text):  # as programs write them, which needs none of the care below
+        with contextlib.suppress(ValueError):
+            plain = [list(map(float, cells)) for line in text.splitlines() if (cells := line.split())]
+            if math.isfinite(sum(map(sum, plain))) and (not even or len(set(map(len, plain))) < 2):
+                return plain
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
         # Where a line has another separator, a comma between digits is a decimal mark.

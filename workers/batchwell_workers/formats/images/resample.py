@@ -89,7 +89,9 @@ if importlib.util.find_spec("cykooz_resizer"):
             options = options.copy()
             options.crop_box = resizer.CropBox(0, 0, part[1], part[0])
         target = resizer.ImageData(width, height, kind)
-        _RESIZER.resize(resizer.ImageData(columns, rows, kind, np.ascontiguousarray(pixels).tobytes()), target, options)
+        # The resizer takes only bytes. A memoryview copies a crop line by line, where older NumPy goes by values.
+        lines = pixels if pixels[0].flags.c_contiguous else np.ascontiguousarray(pixels)
+        _RESIZER.resize(resizer.ImageData(columns, rows, kind, lines.reshape(rows, -1).data.tobytes()), target, options)
         return np.frombuffer(target.get_buffer(), pixels.dtype).reshape(height, width, channels)
 
 else:
