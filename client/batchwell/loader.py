@@ -49,6 +49,8 @@ class Loader(BaseLoader):
         output: "numpy" for NumPy arrays, or "torch" for tensors. With "numpy", bfloat16 arrives as float32.
         device: A torch device, such as "cuda", to which each batch is copied. Implies `output="torch"`.
         pin_memory: Whether to put tensors in pinned memory, if CUDA is available. Implies `output="torch"`.
+        device_ops: The ops `normalize` and `channels_first`, written as in a config, to run on `device` rather than
+            in the service, so that only uint8 travels. Implies `output="torch"`.
         transform: A function that is called on each batch in the trainer's process. The loader yields its result.
         with_info: Whether to add the arrays `ids` and `valid` to each batch: as keys of a dict, or as the last two
             items of a tuple. Use this with frameworks that read ahead, where `loader.info` describes a later batch.
@@ -150,7 +152,7 @@ class AsyncLoader(BaseLoader):
     - the data to read: `url`, `stream`
     - the batches and their order: `batch_size`, `rank`, `world_size`, `seed`, `shuffle`, `last`, `strict`
     - an order of your own: `sampler`, `batch_sampler`
-    - the format of a batch: `output`, `device`, `pin_memory`, `transform`, `with_info`
+    - the format of a batch: `output`, `device`, `pin_memory`, `device_ops`, `transform`, `with_info`
     - the connection: `transport`, `compress`, `token`, `prefetch`, `timeout`, `ca`
     """
 

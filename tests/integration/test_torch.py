@@ -13,6 +13,7 @@ import torch
 import batchwell
 from batchwell import Loader
 from batchwell._local import pickled_objects
+from support.inline import photo_folder
 from support.service import cast
 
 LIBRARIES = Path(__file__).with_name("libraries.py")
@@ -110,17 +111,67 @@ def test_tensors_are_views_of_the_frame_and_go_to_their_device(serve):
             Loader(served.url, device=device)
 
 
-def test_a_copy_to_a_gpu_starts_in_the_background_and_is_awaited(serve, monkeypatch):
-    """With CUDA mocked: it shows the order of the calls, and no more."""
-    served, cuda, threads = serve({"s": cast("Numbers")}, workers=1), MagicMock(), set()
+def mock_cuda(monkeypatch):
+    """Returns the mock of torch.cuda, and the list of the pinned buffers that have been asked for."""
+    cuda, buffers, empty = MagicMock(), [], torch.empty
     cuda.device_count.return_value, cuda.current_device.return_value = 2, 1
 
-    def pin(tensor):
-        threads.add(threading.current_thread().name)
-        return cuda.pinned
+    def allocate(*args, pin_memory=False, **keys):
+        tensor = empty(*args, **keys)
+        buffers.extend([tensor] if pin_memory else [])
+        return tensor
 
     monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    return cuda, buffers
+
+
+@pytest.mark.parametrize("options", [{}, {"transport": "http"}, {"transport": "ws"}, {"sampler": range(103)}], ids=str)
+def test_a_frame_is_read_straight_into_pinned_memory(serve, monkeypatch, options):
+    served, (_, buffers) = serve({"s": cast("Numbers", size=65536)}, workers=1), mock_cuda(monkeypatch)
+    with (
+        Loader(served.url, batch_size=16, pin_memory=True, **options) as loader,
+        Loader(served.url, batch_size=16, **options) as plain,
+    ):
+        for batch, wanted in zip(loader, plain, strict=True):
+            assert all(np.array_equal(batch[name], wanted[name]) for name in wanted)
+            # torch guards a pinned buffer during a copy only if the tensor shares the buffer's own storage.
+            assert batch["fill"].untyped_storage()._cdata in [each.untyped_storage()._cdata for each in buffers]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_device_ops_give_what_the_services_ops_give(serve, tmp_path, order):
+    source, small = {"path": photo_folder(tmp_path / "photos")}, [{"op": "resize", "size": [20, 30]}]
+    ops = [{"op": "normalize", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}, {"op": "channels_first"}]
+    served = serve({"plain": {"source": source, "ops": small}, "done": {"source": source, "ops": small + ops[::order]}})
+    with Loader(served.url, "plain", device_ops=ops[::order]) as loader, Loader(served.url, "done") as wanted:
+        image = loader[0]["image"]
+        assert image.is_contiguous() and image.numpy().tobytes() == wanted[0]["image"].tobytes()
+    for wrong, message in [
+        ([{"op": "flip"}], "it takes two ops"),
+        ([{"op": "normalize", "meen": 1}], "unknown key 'meen'"),
+        ([{"op": "normalize", "mean": "high"}], r"device_ops\[0\] is .*high"),
+        ([{"op": "normalize", "mean": 128, "std": 64}], "Divide mean and std by 255"),
+        ([{"op": "normalize", "field": "images"}], "no field 'images'"),
+        ([ops[1], ops[1]], "put the channels first already"),
+    ]:
+        with (
+            pytest.raises(batchwell.ConfigError, match=message),
+            Loader(served.url, "plain", device_ops=wrong) as loader,
+        ):
+            loader[0]
+
+
+def test_a_copy_to_a_gpu_starts_in_the_background_and_is_awaited(serve, monkeypatch):
+    """With CUDA mocked: it shows the order of the calls, and no more."""
+    served, (cuda, _), threads = serve({"s": cast("Numbers")}, workers=1), mock_cuda(monkeypatch), set()
+
+    def to(tensor, *args, **keys):
+        threads.add(threading.current_thread().name)
+        return cuda.pinned.to(*args, **keys)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
     with Loader(served.url, device="cuda") as loader:
         moved = loader[0]["id"]
     cuda.pinned.to.assert_called_with(torch.device("cuda:1"), non_blocking=True)

@@ -45,7 +45,7 @@ def read(data, **options):
 
 def present(data):
     presenter = Presenter("numpy", False, None, None, False)
-    return presenter(presenter.stage()(accept(read(data), HISTORY, ADDRESS)))
+    return presenter(presenter.stage().convert(accept(read(data), HISTORY, ADDRESS)))
 
 
 GOOD = encoded([{"a": np.arange(5), "b": (np.ones((n, 2)), "text")} for n in (1, 2)], ["b/0"])

@@ -210,7 +210,7 @@ def test_any_history_keeps_frames_apart_serves_everyone_and_frees_everything(act
         leases = [job.lease for job in scheduler.jobs.values() if job.lease]
         assert_apart(leases, 4096)
         assert scheduler.store.allocator.used == sum(lease.size for lease in leases)
-        pinned = {(a, job): pinned.get((a, job), job.lease) for a, job in scheduler.store.pins.items()}
+        pinned = {(a, job): pinned.get((a, job), job.lease) for a, jobs in scheduler.store.pins.items() for job in jobs}
         assert all(job.state is State.READY and job.lease == lease for (_, job), lease in pinned.items())
 
     for trainer in trainers:

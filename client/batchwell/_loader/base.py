@@ -76,6 +76,7 @@ class BaseLoader(LoaderAttributes):
         output: Literal["numpy", "torch"] = "numpy",
         device: Any = None,
         pin_memory: bool = False,
+        device_ops: Sequence[Mapping[str, Any]] = (),
         transform: Callable[[Any], Any] | None = None,
         with_info: bool = False,
         transport: Literal["auto", "http", "ws"] = "auto",
@@ -98,7 +99,7 @@ class BaseLoader(LoaderAttributes):
         given |= {"seed": seed, "shuffle": shuffle, "last": last}
         self._choices = {name: check_choice(name, value) for name, value in given.items() if value is not None}
         self._remote = Remote(_endpoints(url, token, ca), stream, transport, check_timeout(timeout), compress)
-        self._present = Presenter(output, with_info, transform, device, pin_memory)
+        self._present = Presenter(output, with_info, transform, device, pin_memory, device_ops)
         self._depth = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._cursor = sampler_cursor(sampler, batch_sampler, self._choices) or Cursor()
         self._is_strict, self.pin_memory = bool(strict), bool(pin_memory)

@@ -4,16 +4,16 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest, SampledRequest
-from batchwell._loader.presenter import Stage
 from batchwell._loader.replica_fetcher import ReplicaFetcher
 from batchwell._loader.wait_reporter import TRAINER_HEADER, WaitReporter
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import TRANSIENT_ERRORS, Remote, RetryPolicy
 from batchwell._wire.address import Position
-from batchwell._wire.batch import Batch, UnknownFingerprint
+from batchwell._wire.batch import Batch, Stage, UnknownFingerprint
+from batchwell._wire.frame import ALLOCATOR, GROUPS_HEADER
 from batchwell.errors import StreamChanged, Unavailable, from_wire
 
 
@@ -86,7 +86,8 @@ class Prefetcher:
                 raise self._error
             self._taking = None  # so that a Ctrl-C between these lines cannot lose a batch
             batch = self._batches.popleft()
-            self._changed.notify()
+            if len(self._batches) < self._depth:
+                self._changed.notify()
         self._taking = batch.next
         return batch
 
@@ -106,6 +107,7 @@ class Prefetcher:
             self._thread.join(1.0)  # a connect cannot be interrupted; it ends on its own timeout
 
     def _run(self) -> None:
+        ALLOCATOR.set(self._stage.allocate)
         retry_policy = RetryPolicy(self._remote, self._stop, self._waited_since)
         try:
             while self._wait_for_room():
@@ -135,9 +137,8 @@ class Prefetcher:
         with self._lock:
             self._interrupt = connection.interrupt
         self._report_waits_to([self._remote.endpoint])
-        frames = self._remote.frames(
-            connection, request.description, request.query(), self._headers, max(self._depth, 1)
-        )
+        headers = self._headers | ({GROUPS_HEADER: "1"} if self._depth else {})
+        frames = self._remote.frames(connection, request.description, request.query(), headers, max(self._depth, 1))
         while self._wait_for_room():
             if (frame := next(frames, None)) is None:
                 raise _End if request.may_end else ConnectionError("the stream ended early")
@@ -145,8 +146,8 @@ class Prefetcher:
             if kind == "error":
                 raise from_wire(frame.header)
             retry_policy.reset()
-            if kind == "batch":
-                self._hand_over(request.accept(frame))
+            if kind in ("batch", "group"):
+                self._hand_over(map(request.accept, frame.fields["frames"] if kind == "group" else [frame]))
 
     def _read_singly(self, request: AddressedRequest | SampledRequest, retry_policy: RetryPolicy) -> None:
         fetcher = ReplicaFetcher(self._remote, request, self._headers, retry_policy.reset, self._report_waits_to)
@@ -156,7 +157,7 @@ class Prefetcher:
             fetcher.start()
             while self._wait_for_room():
                 try:
-                    self._hand_over(request.advance(fetcher.take()))
+                    self._hand_over([request.advance(fetcher.take())])
                 except Unavailable as error:
                     retry_policy.wait(error)
                     continue
@@ -179,17 +180,25 @@ class Prefetcher:
                 self._changed.wait()
             return not self._stop.is_set()
 
-    def _hand_over(self, batch: Batch) -> None:
+    def _hand_over(self, batches: Iterable[Batch]) -> None:
+        """Convert and deliver batches. The consumer is woken once, which for small batches costs more than they do."""
+        staged: list[Batch] = []
         with self._staging:
-            if not self._stop.is_set():  # `fields` is copied, so that no tensor is left for this thread to free
-                self._deliver(self._stage(batch._replace(fields=dict(batch.fields))))
+            try:
+                for batch in batches:
+                    if not self._stop.is_set():  # `fields` is copied, so that no tensor is left for this thread to free
+                        staged.append(self._stage.convert(batch._replace(fields=dict(batch.fields))))
+            finally:
+                if staged:  # also if a later one has failed, since the request has moved past these
+                    self._deliver(staged)
+                    staged.clear()
 
-    def _deliver(self, item: Batch | BaseException) -> None:
+    def _deliver(self, item: list[Batch] | BaseException) -> None:
         with self._lock:
             if isinstance(item, BaseException):
                 self._error = self._error or item
             elif not self._stop.is_set():
-                self._batches.append(item)
+                self._batches.extend(item)
             wake, self._wake = self._wake, None
         if wake:
             wake()

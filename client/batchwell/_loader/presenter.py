@@ -1,16 +1,14 @@
 """Converts a received batch into what the loader yields."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwell._wire.batch import MAX_DEPTH, Batch
+from batchwell._wire.batch import MAX_DEPTH, Batch, Stage
 from batchwell._wire.frame import Array, widen_bfloat16
 from batchwell.errors import ConfigError, ProtocolError
-
-Stage = Callable[[Batch], Batch]
 
 IDS, VALID = object(), object()  # keys that no field can have
 
@@ -22,22 +20,31 @@ class Presenter:
     batch the structure of a sample, and applies the `transform`.
     """
 
+    _device_ops: Sequence[Callable[[dict[Any, Any]], None]] = ()  # a loader that an earlier release pickled has none
+
     def __init__(
-        self, output: str, with_info: bool, transform: Callable[[Any], Any] | None, device: Any, pin_memory: bool
+        self,
+        output: str,
+        with_info: bool,
+        transform: Callable[[Any], Any] | None,
+        device: Any,
+        pin_memory: bool,
+        device_ops: Any = (),
     ) -> None:
         if output not in ("numpy", "torch"):
             raise ConfigError(f"output is {output!r}; it must be 'numpy' or 'torch'.")
         if transform is not None and not callable(transform):
             raise ConfigError(f"transform is {transform!r:.80}; it must be a function of one batch.")
         self._with_info, self._transform, self._tensors = with_info, transform, None
-        if output == "torch" or device is not None or pin_memory:
+        if output == "torch" or device is not None or pin_memory or device_ops:
             try:
                 importlib.import_module("torch")
             except ImportError:
                 raise ConfigError("output='torch' needs PyTorch, which is not installed: pip install torch") from None
+            from batchwell._loader.device_ops import make_device_ops
             from batchwell._loader.tensors import Tensors
 
-            self._tensors = Tensors(device, pin_memory)
+            self._tensors, self._device_ops = Tensors(device, pin_memory), make_device_ops(device_ops or ())
 
     def stage(self) -> Stage:
         """Return the function that converts a batch's arrays in the prefetcher's thread.
@@ -46,7 +53,7 @@ class Presenter:
         """
         if self._tensors:
             return self._tensors.stage(self._convert)
-        return lambda batch: self._convert(batch, widen_bfloat16)
+        return Stage(lambda batch: self._convert(batch, widen_bfloat16))
 
     def _convert(self, batch: Batch, convert: Callable[[Array], Any]) -> Batch:
         fields = batch.fields
@@ -65,6 +72,8 @@ class Presenter:
     def __call__(self, batch: Batch) -> Any:
         if batch.await_arrival:
             batch.await_arrival()
+        for op in self._device_ops:
+            op(batch.fields)
         tree = self._build(batch)
         return self._transform(tree) if self._transform else tree
 

@@ -4,6 +4,7 @@ That is how a loader reads from several replicas, and how one with a sampler rea
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 import threading
@@ -68,6 +69,7 @@ class ReplicaFetcher:
         self._balancer = ReplicaBalancer(1 if request.once else math.inf, isinstance(request, SampledRequest))
         self._by_ids = IdsTransport(remote.transport == "auto")
         self._changed = threading.Condition()
+        self._context = contextvars.copy_context()  # its threads allocate frames as the prefetcher does
         self._replicas: dict[str, _Replica] = {}
         self._error: BaseException | None = None
         self._stopped = threading.Event()
@@ -126,7 +128,10 @@ class ReplicaFetcher:
                 replica = self._replicas[url] = _Replica(endpoint, slots)
                 for _ in range(slots):
                     threading.Thread(
-                        target=self._run_slot, args=(replica,), name="batchwell-replica-fetcher", daemon=True
+                        target=self._context.copy().run,
+                        args=(self._run_slot, replica),
+                        name="batchwell-replica-fetcher",
+                        daemon=True,
                     ).start()
             self._balancer.loads = list(self._replicas.values())
             if listed:

@@ -19,7 +19,7 @@ import numpy as np
 
 from batchwell._loader.presenter import IDS, VALID, Presenter
 from batchwell._local import pickled_objects
-from batchwell._wire.batch import Batch
+from batchwell._wire.batch import Batch, Stage
 from batchwell._wire.frame import DTYPE_NAMES, Array
 from batchwell._wire.leaves import is_instance, to_array
 from batchwell.errors import ConfigError, ProtocolError
@@ -95,7 +95,7 @@ class UnpicklingPresenter(Presenter):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_collate"}
 
-    def stage(self) -> Callable[[Batch], Batch]:
+    def stage(self) -> Stage:
         if self._collate is None:
             raise ConfigError(COPY_CANNOT_READ)
         return super().stage()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._wire.frame import Array, Frame, read_frame
+from batchwell._wire.frame import MAX_GROUP, Array, Frame, read_frame
 from batchwell.errors import ProtocolError
 
 TAKEN = '{"taken": true}'
@@ -38,19 +38,31 @@ def open_arena(offer: Any, port: int) -> Array | None:
 
 
 def copy_out(arena: Array, place: dict[str, Any], limit: int) -> Frame | ProtocolError:
-    """Copy a frame out of the arena.
+    """Copy a frame, or a group of them, out of the arena.
 
     A ProtocolError is returned instead of raised. The caller raises it only after the service has confirmed that the
     space was not reused during the copy.
     """
+    if isinstance(places := place.get("frames"), list):
+        copies = [_copy(arena, each if isinstance(each, dict) else {}, limit) for each in places]
+        failure = next((copy for copy in copies if isinstance(copy, ProtocolError)), None)
+        return failure or Frame({"type": "group"}, {"frames": copies}, 0)
+    return _copy(arena, place, limit)
+
+
+def _copy(arena: Array, place: dict[str, Any], limit: int) -> Frame | ProtocolError:
     at, size = place.get("offset"), place.get("size")
     if type(at) is not int or type(size) is not int or not 0 <= at <= at + size <= len(arena):
         return ProtocolError(f"a `shared` frame has no place in the arena: {place!r:.200}")
-    rest = arena[at : at + size]
+    rest = arena.data[at : at + size]
 
     def read_into(view: memoryview) -> None:
         nonlocal rest
-        np.frombuffer(view, np.uint8)[:], rest = rest[: len(view)], rest[len(view) :]  # NumPy lets go of the GIL
+        part, rest = rest[: len(view)], rest[len(view) :]
+        if len(view) < MAX_GROUP:
+            view[:] = part
+        else:  # NumPy lets go of the GIL, which only pays for a long copy
+            np.frombuffer(view, np.uint8)[:] = np.frombuffer(part, np.uint8)
 
     try:
         return read_frame(read_into, min(size, limit))

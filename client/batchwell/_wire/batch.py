@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchwell._wire.address import Address, Position
-from batchwell._wire.frame import Frame
+from batchwell._wire.frame import Array, Frame
 from batchwell._wire.history import History
 from batchwell.errors import ProtocolError
 
@@ -46,6 +46,13 @@ class Batch(NamedTuple):
     fields: dict[Any, Any]
     step_rows: int | None = None  # with buckets, in a step that has filler: the real rows of all ranks
     await_arrival: Callable[[], object] | None = None  # call this before using the tensors on their device
+
+
+class Stage(NamedTuple):
+    """What the prefetcher's thread does to bring a batch into the trainer's form."""
+
+    convert: Callable[[Batch], Batch]
+    allocate: Callable[[int], Array] | None = None  # gives the memory that a frame is read into
 
 
 class UnknownFingerprint(ProtocolError):

@@ -4,6 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import msgpack
@@ -22,7 +23,12 @@ ALIGNMENT = 64
 MAX_HEADER = 256 << 20
 MAX_FRAME = 64 << 30
 MAX_DIMENSIONS = 32
+MAX_GROUP = 2 << 20  # bytes of small frames that may be sent as one
+GROUPS_HEADER = "Batchwell-Groups"  # sent by a client that reads such groups
 _PIECE = 1 << 20
+
+# Returns a writable array of this many bytes for a frame's body. A thread sets it to read frames into pinned memory.
+ALLOCATOR: ContextVar[Callable[[int], Array] | None] = ContextVar("allocator", default=None)
 
 # NumPy has no bfloat16, so its bits are stored in a one-field record that no arithmetic accepts by accident.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
@@ -67,8 +73,11 @@ def widen_bfloat16(array: Array) -> Array:
     return bits.view(np.float32)
 
 
-def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_compressed: bool = False) -> Frame:
-    """Read one frame. The body is allocated only once the header has accounted for its size."""
+def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_wrapped: bool = False) -> Frame:
+    """Read one frame. The body is allocated only once the header has accounted for its size.
+
+    With `may_be_wrapped`, the frame may be compressed, or be a group, whose only field is the list `frames`.
+    """
     prefix = bytearray(PREFIX.size)
     read_into(memoryview(prefix))
     magic, header_size, body_size = PREFIX.unpack(prefix)
@@ -80,8 +89,11 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_compressed: b
     if head_size + body_size > limit:
         raise ProtocolError(f"a frame claims {head_size + body_size} bytes; the limit is {limit}.")
     header = _read_header(read_into, header_size, head_size - PREFIX.size)
-    if header["type"] == "compressed" and may_be_compressed:
+    if header["type"] == "compressed" and may_be_wrapped:
         return read_frame(compression.reader(header.get("codec"), b"".join(_pieces(read_into, body_size))), limit)
+    if header["type"] == "group" and may_be_wrapped and body_size <= MAX_GROUP:
+        read_into(body := np.empty(body_size, np.uint8).data)
+        return Frame(header, {"frames": _read_group(body, limit)}, head_size + body_size)
     if header["type"] not in ("batch", "message"):
         for _ in _pieces(read_into, body_size):
             pass
@@ -96,6 +108,20 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_compressed: b
             raise ProtocolError("a frame's `lone` is not a list of the names of its `values`.")
         values = values | {name: values[name][0] for name in lone}
     return Frame(header, fields | values, head_size + body_size)
+
+
+def _read_group(body: memoryview, limit: int) -> list[Frame]:
+    rest, frames = body, []
+
+    def read_into(view: memoryview) -> None:
+        nonlocal rest
+        if len(view) > len(rest):
+            raise ProtocolError("a group ends in the middle of a frame.")
+        view[:], rest = rest[: len(view)], rest[len(view) :]
+
+    while rest:
+        frames.append(read_frame(read_into, limit))
+    return frames
 
 
 def _read_arrays(read_into: ReadInto, header: dict[str, Any], body_size: int) -> dict[str, Any]:
@@ -164,7 +190,7 @@ def _entry(item: dict[str, Any]) -> _Entry:
 
 def _aligned_buffer(size: int) -> Array:
     try:
-        raw = np.empty(size + ALIGNMENT, np.uint8)
+        raw = allocate(size + ALIGNMENT) if (allocate := ALLOCATOR.get()) else np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:
         raise ProtocolError(f"a frame of {size} bytes does not fit in this machine's memory.") from None
     skip = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT

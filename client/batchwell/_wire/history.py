@@ -70,6 +70,8 @@ class History:
 
     def step_of(self, address: Address) -> int:
         """Return an address's step: the steps of all earlier epochs, plus its step in its own."""
+        if len(self._lengths) == 1:
+            return address.series.step_of(address.position)
         (series, (epoch, offset)), steps = address, 0
         for period, later in itertools.pairwise(self._lengths):
             if epoch < later.epoch:

@@ -10,10 +10,11 @@ import select
 import socket
 import struct
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 
+from batchwell._wire.frame import GROUPS_HEADER, pack_head
 from batchwell_service.streams.generator_feed import FeedSubscription
 from batchwell_service.streams.subscription import Subscription
 from batchwell_workers.protocol.timers import timer
@@ -68,22 +69,44 @@ class FrameWriter:
         self._descriptor: int = self._transport.get_extra_info("socket").fileno()
         self._secure = self._transport.get_extra_info("sslcontext") is not None
         self._is_cut = self.said_close = False
+        # Not with TLS, where a group would be copied outside the arena's bound.
+        self.sends_groups = GROUPS_HEADER in request.headers and not self._secure
+        self.sends_groups &= request.query.keys().isdisjoint({"credit", "compress"})
         self._check: asyncio.TimerHandle | None = None
         self.lock = asyncio.Lock()  # anything else that writes to this connection must hold it
         if not self._secure:
             self._transport.set_write_buffer_limits(0, 0)  # so that a drain means an empty buffer
 
     async def send_batch(self, subscription: AnySubscription) -> None:
+        """Send the batch that is ready, and those after it too if they are small and the client reads groups."""
         subscription.on_reset = self.cut
-        await self.send_pinned(subscription, subscription.pin())
-        subscription.advance()
+        if self.sends_groups and isinstance(subscription, Subscription) and len(group := subscription.pin_group()) > 1:
+            await self.send_group(subscription, group)
+            for _ in group:
+                subscription.advance()
+        else:
+            await self.send_pinned(subscription, subscription.pin())
+            subscription.advance()
+
+    async def send_group(self, subscription: Subscription, group: list[tuple[int, memoryview]]) -> None:
+        frames = [frame for _, frame in group]
+        head = pack_head({"type": "group"}, sum(map(len, frames)))
+        await self.send(head, subscription.made_progress, frames)
 
     async def send_pinned(self, subscription: AnySubscription, frame: memoryview) -> None:
         await self.send(frame, subscription.made_progress)
 
-    async def send(self, payload: bytes | memoryview, progressed: Callable[[], None] = lambda: None) -> None:
-        """Send `payload`. The transport holds no part of it afterwards, even after an error or a cancellation."""
-        before, after = self._envelope(len(payload))
+    async def send(
+        self,
+        payload: bytes | memoryview,
+        progressed: Callable[[], None] = lambda: None,
+        more: Sequence[memoryview] = (),
+    ) -> None:
+        """Send `payload`. The transport holds no part of it afterwards, even after an error or a cancellation.
+
+        The parts in `more` go out with its last bytes, in the same system call.
+        """
+        before, after = self._envelope(len(payload) + sum(map(len, more)))
         step = _TLS_SLICE if self._secure else _SLICE
         self._check_later(progressed, None)
         try:
@@ -91,11 +114,9 @@ class FrameWriter:
                 for start in range(0, len(payload), step):
                     self._check_open()
                     end = start + step
-                    parts = (
-                        b"" if start else before,
-                        payload[start:end],
-                        b"" if end < len(payload) else after,
-                    )
+                    parts = [b"" if start else before, payload[start:end]]
+                    if end >= len(payload):
+                        parts += [*more, after]
                     self._transport.writelines([b"".join(parts)] if self._secure else parts)
                     await self._writer.drain()
                     progressed()

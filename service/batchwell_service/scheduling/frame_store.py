@@ -5,7 +5,7 @@ are kept only in case another trainer asks for them.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from batchwell_service.memory.arena import Allocator, Lease
 from batchwell_service.scheduling.jobs import AWAITED, IDLE_AFTER, Account, Job, Need
@@ -27,7 +27,7 @@ class FrameStore:
         self._shared_bytes = 0
         self.is_sharing = False
         self._queued: dict[Job, None] = {}  # frames that a subscription has claimed
-        self.pins: dict[Account, Job] = {}  # frames that are being sent
+        self.pins: dict[Account, list[Job]] = {}  # frames that are being sent
 
     def lease(self, size: int, need: Need, now: float) -> Lease | None:
         if lease := self.allocator.allocate(size):
@@ -38,7 +38,10 @@ class FrameStore:
         return None
 
     def held_by_new_clients(self) -> int:
-        return sum(job.size for job in {job for account, job in self.pins.items() if account.is_new})
+        return sum(job.size for job in self._pinned_by(account for account in self.pins if account.is_new))
+
+    def _pinned_by(self, accounts: Iterable[Account]) -> set[Job]:
+        return {job for account in accounts for job in self.pins[account]}
 
     def admit_new_client(self, size: int, now: float) -> bool:
         """Return whether new clients, which have not proven that they read, may hold `size` more bytes.
@@ -84,7 +87,7 @@ class FrameStore:
         """Yield the jobs to evict for a frame with this `need`, the least needed first. This may cut connections."""
         while self._shared:
             yield next(iter(self._shared))
-        pinned = set(self.pins.values())
+        pinned = self._pinned_by(self.pins)
         queued = [(job.need(now), job) for job in self._queued if job not in pinned]
         queued = sorted((entry for entry in queued if entry[0] > need), key=lambda entry: entry[0], reverse=True)
         yield from (job for its, job in queued if its.idle)
@@ -101,14 +104,16 @@ class FrameStore:
         The connection that has gone longest without progress is cut first.
         """
         stalled = [account for account in self.pins if now - account.active_at > IDLE_AFTER]
-        held = sum(job.size for job in {self.pins[account] for account in stalled})
+        held = sum(job.size for job in self._pinned_by(stalled))
         for account in sorted(stalled, key=lambda account: account.active_at):
             if held <= tolerated:
                 return
-            job = self.pins[account]
+            jobs = self.pins[account]
             self._cut(account, now)
-            held -= 0 if job in self.pins.values() else job.size
-            if job.lease and job.claims and job not in self.pins.values() and job.need(now) > AWAITED:
-                yield job
+            still_pinned = self._pinned_by(self.pins)
+            for job in (job for job in jobs if job not in still_pinned):
+                held -= job.size
+                if job.lease and job.claims and job.need(now) > AWAITED:
+                    yield job
             while self._shared:
                 yield next(iter(self._shared))

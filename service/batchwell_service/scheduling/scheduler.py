@@ -10,13 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from batchwell._wire.frame import MAX_GROUP
 from batchwell.errors import Error
 from batchwell_service.scheduling.frame_store import FrameStore
 from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, State
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
 _BURST = 0.002  # seconds of work that a worker may be given at once
-_BURST_BYTES = 2 << 20  # and their frames, so that they are still in the CPU's cache when they are sent
 _PROTECTED_FOR = 60.0  # seconds after a proven trainer's last read in which new clients' space is limited
 _STUCK = 1.0  # a build is stuck after this many seconds, plus several times its stream's usual build time
 _SHORT_BUILD = 0.02  # seconds; a build shorter than this keeps nobody waiting
@@ -83,10 +83,18 @@ class Scheduler:
         self._mark_runnable(account)
         return job
 
-    def pin(self, account: Account, now: float) -> None:
-        """Protect the account's first batch, which is READY, from eviction while it is sent."""
+    def pin(self, account: Account, now: float, most_bytes: int = 0) -> list[Job]:
+        """Protect the account's first batch, which is READY, from eviction while it is sent, and return it.
+
+        The READY batches that follow it are added, as long as all fit into `most_bytes`.
+        """
         account.waiting, account.active_at = False, now
-        self.store.pins[account] = account.jobs[account.head]
+        jobs = self.store.pins[account] = [account.jobs[account.head]]
+        room = most_bytes - jobs[0].size
+        while (job := account.jobs.get(account.head + len(jobs))) and job.state is State.READY and job.size <= room:
+            jobs.append(job)
+            room -= job.size
+        return jobs
 
     def take(self, account: Account, now: float) -> None:
         """Record that the account's first batch has been sent, and remove it from the queue."""
@@ -197,7 +205,7 @@ class Scheduler:
         """Return how many batches a waiting trainer must claim to keep its share of the workers busy."""
         share = workers / sum(map(len, self.accounts.values()))
         size = self._likely_size(account.jobs[account.head].key) or _LARGE_FRAME
-        burst = max(min(_BURST / account.build_time, _BURST_BYTES / size), 1)
+        burst = max(min(_BURST / account.build_time, MAX_GROUP / size), 1)
         return math.ceil((1.5 * share + 2) * burst)  # the half covers batches that finish out of order
 
     def preempt(self, on_sample: Mapping[Job, float], now: float) -> Job | None:

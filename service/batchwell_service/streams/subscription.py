@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from batchwell._wire.address import MAX_POSITION, Address, Position, Series
+from batchwell._wire.frame import MAX_GROUP
 from batchwell._wire.given_ids import after_ids
 from batchwell.errors import StreamChanged
 from batchwell_service.config.settings import MAX_QUEUE
@@ -154,6 +155,14 @@ class Subscription(Waiter):
         self._scheduler.pin(self._account, time.monotonic())
         self.pinned_at = self._head.lease.offset
         return self._engine.arena.view(self.pinned_at, self._head.size)
+
+    def pin_group(self) -> list[tuple[int, memoryview]]:
+        """Like `pin`, but for as many small batches as are ready. Return each one's offset in the arena and its bytes.
+
+        Call `advance` for each, with no wait between the calls.
+        """
+        jobs = self._scheduler.pin(self._account, time.monotonic(), min(MAX_GROUP, self._engine.frame_limit // 8))
+        return [(job.lease.offset, self._engine.arena.view(job.lease.offset, job.size)) for job in jobs if job.lease]
 
     def made_progress(self) -> None:
         self._account.active_at = time.monotonic()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from batchwell._wire.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
+from batchwell._wire.normalization import Normalization
 from batchwell.errors import ConfigError, suggest
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import ArrayOp, check_channels_last
@@ -19,27 +20,10 @@ class Normalize(ArrayOp, kw_only=True):
     range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if self.range and not (self.mean is None and self.std is None):
-            raise ConfigError("give either range, or mean and std.")
-        low, high = self.range or (0.0, 1.0)
-        mean, std = (np.atleast_1d(default if v is None else v) for v, default in ((self.mean, 0), (self.std, 1)))
-        if not mean.size or not std.size or (mean.size != std.size and 1 not in (mean.size, std.size)):
-            raise ConfigError(f"mean has {mean.size} values and std has {std.size}; give one, or one a channel.")
-        if np.any(std <= 0) or low >= high:
-            raise ConfigError(f"std must be above 0 and range must rise; they are {self.std} and {self.range}.")
-        self._scale, self._shift = np.broadcast_arrays((high - low) / std, low - mean / std)
+        self._normalization = Normalization(self.field, self.mean, self.std, self.range)
 
     def factors(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-        """Return the scale to multiply a value of this dtype by, and the shift to add afterwards."""
-        full = {"uint8": 255, "uint16": 65535}.get(dtype.name, 1)
-        if dtype.kind == "c" or (full == 1 and dtype.kind in "iu" and self.mean is None and self.std is None):
-            raise ConfigError(f"field {self.field!r} is {dtype}, which has no natural range. Give mean and std.")
-        if full > 1 and (np.max(self.mean or 0) > 1 or np.max(self.std or 1) > 4):
-            raise ConfigError(
-                f"mean is {self.mean} and std is {self.std}, but {dtype} is scaled to [0, 1] first. "
-                f"Divide mean and std by {full}."
-            )
-        return self._scale / full, self._shift
+        return self._normalization.factors(dtype)
 
     def change(self, rows: Array) -> Array:
         rows = widen_bfloat16(rows)
@@ -47,16 +31,11 @@ class Normalize(ArrayOp, kw_only=True):
         if rows.dtype.kind == "f":
             self._check_scale(rows)
         out = flat = rows.astype(np.float32, order="C")
-        if scale.size > 1:
-            if rows.ndim > 2 and rows.shape[-1] == scale.size:  # merge the last two axes: an axis of 3 is slow
-                flat = out.reshape(*rows.shape[:-2], rows.shape[-2] * scale.size)
-                scale, shift = np.tile(scale, rows.shape[-2]), np.tile(shift, rows.shape[-2])
-            elif rows.ndim > 3 and rows.shape[-3] == scale.size:
-                scale, shift = scale[:, None, None], shift[:, None, None]
-            elif rows.shape[1:] != scale.shape:
-                raise ConfigError(
-                    f"mean and std have {scale.size} values, but field {self.field!r} has shape {rows.shape[1:]}."
-                )
+        if len(shape := self._normalization.shape_for(rows.shape)) > 1:
+            scale, shift = scale.reshape(shape), shift.reshape(shape)
+        elif scale.size > 1 and rows.ndim > 2:  # merge the last two axes: an axis of 3 is slow
+            flat = out.reshape(*rows.shape[:-2], rows.shape[-2] * scale.size)
+            scale, shift = np.tile(scale, rows.shape[-2]), np.tile(shift, rows.shape[-2])
         flat *= scale
         flat += shift
         return out
@@ -66,8 +45,8 @@ class Normalize(ArrayOp, kw_only=True):
 
     def _undo(self, pixels: Array) -> Array:
         """Undo the normalization of channels-last values. Values that were uint8 come back in [0, 1]."""
-        fits = self._scale.size in (1, pixels.shape[-1])
-        restored: Array = (pixels - self._shift) / self._scale if fits else pixels
+        scale, shift = self._normalization.scale, self._normalization.shift
+        restored: Array = (pixels - shift) / scale if scale.size in (1, pixels.shape[-1]) else pixels
         return restored
 
     def _check_scale(self, rows: Array) -> None:
