@@ -27,6 +27,7 @@ ENVIRONMENTS = {
     "grain": ["grain"],
     "tensorflow": ["tensorflow-cpu"],
     "ray": ["ray[data]"],
+    "spdl": ["spdl"],
 }
 OURS, IN_TRAINER = "batchwell", "in the trainer"
 TORCHVISION, OPENCV = {"DataLoader, torchvision": "torch torchvision"}, {"DataLoader, OpenCV": "torch"}
@@ -40,6 +41,7 @@ WORKS = {
         **TORCHVISION,
         **OPENCV,
         **PEERS,
+        "SPDL, in the trainer": "spdl",
         "tf.data, in the trainer": "tensorflow",
         "tf.data with cache(), in the trainer": "tensorflow cache",
     },
@@ -61,7 +63,13 @@ WORKS = {
         "NumPy, in the trainer": "numpy",
         "a bare TCP socket": "numpy socket",
     },
-    "rows": {"batchwell": "batchwell", "DataLoader": "torch", **PEERS, "NumPy, in the trainer": "numpy"},
+    "rows": {
+        "batchwell": "batchwell",
+        "batchwell, through memory": "batchwell auto",
+        "DataLoader": "torch",
+        **PEERS,
+        "NumPy, in the trainer": "numpy",
+    },
 }
 BATCHES = {"photos": 64, "phone": 8, "tensors": 64, "rows": 256}
 JOBS, STAGGER, EPOCHS = 4, 3.0, 5

@@ -324,3 +324,21 @@ class WaitsForLog(Numbers):
     def wait_for_own_stack(self):
         while "in wait_for_own_stack" not in Path("/proc/self/fd/2").read_text():
             time.sleep(0.02)
+
+
+class Meeting:
+    """No sample is finished until `workers` processes have each begun one."""
+
+    def __init__(self, folder, workers, bad=()):
+        self.folder, self.workers, self.bad = Path(folder), workers, bad
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, id):
+        (self.folder / str(os.getpid())).touch()
+        while len(list(self.folder.iterdir())) < self.workers:
+            time.sleep(0.01)
+        if id in self.bad:
+            raise ValueError("broken on purpose")
+        return {"id": id, "noise": np.random.rand(3), "text": f"row {id}"}

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -93,28 +92,9 @@ def test_a_launcher_that_crashes_is_reported(tmp_path, library, monkeypatch):
         batchwell.serve(write_config(tmp_path, streams), workers=2)
 
 
-class Meeting:
-    """No sample is finished until `workers` processes have each begun one."""
-
-    def __init__(self, folder, workers, bad=()):
-        self.folder, self.workers, self.bad = Path(folder), workers, bad
-
-    def __len__(self):
-        return 48
-
-    def __getitem__(self, id):
-        (self.folder / str(os.getpid())).touch()
-        while len(list(self.folder.iterdir())) < self.workers:
-            time.sleep(0.01)
-        if id in self.bad:
-            raise ValueError("broken on purpose")
-        return {"id": id, "noise": np.random.rand(3), "text": f"row {id}"}
-
-
 def meeting(folder, workers, **args):
     folder.mkdir()
-    args = {"folder": folder, "workers": workers, **args}
-    return {"source": {"type": "dataset", "call": f"{__file__}:Meeting", "args": args}}
+    return cast("Meeting", folder=folder, workers=workers, **args)
 
 
 def test_a_lone_trainer_keeps_more_workers_busy_than_the_declared_queue(serve, tmp_path):
@@ -156,10 +136,10 @@ def test_queue_and_memory_take_auto():
 def test_small_batches_go_in_groups_only_to_a_client_that_asks(serve, tmp_path):
     np.save(tmp_path / "rows.npy", np.arange(4000).reshape(-1, 2))
     served, path = serve({"s": {"source": {"path": "rows.npy"}, "batch_size": 4}}), "/v1/streams/s/batches?epochs=1"
-    wanted = [frame.data["data"].tolist() for frame in frames(served.get(path))[:-1]]
+    wanted = [frame.data["rows"].tolist() for frame in frames(served.get(path))[:-1]]
     with served.request(path, {GROUPS_HEADER: "1"}) as response:
         found = []
         while (frame := read_frame(response.readinto, 1 << 30, True)).header["type"] != "end":
             found.append(frame.fields.get("frames", [frame] if frame.fields else []))
     assert max(map(len, found)) > 1
-    assert [frame.fields["data"].tolist() for group in found for frame in group] == wanted
+    assert [frame.fields["rows"].tolist() for group in found for frame in group] == wanted
