@@ -191,3 +191,9 @@ def test_the_service_ends_with_a_killed_trainer_whose_fork_lives_on():
         service = psutil.Process(int(trainer.stdout.readline()))
         trainer.kill()
         eventually(lambda: is_gone(service))
+
+
+def test_one_of_chooses_among_functions():
+    choice = {"op": "one_of", "ops": [lambda number: number + 1, {"op": "call", "call": lambda number: number + 2}]}
+    with batchwell.local([0] * 32, ops=[choice], workers=1) as loader:
+        assert set(loader[0].tolist()) == {1, 2}

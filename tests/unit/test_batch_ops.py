@@ -165,3 +165,20 @@ def test_one_of_follows_its_weights(greys):
     stream = Inline("images", greys, [{"op": "one_of", "ops": choices, "weights": [3, 1, 0]}])
     brightest = [int(stream.all(epoch=epoch, batch_size=1)["image"].max()) for epoch in range(200)]
     assert set(brightest) == {0, 255} and 130 < brightest.count(255) < 170
+
+
+def repeated_label(sample, times):
+    return {**sample, "label": np.full(times, sample["label"])}
+
+
+def test_a_class_number_in_an_array_of_its_own_is_no_row_of_shares(greys):
+    one, two = ({"op": "call", "call": f"{__file__}:repeated_label", "args": {"times": times}} for times in (1, 2))
+    assert_array_equal(mixed(greys, {**MIXUP, "p": 0}, ops=[one]).all()["label"], np.eye(5))
+    with pytest.raises(ConfigError, match="holds 2, so it is not class shares"):
+        mixed(greys, MIXUP, ops=[two]).all()
+
+
+@pytest.mark.parametrize("keys", [{"label_smoothing": 0.1}, {"num_classes": 9}])
+def test_keys_that_a_later_mixing_op_could_not_apply_are_refused(greys, keys):
+    with pytest.raises(ConfigError, match="so set it there"):
+        mixed(greys, {"op": "one_of", "ops": [MIXUP, CUTMIX | keys]})

@@ -7,11 +7,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from batchwell import ConfigError, SampleError
+from batchwell import ConfigError, SampleError, sample_info
 from batchwell_workers.batches.overlays import class_color
 from batchwell_workers.ops import make_op
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.runtime import notes
+from support.annotations import annotation, coco_file, pictures
 from support.inline import Inline, photo, save
 from support.scenes import ANNOTATIONS, OBJECTS, RAGGED, assert_in_step, rows, scenes
 
@@ -218,3 +219,87 @@ def test_the_contact_sheet_draws_each_class_in_its_colour_with_its_name():
         assert (pixels[:, 238:] == class_color(label + 1)).all(-1).any()  # the semantic mask
     view = [{"op": "select", "fields": ["image", "boxes", "box_labels"]}]
     assert (sheet(outputs={"view": view}) == class_color(4)).all(-1)[:, :238].any()
+
+
+def rebuilt(sample):
+    """Returns a new dict, as a wrapper of albumentations does."""
+    assert "box_visibility" not in sample
+    return {name: sample[name] for name in ("image", "boxes", "box_labels")}
+
+
+@pytest.mark.parametrize(
+    "between",
+    [{"op": "select", "fields": ["image", "boxes", "box_labels"]}, {"op": "call", "call": f"{__file__}:rebuilt"}],
+)
+def test_min_visible_counts_the_crops_before_an_op_that_drops_fields(between):
+    crop, drop = {"op": "center_crop", "size": 40}, {"op": "drop_boxes", "min_visible": 0.9}
+    keys = {"ragged": ["boxes", "box_labels"], "annotations": {"boxes": "boxes"}}
+    wanted = scenes([crop, drop, between], **keys).lists()["box_labels"]
+    assert scenes([crop, between, drop], **keys).lists()["box_labels"] == wanted
+    assert scenes([crop, between, {"op": "drop_boxes"}], **keys).lists()["box_labels"] != wanted
+
+
+class Targets:
+    """Samples as torchvision's detection scripts have them. The first box is too thin to keep."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, id):
+        boxes = np.array([[20 * at, 0, 20 * at + (15 if at else 1), 30] for at in range(id)], np.float32).reshape(-1, 4)
+        target = {"boxes": boxes, "image_id": np.array([id]), "orig_size": np.array([40, 60])}
+        return np.zeros((40, 60, 3), np.uint8), target, np.arange(id)
+
+
+def targets(*ops):
+    keys = {"annotations": {"1/boxes": "boxes"}, "ragged": ["1/boxes", "2"]}
+    return Inline("dataset", None, ops, keys, call=f"{__file__}:Targets")
+
+
+THINNING = [{"op": "drop_boxes", "min_size": 5}, {"op": "mosaic", "field": "0", "size": 64}]
+
+
+@pytest.mark.parametrize("op", THINNING)
+def test_an_images_id_and_size_are_not_taken_for_rows_of_its_boxes(op):
+    for epoch in range(4):
+        batch = targets(op).lists(epoch=epoch)
+        assert (batch["1/image_id"], batch["1/orig_size"]) == ([[0], [1], [2], [3]], [[40, 60]] * 4)
+
+
+@pytest.mark.parametrize("op", THINNING)
+def test_it_warns_of_labels_that_are_not_kept_in_step(op):
+    batch = targets({**op, "fields": ["2"]}).lists()
+    assert list(map(len, batch["2"])) == list(map(len, batch["1/boxes"])) and not notes.take()
+    targets(op).all()
+    assert 'set fields = ["2"]' in str(notes.take())
+
+
+def test_instance_masks_follow_the_ops_of_a_mix(tmp_path):
+    coco = str(coco_file(tmp_path / "coco.json", annotations=[annotation(segmentation=[[0, 5, 9, 5, 9, 15, 0, 15]])]))
+    source = {"type": "images", "path": str(pictures(tmp_path / "images")), "coco": coco, "coco_fields": ["masks"]}
+    flip = [{"op": "flip", "p": 1}]
+    mixed = Inline("mix", None, flip, others={"child": {"source": source}}, streams={"child": 1})
+    assert mixed.lists()["masks"] == Inline(ops=flip, **source).lists()["masks"]
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        ({**MOSAIC, "shift": 1e308}, "1 at most"),
+        ({**MOSAIC, "scale": [1, 1e300]}, "100 at most"),
+        ({"op": "one_of", "ops": [BOX, BOX], "weights": [1e308, 1e308]}, "weights"),
+    ],
+)
+def test_huge_values_are_refused_at_the_start(op, message):
+    with pytest.raises(ConfigError, match=message):
+        scenes([op])
+
+
+def check_id(sample):
+    assert sample_info().id == sample["number"]
+    return sample
+
+
+def test_user_code_is_told_the_id_of_each_sample_of_a_mosaic():
+    check = {"op": "call", "call": f"{__file__}:check_id"}
+    assert scenes([check, MOSAIC, check]).lists()["number"] == list(range(12))

@@ -45,13 +45,15 @@ def stream_table(
     def tables(prefix: str, ops: Any) -> Any:
         if not isinstance(ops, list | tuple):
             return ops
-        listed = [{"op": "call", "call": op} if callable(op) else op for op in ops]
-        return [
-            {**op, "call": send(f"{prefix}{at}", op["call"])}
-            if isinstance(op, Mapping) and callable(op.get("call"))
-            else op
-            for at, op in enumerate(listed)
-        ]
+        return [table(f"{prefix}{at}", op) for at, op in enumerate(ops)]
+
+    def table(name: str, op: Any) -> Any:
+        op = {"op": "call", "call": op} if callable(op) else op
+        if isinstance(op, Mapping) and callable(op.get("call")):
+            return {**op, "call": send(name, op["call"])}
+        if isinstance(op, Mapping) and op.get("op") == "one_of" and "ops" in op:
+            return {**op, "ops": tables(f"{name}_", op["ops"])}
+        return op
 
     def with_objects_sent(keys: Any, tag: str) -> Any:
         """Return the keys of the stream or of a change, in which names stand for its functions and arrays."""

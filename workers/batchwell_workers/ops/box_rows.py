@@ -10,10 +10,15 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import put_annotation
+from batchwell_workers.ops.unmoved import each_field
+from batchwell_workers.runtime import notes
 
 VISIBILITY = "box_visibility"  # the share of each box that crops have left. It is removed after the last op
 
 _USUAL = ("box_labels", "labels", "iscrowd", "area", "difficult", VISIBILITY)
+# Fields beside the boxes that describe the whole image, even if it happens to have this many boxes.
+_LENGTHS_PER_IMAGE = {"image_id": 1, "size": 2, "orig_size": 2, "original_size": 2, "image_size": 2}
+_SEARCHED = 32  # how many samples each worker inspects for fields that are left behind
 _RANK_OF_ONE = {"mask": 2, "instances": 2, "keypoints": 2, "boxes": 1}  # the axes of one object's annotation
 
 
@@ -36,7 +41,8 @@ def per_box_fields(
     """
     path, branch = tree.path_to(sample, boxes), boxes.rpartition("/")[0]
     count, parent = len(tree.get(sample, path)), tree.get(sample, path[:-1])
-    beside = [f"{branch}/{key}" for key in parent] if branch and isinstance(parent, Mapping) else []
+    keys = parent if branch and isinstance(parent, Mapping) else ()
+    beside = [f"{branch}/{key}" for key in keys if _LENGTHS_PER_IMAGE.get(key) != count]
     found = {}
     for name in dict.fromkeys([boxes, *named, *_USUAL, *annotations, *beside]):
         if (place := tree.path_to(sample, name) if name in named else tree.find(sample, name)) is None:
@@ -50,6 +56,36 @@ def per_box_fields(
             rows = f"{len(leaf)} rows" if has_rows else "no rows"
             raise ValueError(f"field {name!r} has {rows}, and must have one for each of the {count} in {boxes!r}")
     return found
+
+
+class UnlistedSearch:
+    """Warns of a field that has a row for each box, and that an op does not keep in step with them.
+
+    One equal length may be chance, so the field must have matched two different numbers of boxes, and never differed.
+    """
+
+    def __init__(self) -> None:
+        self._samples_left = _SEARCHED
+        self._counts: dict[str, set[int]] = {}
+        self._differing: set[str] = set()
+
+    def warn(self, sample: Any, in_step: Mapping[str, list[Any]]) -> None:
+        """`in_step` is the result of `per_box_fields`."""
+        if not self._samples_left:
+            return
+        self._samples_left -= 1
+        count = len(tree.get(sample, next(iter(in_step.values()))))
+        for name, leaf, _ in each_field(sample):
+            has_rows = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+            if name in in_step or not has_rows or len(leaf) != count:
+                self._differing.add(name)
+            elif name not in self._differing:
+                self._counts.setdefault(name, set()).add(count)
+                if len(self._counts[name]) > 1:
+                    notes.add(
+                        f"{name!r} has a row for each box, and keeps its rows when boxes are dropped or joined. If it "
+                        f'belongs to them, set fields = ["{name}"] on each drop_boxes and mosaic.'
+                    )
 
 
 def keep_rows(sample: Any, fields: Mapping[str, list[Any]], is_kept: Array) -> Any:
@@ -79,6 +115,28 @@ def visibility(sample: Any, boxes: list[Any]) -> Array:
 def with_visibility(sample: Any, boxes: list[Any], left: Array) -> Any:
     """Record that an op has left this share of each box."""
     return put_annotation(sample, _visibility_path(sample, boxes), visibility(sample, boxes) * left)
+
+
+def take_visibility(sample: Any, annotations: Mapping[str, str]) -> tuple[Any, Array | None]:
+    """Return the sample without its record of visibility, and that record if it had one."""
+    boxes = _boxes_in_dict(sample, annotations)
+    if boxes is None or tree.get(sample, _visibility_path(sample, boxes)[:-1]).get(VISIBILITY) is None:
+        return sample, None
+    return without_visibility(sample), visibility(sample, boxes)
+
+
+def restore_visibility(sample: Any, annotations: Mapping[str, str], left: Array) -> Any:
+    """Put back what `take_visibility` took, unless the number of boxes has changed since."""
+    boxes = _boxes_in_dict(sample, annotations)
+    if boxes is None or np.shape(tree.get(sample, boxes))[:-1] != left.shape:
+        return sample
+    return with_visibility(sample, boxes, left)
+
+
+def _boxes_in_dict(sample: Any, annotations: Mapping[str, str]) -> list[Any] | None:
+    """Return the path of the sample's boxes, if they lie in a dict that can hold their visibility."""
+    path = tree.path_to(sample, name) if (name := first_boxes(sample, annotations)) else []
+    return path if any(isinstance(tree.get(sample, path[:depth]), Mapping) for depth in range(len(path))) else None
 
 
 def without_visibility(node: Any) -> Any:

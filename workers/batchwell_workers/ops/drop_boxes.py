@@ -10,7 +10,14 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import checked_boxes
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields, ragged_with_boxes, visibility
+from batchwell_workers.ops.box_rows import (
+    UnlistedSearch,
+    first_boxes,
+    keep_rows,
+    per_box_fields,
+    ragged_with_boxes,
+    visibility,
+)
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 from batchwell_workers.usercode.context import Context
@@ -23,6 +30,9 @@ class DropBoxes(Op, kw_only=True):
     min_size: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     min_visible: Probability = 0.0
     fields: list[str] = []  # noqa: RUF012 (msgspec copies it)
+
+    def __post_init__(self) -> None:
+        self._unlisted = UnlistedSearch()
 
     def open(self, context: Context) -> None:
         self._annotations, self._image = context.annotations, context.annotated
@@ -42,7 +52,9 @@ class DropBoxes(Op, kw_only=True):
         is_kept = shorter_sides(tree.get(sample, path), name) >= self.min_size
         if self.min_visible:
             is_kept &= visibility(sample, path) >= self.min_visible - 1e-6
-        return keep_rows(sample, per_box_fields(sample, name, self._annotations, self.fields), is_kept)
+        in_step = per_box_fields(sample, name, self._annotations, self.fields)
+        self._unlisted.warn(sample, in_step)
+        return keep_rows(sample, in_step, is_kept)
 
 
 def shorter_sides(leaf: Any, name: str) -> Array:

@@ -51,7 +51,14 @@ class MixingOp(Op, kw_only=True):
         if found := [name for name in self._annotations if tree.find(batch, name)]:
             raise ConfigError(f"it cannot mix {some(found)} with the image. Drop that with `select`, or use `mosaic`.")
         path, labels = array_at(batch, self.label)
+        if labels.shape[1:] == (1,) and labels.dtype.kind in "iu" and self._classes != 1:
+            labels = labels[:, 0]  # a class's number in an array of its own, as MedMNIST gives it
         if labels.ndim == 2 and labels.dtype.kind in "biuf":
+            if labels.dtype.kind in "iu" and (wrong := labels[(labels < 0) | (labels > 1)]).size:
+                raise ConfigError(
+                    f"field {self.label!r} is a row of whole numbers that holds {wrong[0]}, so it is not class shares. "
+                    "To blend those numbers themselves, `cast` it to float32."
+                )
             return tree.put(batch, path, labels.astype(np.float32, copy=False))
         if labels.ndim != 1 or labels.dtype.kind not in "iu":
             raise ConfigError(

@@ -16,7 +16,7 @@ from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.formats.images.resample import Interpolation
 from batchwell_workers.ops.annotations import annotation_array, put_annotation
 from batchwell_workers.ops.base import Size, Spread, array_at, both_sides, ends, image_size, is_drawn
-from batchwell_workers.ops.box_rows import first_boxes, keep_rows, per_box_fields, ragged_with_boxes
+from batchwell_workers.ops.box_rows import UnlistedSearch, first_boxes, keep_rows, per_box_fields, ragged_with_boxes
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.drop_boxes import shorter_sides
 from batchwell_workers.ops.fill import Color, PaddingOp
@@ -30,6 +30,7 @@ ReadOther = Callable[[int, Lines], Any]
 # Where each image lies: the share of its height and of its width that comes before the centre.
 _QUARTERS = ((1, 1), (1, 0), (0, 1), (0, 0))
 _ALONE = (0.5, 0.5)
+_MAX_ZOOM = 100
 
 
 class Axis(NamedTuple):
@@ -88,7 +89,13 @@ class Mosaic(PaddingOp, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._unlisted = UnlistedSearch()
         self._zooms, self._shifts = ends("scale", self.scale, 1, 0.01), ends("shift", self.shift, 0)
+        if self._zooms[1] > _MAX_ZOOM or max(map(abs, self._shifts)) > 1:
+            raise ConfigError(
+                f"scale is {self.scale} and shift is {self.shift}. The zoom may be {_MAX_ZOOM} at most, and the shift, "
+                "which is a share of `size`, 1 at most."
+            )
 
     @property
     def random(self) -> bool:
@@ -133,7 +140,9 @@ class Mosaic(PaddingOp, kw_only=True):
         sample = self.move(sample, lambda height, width: move)
         if boxes := first_boxes(sample, self._followers):
             is_kept = (shorter_sides(tree.get(sample, tree.path_to(sample, boxes)), boxes) > 0) & is_visible
-            sample = keep_rows(sample, per_box_fields(sample, boxes, self._followers, self.fields), is_kept)
+            in_step = per_box_fields(sample, boxes, self._followers, self.fields)
+            self._unlisted.warn(sample, in_step)
+            sample = keep_rows(sample, in_step, is_kept)
         return Tile(sample, target if is_visible else Box(-1, -1, 0, 0))
 
     def _join(self, tiles: list[Tile]) -> Any:

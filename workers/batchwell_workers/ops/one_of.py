@@ -24,7 +24,7 @@ _RESHAPING = ("select", "rename", "pad", "tokenize", "chat", "fit_bucket", "log_
 
 class OneOf(Op, kw_only=True):
     ops: Annotated[list[Any], msgspec.Meta(min_length=1, max_length=1000)]
-    weights: list[Annotated[float, msgspec.Meta(ge=0)]] | None = None
+    weights: list[Annotated[float, msgspec.Meta(ge=0, le=1e12)]] | None = None
     p: Probability = 1.0
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ class UnmovedSearch:
             return
         self._samples_left -= 1
         left: dict[str, str] = {}
-        for name, leaf, is_in_list in _fields(sample, ""):
+        for name, leaf, is_in_list in each_field(sample):
             if name != field and name not in self._followers and (kind := _kind(name, leaf, size)):
                 left[name] = _NEEDS_CODE if is_in_list else kind
         if movable := {name: kind for name, kind in left.items() if kind != _NEEDS_CODE}:
@@ -57,7 +57,7 @@ class UnmovedSearch:
             )
 
 
-def _fields(node: Any, name: str, is_in_list: bool = False, depth: int = 0) -> Iterator[tuple[str, Any, bool]]:
+def each_field(node: Any, name: str = "", is_in_list: bool = False, depth: int = 0) -> Iterator[tuple[str, Any, bool]]:
     """Yield each field's name, its value, and whether it is inside a list of records.
 
     Fields inside JSON values are included. Of a list of records, only the first record is read.
@@ -66,10 +66,10 @@ def _fields(node: Any, name: str, is_in_list: bool = False, depth: int = 0) -> I
     if depth > tree.MAX_DEPTH:
         return
     if isinstance(node, list) and node and isinstance(node[0], Mapping) and name:
-        yield from _fields(node[0], f"{prefix}*", True, depth + 1)
+        yield from each_field(node[0], f"{prefix}*", True, depth + 1)
     elif isinstance(node, Mapping | tuple) or (isinstance(node, list) and not name):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _fields(child, f"{prefix}{key}", is_in_list, depth + 1)
+            yield from each_field(child, f"{prefix}{key}", is_in_list, depth + 1)
     else:
         yield name or tree.LONE, node, is_in_list
 

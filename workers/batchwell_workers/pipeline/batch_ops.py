@@ -26,6 +26,19 @@ class BatchOps(Chain):
         super().__init__(tables, stream, "batch_ops", _FIRST_STAGE)
         # Whether the width of the labels is the stream's number of classes, which must then be in the fingerprint.
         self.counts_classes = any(isinstance(op, MixingOp) and not op.num_classes for _, op in self.named)
+        self._check_labels_alike(stream)
+
+    def _check_labels_alike(self, stream: str) -> None:
+        """The first op that mixes a label makes its rows in every batch, so a later op's keys would have no effect."""
+        firsts: dict[str, MixingOp] = {}
+        for op in (op for _, op in self.named if isinstance(op, MixingOp)):
+            first = firsts.setdefault(op.label, op)
+            for key in ("num_classes", "label_smoothing"):
+                if getattr(op, key) and getattr(op, key) != getattr(first, key):
+                    raise ConfigError(
+                        f"{stream}.batch_ops: {key} is {getattr(op, key)} on only a later one of the ops that mix "
+                        f"{op.label!r}. The first of them makes the class shares for all, so set it there."
+                    )
 
     def _check_belongs(self, op: Op) -> None:
         if not (op.mixes_rows or op.batched or isinstance(op, Call)):

@@ -12,7 +12,9 @@ from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.box_rows import restore_visibility, take_visibility
 from batchwell_workers.ops.call import Call
+from batchwell_workers.ops.fields import Rename, Select
 from batchwell_workers.ops.mosaic import Mosaic
 from batchwell_workers.order.rng import Draws, Key
 from batchwell_workers.runtime import failures
@@ -47,6 +49,10 @@ def _title(table: Mapping[str, Any]) -> str:
 
 def _renamed(op: Op, names: Collection[str]) -> set[str]:
     return set(filter(None, map(op.renamed, names)))
+
+
+def _may_lose_fields(op: Op | None) -> bool:
+    return isinstance(op, Select | Rename) or (isinstance(op, Call) and not op.torchvision)
 
 
 def _named(name: str, table: Mapping[str, Any], op: Op) -> Iterator[tuple[str, Op]]:
@@ -132,6 +138,9 @@ class Chain:
             op, draws = listed.resolve(self.draws(at, key, id))
             if op is not listed:
                 sample = listed.pass_over(sample)
+            visible = None
+            if self.context.tracks_visibility and _may_lose_fields(op):
+                sample, visible = take_visibility(sample, self.context.annotations)
             if isinstance(op, Call):
                 sample, resized = op.run(sample, draws, self._ragged_given[at])
                 trace.resized |= resized
@@ -142,6 +151,8 @@ class Chain:
                 sample = self._acting(op, sample)(sample, draws)
                 if trace.resized:
                     trace.resized |= _renamed(op, trace.resized)
+            if visible is not None:
+                sample = restore_visibility(sample, self.context.annotations, visible)
         return sample
 
     def _acting(self, op: Op, sample: Any) -> Op:

@@ -125,6 +125,9 @@ class MixStreamSetup:
             else Mix([child.stream.order for child in self.children], self._schedule)
         )
         self.context.window = self.children[0].context.window
+        if spec.annotations is None:  # COCO's masks follow by default, as its boxes do
+            kinds = (entry for child in children for entry in child.steps.annotations.items())
+            self.context.annotations = spec.followers | {name: kind for name, kind in kinds if kind == "instances"}
         self.steps = Steps(name, spec, self.context, self.children[0].steps.display_hints, self.where)
         self.steps.decoders = self.children[0].steps.decoders | self.steps.decoders
         traits = Traits.of(children)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from batchwell._sample_info import current
 from batchwell_workers.batches import tree
 from batchwell_workers.formats.images.hints import Hint, Lines
 from batchwell_workers.order.base import Order
@@ -77,7 +78,8 @@ class SourceReader:
         origin, key, stage = self.origins[0], pick.key._replace(stream=choice), clock.switch("read")
         others = stand_ins(self._members, origin, 0, choice, pick.id, pick.excluded)
         for tries_left, id in zip(reversed(range(_MAX_OTHERS)), others, strict=False):
-            trace = SampleTrace()
+            trace, own = SampleTrace(), current.sample
+            current.sample = key.epoch, pick.offset, id  # for `sample_info`
             try:
                 cached = self._cache.get(id) if self._cache else None
                 begun = cached or self._begin(id, key, UNREAD, trace, None if ops else lines)
@@ -93,6 +95,8 @@ class SourceReader:
                     raise type(blamed)(
                         f"another sample of its mosaic is bad: {blamed}", blamed.code, file=blamed.file
                     ) from error
+            finally:
+                current.sample = own
         clock.switch(stage)
         return sample
 
