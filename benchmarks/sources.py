@@ -165,6 +165,31 @@ def _start(path):
         return took, max(map(harness.anonymous, harness.family(service.pid)[1:])) / 1e6
 
 
+def _arrow_read_time(path):
+    import pyarrow.csv
+
+    started = time.perf_counter()
+    pyarrow.csv.read_csv(path)
+    return time.perf_counter() - started
+
+
+def _first_start_time(path):
+    usual = os.environ["BATCHWELL_CACHE_DIR"]
+    with tempfile.TemporaryDirectory() as os.environ["BATCHWELL_CACHE_DIR"]:
+        took, _ = _start(path)
+    os.environ["BATCHWELL_CACHE_DIR"] = usual
+    return took
+
+
+def csv(given):
+    path = data.table(given.data, 10**7, format="csv")
+    contenders = {
+        "batchwell, launch to first batch": lambda: 1000 * _first_start_time(path),
+        "pyarrow read_csv, with its threads": lambda: 1000 * harness.in_own_process(_arrow_read_time, path),
+    }
+    harness.compare("CSV: the first start on 10 million rows; less is better", contenders, given.rounds, "ms")
+
+
 def scale(given):
     kinds = {
         "image files": (data.tiny_images, 10**5),
@@ -187,7 +212,7 @@ def scale(given):
 def main():
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", help="any folder of real photos")
-    harness.run_parts(parser, rows, parquet, tar, remote, scale)
+    harness.run_parts(parser, rows, parquet, csv, tar, remote, scale)
 
 
 if __name__ == "__main__":

@@ -85,21 +85,25 @@ class TableSource(RowSource[TableParams]):
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
         if self._reasons:  # a bad row has no record, so it borrows its neighbour's, which `read` never serves
             rows = np.minimum(rows - np.searchsorted(self._bad_rows, rows), self._last_record)
-        fields = [(path, at) for path, at in self._fields if only is None or f"{only}/".startswith(f"{path[0]}/")]
-        varying = {at: np.empty(len(rows), object) for _, at in fields if self._slots[at].kind != "array"}
-        size = len(rows) * self._record.itemsize
+        fields = self._fields if only is None else [f for f in self._fields if f"{only}/".startswith(f"{f[0][0]}/")]
+        varying: dict[int, list[Any]] = {at: [] for _, at in fields if self._slots[at].kind != "array"}
+        size, pieces = len(rows) * self._record.itemsize, []
         self.context.check_size(size)
-        records = np.empty(len(rows), self._record)
         for places, found, heap in self._rows.pieces(rows):
-            if isinstance(places, slice):
-                records = found
-            else:
-                records[places] = found
-            for at, column in varying.items():
-                self.context.check_size(size := size + int(found[str(at)][:, 1].sum()))
-                column[places] = np.fromiter(slots.pieces(found[str(at)], heap), object, len(found))
+            pieces.append((places, found))
+            for at, values in varying.items():
+                spans = found[str(at)]
+                self.context.check_size(size := size + int(spans[:, 1].sum()))
+                values += slots.pieces(heap, spans, self._slots[at])
+        if pieces and isinstance(pieces[0][0], slice):  # one piece, with all rows in order
+            records = pieces[0][1]
+        else:
+            records, order, done = np.empty(len(rows), self._record), np.empty(len(rows), np.int64), 0
+            for places, found in pieces:
+                records[places], order[places] = found, np.arange(done, done := done + len(found))
+            varying = {at: list(map(values.__getitem__, order.tolist())) for at, values in varying.items()}
         return tree.nest(
-            (path, slots.to_field(self._slots[at], varying[at].tolist()) if at in varying else Whole(records[str(at)]))
+            (path, slots.to_field(self._slots[at], varying[at]) if at in varying else Whole(records[str(at)]))
             for path, at in fields
         )
 

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.formats.tables.params import TableParams
 
@@ -16,6 +18,7 @@ EXACT = 2**53  # the largest whole number that a float64 is sure to hold
 Where = Callable[[int], str]  # maps a cell's index to a description of its line, for messages
 
 _MARK = b"decimal"  # the metadata key of a column whose numbers have a decimal comma or thousands marks
+_NEWLINE = pa.scalar("\n", pa.large_string())
 _SPACES = " \u00a0\u202f\u2009'’"
 
 
@@ -52,6 +55,31 @@ def _count_numeric(cells: Any) -> int:
     return pc.sum(pc.and_not(numeric, pc.match_substring_regex(cells, _FILE_NAME))).as_py() or 0
 
 
+def _are_bare(cells: Any) -> bool:
+    """Whether the cells have only ASCII characters, and no white space."""
+    return bool(_codes(cells).min(initial=127) > ord(" "))
+
+
+def _edges(cells: Any) -> Array:
+    return np.frombuffer(cells.buffers()[1], np.int64, len(cells) + 1, cells.offset * 8)
+
+
+def _codes(cells: Any) -> Array:
+    """Return the bytes of all cells. Those beyond ASCII are negative."""
+    edges = _edges(cells)
+    return np.frombuffer(cells.buffers()[2] or b"", np.int8)[edges[0] : edges[-1]]
+
+
+def _first_misfit(cells: Any, pattern: str) -> int:
+    """Return the index of the first cell that does not match a pattern of `_forms`, or -1."""
+    if _are_bare(cells):  # one match over all cells, a line each, is several times faster than a match for each
+        filled = cells.drop_null()
+        lines = pc.binary_join(pa.LargeListArray.from_arrays([0, len(filled)], filled), _NEWLINE)
+        if pc.match_substring_regex(lines, rf"^({pattern[1:-1]})(\n({pattern[1:-1]}))*$")[0].as_py():
+            return -1
+    return int(pc.index(pc.match_substring_regex(cells, pattern), False).as_py())
+
+
 class CellCounts(msgspec.Struct):
     """A summary of the cells seen in one column."""
 
@@ -81,7 +109,10 @@ class Cells:
         self.seen = CellCounts()
 
     def _trimmed(self, cells: Any) -> Any:
-        cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "−", "-")
+        if not _are_bare(cells):
+            cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "−", "-")
+        elif not self._is_missing_given and _codes(cells).max(initial=0) < ord("A") and np.diff(_edges(cells)).all():
+            return cells  # each of the usual markers is empty or has a letter
         return pc.if_else(pc.is_in(cells, self._missing), None, cells)
 
     def see(self, cells: Any, where: Where) -> None:
@@ -93,11 +124,11 @@ class Cells:
         cells = self._trimmed(cells)
         filled = len(cells) - cells.null_count
         self.seen.filled, self.seen.blank = self.seen.filled + filled, self.seen.blank + cells.null_count
-        are_whole = False
+        are_whole = are_plain = False  # whole numbers fit every form of number, and plain ones fit the form "."
         for form, pattern in self._patterns.items():
-            if form not in self.seen.misfits and not (are_whole and form != "flag"):
-                at = pc.index(pc.match_substring_regex(cells, pattern), False).as_py()
-                are_whole = form == "whole" and at < 0
+            if form not in self.seen.misfits and not (are_whole and form != "flag") and not (are_plain and form == "."):
+                at = _first_misfit(cells, pattern)
+                are_whole, are_plain = form == "whole" and at < 0, form == "plain" and at < 0
                 if at >= 0:
                     self.seen.misfits[form] = f"{cells[at].as_py()!r:.60} in {where(at)}"
         fits = "plain" not in self.seen.misfits
@@ -168,4 +199,4 @@ class Cells:
         if field.metadata:
             cells = pc.replace_substring_regex(cells, f"[{'.' if field.metadata[_MARK] == b',' else ','}{_SPACES}]", "")
             cells = pc.replace_substring(cells, ",", ".")
-        return pc.utf8_ltrim(cells, "+").cast(field.type)
+        return (pc.utf8_ltrim(cells, "+") if (_codes(cells) == ord("+")).any() else cells).cast(field.type)

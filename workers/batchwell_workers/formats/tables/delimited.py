@@ -1,27 +1,31 @@
 """CSV and TSV.
 
-Python's csv module splits the rows, since pyarrow's reader lets a stray quote swallow the lines after it.
+Python's csv module defines how rows are split. Blocks of regular rows take a faster way, through `regular_rows`.
 """
 
+import codecs
 import csv
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable
+from batchwell_workers.formats.tables import regular_rows
 from batchwell_workers.formats.tables.cells import CellCounts, Cells
 from batchwell_workers.formats.tables.columns import Columns
 from batchwell_workers.formats.tables.dialect import LINES_LOOKED_AT, Dialect, sniff
 from batchwell_workers.formats.tables.params import MAX_COLUMNS
-from batchwell_workers.formats.tables.reader import BLOCK, MAX_LINE, Reader, Skip
+from batchwell_workers.formats.tables.reader import BLOCK, MAX_LINE, Lines, Reader, Skip
 from batchwell_workers.formats.tables.survey import Survey
-from batchwell_workers.storage.folders import Item
+from batchwell_workers.storage.folders import Item, LocalFolder
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 
@@ -31,6 +35,14 @@ class _Details(msgspec.Struct):
     columns: dict[str, CellCounts]
 
 
+class _Block(NamedTuple):
+    columns: list[Any]
+    lines: Array  # the line that each row starts on
+
+
+_Row = tuple[list[str], int, int]  # its cells, its first line's number, and its length in characters
+
+
 class DelimitedReader(Reader):
     def inspect(self) -> _Details:
         csv.field_size_limit(MAX_LINE)
@@ -38,8 +50,8 @@ class DelimitedReader(Reader):
         if len(self._dialect.names) > MAX_COLUMNS:  # refused when the files are unified
             return _Details(self._dialect, {})
         columns = {name: Cells(name, self.params) for name in self.among_fields(self._dialect.names)}
-        for cells, lines in self._cells():
-            for column, own in zip(columns.values(), self._split(cells, columns), strict=True):
+        for cells, lines in self._blocks(columns):
+            for column, own in zip(columns.values(), cells, strict=True):
                 column.see(own, lambda at: f"line {lines[at]} of {printable(self.item.name)}")  # noqa: B023
         return _Details(self._dialect, {name: column.seen for name, column in columns.items()})
 
@@ -68,63 +80,92 @@ class DelimitedReader(Reader):
         csv.field_size_limit(MAX_LINE)
         self._dialect = msgspec.msgpack.decode(survey.details, type=_Details).dialect
         columns = [(field, Cells(field.name, self.params)) for field in schema]
-        for cells, lines in self._cells():
+        for cells, lines in self._blocks(schema.names):
             if not skip(len(lines)):
-                split = zip(columns, self._split(cells, schema.names), strict=True)
+                split = zip(columns, cells, strict=True)
                 yield pa.table({field.name: column.convert(own, field) for (field, column), own in split})
 
-    def _split(self, cells: list[str], columns: Iterable[str]) -> list[Any]:
-        """Return these columns of a block of rows."""
-        places = {name: at for at, name in enumerate(self._dialect.names)}
-        flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), len(self._dialect.names))
-        return [flat.take(starts + places[name]) for name in columns]
+    @property
+    def _block_size(self) -> int:
+        return BLOCK * min(1 + len(self._dialect.names) // 32, 16)
 
-    def _cells(self) -> Iterator[tuple[list[str], list[int]]]:
-        """Yield blocks of rows: their cells as one flat list, and the line that each row starts on."""
-        width, size = len(self._dialect.names), 0
+    def _blocks(self, names: Iterable[str]) -> Iterator[_Block]:
+        """Yield these columns of the good rows, in blocks.
+
+        For a file on disk, a thread splits the next block while the caller works on this one. Most of either's time is
+        spent in pyarrow, without the GIL. Progress is reported from the caller's thread only.
+        """
+        shares = deque([0.0], maxlen=1)
+        blocks = self._split(names, shares.append)
+        is_large = isinstance(self.item.folder, LocalFolder) and self.item.stamp.size > self._block_size
+        for block in _made_ahead(blocks) if is_large else blocks:
+            self.report(shares[-1])
+            yield block
+
+    def _split(self, names: Iterable[str], report: Callable[[float], None]) -> Iterator[_Block]:
+        places = {name: at for at, name in enumerate(self._dialect.names)}
+        chosen, width, size, most = [places[name] for name in names], len(self._dialect.names), 0, self._block_size
         cells: list[str] = []
         lines: list[int] = []
-        for place, (row, line, length) in enumerate(self._rows()):
+        place = 0
+        for found in self._rows(report):
+            if isinstance(found, _Block):
+                self.count_lines(found.lines)
+                place += len(found.lines)
+                before = _columns(cells, width, chosen)
+                joined = [
+                    pa.concat_arrays([own, *found.columns[at].chunks]) for at, own in zip(chosen, before, strict=True)
+                ]
+                yield _Block(joined, np.concatenate([np.array(lines, np.int64), found.lines]))
+                cells, lines, size = [], [], 0
+                continue
+            row, line, length = found
             self.count_line(line)
+            place += 1
             try:
                 cells += row if len(row) == width else _fitted(row, width, f"line {line} of {self.item}")
             except ConfigError as error:
-                self.reject(place, str(error))
+                self.reject(place - 1, str(error))
                 continue
             lines.append(line)
-            if (size := size + length + width) > BLOCK * min(1 + width // 32, 16):
-                yield cells, lines
+            if (size := size + length + width) > most:
+                yield _Block(_columns(cells, width, chosen), np.array(lines))
                 cells, lines, size = [], [], 0
         if cells:
-            yield cells, lines
+            yield _Block(_columns(cells, width, chosen), np.array(lines))
 
-    def _rows(self) -> Iterator[tuple[list[str], int, int]]:
-        """Yield each row of data, with its first line's number and its length in characters."""
+    def _rows(self, report: Callable[[float], None]) -> Iterator[_Row | _Block]:
+        """Yield the rows of data in order: singly, or in blocks where they are regular."""
         item, dialect, footer = self.item, self._dialect, self.params.footer or 0
-        reader, is_narrow = (
-            dialect.rows(itertools.islice(self.lines(), dialect.skip, None)),
-            len(dialect.names) == 1,
-        )
-        held: deque[tuple[list[str], int, int]] = deque()
-        empty = headers = done = 0
-        try:
-            for row in reader:
-                line, done, text = dialect.skip + done + 1, reader.line_num, "".join(row)
-                if dialect.separator == "\t" and dialect.skip + done > line and self.params.quotes is None:
-                    _check_unswallowed(row, line, item)
-                if not text.strip():
-                    empty += len(row) > 1 or is_narrow
-                elif row == dialect.header and not is_narrow:
-                    headers += 1
-                else:
-                    held.append((row, line, len(text)))
-                    if len(held) > footer + 1:
-                        yield held.popleft()
-        except csv.Error as error:
-            raise ConfigError(
-                f"the row that starts on line {dialect.skip + done + 1} of {item} has a quote that is not closed "
-                f"where a cell ends ({error}). Fix it, or set `escape`, or if quotes are plain text, quotes = false."
-            ) from None
+        is_narrow, checks_swallowing = len(dialect.names) == 1, dialect.separator == "\t" and self.params.quotes is None
+        held: deque[_Row] = deque()  # the rows that may turn out to be the last one, or the footer
+        empty = headers = 0
+        with self.text() as file:
+            lines, done = Lines(file, item, report), dialect.skip
+            # UTF-16 and UTF-32 raise on damage as they are read, so reading ahead would hide an earlier error.
+            takes_blocks = not codecs.lookup(file.encoding).name.startswith(("utf-16", "utf-32"))
+            try:
+                for row in dialect.rows(itertools.islice(lines, dialect.skip, None)):
+                    line, done, text = done + 1, lines.count, "".join(row)
+                    if checks_swallowing and done > line:
+                        _check_unswallowed(row, line, item)
+                    if not text.strip():
+                        empty += len(row) > 1 or is_narrow
+                    elif row == dialect.header and not is_narrow:
+                        headers += 1
+                    else:
+                        held.append((row, line, len(text)))
+                        if len(held) > footer + 1:
+                            yield held.popleft()
+                    if takes_blocks and not lines.unread and (block := self._take(lines, not checks_swallowing)):
+                        yield from held
+                        yield block
+                        held, done = deque(), lines.count
+            except csv.Error as error:
+                raise ConfigError(
+                    f"the row that starts on line {done + 1} of {item} has a quote that is not closed where a cell "
+                    f"ends ({error}). Fix it, or set `escape`, or if quotes are plain text, quotes = false."
+                ) from None
         if len(held) > footer:
             if self.params.footer is None:
                 _check_last(*held[0][:2], item)
@@ -132,6 +173,29 @@ class DelimitedReader(Reader):
         for count, what in ((empty, "empty rows"), (headers, "repeats of the header")):
             if count:
                 self.note(f"skipped {count} {what} in {item.name}.")
+
+    def _take(self, lines: Lines, may_span_lines: bool) -> _Block | None:
+        """Take the next block of rows if they are regular. Enough are left to be the last row and the footer."""
+        first, text, leave = lines.count + 1, lines.take(self._block_size), (self.params.footer or 0) + 1
+        if len(text) >= MAX_LINE or not (found := regular_rows.split(text, self._dialect, leave, may_span_lines)):
+            lines.give_back(text, 0)
+            return None
+        lines.give_back(found.rest, found.line_count)
+        return _Block(found.columns, first + found.lines)
+
+
+def _made_ahead(blocks: Iterator[_Block]) -> Iterator[_Block]:
+    thread = ThreadPoolExecutor(1)  # it ends when it is collected, so a caller that stops early does not wait for it
+    coming = thread.submit(next, blocks, None)
+    while block := coming.result():
+        coming = thread.submit(next, blocks, None)
+        yield block
+
+
+def _columns(cells: list[str], width: int, chosen: list[int]) -> list[Any]:
+    """Return the chosen columns of rows whose cells are in one flat list."""
+    flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), width)
+    return [flat.take(starts + at) for at in chosen]
 
 
 def _check_unswallowed(row: list[str], line: int, item: Item) -> None:

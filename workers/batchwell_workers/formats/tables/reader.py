@@ -2,15 +2,16 @@
 
 import contextlib
 import io
-import itertools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TextIO
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable
 from batchwell_workers.formats.tables.columns import Columns
 from batchwell_workers.formats.tables.params import TableParams
@@ -43,6 +44,50 @@ def check_some_are_good(bad_rows: Mapping[int, str], good_rows: int) -> None:
     if len(bad_rows) > min(good_rows, MAX_BAD_ROWS):
         first = next(iter(bad_rows.values()))
         raise ConfigError(f"{len(bad_rows)} rows cannot be read, which is too many to skip. The first: {first}")
+
+
+class Lines:
+    """The lines of an open text file. Between two lines, a block of text may be taken, and its end given back."""
+
+    def __init__(self, text: TextIO, item: Item, report: Callable[[float], None], check_encoding: bool = True) -> None:
+        self._text, self._item, self._report, self._check_encoding = text, item, report, check_encoding
+        self._given_back = io.StringIO()
+        self.count = 0  # of the lines read so far
+        self.unread = 0  # characters that were given back, and have not been read again
+
+    def __iter__(self) -> Iterator[str]:
+        while line := (self._given_back if self.unread else self._text).readline(MAX_LINE):
+            if self.unread:
+                self.unread -= len(line)
+            self.count += 1
+            if not line.isascii() or self.count % 4096 == 1 or len(line) == MAX_LINE:
+                line = self._checked(line)
+            yield line.rstrip("\x1a") if line[-1:] == "\x1a" else line
+
+    def take(self, size: int) -> str:
+        """Return the next `size` characters and the rest of their last line, unchecked. Nothing may be `unread`."""
+        self._report_position()
+        return self._text.read(size) + self._text.readline(MAX_LINE)
+
+    def give_back(self, rest: str, lines_used: int) -> None:
+        """Have the end of a block read again as lines. It follows the `lines_used` lines that the caller has kept."""
+        self._given_back, self.unread = io.StringIO(rest, newline=""), len(rest)
+        self.count += lines_used
+
+    def _report_position(self) -> None:
+        self._report(min(self._text.buffer.tell() / self._item.stamp.size, 1))
+
+    def _checked(self, line: str) -> str:
+        if self.count % 4096 == 1:
+            self._report_position()
+        if len(line) == MAX_LINE:
+            raise ConfigError(f"line {self.count} of {self._item} is longer than the limit of {MAX_LINE} characters.")
+        try:
+            line.encode()
+        except UnicodeEncodeError as error:
+            if self._check_encoding:
+                raise undecodable(self._item, self.count, line, error.start, self._text.encoding) from None
+        return line.lstrip("\ufeff")  # concatenated files have byte-order marks in the middle too
 
 
 class Reader(ABC):
@@ -91,6 +136,13 @@ class Reader(ABC):
             lines.extend((row, line))
         self._survey.rows = row + 1
 
+    def count_lines(self, lines: Array) -> None:
+        """Count rows that start on these lines."""
+        self.count_line(int(lines[0]))
+        jumps = np.flatnonzero(np.diff(lines) != 1) + 1
+        self._lines.extend(np.stack([self._survey.rows - 1 + jumps, lines[jumps]], 1).ravel().tolist())
+        self.count(len(lines) - 1)
+
     def reject(self, row: int, reason: str) -> None:
         """Record that a row cannot be parsed. `row` counts the file's good and bad rows, from 0."""
         if not self._skips:
@@ -111,29 +163,11 @@ class Reader(ABC):
         Bytes that are invalid in the encoding raise an error that names the line. If `check_encoding` is false, they
         become surrogates instead.
         """
-        with self._text() as text:
-            for number in itertools.count(1):
-                if not (line := text.readline(MAX_LINE)):
-                    return
-                if not line.isascii() or number % 4096 == 1 or len(line) == MAX_LINE:
-                    line = self._checked(text, line, number, check_encoding)
-                yield line.rstrip("\x1a") if line[-1:] == "\x1a" else line
-
-    def _checked(self, text: TextIO, line: str, number: int, check_encoding: bool) -> str:
-        item = self.item
-        if number % 4096 == 1:
-            self.report(min(text.buffer.tell() / item.stamp.size, 1))
-        if len(line) == MAX_LINE:
-            raise ConfigError(f"line {number} of {item} is longer than the limit of {MAX_LINE} characters.")
-        try:
-            line.encode()
-        except UnicodeEncodeError as error:
-            if check_encoding:
-                raise undecodable(item, number, line, error.start, text.encoding) from None
-        return line.lstrip("\ufeff")  # concatenated files have byte-order marks in the middle too
+        with self.text() as text:
+            yield from Lines(text, self.item, self.report, check_encoding)
 
     @contextlib.contextmanager
-    def _text(self) -> Iterator[io.TextIOWrapper]:
+    def text(self) -> Iterator[io.TextIOWrapper]:
         item = self.item
         with compressed.opened(item) as file:
             head = file.read(64)

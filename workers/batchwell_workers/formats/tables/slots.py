@@ -11,6 +11,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches.columns import Ragged, Values
 
+_MANY_ROWS, _SHORT_TEXT = 64, 48  # from this many rows, of up to this many bytes on average, NumPy gathers text faster
+
 
 class Slot(msgspec.Struct, array_like=True):
     """How one field is stored.
@@ -45,18 +47,46 @@ def record_of(slots: list[Slot]) -> np.dtype[Any]:
     return np.dtype([(str(at), *part) for at, part in enumerate(parts)])
 
 
-def pieces(places: Array, heap: Any) -> list[bytes | None]:
-    """Cut each row's value out of a heap. `heap` may also be a list, with a heap for each row."""
-    rows = zip(heap if isinstance(heap, list) else itertools.repeat(heap), places.tolist(), strict=False)
-    return [own[start : start + size] if size >= 0 else None for own, (start, size) in rows]
+def pieces(heap: Any, places: Array, slot: Slot) -> list[Any]:
+    """Cut each row's value out of a heap, as text or as bytes. `heap` may also be a list, with one for each row."""
+    if slot.kind == "text" and not isinstance(heap, list) and (texts := _short_texts(heap, places)):
+        return texts
+    heaps = heap if isinstance(heap, list) else itertools.repeat(heap)
+    spans = zip(heaps, places[:, 0].tolist(), places[:, 1].tolist(), strict=False)
+    rows = [own[start : start + size] if size >= 0 else None for own, start, size in spans]
+    return [None if row is None else str(row, "utf-8") for row in rows] if slot.kind == "text" else rows
 
 
-def to_field(slot: Slot, rows: list[bytes | None]) -> Ragged | Values:
+def _short_texts(heap: Any, places: Array) -> list[Any] | None:
+    """Gather many short texts into one, with a NUL after each, and split that. This needs no Python work per row.
+
+    Return None if that would be slower, or if a text has a NUL of its own.
+    """
+    if len(places) < _MANY_ROWS:
+        return None
+    sizes = np.maximum(places[:, 1], 0) + 1
+    ends = sizes.cumsum()
+    if not len(places) < ends[-1] <= len(places) * _SHORT_TEXT:
+        return None
+    sources = (places[:, 0] + sizes - ends).repeat(sizes)
+    sources += np.arange(len(sources))
+    joined = np.frombuffer(heap, np.uint8).take(sources, mode="clip")  # the last NUL's place may lie past the heap
+    joined[ends - 1] = 0
+    texts: list[Any] = str(joined[:-1].data, "utf-8").split("\0")
+    if len(texts) != len(places):
+        return None
+    for at in (places[:, 1] < 0).nonzero()[0].tolist():
+        texts[at] = None
+    return texts
+
+
+def to_field(slot: Slot, rows: list[Any]) -> Ragged | Values:
+    """Make a field of the `pieces` of its rows."""
     if slot.kind == "ragged":
         arrays = [np.frombuffer(row or b"", slot.dtype).reshape(-1, *slot.shape) for row in rows]
         return Ragged(arrays, np.dtype(slot.dtype))
     if slot.kind == "text":
-        return Values([None if row is None else str(row, "utf-8") for row in rows])
+        return Values(list(rows))
     if slot.kind == "value":
         return Values([msgpack.unpackb(row, strict_map_key=False) if row else None for row in rows])
     return Values([None if row is None else bytes(row) for row in rows])
