@@ -1,4 +1,4 @@
-"""The fast ways through a table, for blocks of regular CSV rows and for short texts, give what the slow ways give."""
+"""The fast ways through a table, for blocks of regular CSV rows and for short values, give what the slow ways give."""
 
 import random
 
@@ -53,3 +53,11 @@ def test_many_texts_are_gathered_as_they_were_written(tmp_path, texts, unpack):
     pq.write_table(pa.table({"n": range(len(rows)), "text": rows}), tmp_path / "a.parquet", row_group_size=150)
     batch = Inline("table", tmp_path / "a.parquet", unpack=unpack).lists(shuffle=True)
     assert batch["text"] == [rows[n] for n in batch["n"]]
+
+
+@pytest.mark.parametrize("lists", [[[1, 2], [], None, [3]], [[[1, 2]], [[3, 4], [5, 6]]], [[], None]])
+def test_many_short_lists_are_gathered_as_they_were_written(tmp_path, lists):
+    rows = [*lists * 100, lists[0] or [7]]
+    pq.write_table(pa.table({"n": range(len(rows)), "ids": rows}), tmp_path / "a.parquet")
+    batch = Inline("table", tmp_path / "a.parquet").lists(shuffle=True, batch_size=100)
+    assert batch["ids"] == [rows[n] or [] for n in batch["n"]]

@@ -1,6 +1,7 @@
 """The stored form of a table: a fixed-size record for each row, and a heap for values of varying length."""
 
 import itertools
+import math
 from typing import Any, Literal
 
 import msgpack
@@ -11,7 +12,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches.columns import Ragged, Values
 
-_MANY_ROWS, _SHORT_TEXT = 64, 48  # from this many rows, of up to this many bytes on average, NumPy gathers text faster
+# From this many rows, of up to this many bytes on average, it is faster to join the values and then cut them apart.
+_MANY_ROWS, _SHORT_TEXT, _SHORT_ARRAY = 64, 48, 4096
 
 
 class Slot(msgspec.Struct, array_like=True):
@@ -80,11 +82,19 @@ def _short_texts(heap: Any, places: Array) -> list[Any] | None:
     return texts
 
 
+def _arrays(slot: Slot, rows: list[bytes]) -> list[Array]:
+    sizes = list(map(len, rows))
+    if len(rows) < _MANY_ROWS or sum(sizes) > len(rows) * _SHORT_ARRAY:
+        return [np.frombuffer(row, slot.dtype).reshape(-1, *slot.shape) for row in rows]
+    items = np.frombuffer(b"".join(rows), slot.dtype).reshape(-1, *slot.shape)
+    edges = np.cumsum([0, *sizes]) // (items.itemsize * math.prod(slot.shape))
+    return [items[start:end] for start, end in itertools.pairwise(edges.tolist())]
+
+
 def to_field(slot: Slot, rows: list[Any]) -> Ragged | Values:
     """Make a field of the `pieces` of its rows."""
     if slot.kind == "ragged":
-        arrays = [np.frombuffer(row or b"", slot.dtype).reshape(-1, *slot.shape) for row in rows]
-        return Ragged(arrays, np.dtype(slot.dtype))
+        return Ragged(_arrays(slot, [row or b"" for row in rows]), np.dtype(slot.dtype))
     if slot.kind == "text":
         return Values(list(rows))
     if slot.kind == "value":
