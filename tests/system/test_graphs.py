@@ -19,6 +19,7 @@ from batchwell import AsyncGraph, Graph, NodeError
 from batchwell._wire.message import pack_message
 from batchwell_service.config.definitions import read_definitions
 from support.graphs import graph, node, obeying
+from support.inline import photo_folder
 from support.service import Served, cast, eventually, free_port, run, write_config
 
 GRAPHS = {
@@ -315,3 +316,10 @@ def test_a_wrong_shape_is_named(nodes, reason):
 def test_a_node_that_cannot_run_stops_the_start(tmp_path, keys, reason):
     result = run("serve", write_config(tmp_path, {}, {"g": graph(a=keys)}, port=0))
     assert result.returncode == 2 and re.search(reason, result.stderr) and re.search("nodes.a", result.stderr)
+
+
+def test_a_graphs_node_refuses_a_stream_whose_batch_ops_it_would_leave_out(tmp_path):
+    stream = {"source": {"path": photo_folder(tmp_path)}, "batch_ops": [{"op": "mixup"}, {"op": "normalize"}]}
+    config = {"streams": {"s": stream}, "graphs": {"g": {"nodes": {"prepare": {"stream": "s"}}}}}
+    with pytest.raises(batchwell.ConfigError, match="its stream has batch_ops, which a node does not run"):
+        batchwell.serve(config, workers=1)

@@ -30,6 +30,11 @@ class Node:
     def __init__(self, opening: OpenNode, library: Library) -> None:
         spec, where = opening.spec, f"graphs.{opening.graph}.nodes.{opening.name}"
         self._key, self._takes_list = name_key(opening.name), spec.max_batch > 1
+        batch_ops = opening.stream.batch_ops if opening.stream else []
+        if any(each["op"] not in ("mixup", "cutmix") for table in batch_ops for each in table.get("ops", [table])):
+            raise ConfigError(
+                f"{where}: its stream has batch_ops, which a node does not run. Name a stream that does all in `ops`."
+            )
         stream = msgspec.structs.replace(
             opening.stream or StreamSpec(source={}, ops=spec.ops or []), collate=None, batch_ops=[]
         )
