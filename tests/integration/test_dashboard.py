@@ -1,45 +1,14 @@
 """The dashboard in headless Chromium, against a running service."""
 
-import shutil
-
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from batchwell import Loader, Reporter
+from support.browser import ODD
 from support.graphs import graph, node, obeying
 from support.inline import photo_folder
 from support.service import cast
-
-ODD = "<img src=x onerror=alert(1)>&amp;"
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def page(browser):
-    """No test may meet a script error, a dialog, another host or a breach of the page's own policy."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    yield page
-    page.close()
-    assert not faults
 
 
 @pytest.fixture

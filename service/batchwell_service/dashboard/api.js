@@ -1,7 +1,7 @@
 // Asking the service. Paths are relative, so that the page works behind a proxy's prefix.
 
 const TOKEN = `batchwell-token:${location.pathname}`;
-const PATIENCE = 5000;
+const TIMEOUT = 5000;
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -14,12 +14,12 @@ export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim().replace(/[^ -~]/g, "?"));
 
-export async function get(path, patience = PATIENCE) {
+export async function get(path, timeout = TIMEOUT) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
-  const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(patience) });
+  const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(timeout) });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw new Refusal(response.status, body?.error?.message ?? `It answered with status ${response.status}.`);
 }
 
-export const getJson = async (path, patience) => (await get(path, patience)).json();
+export const getJson = async (path, timeout) => (await get(path, timeout)).json();

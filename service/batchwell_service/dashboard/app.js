@@ -72,7 +72,7 @@ function draw() {
       { id: "page" },
       h("header.top", h("div", h("span.brand", h("img", { src: "static/icon.svg", alt: "" }), "batchwell"), h("nav", [...VIEWS.keys()].map(tab)), h(`span.state.${trouble ? "down" : "up"}`, state))),
       h("div", trouble && !isLocked && banner()),
-      h(`main.${trouble && !isLocked ? "stale" : ""}`, { "data-key": view }, body),
+      h(`main.view.${trouble && !isLocked ? "stale" : ""}`, { "data-key": view }, body),
     ),
   );
 }

@@ -1,7 +1,7 @@
 // Building the page and bringing it up to date. Text only ever enters as a text node or an attribute's value.
 
 const SVG = new Set(["svg", "path", "line", "rect", "g", "text", "title"]);
-const HANDLERS = ["onclick", "onsubmit", "onchange", "onpointermove", "onpointerleave"];
+const HANDLERS = ["onclick", "onsubmit", "onchange", "oninput", "onkeydown", "onclose", "ontoggle", "onpointermove", "onpointerleave"];
 
 /** h("div.card.wide", {title: "…"}, ...children). Children may be nested lists, and false or null is left out. */
 export function h(selector, ...children) {
@@ -18,9 +18,28 @@ export function h(selector, ...children) {
   return node;
 }
 
-/** Make `old` like `fresh`, keeping what has not changed: a selection, the focus, a scroll position. */
+/**
+ * Make `old` like `fresh`, keeping the nodes that are still there, with their selection, focus and scroll position.
+ * A node with another `data-key` is another node. The children of a node with `data-kept` are left alone.
+ */
 export function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) return old.replaceWith(fresh);
+  const focused = document.activeElement;
+  update(old, fresh);
+  if (focused.isConnected) {
+    if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // it was moved
+    return;
+  }
+  const successor = [...old.querySelectorAll(focused.localName)].find((node) => labelOf(node) === labelOf(focused));
+  successor?.focus({ preventScroll: true });
+}
+
+const labelOf = (node) => node.getAttribute("name") ?? node.getAttribute("aria-label") ?? node.getAttribute("title") ?? node.textContent;
+
+/** Later classes often show a state, so only the first tells what a node is. */
+const identityOf = (node) => `${node.nodeName} ${node.classList?.[0] ?? ""} ${node.dataset?.key ?? ""}`;
+
+function update(old, fresh) {
+  if (old === fresh) return;
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
@@ -34,9 +53,24 @@ export function patch(old, fresh) {
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];
-  const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
-  freshes.forEach((child, at) => (olds[at] ? patch(olds[at], child) : old.append(child)));
-  olds.slice(freshes.length).forEach((child) => child.remove());
+  if (!fresh.hasAttribute("data-kept")) updateChildren(old, [...fresh.childNodes]);
+}
+
+function updateChildren(parent, freshes) {
+  const unused = new Map(); // by identity, the last first
+  for (const child of [...parent.childNodes].reverse()) {
+    const identity = identityOf(child);
+    unused.get(identity)?.push(child) ?? unused.set(identity, [child]);
+  }
+  const olds = freshes.map((fresh) => unused.get(identityOf(fresh))?.pop());
+  for (const child of [...unused.values()].flat()) child.remove();
+  let next = parent.firstChild;
+  freshes.forEach((fresh, at) => {
+    const old = olds[at];
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old ?? fresh, next);
+    if (old) update(old, fresh);
+  });
 }
 
 /** Asks app.js for a new drawing. */
