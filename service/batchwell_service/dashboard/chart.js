@@ -2,6 +2,7 @@
 
 import { h, redraw } from "./dom.js";
 import { number } from "./format.js";
+import { markLines, markStrip, placeMarks } from "./marks.js";
 
 const BUCKETS = 400;
 
@@ -44,9 +45,9 @@ function nearest(lines, place) {
 
 /**
  * `lines` are {kind, points: [{x, y}]}. `tell(point, line)` is the text beside the pointer, and `target(point)` the
- * link that a click follows, if there is one.
+ * link that a click follows, if there is one. `marks` are {x, label}, and may have a longer `detail` for their list.
  */
-export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, tell, target = () => null }) {
+export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, marks = [], tell, target = () => null }) {
   const ys = lines.flatMap((line) => line.points.map((point) => point.y));
   const [low, high] = axis(floor ?? Math.min(...ys), Math.max(ceiling ?? -Infinity, floor ?? -Infinity, ...ys));
   const place = ({ x, y }) => [xs[1] > xs[0] ? ((x - xs[0]) / (xs[1] - xs[0])) * 100 : 50, 100 - ((y / 2 - low / 2) / (high / 2 - low / 2)) * 100];
@@ -63,6 +64,7 @@ export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, te
     const under = `${d}V100H${place(points[0])[0].toFixed(2)}Z`;
     return [area && h(`path.area.${kind}`, { d: under }), h(`path.line.${kind}.${points[1] ? "" : "lone"}`, { d })];
   });
+  const placed = placeMarks(marks, (x) => place({ x, y: 0 })[0]);
   const near = hover?.key === key ? nearest(lines, place) : null;
   const events = {
     onpointermove: follow,
@@ -74,11 +76,12 @@ export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, te
   };
   return h(
     "div.chart",
+    markStrip(placed),
     h("div.y", [high, high / 2 + low / 2, low].map((y) => h("span", number(+y.toPrecision(12))))),
     h(
       `div.plot.${near && target(near.point) ? "clickable" : ""}`,
       { role: "img", "aria-label": label, ...events },
-      h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }), paths),
+      h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }), markLines(placed), paths),
       near && h(`div.dot.${near.line.kind}`, { style: at(near.point) }),
       near && h(`div.tip.${place(near.point)[0] > 50 ? "left" : "right"}`, { style: at(near.point) }, tell(near.point, near.line)),
     ),
