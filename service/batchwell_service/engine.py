@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,6 +27,8 @@ from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Open
 from batchwell_workers.storage.cache_usage import Usage
 
+MAX_RELOADS = 100
+
 
 class Engine:
     def __init__(self, config: Config, bars: Bars) -> None:
@@ -41,6 +45,7 @@ class Engine:
         self.frame_limit = messages.frame_limit(self.scheduler.store.allocator.size)
         self.refusal: Error | None = Unavailable("the service is still opening its streams.", "starting")
         self.connections_reset = 0
+        self.reloads: deque[dict[str, Any]] = deque(maxlen=MAX_RELOADS)  # as the status lists them
         self.cache = Cache(server)
         self._index, self._usage = nameless_file("index"), Usage()
         self.worker_setup = worker_setup = WorkerSetup(

@@ -64,6 +64,7 @@ def merged_status(each: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
         "workers": [w | {"role": f"replica {n}: {w['role']}"} for n, status in each.items() for w in status["workers"]],
         "streams": [_stream(same) for same in zip(*(status["streams"] for status in statuses), strict=True)],
         "graphs": [_graph(same) for same in zip(*(status["graphs"] for status in statuses), strict=True)],
+        "reloads": max((status["reloads"] for status in statuses), key=len),  # a replica that is new has missed some
     }
 
 

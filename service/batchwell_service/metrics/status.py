@@ -4,6 +4,8 @@ import itertools
 import time
 from typing import Any
 
+import msgspec
+
 import batchwell
 from batchwell_service.graphs.graph import Graph
 from batchwell_service.metrics.forms import Scope
@@ -24,6 +26,7 @@ def status(monitor: Monitor, history: int) -> dict[str, Any]:
         "workers": [worker._asdict() for worker in monitor.usage.workers],
         "streams": [_stream(monitor, stream, history) for stream in engine.streams.values()],
         "graphs": [_graph(graph) for graph in engine.graphs.values()],
+        "reloads": list(engine.reloads),
     }
 
 
@@ -45,6 +48,7 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "fingerprint": stream.plan.fingerprint,
         "batch_size": stream.batch_size,
         "seed": str(spec.seed),  # a JSON number cannot hold every seed
+        "changes": msgspec.to_builtins(stream.plan.changes),
         "verdict": monitor.verdict(stream)._asdict(),
         "samples_per_second": stream.rate.per_second(time.monotonic()),
         "batches_served": stream.batches_served,

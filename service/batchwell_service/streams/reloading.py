@@ -97,6 +97,8 @@ class Reloader:
             if not is_dry_run:
                 self._switch(config, plans, pool, held.pop_all())
                 undo.pop_all()
+                states = {name: each["state"] for name, each in answer["streams"].items()}
+                engine.reloads.append({"time": time.time(), "streams": states})
         return answer
 
     def _check_fixed_parts(self, config: Config) -> None:

@@ -26,7 +26,7 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.changes import Change, read_changes
-from batchwell_workers.protocol.messages import Growth, Plan
+from batchwell_workers.protocol.messages import ChangeStart, Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.snapshots.source_scan import SnapshotScan
@@ -212,7 +212,15 @@ class TimelineSetup:
             definitions=plans,
             whole_from=max(plan.whole_from for plan in plans),
             exclusions=exclusions.scan_result,
+            changes=self._change_starts(),
         )
+
+    def _change_starts(self) -> list[ChangeStart]:
+        starts = [ChangeStart(*change.start, "change" if change.spec else "exclusion") for change in self._changes[1:]]
+        starts += [ChangeStart(epoch, 0, "snapshot") for epoch in self.growth.epochs[1:]]
+        if phases := self._phases:
+            starts += [ChangeStart(*phases.start_of(phase), "phase") for phase in phases.phases[1:]]
+        return sorted(starts)
 
     def open(self, plan: Plan, index_descriptor: int) -> Timeline:
         own = zip(self.definitions, plan.all_definitions, strict=True)

@@ -59,6 +59,14 @@ class Growth(msgspec.Struct, frozen=True):
     has_removals: bool = False
 
 
+class ChangeStart(msgspec.Struct, frozen=True, order=True):
+    """A position from which a stream differs, and why. One position may have several of these."""
+
+    epoch: int
+    offset: int
+    kind: Literal["change", "exclusion", "phase", "snapshot"]
+
+
 class Plan(msgspec.Struct):
     """The result of scanning a stream: all that a worker needs to open it."""
 
@@ -76,6 +84,7 @@ class Plan(msgspec.Struct):
     periods: list[Period] = []
     definitions: list["Plan"] = []
     exclusions: ScanResult | None = None
+    changes: list[ChangeStart] = []
 
     # Only for a stream that has a snapshot.
     growth: Growth = Growth()
