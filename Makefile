@@ -16,7 +16,7 @@ quick: .venv/installed compiled
 test: .venv/installed compiled
 	$(PYTEST) -m "not slow"
 
-# Also needs nginx, chromium, prometheus and micromamba on PATH.
+# Also needs nginx, chromium, firefox-esr, prometheus and micromamba on PATH.
 integration: .venv/integration .venv/hub .venv/programs/bin/weed compiled
 	$(PYTEST) -m slow
 	$(PYTEST) -n 2 tests/integration
@@ -66,4 +66,4 @@ lint: .venv/installed
 	touch $@
 
 .venv/programs/bin/weed: | .venv/installed
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/programs" --channel conda-forge seaweedfs=4.18 docker-compose
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/programs" --channel conda-forge seaweedfs=4.18 docker-compose geckodriver
