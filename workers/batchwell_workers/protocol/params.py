@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from types import UnionType
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -84,13 +84,20 @@ def _convert(value: Any, kind: Any, where: str, example: str) -> Any:
             reason = "it must be " + re.sub(r"`([^`]*)`", _in_words, reason.removeprefix("Expected "))
             reason += example and f", as in {example}"
         elif reason.startswith("Invalid enum"):
-            reason = f"that is not a known value. {suggest(value, getattr(kind, '__args__', ()))}".rstrip(".")
+            reason = f"that is not a known value. {suggest(value, _choices(kind))}".rstrip(".")
         subject = f"{where} holds" if " - at " in str(error) else f"{where} is"
         raise ConfigError(f"{subject} {value!r:.80}; {reason}{'' if reason.endswith('?') else '.'}") from None
     for number in converted if isinstance(converted, list | tuple) else [converted]:
         if isinstance(number, float) and not math.isfinite(number):
             raise ConfigError(f"{where} is {value!r}; numbers must be finite.")
     return converted
+
+
+def _choices(kind: Any) -> list[str]:
+    """Return the values of every Literal in a type, which may be a union, a list or a table of them."""
+    if get_origin(kind) is Literal:
+        return [str(value) for value in get_args(kind)]
+    return list(dict.fromkeys(choice for part in get_args(kind) for choice in _choices(part)))
 
 
 def _in_words(match: re.Match[str]) -> str:
