@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constr
 PYTEST = $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 LOWEST_TESTS = tests/unit $(foreach name,released routes transports web,tests/system/test_$(name).py)
 
-.PHONY: demo quick test integration dependencies lint compiled
+.PHONY: demo quick test integration dependencies lint reference compiled
 
 demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
@@ -34,6 +34,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes docs/reference.md and config/batchwell.schema.json.
+reference: .venv/installed
+	$(BIN)/python tools/reference.py
 
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo

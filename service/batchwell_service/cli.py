@@ -79,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     how.add_argument("--inline", action="store_true", help="run in this process, so that a debugger works")
     check.add_argument("--id", type=int, metavar="N", help="with --inline: build only this sample")
 
+    command("schema", "print the JSON Schema with which an editor completes and checks a config")
+
     prepare = command("prepare", "do every pass over the data and unpack it now, and print a summary", "workers")
     prepare.add_argument("target", metavar="TARGET", help=_TARGET)
     prepare.add_argument("--ray", metavar="ADDRESS", help="share the work among a Ray cluster: HOST:PORT, or auto")

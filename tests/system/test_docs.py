@@ -14,10 +14,6 @@ import pytest
 
 import batchwell
 from batchwell import Loader
-from batchwell_service.config.settings import Server
-from batchwell_workers.graphs.spec import GraphSpec, NodeSpec
-from batchwell_workers.ops import OPS, op_class
-from batchwell_workers.protocol.spec import BucketSpec, StreamSpec
 from support.service import Served
 
 ROOT = Path(__file__).parents[2]
@@ -77,26 +73,16 @@ def test_configs(config):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere_and_no_key_is_left_out(page):
+def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists(), path
-        assert not anchor or re.search(f"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.M | re.I), anchor
-    audio_ops = [
-        name for name, at in OPS.items() if at.partition(".")[0] in ("waveform", "noise", "log_mel", "spec_augment")
-    ]
+        assert not anchor or re.search(f"^#+ {anchor.replace('-', ',?.')}$", target.read_text(), re.M | re.I), anchor
 
-    def keys_of(ops):
-        return [key for name in ops for key in (name, *op_class(OPS[name]).__struct_fields__)]
 
-    keys = {
-        "config.md": [*Server.__struct_fields__, *StreamSpec.__struct_fields__],
-        "graphs.md": [*GraphSpec.__struct_fields__, *NodeSpec.__struct_fields__],
-        "ops.md": keys_of(OPS.keys() - {*audio_ops}),
-        "audio.md": keys_of(audio_ops),
-        "buckets.md": BucketSpec.__struct_fields__,
-    }
-    assert [key for key in keys.get(page.name, []) if f"`{key}`" not in page.read_text()] == []
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert [page.name for page in PAGES[1:] if page != index and f"]({page.name})" not in index.read_text()] == []
 
 
 def test_the_contributors_op_and_source_each_take_a_file_and_a_line(tmp_path):

@@ -19,7 +19,7 @@ from batchwell_workers.protocol.params import Count, parse
 MAX_PHASES = 1000
 
 
-class _PhaseParams(msgspec.Struct, frozen=True):
+class PhaseParams(msgspec.Struct, frozen=True):
     at: Annotated[int, msgspec.Meta(ge=0, lt=MAX_POSITION)]
     streams: Weights
 
@@ -27,7 +27,7 @@ class _PhaseParams(msgspec.Struct, frozen=True):
         check_weights(self.streams)
 
 
-class _Params(msgspec.Struct, frozen=True):
+class PhasedMixParams(msgspec.Struct, frozen=True):
     phases: Annotated[list[Any], msgspec.Meta(min_length=1, max_length=MAX_PHASES)]
     samples: Count
 
@@ -97,8 +97,8 @@ class Phases:
         """Check the keys of a mix's source, and return its schedule."""
         if "streams" in source:
             raise ConfigError(f"{where} has both streams and phases. Make the streams its first phase, with at = 0.")
-        params = parse(source, _Params, where, also=["type"])
-        listed = [parse(table, _PhaseParams, f"{where}.phases[{at}]") for at, table in enumerate(params.phases)]
+        params = parse(source, PhasedMixParams, where, also=["type"])
+        listed = [parse(table, PhaseParams, f"{where}.phases[{at}]") for at, table in enumerate(params.phases)]
         if listed[0].at or any(one.at >= later.at for one, later in itertools.pairwise(listed)):
             starts = [phase.at for phase in listed]
             raise ConfigError(f"{where}: its phases start at {starts!s:.200}. The first must be 0, and they must rise.")
