@@ -145,7 +145,7 @@ def test_an_array_member_that_expands_to_gigabytes_is_a_bad_sample(tmp_path):
         archive.getinfo("x.npy").file_size = 3 << 30
     for suffix, data, reason in [
         ("npz", listed, "the limit is"),
-        ("npz", claimed, "cut short"),
+        ("npz", claimed, "is truncated"),
         ("npy", head, "short"),
     ]:
         with pytest.raises(SampleError, match=reason):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, SampleError, StreamChanged
-from batchwell_workers.storage import compressed
+from batchwell_workers.storage import chunks
 from support.inline import Inline, photo
 from support.shards import encoded, write_tar
 
@@ -89,13 +89,13 @@ def test_a_compressed_shard_is_known_by_its_content(tmp_path, mode, unpack):
 
 
 def test_beyond_the_budget_memory_is_bounded_and_joined_gzip_files_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(compressed, "KEPT", 2 << 20)
+    monkeypatch.setattr(chunks, "CACHE_SIZE", 2 << 20)
     data = write_tar(tmp_path / "a.tar", numbered(range(2500))).read_bytes()
     (tmp_path / "a.tar").write_bytes(
         b"".join(gzip.compress(data[at : at + 700_001]) for at in range(0, len(data), 700_001))
     )
     frame = Inline("tar", tmp_path / "a.tar", unpack=0).frame(shuffle=True, batch_size=100)
-    assert frame.data["txt"] == [f"text {id}" for id in frame.header["ids"]] and compressed._recent_size <= 2 << 20
+    assert frame.data["txt"] == [f"text {id}" for id in frame.header["ids"]] and chunks._recent_size <= 2 << 20
 
 
 @pytest.mark.parametrize("kept", [0, 300, 512, 1024, 1536, 4096, 4097])

@@ -13,6 +13,7 @@ from batchwell.errors import ConfigError, suggest
 from batchwell_service.config.cgroups import memory, usable_cpus
 from batchwell_service.config.definitions import read_definitions
 from batchwell_workers.graphs.spec import GraphSpec
+from batchwell_workers.protocol.nesting import is_deeper_than
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.protocol.units import parse_duration, parse_size, show_size
@@ -163,12 +164,8 @@ def configure(document: Document, flags: Mapping[str, Any], defaults: Mapping[st
 
 
 def _check_depth(tables: Mapping[str, Any]) -> None:
-    level: list[Any] = [tables]
-    for _ in range(MAX_DEPTH):
-        children = (node.values() if isinstance(node, Mapping) else node for node in level)
-        if not (level := [child for each in children for child in each if isinstance(child, Mapping | list)]):
-            return
-    raise ConfigError(f"it is nested more than {MAX_DEPTH} deep. Does a key hold dots that need quotes round it?")
+    if is_deeper_than(MAX_DEPTH, dict(tables)):
+        raise ConfigError(f"it is nested more than {MAX_DEPTH} deep. Does a key hold dots that need quotes round it?")
 
 
 def within(origin: str, error: ConfigError) -> ConfigError:

@@ -13,6 +13,7 @@ from batchwell.errors import ConfigError, some, suggest
 
 LONE = "data"  # the field name of a sample that is a single leaf
 MAX_FIELDS = 65_536
+MAX_FIELD_DEPTH = MAX_DEPTH - 2  # of the nesting inside one field: a sample and a batch add a level each
 
 _PLAIN = (np.ndarray, np.generic, int, float, complex, str, bytes, type(None), PurePath, frozenset)
 

@@ -15,8 +15,7 @@ from batchwell._wire.leaves import to_array
 from batchwell._wire.message import Buffer, Packed, pack_message, unpack_message
 from batchwell.errors import NodeError, ProtocolError, RequestError
 from batchwell_workers.graphs import inference
-
-_BRANCHES = frozenset({dict, list})
+from batchwell_workers.protocol.nesting import is_deeper_than
 
 
 def read_json(data: Buffer) -> dict[str, Any]:
@@ -47,12 +46,9 @@ def _read_frame(data: Buffer) -> dict[str, Any]:
 
 def _shallow(request: dict[str, Any]) -> dict[str, Any]:
     """Return the request, or raise RequestError if it is nested too deeply."""
-    level: list[Any] = [request]
-    for _ in range(MAX_DEPTH):
-        children = (node.values() if type(node) is dict else node for node in level)
-        if not (level := [child for each in children for child in each if type(child) in _BRANCHES]):
-            return request
-    raise _too_deep()
+    if is_deeper_than(MAX_DEPTH, request):
+        raise _too_deep()
+    return request
 
 
 def _too_deep() -> RequestError:

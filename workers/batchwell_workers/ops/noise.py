@@ -18,7 +18,7 @@ from batchwell_workers.ops.waveform import RandomAudioOp, decibel_range
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.usercode.context import Context
 
 

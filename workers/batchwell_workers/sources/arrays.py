@@ -15,11 +15,12 @@ import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
+from batchwell_workers.formats import array_formats, npy
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Outline, Stored
-from batchwell_workers.storage import compressed, files, formats, layout, listing
+from batchwell_workers.storage import chunks, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Span, local_item
 from batchwell_workers.storage.index import Index, IndexBuilder
@@ -57,7 +58,7 @@ class _Deflated(msgspec.Struct, array_like=True, tag=True, dict=True):
     chunk: int
 
     def __post_init__(self) -> None:
-        self._stream = compressed.Inflated(Span(self.file.item, self.start, self.size), compressed.RAW, self.chunk)
+        self._stream = chunks.Inflated(Span(self.file.item, self.start, self.size), chunks.RAW, self.chunk)
 
     def take(self, stored: np.dtype[Any], ids: Ids, out: Array) -> None:
         width = math.prod(out.shape[1:]) * stored.itemsize
@@ -90,9 +91,7 @@ class ArraysSource(RowSource[RowParams]):
         chosen, lengths = stored.join_shards(named, self.params.fields, index)
         self._shards = [sorted({shard[name].path for name in chosen.values()}) for shard in shards]
         unpacker, fields = Unpacker(index, self.params.unpack), {}
-        chunk = compressed.chunk_size(
-            sum(saved.member.file_size for s in shards for saved in s.values() if saved.member)
-        )
+        chunk = chunks.chunk_size(sum(saved.member.file_size for s in shards for saved in s.values() if saved.member))
         for new, name in chosen.items():
             dtype, shape, _ = shards[0][name].outline
             if holders := [shard[name].path for shard in shards if shard[name].outline.dtype.hasobject]:
@@ -161,9 +160,9 @@ def read_outlines(path: Path, index: IndexBuilder) -> dict[str, Saved]:
     """Return the arrays of a .npy or .npz file by name. Only their headers are read."""
     try:
         with open(path, "rb") as file:
-            head = os.pread(file.fileno(), formats.HEAD_SIZE, 0)
-            if head and not head.startswith((b"PK", b"\x93NUMPY"[: len(head)])):
-                raise ConfigError(f"{path} {formats.describe(head, path) or _NO_HEADER}.")
+            head = os.pread(file.fileno(), array_formats.HEAD_SIZE, 0)
+            if head and not head.startswith((b"PK", npy.MAGIC[: len(head)])):
+                raise ConfigError(f"{path} {array_formats.describe(head, path) or _NO_HEADER}.")
             if not head.startswith(b"PK"):
                 return {path.stem: _read_npy(file, path, index)}
             found = {}
@@ -194,16 +193,8 @@ def _read_npy(file: IO[bytes], path: Path, index: IndexBuilder) -> Saved:
 
 
 def _read_header(file: IO[bytes], path: Path, member: zipfile.ZipInfo | None, size: int) -> Saved:
-    format = np.lib.format
-    version = format.read_magic(file)
-    read = format.read_array_header_1_0 if version == (1, 0) else format.read_array_header_2_0
-    shape, fortran, dtype = read(file, max_header_size=1 << 20)
-    if version >= (3, 0) and dtype.names:  # the same as 2.0, but with names in UTF-8
-        dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
-    needed = file.tell() + math.prod(shape) * dtype.itemsize
-    if size < needed and not dtype.hasobject:
-        raise ValueError(f"{member.filename if member else 'it'} is truncated, at {size} of {needed} bytes")
-    return Saved(path, member, Outline(dtype, shape), fortran, file.tell())
+    header = npy.read_header(file, size, member.filename if member else "it")
+    return Saved(path, member, Outline(header.dtype, header.shape), header.is_fortran, header.size)
 
 
 def _part(saved: Saved, unpacker: Unpacker, chunk: int, index: IndexBuilder) -> Extent | _Deflated:
@@ -224,7 +215,7 @@ def _part(saved: Saved, unpacker: Unpacker, chunk: int, index: IndexBuilder) -> 
             ) from None
         for done, _ in enumerate(_blocks(path, member)):  # read it all, since the checksum is checked at the end
             index.progress(f"checking {printable(path.name)}", done * _BLOCK, member.file_size)
-        index.note(compressed.cost(f"the compressed {member.filename}", reason, chunk))
+        index.note(chunks.cost_warning(f"the compressed {member.filename}", reason, chunk))
         return _Deflated(File.at(path), start, member.compress_size, saved.header_size, rows, chunk)
     return Extent(entry, saved.header_size, rows, saved.fortran)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
-from batchwell_workers.formats.images import decode, sidecars
+from batchwell_workers.formats.images import decode, sidecar_scan, sidecars
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.images.reader import Decode, Orientation, inspected
 from batchwell_workers.formats.images.yolo import Kind
@@ -31,7 +31,7 @@ from batchwell_workers.sources.windows import Windowed, Windows
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.pinned import Pinned
 from batchwell_workers.storage.unpack import Unpacker
@@ -65,7 +65,7 @@ class FramesSource(Source[FramesParams]):
     def scan(self, index: IndexBuilder) -> int:
         items = listing.find(self.params, self.context, index, layout.IMAGE_SUFFIXES | layout.VIDEO_SUFFIXES)
         root = items[0].folder
-        masks = sidecars.claimed(self.params, self.context, root, [item.name for item in items])
+        masks = sidecar_scan.claimed(self.params, self.context, root, [item.name for item in items])
         images = [
             item for item in items if layout.suffix(item.name) in layout.IMAGE_SUFFIXES and item.name not in masks
         ]
@@ -87,7 +87,7 @@ class FramesSource(Source[FramesParams]):
             raise ConfigError(f"decode and orientation are for frames in image files, and {videos[0]} is a video.")
         sample = [images[at] for at in inspected(len(images))]
         sidecars.image_reader(self.params, self.context, index.opened()).inspect_files("image", sample, index)
-        sidecars.scan(self.params, self.context, root, [item.name for item in items], index)
+        sidecar_scan.scan(self.params, self.context, root, [item.name for item in items], index)
         index.add_texts("clips", [printable(clip.name).encode() for clip in clips], in_fingerprint=False)
         index.add("first rows", starts(sum(clip.runs) for clip in clips))
         index.add("first files", starts(len(clip.items) for clip in clips))

@@ -15,7 +15,7 @@ from batchwell_workers.sources.base import ColumnSource
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.mapped import File
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.token_store import Column, TokenPart, TokenStore

@@ -10,7 +10,7 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import files, listing
 from batchwell_workers.storage.folders import Folder, Item, is_url
 from batchwell_workers.storage.index import IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.usercode.context import Context
 
 _BLOCK = 1 << 14

@@ -28,7 +28,7 @@ from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile, key_of
 
 

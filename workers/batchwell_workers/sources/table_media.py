@@ -25,7 +25,7 @@ from batchwell_workers.sources.named_files import existing, list_named, root_fol
 from batchwell_workers.storage import files, layout
 from batchwell_workers.storage.folders import Folder
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.usercode.context import Context
 
 _INSPECTED_ROWS = 16

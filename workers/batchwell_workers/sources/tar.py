@@ -33,11 +33,11 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import UNREAD, Source, placeholder, runs_by
 from batchwell_workers.sources.stored import Fields
-from batchwell_workers.storage import compressed, files, layout, listing
+from batchwell_workers.storage import chunks, compressed, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Item, LocalFolder, Span
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.unpack import Unpacker
 
@@ -85,11 +85,11 @@ class TarSource(Source[TarParams]):
             copies.append(copy)
             size += contents.size if way == _GZIP else 0
         if reason:
-            index.note(compressed.cost("gzipped data", reason, compressed.chunk_size(size)))
+            index.note(chunks.cost_warning("gzipped data", reason, chunks.chunk_size(size)))
         Listed.save_items(items, index)
         Listed.save_items(copies, index, "copies/", LocalFolder(Path("/")))
         index.add("ways", np.array(ways), in_fingerprint=False)
-        index.scan_result.meta["chunk"] = compressed.chunk_size(size)
+        index.scan_result.meta["chunk"] = chunks.chunk_size(size)
         count = found.save(self.params.fields, items, index)
         self.open(index.opened())
         self._scan_audio(count, index)
@@ -156,7 +156,7 @@ class TarSource(Source[TarParams]):
         self._images = ImageReader(self.params, self.context, self._fields, index)
         self._audio = AudioReader(self.params, index) if index.audio_rate else None
         self.ragged = self.params.audio or []
-        self._inflated: dict[int, compressed.Inflated] = {}
+        self._inflated: dict[int, chunks.Inflated] = {}
 
     def types(self) -> dict[str, str]:
         return dict.fromkeys(self._fields, "a member")
@@ -198,7 +198,7 @@ class TarSource(Source[TarParams]):
         if self._ways[at] != _GZIP:
             return self._span(at, start, size).read()
         if at not in self._inflated:
-            self._inflated[at] = compressed.Inflated(self._shards[at].whole(), compressed.GZIP, self._chunk)
+            self._inflated[at] = chunks.Inflated(self._shards[at].whole(), chunks.GZIP, self._chunk)
         return self._inflated[at].read(start, size)
 
     def _members_of(self, id: int) -> dict[str, tuple[str, bytes]]:

@@ -7,7 +7,7 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import Source
 from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.text import check_encoding, encoding_of
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwell.errors import ConfigError
+from batchwell_workers.formats import npy
 from batchwell_workers.sources import arrays
 from batchwell_workers.storage.folders import Item, Span, local_item
 from batchwell_workers.storage.index import IndexBuilder
@@ -72,7 +73,7 @@ def examine(item: Item, given: str | None, index: IndexBuilder) -> TokenFile:
 
 def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | None:
     magic, _, count = struct.unpack_from("<3I", head.ljust(12, b"\0"))
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(npy.MAGIC):
         (saved,) = arrays.read_outlines(item.path, index).values()
         dtype, shape, _ = saved.outline
         if dtype.kind not in "iu" or len(shape) != 1:

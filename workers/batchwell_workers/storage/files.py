@@ -1,5 +1,6 @@
 """Lists local files, and reads them with a check that they have not changed since they were listed."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,15 @@ def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
             else:
                 files.append(entry)
         yield prefix, files
+
+
+@contextlib.contextmanager
+def reading(file: object) -> Iterator[None]:
+    """Turn a failure to read a file at start-up into a ConfigError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}.") from None
 
 
 def stamp_of(file: os.DirEntry[str] | Path) -> Stamp:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import printable
 from batchwell_workers.storage import files
 from batchwell_workers.storage.files import Stamp
 
@@ -50,6 +50,11 @@ class Item(NamedTuple):
         """Return the last `size` bytes, or all of a shorter file."""
         size = min(size, self.stamp.size)
         return Span(self, self.stamp.size - size, size).read()
+
+    def pieces(self, most: int, size: int) -> list["Span"]:
+        """Return at most `most` evenly spaced pieces of `size` bytes, which include the first and the last."""
+        starts = (piece * size for piece in files.evenly(-(-self.stamp.size // size), most))
+        return [Span(self, start, min(size, self.stamp.size - start)) for start in starts]
 
     def check(self) -> None:
         """Raise if the file has changed. Call this after a library has read the file directly."""
@@ -104,6 +109,15 @@ class Folder(ABC):
 
         Only the files that `wanted` accepts have a stamp.
         """
+
+    def all_names(self) -> Iterator[str]:
+        """Yield the relative path of each file under this folder."""
+        return (prefix + name for prefix, entries in self.walk(lambda name: False) for name, _ in entries)
+
+    def all_items(self, wanted: Callable[[str], bool]) -> list[Item]:
+        """Return the files under this folder whose own names `wanted` accepts."""
+        walk = self.walk(wanted)
+        return [Item(self, prefix + name, stamp) for prefix, entries in walk for name, stamp in entries if stamp]
 
     @abstractmethod
     def glob(self, pattern: str) -> list[str]: ...
@@ -196,10 +210,8 @@ class LocalFolder(Folder):
         return files.read_listed(self.show(span.item.name), span.item.stamp, span.start, span.size)
 
     def open(self, item: Item) -> IO[bytes]:
-        try:
+        with files.reading(item):
             return open(item.path, "rb")
-        except OSError as error:
-            raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
 
     def origin(self, item: Item) -> tuple[Any, ...]:
         status = item.path.stat()

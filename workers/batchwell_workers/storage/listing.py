@@ -7,20 +7,16 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from hashlib import blake2b
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
-from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, some, suggest
+from batchwell.errors import ConfigError, some, suggest
 from batchwell_workers.protocol.units import parse_duration, parse_size
-from batchwell_workers.storage import files, layout, placeholders, saved_datasets
+from batchwell_workers.storage import data_files, files, layout, placeholders
 from batchwell_workers.storage.cache_folder import DEFAULT_BUDGET
-from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import DEFAULT_RETRY, Folder, Item, LocalFolder, Span, is_url
-from batchwell_workers.storage.index import Index, IndexBuilder
+from batchwell_workers.storage.index import IndexBuilder
 from batchwell_workers.storage.locations import folder_at
 from batchwell_workers.storage.pinned import FilesFound
 from batchwell_workers.usercode.context import Context
@@ -150,10 +146,8 @@ def _refuse_placeholders(items: Sequence[Item], index: IndexBuilder) -> None:
         suspects = heapq.nsmallest(_REMOTE_HEADS, suspects, key=lambda item: item.stamp.size)
         items[0].folder.expect(Span(item, 0, min(placeholders.HEAD_SIZE, item.stamp.size)) for item in suspects)
     for item in files.counted(index, "checking", suspects):
-        try:
+        with files.reading(item):
             description = placeholders.describe(item.head(placeholders.HEAD_SIZE))
-        except OSError as error:
-            raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
         if description:
             raise ConfigError(f"{item} {description}.")
 
@@ -174,7 +168,7 @@ def _of_split(
         parent, name = layout.split_name(base)
         folder = where.folder(parent)
         stamp = folder.stamps([name])[0] if layout.may_be_file(base) else None
-        items = [Item(folder, name, stamp)] if stamp else _inside(where.folder(base), suffixes, index)
+        items = [Item(folder, name, stamp)] if stamp else data_files.in_folder(where.folder(base), suffixes, index)
     splits = [layout.split_of(item.folder.plain_name(item.name)) for item in items]
     found = sorted(set(filter(None, splits)))
     if where.split:
@@ -191,67 +185,6 @@ def _of_split(
             f'split = "{found[0]}", or take all with a path that ends in /*.'
         )
     return items
-
-
-def _inside(folder: Folder, suffixes: Collection[str], index: IndexBuilder) -> list[Item]:
-    items, others = [], []
-    for prefix, entries in folder.walk(lambda name: layout.suffix(name) in suffixes):
-        if prefix.endswith("_delta_log/") or (prefix == "metadata/" and any(".metadata.json" in n for n, _ in entries)):
-            raise ConfigError(
-                f"{folder} is a Delta or Iceberg table, whose files include rows that its log has removed. "
-                "Export it as plain Parquet, or to serve every file give a path that ends in /**/*.parquet."
-            )
-        if "_temporary" in prefix.split("/"):  # what a Spark job that failed leaves behind
-            entries = [(name, None) for name, _ in entries]
-        items += [Item(folder, prefix + name, stamp) for name, stamp in entries if stamp]
-        others += [prefix + name for name, stamp in entries if not stamp]
-        index.progress(f"listing {printable(folder.name)}", len(items), None)
-    if not items and (fallback := layout.fallback_suffixes(suffixes)):
-        return _inside(folder, {*suffixes, *fallback}, index)
-    items, others = saved_datasets.own_files(folder, items, others)
-    _note_missing_shards(items, index)
-    if unpulled := _unpulled(folder, others, suffixes):
-        if not items:
-            raise ConfigError(f"{unpulled}.")
-        index.note(f"{unpulled}.")
-    if not items:
-        holds = f"holds only {some(others)}" if others else "is empty or does not exist"
-        raise ConfigError(f"{folder} {holds}. This type's files end in {', '.join(sorted(suffixes))}.")
-    if suffixes == layout.AUDIO_SUFFIXES:
-        others = [name for name in others if not name.endswith(layout.TRANSCRIPTS)]
-    if others:
-        index.note(f"left out files of other kinds: {some(others)}.")
-    return sorted(_without_copies(items, index), key=lambda item: files.natural(item.name))
-
-
-def _note_missing_shards(items: list[Item], index: IndexBuilder) -> None:
-    """Warn if there are fewer files than names such as train-00002-of-00008 announce."""
-    named = (re.fullmatch(r"(.*?)[0-9]+-of-([0-9]{1,9})(\D.*)?", item.name) for item in items)
-    for (stem, total), count in Counter((found[1], int(found[2])) for found in named if found).items():
-        if count < total:
-            index.note(f"only {count} of the {total} files named {stem}* are there. Was the download cut short?")
-
-
-def _without_copies(items: list[Item], index: IndexBuilder) -> list[Item]:
-    """Leave out compressed copies of files that are also there uncompressed.
-
-    The zstd command keeps its input file, and serving both files would repeat every sample.
-    """
-    names = {item.name for item in items}
-    parts = (os.path.splitext(item.name) for item in items)
-    copies = {stem + last for stem, last in parts if last.lower() in layout.COMPRESSED_SUFFIXES and stem in names}
-    if copies:
-        index.note(f"left out compressed copies of files that are also there uncompressed: {some(sorted(copies))}.")
-    return [item for item in items if item.name not in copies]
-
-
-def _unpulled(folder: Folder, others: list[str], suffixes: Collection[str]) -> str | None:
-    """Describe the first data file for which a local folder holds only the DVC pointer, or return None."""
-    tracked = [name.removesuffix(".dvc") for name in others if name.endswith(".dvc")]
-    for path in (folder.show(name) for name in tracked if layout.suffix(name) in suffixes):
-        if not os.path.exists(path) and (description := placeholders.describe_absent(path)):
-            return f"{path} {description}"
-    return None
 
 
 def _matching(folder: Folder, pattern: str) -> list[Item]:
@@ -287,17 +220,11 @@ def expand(pattern: str) -> Iterator[str]:
 
 def add_bytes_to_fingerprint(index: IndexBuilder, items: Sequence[Item], pieces: int) -> None:
     """Put a fixed sample of these files' bytes into the fingerprint."""
-    spans = [
-        Span(item, piece * _PIECE, min(_PIECE, item.stamp.size - piece * _PIECE))
-        for item in items
-        for piece in files.evenly(-(-item.stamp.size // _PIECE), pieces)
-    ]
+    spans = [span for item in items for span in item.pieces(pieces, _PIECE)]
     items[0].folder.expect(spans)
     for span in spans:
-        try:
+        with files.reading(span.item):
             index.add_to_fingerprint(span.read())
-        except OSError as error:
-            raise ConfigError(f"cannot read {span.item}: {error.strerror}.") from None
 
 
 def add_to_fingerprint(index: IndexBuilder, items: Sequence[Item]) -> None:
@@ -305,56 +232,3 @@ def add_to_fingerprint(index: IndexBuilder, items: Sequence[Item]) -> None:
     index.add_to_fingerprint(repr([(item.name.partition("?")[0], item.stamp.size) for item in items]))
     sampled = [items[at] for at in files.evenly(len(items), 32)]
     add_bytes_to_fingerprint(index, sampled, 512 // len(sampled))
-
-
-class Opener(Protocol):
-    def folder(self, text: str) -> Folder: ...
-
-
-class Listed:
-    """A list of files in one folder. It is stored in the index, so that no worker holds an object for each file."""
-
-    def __init__(self, index: Index, where: Opener, key: str = "") -> None:
-        self.folder = where.folder(os.fsdecode(index.meta[f"{key}folder"]))
-        self._names, self._sizes, self._modified = (
-            index.texts(f"{key}names"),
-            index[f"{key}sizes"],
-            index[f"{key}modified"],
-        )
-
-    @staticmethod
-    def save(
-        index: IndexBuilder,
-        folder: Folder,
-        names: Sequence[bytes],
-        stamps: Array,
-        key: str = "",
-        in_fingerprint: bool = True,
-    ) -> None:
-        index.scan_result.meta[f"{key}folder"] = os.fsencode(str(folder))
-        index.add_texts(f"{key}names", names, in_fingerprint)
-        stamps = np.asarray(stamps, np.int64).reshape(-1, 2)
-        index.add(f"{key}sizes", stamps[:, 0], in_fingerprint)
-        index.add(f"{key}modified", stamps[:, 1], in_fingerprint=False)
-
-    @classmethod
-    def save_items(
-        cls, items: Sequence[Item], index: IndexBuilder, key: str = "", folder: Folder | None = None
-    ) -> None:
-        """Save a list of files without changing the fingerprint. `add_to_fingerprint` does that separately."""
-        names, stamps = [os.fsencode(item.name) for item in items], np.array([item.stamp for item in items])
-        cls.save(index, folder or items[0].folder, names, stamps, key, in_fingerprint=False)
-
-    def __getitem__(self, at: int) -> Item:
-        return Item(self.folder, os.fsdecode(self._names[at]), Stamp(int(self._sizes[at]), int(self._modified[at])))
-
-    def __len__(self) -> int:
-        return len(self._sizes)
-
-    def versions(self, places: range) -> tuple[str, bytes]:
-        """Return a value that changes whenever one of these files does."""
-        stamps = np.stack([self._sizes[places.start : places.stop], self._modified[places.start : places.stop]])
-        return str(self.folder), blake2b(stamps.data).digest()
-
-    def name(self, at: int) -> str:
-        return self.folder.plain_name(self._names[at].decode("utf-8", "backslashreplace"))

@@ -15,10 +15,9 @@ from batchwell.errors import ConfigError, printable
 from batchwell_workers.formats.annotations.coco_masks import RunLengths, Segmentation, to_masks
 from batchwell_workers.formats.annotations.objects import Objects, ObjectsBuilder, Size, save_names
 from batchwell_workers.formats.images.reader import ImageReader
-from batchwell_workers.storage import placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.text import decode_text, encoding_of
+from batchwell_workers.storage.text import decode_text, encoding_of, not_utf8, read_checked
 
 MAX_FILE = 8 << 30
 MAX_KEYPOINTS = 4096  # of one object
@@ -198,20 +197,14 @@ class CocoScan:
 
 
 def _parse(item: Item) -> _File:
-    if item.stamp.size > MAX_FILE:
-        raise ConfigError(f"{item} has {item.stamp.size:,} bytes; the limit for a COCO file is {MAX_FILE:,}.")
+    data = read_checked(item, MAX_FILE, "a COCO file")
     try:
-        data = item.whole().read()
-        if stand_in := placeholders.describe(data):
-            raise ConfigError(f"{item} {stand_in}.")
         if encoding_of(data) not in ("utf-8", "utf-8-sig"):
             data = decode_text(data).encode()
         data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
         return msgspec.json.decode(data, type=_File, strict=False)
-    except OSError as error:
-        raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{item} is not UTF-8. Save it as UTF-8.") from None
+        raise not_utf8(item) from None
     except (msgspec.ValidationError, RecursionError) as error:
         raise ConfigError(
             f"{item} is not a COCO file, with `images`, `annotations` and `categories`: {error}."

@@ -137,8 +137,7 @@ def _other_files(items: Sequence[Item]) -> list[Item]:
     for part in parts[:-1] if ".." in parts else ():
         folder = folder.at(part)
     for each in _in_all_splits(folder):
-        for prefix, entries in each.walk(lambda name: layout.suffix(name) == ".xml"):
-            others += [Item(each, prefix + name, stamp) for name, stamp in entries if stamp]
+        others += each.all_items(lambda name: layout.suffix(name) == ".xml")
     return [item for item in others if _place(item) not in own]
 
 

@@ -18,7 +18,7 @@ from batchwell_workers.formats.audio.resample import resample, resampled_length
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.storage import files
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 
 Rate = Annotated[int, msgspec.Meta(ge=1000, le=768_000)]
 Channels = Annotated[int, msgspec.Meta(ge=1, le=64)]

@@ -62,7 +62,7 @@ def _walk(
         node, path = group.get(name), f"{root.rstrip('/')}/{name}"
         if node is None:
             raise ConfigError(f"{path} in {item} is a broken link. Fix it, or choose a `group` without it.")
-        if isinstance(node, h5py().Group) and node not in [*above, group] and len(above) < tree.MAX_DEPTH - 2:
+        if isinstance(node, h5py().Group) and node not in [*above, group] and len(above) < tree.MAX_FIELD_DEPTH:
             for key, found in _walk(item, node, path, [*above, group], within, index):
                 yield f"{name}/{key}", found
         elif isinstance(node, h5py().Dataset) and not text_attribute(node, "NAME").startswith(_NETCDF_DIMENSION):

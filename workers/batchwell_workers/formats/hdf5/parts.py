@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from batchwell_workers.formats.hdf5.datasets import Found, item_dtype
 from batchwell_workers.formats.hdf5.library import h5py, open_file, reading
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.stored import dtype_from_text, dtype_to_text
-from batchwell_workers.storage import compressed
+from batchwell_workers.storage import chunks
 from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Item, local_item
 from batchwell_workers.storage.index import IndexBuilder, starts
@@ -56,7 +56,8 @@ class Chunked(msgspec.Struct, array_like=True, tag=True):
             file.check()
         for number in np.unique(ids // self.band).tolist():
             places = np.flatnonzero(ids // self.band == number)
-            rows = compressed.recent((self.sources[0], self.dataset, self.member, number), lambda: self._load(number))  # noqa: B023
+            key = (self.sources[0], self.dataset, self.member, number)
+            rows = chunks.recent(key, partial(self._load, number))
             out[places] = rows[ids[places] % self.band]
         for file in self.sources:
             file.check()
@@ -153,7 +154,7 @@ def _stored_part(found: Found, unpacker: Unpacker, index: IndexBuilder) -> Exten
             if found.sample_axis == "first":
                 raise ConfigError(f"{name} of {item} must be unpacked to be read by row, but {reason}.") from None
             _read(dataset, member, 0, 1)  # a missing filter should stop the start
-            index.note(compressed.cost(name.rpartition("/")[2], reason, band * width))
+            index.note(chunks.cost_warning(name.rpartition("/")[2], reason, band * width))
             return Chunked([File.at(source.path) for source in sources], name, member, rows, band)
     return Pieces(entry, rows) if dtype.hasobject else Extent(entry, 0, rows)
 
@@ -189,8 +190,8 @@ def _note_unwritten(dataset: Any, item: Item, index: IndexBuilder) -> None:
             return
         written = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources()) / dataset.size
     elif dataset.chunks:
-        chunks = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
-        written = dataset.id.get_num_chunks() / chunks
+        count = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+        written = dataset.id.get_num_chunks() / count
     else:
         written = 1 if dataset.external or dataset.id.get_storage_size() else 0
     if written < 1:

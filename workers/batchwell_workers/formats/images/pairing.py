@@ -45,8 +45,7 @@ def pair(folder: Folder, ending: str, key: str, kinds: Sequence[Collection[str]]
 
 
 def _listed(folder: Folder, suffixes: Collection[str]) -> dict[str, Stamp]:
-    walk = folder.walk(lambda name: layout.suffix(name) in suffixes)
-    return {prefix + name: stamp for prefix, entries in walk for name, stamp in entries if stamp}
+    return {item.name: item.stamp for item in folder.all_items(lambda name: layout.suffix(name) in suffixes)}
 
 
 def _by_stem(folder: Folder, files: dict[str, Stamp], key: str, stems: list[str]) -> list[Pair]:

@@ -2,18 +2,17 @@
 
 import io
 import json
-import math
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import msgpack
-from numpy.lib import format as npy
 
 from batchwell_workers.batches import tree
+from batchwell_workers.formats import npy
 from batchwell_workers.formats.images.decode import MAX_FILE, decode_image
-from batchwell_workers.storage import layout, placeholders
+from batchwell_workers.storage import chunks, layout, placeholders
 from batchwell_workers.storage.text import decode_text
 
 PICKLES = ("pkl", "pickle", "pyd", "pt", "pth")
@@ -28,7 +27,7 @@ def unpacked(extension: str, data: bytes) -> bytes:
     """Return a member's bytes, decompressed if its extension ends in .gz."""
     if not extension.endswith(".gz"):
         return data
-    inflater = zlib.decompressobj(31)
+    inflater = zlib.decompressobj(chunks.GZIP)
     data = inflater.decompress(data, MAX_FILE)
     if not inflater.eof:
         raise ValueError(f"the member is truncated, or unpacks to more than the limit of {MAX_FILE} bytes")
@@ -52,7 +51,7 @@ def decode(extension: str, data: bytes, read_image: Callable[[bytes], Any] = dec
         case "mp" | "msgpack" | "msg":
             return tree.as_value(msgpack.unpackb(data, strict_map_key=False))
         case "npy":
-            return _read_array(io.BytesIO(data), len(data))
+            return npy.parse(data)
         case "npz":
             return _read_arrays(data)
     return data
@@ -65,19 +64,9 @@ def _read_arrays(data: bytes) -> dict[str, Any]:
             raise ValueError(f"the member unpacks to {size} bytes; the limit is {MAX_FILE}")
         return {
             member.filename.removesuffix(".npy"): (
-                _read_array(archive.open(member), member.file_size)
+                npy.read_array(archive.open(member), member.file_size)
                 if member.filename.endswith(".npy")
                 else archive.read(member)
             )
             for member in members
         }
-
-
-def _read_array(file: IO[bytes], size: int) -> Any:
-    """Read a .npy array of at most `size` bytes. The header is checked first, since NumPy allocates what it claims."""
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
-    if math.prod(shape) * dtype.itemsize > size:
-        raise ValueError(f"an array of shape {shape} is cut short: it has {size} bytes")
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)

@@ -22,7 +22,7 @@ from batchwell_workers.formats.tables.survey import Survey, TablePlan, survey_of
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 
 _READERS: dict[str, type[Reader]] = {".parquet": ParquetReader, ".pq": ParquetReader}
 _READERS |= {".jsonl": JsonReader, ".ndjson": JsonReader, ".json": JsonReader}

@@ -12,13 +12,12 @@ import msgpack
 import msgspec
 import pyarrow as pa
 
-from batchwell._wire.batch import MAX_DEPTH
+from batchwell_workers.batches.tree import MAX_FIELD_DEPTH
 from batchwell_workers.formats.tables.cells import EXACT
 
 MAX_KEYS = 256  # an object with more keys than this is treated as a mapping, not a record
 WHOLE = pa.large_binary()  # values as MessagePack. JSON has no bytes, so nothing else gets this type
 
-_MAX_DEPTH = MAX_DEPTH - 2  # a sample and a batch add a level each
 _SCALARS = {(): pa.null(), ("str",): pa.large_string(), ("bool",): pa.bool_()}
 
 
@@ -41,7 +40,7 @@ class JsonType(msgspec.Struct):
         kinds = set(map(type, values))
         self.has_null |= type(None) in kinds
         self.kinds |= {kind.__name__ for kind in kinds - {type(None)}}
-        if self.depth >= _MAX_DEPTH:
+        if self.depth >= MAX_FIELD_DEPTH:
             return
         if int in kinds:
             numbers = values if len(kinds) == 1 else [value for value in values if type(value) is int]
@@ -95,7 +94,7 @@ class JsonType(msgspec.Struct):
     @property
     def can_be_sent(self) -> bool:
         """Whether a batch's frame can hold every value. It cannot hold very deep nesting or very large integers."""
-        fits = self.depth < _MAX_DEPTH and self.largest < 2**63
+        fits = self.depth < MAX_FIELD_DEPTH and self.largest < 2**63
         return fits and all(inner.can_be_sent for inner in self._inner())
 
     @property

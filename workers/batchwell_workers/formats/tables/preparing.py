@@ -24,11 +24,11 @@ from batchwell_workers.formats.tables.survey import Survey, TablePlan, survey_of
 from batchwell_workers.protocol.params import chosen
 from batchwell_workers.protocol.units import parse_size, show_size
 from batchwell_workers.runtime import extras
-from batchwell_workers.storage import compressed, results
+from batchwell_workers.storage import chunks, results
 from batchwell_workers.storage.cache_folder import EntryWriter, NoRoom, OverBudget
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile, key_of, run_pass
 from batchwell_workers.usercode.context import Context
 
@@ -180,4 +180,4 @@ class TableScan:
 
     def _leave_packed(self, plan: TablePlan, reason: NoRoom) -> None:
         groups = RowGroups.save(self._index, len(self._items))
-        self._index.note(compressed.cost("Parquet", reason, plan.size / max(groups, 1)))
+        self._index.note(chunks.cost_warning("Parquet", reason, plan.size / max(groups, 1)))

@@ -15,10 +15,10 @@ from batchwell_workers.formats.tables.slots import Layout, record_of
 from batchwell_workers.formats.tables.survey import survey_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.runtime import status
-from batchwell_workers.storage import compressed
+from batchwell_workers.storage import chunks
 from batchwell_workers.storage.folders import LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.mapped import File, JoinedParts
 
 Pieces = Iterator[tuple[Ids | slice, Array, Any]]  # positions in the requested rows, their records, and their heap
@@ -124,7 +124,7 @@ class RowGroups:
 
     def __init__(self, index: Index, layout: Layout, params: TableParams) -> None:
         self._files, self._groups, self._slots = Listed(index, params), index["batches"], layout.slots
-        self._shards, self._schema = JoinedParts(self._groups[:, 2]), index.meta["schema"]
+        self._parts, self._schema = JoinedParts(self._groups[:, 2]), index.meta["schema"]
 
     @staticmethod
     def save(index: IndexBuilder, files: int) -> int:
@@ -139,8 +139,8 @@ class RowGroups:
         return len(groups)
 
     def pieces(self, rows: Ids) -> Pieces:
-        for group, places, own in self._shards.split(rows):
-            records, heap = compressed.recent((self, group), lambda: self._load(group))  # noqa: B023
+        for group, places, own in self._parts.split(rows):
+            records, heap = chunks.recent((self, group), functools.partial(self._load, group))
             yield places, records[own], heap
 
     def _load(self, group: int) -> tuple[tuple[Array, bytes], int]:

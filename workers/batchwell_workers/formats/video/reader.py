@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell_workers.formats.video.frames import B_FRAME, I_FRAME, BadVideo, checksum_of, damage, open_video, pyav
 from batchwell_workers.runtime import status
-from batchwell_workers.storage.compressed import KEPT
+from batchwell_workers.storage.chunks import CACHE_SIZE
 from batchwell_workers.storage.folders import Item
 
 _MOST_HELD = 16  # the most consecutive B-frames that are held back
@@ -176,7 +176,7 @@ class Videos:
                 self._size -= _weight(self._kept.pop((video, number), None))
 
         def keep(number: int, frame: Any) -> None:
-            if (video, number) not in self._kept and self._size + _weight(frame) <= KEPT:
+            if (video, number) not in self._kept and self._size + _weight(frame) <= CACHE_SIZE:
                 self._kept[video, number], self._size = frame, self._size + _weight(frame)
 
         try:

@@ -18,7 +18,7 @@ from batchwell_workers.sources.class_folders import choose_classes
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.text import encoding_of
 from batchwell_workers.usercode.context import Context

@@ -22,7 +22,7 @@ from batchwell_workers.sources.table import TableSource
 from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.folders import Folder, is_url
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile, key_of
 from batchwell_workers.usercode.context import Context, Needed
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from batchwell.errors import ConfigError, counted, printable
-from batchwell_workers.storage import layout, listing, placeholders
+from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.folders import Folder, Item, is_url
 from batchwell_workers.storage.index import IndexBuilder
-from batchwell_workers.storage.text import decode_text
+from batchwell_workers.storage.text import read_text
 from batchwell_workers.usercode.context import Context
 
 MAX_LIST = 1 << 30  # bytes of a plain list
@@ -35,16 +35,7 @@ def named_file(where: listing.Located, key: str, text: str, context: Context) ->
 
 def read_list(item: Item) -> Entries:
     """Read a text file that names an image on each line, as Pascal VOC's ImageSets and YOLO's train.txt do."""
-    if item.stamp.size > MAX_LIST:
-        raise ConfigError(f"{item} has {item.stamp.size:,} bytes; the limit for a list of images is {MAX_LIST:,}.")
-    try:
-        if stand_in := placeholders.describe(data := item.whole().read()):
-            raise ConfigError(f"{item} {stand_in}.")
-        return Entries(item, decode_text(data).rstrip("\x1a").splitlines(), lambda at: f"line {at + 1}")
-    except OSError as error:
-        raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{item} is not UTF-8. Save it as UTF-8.") from None
+    return Entries(item, read_text(item, MAX_LIST, "a list of images").splitlines(), lambda at: f"line {at + 1}")
 
 
 class ImageFinder:

@@ -12,7 +12,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
 from batchwell_workers.formats.annotations.objects import save_names
-from batchwell_workers.formats.images import sidecars
+from batchwell_workers.formats.images import sidecar_scan, sidecars
 from batchwell_workers.formats.images.decode import read_image
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.images.reader import picture_size
@@ -26,7 +26,7 @@ from batchwell_workers.storage import files, layout, listing, vision_layouts
 from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.folders import Folder, Item, LocalFolder
 from batchwell_workers.storage.index import Index, IndexBuilder
-from batchwell_workers.storage.listing import Listed
+from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.pinned import FilesFound
 from batchwell_workers.usercode.context import Context
@@ -73,13 +73,13 @@ class ImagesSource(Source[ImagesParams]):
             folders = _in_folders(self.context.pinned.items(root))
         else:
             self._check_layout(root, index)
-            folders = _list(root, index, {*sidecars.suffixes_beside(self.params), *self._listed.suffixes})
+            folders = _list(root, index, {*sidecar_scan.suffixes_beside(self.params), *self._listed.suffixes})
         if self.context.only_lists:
             raise FilesFound([item for folder in folders for item in folder.items(root)])
         for note in root.notes:
             index.note(note)
         if self.params.masks:
-            masks = sidecars.claimed(
+            masks = sidecar_scan.claimed(
                 self.params, self.context, root, [os.fsdecode(n) for f in folders for n in f.names]
             )
             if not (folders := [folder for folder in folders if folder.leave_out(masks)]):
@@ -104,7 +104,7 @@ class ImagesSource(Source[ImagesParams]):
         images = sidecars.image_reader(self.params, self.context, index.opened(), self._listed.fields)
         images.inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes or self.params.captions:
-            sidecars.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
+            sidecar_scan.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
         if self._listed:
             self._listed.save(list(map(os.fsdecode, names)), self._own_fields(index), index)
         self._name_classes(index)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import printable
 from batchwell_workers.storage import files, layout
-from batchwell_workers.storage.folders import Folder, Item, Span
+from batchwell_workers.storage.folders import Folder, Item
 
 Table = dict[str, Any]  # of a config
 
@@ -90,8 +90,7 @@ def stream_name(folder: str) -> str:
 
 def first_file(folder: Folder, suffixes: Collection[str] = layout.IMAGE_SUFFIXES) -> str | None:
     """Return the relative path of the first file with one of `suffixes`. Parallel folder trees give matching files."""
-    names = (prefix + name for prefix, entries in folder.walk(lambda name: False) for name, _ in entries)
-    return next((name for name in names if layout.suffix(name) in suffixes), None)
+    return next((name for name in folder.all_names() if layout.suffix(name) in suffixes), None)
 
 
 def existing(folder: Folder, names: list[str]) -> list[Item]:
@@ -101,12 +100,8 @@ def existing(folder: Folder, names: list[str]) -> list[Item]:
 
 def excerpt(item: Item) -> bytes:
     """Return a small file, or evenly spaced pieces of a large one, to search for words in ASCII or UTF-16."""
-    size = item.stamp.size
-    starts = [piece * _PIECE for piece in files.evenly(-(-size // _PIECE), _PIECES)]
-    try:
-        return b"".join(Span(item, start, min(_PIECE, size - start)).read() for start in starts).replace(b"\0", b"")
-    except OSError as error:
-        raise ConfigError(f"cannot read {item}: {error.strerror}.") from None
+    with files.reading(item):
+        return b"".join(span.read() for span in item.pieces(_PIECES, _PIECE)).replace(b"\0", b"")
 
 
 def _toml(value: Any) -> str:

@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, printable
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Folder, Item, LocalFolder
 from batchwell_workers.storage.locations import folder_at
-from batchwell_workers.storage.text import decode_text
+from batchwell_workers.storage.text import decode_text, read_text
 from batchwell_workers.storage.vision_layouts import base
 from batchwell_workers.storage.vision_layouts.base import Layout, Part
 
@@ -92,8 +92,7 @@ def _count(source: base.Table) -> int:
     if "image_list" in source:
         parent, name = layout.split_name(source["image_list"])
         return len(_lines(base.existing(folder_at(parent), [name])[0], 1 << 30))
-    walk = folder_at(source["path"]).walk(lambda name: False)
-    return sum(layout.suffix(name) in layout.IMAGE_SUFFIXES for _, entries in walk for name, _ in entries)
+    return sum(layout.suffix(name) in layout.IMAGE_SUFFIXES for name in folder_at(source["path"]).all_names())
 
 
 def _lines(item: Item, most_bytes: int) -> list[str]:
@@ -103,16 +102,11 @@ def _lines(item: Item, most_bytes: int) -> list[str]:
 def _parse(file: Item) -> _DataYaml:
     import yaml  # here, since it would slow the start of every worker
 
-    if file.stamp.size > MAX_YAML:
-        raise ConfigError(f"{file} has {file.stamp.size:,} bytes; the limit for a YAML file is {MAX_YAML:,}.")
+    text = read_text(file, MAX_YAML, "a YAML file")
     try:
         # This loader keeps every value as text, so a class called `no` stays one, and it obeys no tags.
-        document: Any = yaml.load(decode_text(file.whole().read()).rstrip("\x1a"), yaml.BaseLoader)
+        document: Any = yaml.load(text, yaml.BaseLoader)
         return msgspec.convert(document, _DataYaml, strict=False, str_keys=True)
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8. Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{file} is not valid YAML: {error!s:.400}") from None
     except msgspec.ValidationError as error:

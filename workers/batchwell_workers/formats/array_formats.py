@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from batchwell_workers.formats import npy
+
 HEAD_SIZE = 16  # bytes that `describe` needs
 
 
@@ -26,6 +28,6 @@ def describe(head: bytes, path: Path) -> str | None:
         return "is an HDF4 file, and only HDF5 can be read. Convert it to HDF5 first"
     if head.startswith((b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3 MAT")):
         return 'is an HDF5 file. Use type = "hdf5"'
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(npy.MAGIC):
         return 'is a .npy file. Use type = "arrays"'
     return None
