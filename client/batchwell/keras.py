@@ -88,6 +88,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if not 0 <= index < len(self):
             raise IndexError(f"an epoch has {len(self)} batches, and none at {index}")
         with self._lock:
+            self.loader._yielded.is_read_ahead = True
             if index in self._steps:
                 return self._split(*self.loader.fetch(self._steps[index]))
             if not self._steps:

@@ -14,6 +14,7 @@ from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from batchwell._loader.rank import is_first_process
+from batchwell._report.entries import EntryWriter
 from batchwell._report.report_sender import Report, ReportSender
 from batchwell._report.tensorboard_events import Events
 from batchwell._transport.endpoint import Endpoint
@@ -26,6 +27,7 @@ log = logging.getLogger("batchwell")
 
 MAX_IMAGES = 32
 _MAX_EXCEPTED = 16
+_LINES = "application/x-ndjson"
 
 
 class Reporter:
@@ -43,7 +45,7 @@ class Reporter:
 
     Args:
         run: The run's name: up to 128 printable characters, with no slash and no leading dot. Defaults to the current
-            date and time. Using a name again appends to that run on the service.
+            date and time. Using a name again appends to that run on the service, whose charts mark the restart.
         service: A loader, or a service's URL. Reports are sent to that service, or to none by default. A loader also
             supplies the default step of `log`.
         logdir: The folder for TensorBoard event files, which go in `logdir/RUN-TIMESTAMP`. It needs the extra
@@ -64,6 +66,7 @@ class Reporter:
     """
 
     _destinations: "_Destinations | None" = None  # opened on first use, in each process
+    _entries: EntryWriter | None = None
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class Reporter:
         self._warned: set[str] = set()
         self._series: dict[str, Any] | None = None
         self._calls = 0
+        self._entries = EntryWriter(self.loader)
         if self._writes_events:
             Events.require()
 
@@ -104,12 +108,22 @@ class Reporter:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_destinations": None}
+        return vars(self) | {"_destinations": None, "_entries": None}
 
     def log(
-        self, values: Mapping[str, Any] = {}, /, *, step: int | None = None, epoch: float | None = None, **more: Any
+        self,
+        values: Mapping[str, Any] = {},
+        /,
+        *,
+        step: int | None = None,
+        epoch: float | None = None,
+        loader: Loader | AsyncLoader | float | None = None,
+        **more: Any,
     ) -> None:
-        """Report numbers. A value that is not a finite number is left out, with one warning for its name.
+        """Report numbers. A value that is no number is left out, with one warning for its name.
+
+        NaN and infinity go only to the service, whose charts mark them. The service is also told which batches the
+        loader has yielded since each metric's last value, so call this before you take the next batch.
 
         With neither `step` nor `epoch`, the step is that of the loader's last batch. If there is no such batch, the
         step is the number of earlier calls.
@@ -118,6 +132,8 @@ class Reporter:
             values: A mapping from metric names to numbers, or to arrays or tensors with one element.
             step: The step that the values belong to.
             epoch: The epoch that the values belong to. A fraction is rounded down.
+            loader: The loader whose batches the values came from, such as that of a validation, if it is not the
+                reporter's. It does not change the step. A number is reported as the metric "loader".
             **more: More values, as in `log(loss=0.5)`.
 
         Raises:
@@ -128,19 +144,26 @@ class Reporter:
             "step": info.step if info else self._calls
         }
         self._calls += 1
-        if not is_first_process() or not (numbers := self._numbers({**values, **more})):
+        named = loader if isinstance(loader, Loader | AsyncLoader) else None
+        more |= {} if named or loader is None else {"loader": loader}
+        if not is_first_process() or not (reported := self._numbers({**values, **more})):
             return
+        numbers = {name: value for name, value in reported.items() if math.isfinite(value)}
         lines = "".join(points.to_line({"metric": name, "value": value, **place}) for name, value in numbers.items())
         destinations = self._open()
-        if self._stdout:
+        if self._stdout and numbers:
             with self._warn_on_error("stdout"):
                 print(("\n" if self.after_progress_bar else "") + lines, end="", flush=True)
-        if destinations.events:
+        if destinations.events and numbers:
             with self._warn_on_error("the event file"):
                 destinations.events.scalars(numbers, next(iter(place.values())))
         if destinations.sender:
             self._send_series(destinations.sender, place.get("step"), numbers)
-            destinations.sender.send(Report(f"{self._path}/metrics", "application/x-ndjson", lines.encode()))
+            if not self._entries or self._entries.pid != os.getpid():
+                self._entries = EntryWriter(self.loader)
+            entries = self._entries.lines(reported, place, named or self.loader, bool(named))
+            fallback = Report(f"{self._path}/metrics", _LINES, lines.encode())
+            destinations.sender.send(Report(f"{self._path}/entries", _LINES, entries, fallback))
 
     def _wants_preview(self, epoch: int) -> bool:
         return (
@@ -237,19 +260,21 @@ class Reporter:
         for name, value in values.items():
             with self._warn_on_error(f"the value {name!r:.140}"):
                 number = value.item() if hasattr(value, "item") else value
-                if not isinstance(number, int | float) or not math.isfinite(number):
-                    raise ConfigError(f"it is {number!r:.40}, not a finite number")
+                if not (isinstance(number, float) or (isinstance(number, int) and abs(number) < 1e308)):
+                    raise ConfigError(f"it is {number!r:.40}, not a number that a float can hold")
                 if name not in self._names and len(self._names) == points.MAX_METRICS:
                     raise ConfigError(f"a run has at most {points.MAX_METRICS} names")
                 self._names.add(points.check_name("its name", name))
                 numbers[name] = number + 0  # a bool as 0 or 1
+                if not math.isfinite(number):
+                    self._warn(f"the value {name!r} is not finite", f"it is {number}. Only the dashboard shows that")
         return numbers
 
     def _send_series(self, sender: ReportSender, step: int | None, names: Iterable[str]) -> None:
         """Tell the service the loader's stream and batch parameters, whenever they change.
 
-        The dashboard uses them to find the batch of a step. Metrics that were logged at steps other than the loader's
-        are listed under "except".
+        They tell the batch of a step to those who read only a run's metrics, such as a service of release 0.1.0.
+        Metrics that were logged at steps other than the loader's are listed under "except".
         """
         loader, told = self.loader, dict[str, Any]()
         if step is None or (loader and loader._sampled):  # only the trainer knows a sampler's batches
@@ -272,10 +297,13 @@ class Reporter:
         try:
             yield
         except Exception as error:
-            if what not in self._warned and len(self._warned) < 100:
-                self._warned.add(what)
-                reason = str(error) if isinstance(error, ConfigError) else repr(error)
-                log.warning("batchwell: %s is left out of the report: %.500s", what, reason)
+            reason = str(error) if isinstance(error, ConfigError) else repr(error)
+            self._warn(f"{what} is left out of the report", reason)
+
+    def _warn(self, what: str, reason: str) -> None:
+        if what not in self._warned and len(self._warned) < 100:
+            self._warned.add(what)
+            log.warning("batchwell: %s: %.500s", what, reason)
 
 
 class _Destinations:

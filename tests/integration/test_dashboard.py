@@ -1,10 +1,9 @@
 """The dashboard in headless Chromium, against a running service."""
 
-import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from batchwell import Loader, Reporter
+from batchwell import Loader
 from support.browser import ODD
 from support.graphs import graph, node, obeying
 from support.inline import photo_folder
@@ -42,38 +41,6 @@ def test_streams_trainers_and_bad_samples_in_any_window(serve, page, photos):
             page.get_by_role("link", name=tab, exact=True).click()
             expect(page.locator(sign).first).to_be_visible()
             assert page.evaluate("document.documentElement.scrollWidth") <= 340
-
-
-def test_a_click_on_a_loss_spike_shows_its_batch(serve, page, photos, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    served, files = serve({"train": photos}, workers=1), {}
-    with (
-        Loader(served.url, seed=2**63 + 1, rank=0, world_size=2) as loader,
-        Reporter(ODD, loader, stdout=False) as reporter,
-    ):
-        for epoch in range(5):
-            for batch in loader:
-                files[loader.info.step] = batch["path"]
-                reporter.log(loss=9 if loader.info.step == 12 else 1)
-            reporter.log({ODD: epoch}, epoch=epoch)
-        reporter.show(batch["image"], np.eye(2), epoch=4)
-    page.goto(f"{served.url}/#runs")
-    expect(page.locator(".list b")).to_have_text(ODD)
-    expect(page.locator(".legend", has_text=ODD)).to_be_visible()
-    page.wait_for_function("() => document.querySelector('.pictures img')?.naturalWidth > 400")
-    plot = page.get_by_label("loss by step")
-    plot.click(position={"x": plot.bounding_box()["width"] / 2 + 3, "y": 25})
-    expect(page.get_by_role("heading", name="train, step 12")).to_be_visible()
-    shown = page.locator(".sample code").all_text_contents()
-    assert len(shown) == 6 and shown[:3] == files[12]
-    assert page.locator(".sample b").all_text_contents() == [file.partition("/")[0] for file in shown]
-    page.get_by_label("Step").fill("7")
-    page.get_by_label("Rank", exact=True).fill("0")
-    page.get_by_role("button", name="Show").click()
-    expect(page.locator(".sample code")).to_have_text(files[7])
-    page.get_by_label("Step").fill("x")
-    page.keyboard.press("Enter")
-    expect(page.locator("pre.error")).to_contain_text("whole number")
 
 
 def test_a_stream_with_buckets_counts_batches_and_can_be_browsed(serve, page, tmp_path):

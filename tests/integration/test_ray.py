@@ -205,6 +205,8 @@ def test_tokens_tls_graphs_and_runs_and_a_kill_that_leaves_nothing(cluster, serv
     ):
         assert len(set(itertools.islice(digests(loader), 50))) == 50 and scale({"x": 4}) == {"x": 8}
         reporter.log(loss=1)
+    (chart,) = get(served.port, "/v1/runs/r/charts", Authorization="Bearer t")["charts"]
+    assert chart["curves"][0]["last"][:2] == [loader.info.step, 1]
     listed = get(served.port, "/v1/replicas", Authorization="Bearer t")
     assert [replica["workers"] for replica in listed] == [2, 2] and (project / "batchwell-runs" / "r").exists()
     for port in (served.port, int(listed[0]["url"].rpartition(":")[2])):

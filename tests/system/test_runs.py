@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from batchwell import ConfigError, Loader, Reporter
-from batchwell_service.runs import run_store
+from batchwell_service.runs import formats, run_files, run_store
 from support.service import Served, cast, free_port
 
 STREAMS = {"s": cast("Numbers")}
@@ -163,10 +163,10 @@ def test_an_absent_service_stops_nothing_and_a_script_needs_no_close(served):
 
 def test_a_full_disk_stores_nothing_of_a_request(tmp_path, monkeypatch):
     run = run_store.Runs(tmp_path).open("r")
-    run.append(run_store.parse_lines(GOOD))
-    monkeypatch.setattr(run_store.os, "fsync", Mock(side_effect=OSError(28, "No space left")))
-    with pytest.raises(run_store.ServiceError, match="No space left"):
-        run.append(run_store.parse_lines(GOOD * 3))
+    run.append(formats.parse_lines(GOOD))
+    monkeypatch.setattr(run_files.os, "fsync", Mock(side_effect=OSError(28, "No space left")))
+    with pytest.raises(run_files.ServiceError, match="No space left"):
+        run.append(formats.parse_lines(GOOD * 3))
     assert run.log.read_bytes() == GOOD
 
 

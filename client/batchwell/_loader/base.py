@@ -22,6 +22,7 @@ from batchwell._loader.sampler_pass import Sampling
 from batchwell._loader.sampler_rules import place_to_resume, sampler_cursor
 from batchwell._loader.sampler_state import SamplerState
 from batchwell._loader.wait_reporter import WaitReporter
+from batchwell._loader.yielded import YieldedBatches
 from batchwell._local.dataloader_args import unknown_argument
 from batchwell._transport.endpoint import Endpoint, check_timeout
 from batchwell._transport.remote_stream import MAX_REPLICAS, TRANSIENT_ERRORS, Description, Remote
@@ -108,6 +109,7 @@ class BaseLoader(LoaderAttributes):
         self._generated: GeneratorRequest | None = None
         self._found_rank = None
         self._was_drained = False
+        self._yielded = YieldedBatches()
         self._disconnected()
         self.info: Info | None = None
         """The step, ids and validity flags of the batch last yielded, or None before the first batch."""
@@ -240,7 +242,7 @@ class BaseLoader(LoaderAttributes):
         return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_yielded": YieldedBatches()} | state)
         self._dataset = vars(self).pop("dataset", self._dataset)  # as an earlier release has pickled it
         if self._description:  # one that an earlier release has pickled lacks the later fields
             self._description = Description(*self._description)
@@ -368,6 +370,7 @@ class BaseLoader(LoaderAttributes):
         presented = self._present(batch)
         self._cursor.advance(batch.next)
         self._epoch_end.note_batch(batch)
+        self._yielded.add(batch.info, batch.next, self._prefetched)
         self.info, self._wait_reporter.step = batch.info, batch.info.step
         return presented
 

@@ -20,6 +20,17 @@ class Report(NamedTuple):
     path: str
     kind: str
     body: bytes
+    fallback: "Report | None" = None  # what to send to a service of release 0.1.0, if that lacks the route
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + (self.fallback.size if self.fallback else 0)
+
+
+def _merged(reports: list[Report]) -> Report:
+    fallbacks = [report.fallback for report in reports if report.fallback]
+    body = b"".join(report.body for report in reports)
+    return reports[0]._replace(body=body, fallback=_merged(fallbacks) if fallbacks else None)
 
 
 class ReportSender:
@@ -30,14 +41,15 @@ class ReportSender:
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._warned: set[str] = set()
+        self._is_old_service = False
         threading.Thread(target=self._run, name="batchwell-report-sender", daemon=True).start()
 
     def send(self, report: Report) -> None:
         with self._changed:
-            if self._held + len(report.body) > MAX_HELD:
+            if self._held + report.size > MAX_HELD:
                 self._warn("full", f"{self._url} has been away for {MAX_HELD >> 20} MiB of reports; more are dropped")
                 return
-            self._held += len(report.body)
+            self._held += report.size
             self._posts.append(report)
             self._changed.notify_all()
 
@@ -58,7 +70,7 @@ class ReportSender:
             while not (self._deliver(report) or self._closed.wait(_PAUSE)):
                 pass
             with self._changed:
-                self._held -= len(report.body)
+                self._held -= report.size
                 self._changed.notify_all()
         self._caller.close()
 
@@ -68,20 +80,26 @@ class ReportSender:
             self._changed.wait_for(lambda: self._posts or self._closed.is_set())
             if self._closed.is_set():
                 return None
-            first = self._posts.popleft()
-            body = bytearray(first.body)
-            while self._posts and self._posts[0].kind == first.kind == "application/x-ndjson" and len(body) < _AT_ONCE:
-                body += self._posts.popleft().body
-            return first._replace(body=bytes(body))
+            reports = [first := self._posts.popleft()]
+            size = first.size
+            while self._posts and self._posts[0].kind == first.kind == "application/x-ndjson" and size < _AT_ONCE:
+                reports.append(self._posts.popleft())
+                size += reports[-1].size
+        return _merged(reports)
 
     def _deliver(self, report: Report) -> bool:
         """Send one report. Return False if the service is unreachable, so that the report must be sent again."""
+        if report.fallback and self._is_old_service:
+            return not report.fallback.body or self._deliver(report.fallback)
         try:
             self._caller.ask("POST", report.path, read_body, {"Content-Type": report.kind}, [report.body])
         except Unavailable:
             self._warn("away", f"{self._url} is away; training goes on, and its reports are kept until it is back")
             return False
         except Error as error:
+            if report.fallback and error.code == "not_found":
+                self._is_old_service = True
+                return self._deliver(report)
             self._warn(error.code, f"{self._url} refused a report: {error}")
         return True
 

@@ -218,8 +218,11 @@ def differ(ours: Description, theirs: Description) -> str | None:
     return OTHER_SAMPLES if ours.sample_digest != theirs.sample_digest else None
 
 
-def parse_history(listed: Any) -> History:
-    return History(Period(int(p["epoch"]), int(p["offset"]), str(p["fingerprint"]), int(p["samples"])) for p in listed)
+def parse_history(listed: Any, changes: Any = ()) -> History:
+    return History(
+        (Period(int(p["epoch"]), int(p["offset"]), str(p["fingerprint"]), int(p["samples"])) for p in listed),
+        ((int(change["epoch"]), int(change["offset"]), str(change["kind"])) for change in changes),
+    )
 
 
 def parse_description(body: Any) -> Description:
@@ -239,7 +242,7 @@ def parse_description(body: Any) -> Description:
             body.get("arena"),
             bool(body.get("replicas")),
             body.get("rows"),
-            parse_history(body["history"]) if body.get("history") else None,
+            parse_history(body["history"], body.get("changes", ())) if body.get("history") else None,
             body.get("refuses_ids"),
         )
     except (KeyError, TypeError, ValueError, AttributeError):

@@ -26,8 +26,10 @@ class Period(NamedTuple):
 class History:
     """The periods of a stream, in order. The first starts at (0, 0)."""
 
-    def __init__(self, periods: Iterable[Period]) -> None:
-        self.periods = tuple(periods)
+    changes: tuple[tuple[int, int, str], ...] = ()  # the epoch, offset and kind of each, for a run's charts
+
+    def __init__(self, periods: Iterable[Period], changes: Iterable[tuple[int, int, str]] = ()) -> None:
+        self.periods, self.changes = tuple(periods), tuple(changes)
         self._starts = [period.start for period in self.periods]
         runs = itertools.groupby(self.periods, key=lambda period: period.samples)
         self._lengths = [next(run) for _, run in runs]  # the periods with which an epoch's length changes

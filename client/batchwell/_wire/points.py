@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell._wire.address import MAX_POSITION, whole_number
 from batchwell.errors import ConfigError, suggest
@@ -11,10 +11,20 @@ MAX_NAME = 128
 MAX_METRICS = 1000  # different names in one run
 MAX_POINTS_BODY = 4 << 20
 MAX_PICTURE = 8 << 20
+MAX_RANGES = 64  # of batches, in one entry
 
 Point = dict[str, Any]
 
 _KEYS = ("metric", "value", "step", "epoch")
+
+
+class BatchRange(NamedTuple):
+    """Consecutive steps of one epoch: the step and position of the first, and their number."""
+
+    step: int
+    epoch: int
+    offset: int
+    steps: int
 
 
 def check_name(what: str, name: Any) -> str:

@@ -86,7 +86,10 @@ class ClusterRoutes:
         with as_bad_request():
             shipment, ignored = await asyncio.to_thread(self._pack_again)
         # Shielded, so that the replicas are never left half reloaded because the client has gone.
-        return web.json_response(await asyncio.shield(fleet.reload(shipment, dry_run)) | {"ignored": ignored})
+        answer = await asyncio.shield(fleet.reload(shipment, dry_run))
+        if not dry_run:
+            self._runs.note_reload()
+        return web.json_response(answer | {"ignored": ignored})
 
     async def readings(self, with_totals: bool) -> list[Reading]:
         fleet, own = self.fleet, Scope()

@@ -1,89 +1,72 @@
 // Line charts. The drawing stretches with its box, while the labels around it are ordinary text.
 
-import { h, redraw } from "./dom.js";
+import { cursorOf, draggedOf, inputOf } from "./chart-input.js";
+import { h } from "./dom.js";
 import { number } from "./format.js";
 import { markLines, markStrip, placeMarks } from "./marks.js";
 
-const BUCKETS = 400;
-
-let hover = null; // the chart under the pointer, and where in it
-
-/** At most two points a bucket, its lowest and its highest, so that no spike is lost. */
-export function thin(points) {
-  if (points.length <= 2 * BUCKETS) return points;
-  const kept = [];
-  for (let bucket = 0; bucket < BUCKETS; bucket++) {
-    const part = points.slice((bucket * points.length) / BUCKETS, ((bucket + 1) * points.length) / BUCKETS);
-    const ends = [1, -1].map((sign) => part.reduce((best, point) => (sign * point.y > sign * best.y ? point : best)));
-    kept.push(...ends.sort((a, b) => a.x - b.x));
-  }
-  return kept;
-}
-
 /** A round range around the values, in two equal steps. */
 function axis(low, high) {
+  if (!(low <= high)) return [0, 1]; // there is no finite value
   const least = (high / 2 - low / 2) || Math.abs(high) / 2 || 0.5;
   const unit = 10 ** Math.floor(Math.log10(least));
   for (const step of [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 15, 20].map((factor) => factor * unit)) {
     const start = Math.floor((low / step) * 2) * (step / 2);
-    if (start + 2 * step >= high) return [start, start + 2 * step];
+    if (start + 2 * step >= high && Number.isFinite(start + 2 * step)) return [start, start + 2 * step];
   }
   return [low, high];
 }
 
-function nearest(lines, place) {
-  let best = null;
-  for (const line of lines) {
-    for (const point of line.points) {
-      const [x, y] = place(point);
-      const distance = Math.hypot(((x - hover.x) * hover.width) / 100, ((y - hover.y) * hover.height) / 400);
-      if (!best || distance < best.distance) best = { line, point, distance };
-    }
-  }
-  return best;
+const isFinitePoint = ({ y }) => Number.isFinite(y);
+
+function linePaths({ points, kind }, place, area) {
+  const places = points.filter(isFinitePoint).map(place);
+  if (!places.length) return null;
+  const d = `M${places.map(([x, y]) => `${x.toFixed(2)},${y.toFixed(2)}`).join("L")}h0`;
+  const isLone = places.every(([x, y]) => x === places[0][0] && y === places[0][1]);
+  return [area && h(`path.area.${kind}`, { d: `${d}V100H${places[0][0].toFixed(2)}Z` }), h(`path.line.${kind}.${isLone ? "lone" : ""}`, { d })];
+}
+
+/** NaN and infinity have no height, so each is a line from edge to edge, with a dot at its end. */
+function notFinitePaths(lines, place) {
+  const places = lines.flatMap(({ points }) => points.filter((point) => !isFinitePoint(point)).map(place));
+  const path = (selector, each) => h(selector, { d: places.map(([x, y]) => each(x.toFixed(2), y)).join("") });
+  return places.length > 0 && [path("path.not-finite", (x) => `M${x} 0V100`), path("path.not-finite-dot", (x, y) => `M${x} ${y}h0`)];
 }
 
 /**
- * `lines` are {kind, points: [{x, y}]}. `tell(point, line)` is the text beside the pointer, and `target(point)` the
- * link that a click follows, if there is one. `marks` are {x, label}, and may have a longer `detail` for their list.
+ * `lines` are {kind, points: [{x, y}]}, and `tell(point, line)` is the text beside the pointer. `marks` are {x, label},
+ * and may have a longer `detail` for their list.
+ *
+ * With `pick(point, line)`, a point can be chosen by a click or by the keyboard. With `zoom(from, to)`, so can a range.
  */
-export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, marks = [], tell, target = () => null }) {
-  const ys = lines.flatMap((line) => line.points.map((point) => point.y));
+export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, marks = [], tell, pick, zoom }) {
+  const ys = lines.flatMap((line) => line.points.filter(isFinitePoint).map((point) => point.y));
   const [low, high] = axis(floor ?? Math.min(...ys), Math.max(ceiling ?? -Infinity, floor ?? -Infinity, ...ys));
-  const place = ({ x, y }) => [xs[1] > xs[0] ? ((x - xs[0]) / (xs[1] - xs[0])) * 100 : 50, 100 - ((y / 2 - low / 2) / (high / 2 - low / 2)) * 100];
-  const at = (point) => ({ left: `${place(point)[0]}%`, top: `${place(point)[1]}%` });
-  const follow = (event) => {
-    const { left, top, width, height } = event.currentTarget.getBoundingClientRect();
-    hover = { key, width, height, x: ((event.clientX - left) / width) * 100, y: ((event.clientY - top) / height) * 100 };
-    redraw();
-    return nearest(lines, place);
-  };
-  const drawn = lines.filter((line) => line.points.length);
-  const paths = drawn.map(({ points, kind }) => {
-    const d = `M${points.map((point) => place(point).map((n) => n.toFixed(2))).join("L")}${points[1] ? "" : "h0"}`;
-    const under = `${d}V100H${place(points[0])[0].toFixed(2)}Z`;
-    return [area && h(`path.area.${kind}`, { d: under }), h(`path.line.${kind}.${points[1] ? "" : "lone"}`, { d })];
-  });
-  const placed = placeMarks(marks, (x) => place({ x, y: 0 })[0]);
-  const near = hover?.key === key ? nearest(lines, place) : null;
-  const events = {
-    onpointermove: follow,
-    onpointerleave: () => ((hover = null), redraw()),
-    onclick: (event) => {
-      const found = follow(event);
-      if (found && target(found.point)) location.hash = target(found.point);
-    },
-  };
+  const across = (x) => (xs[1] > xs[0] ? ((x - xs[0]) / (xs[1] - xs[0])) * 100 : 50);
+  const down = (y) => (Number.isFinite(y) ? 100 - ((y / 2 - low / 2) / (high / 2 - low / 2)) * 100 : y < 0 ? 100 : 0);
+  const place = ({ x, y }) => [across(x), down(y)];
+  const at = (point) => ({ left: `${across(point.x)}%`, top: `${down(point.y)}%` });
+  const plot = { key, lines, xs, place, pick, zoom };
+  const [placed, near, dragged] = [placeMarks(marks, across), cursorOf(plot), draggedOf(plot)];
   return h(
     "div.chart",
     markStrip(placed),
-    h("div.y", [high, high / 2 + low / 2, low].map((y) => h("span", number(+y.toPrecision(12))))),
+    h("div.y", [high, high / 2 + low / 2, low].map((y) => h("span", ys.length || floor != null ? number(+y.toPrecision(12)) : ""))),
     h(
-      `div.plot.${near && target(near.point) ? "clickable" : ""}`,
-      { role: "img", "aria-label": label, ...events },
-      h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }), markLines(placed), paths),
-      near && h(`div.dot.${near.line.kind}`, { style: at(near.point) }),
-      near && h(`div.tip.${place(near.point)[0] > 50 ? "left" : "right"}`, { style: at(near.point) }, tell(near.point, near.line)),
+      `div.plot.${pick ? "clickable" : ""}`,
+      { role: pick ? "application" : "img", tabindex: pick && 0, "aria-label": label, ...inputOf(plot) },
+      h(
+        "svg",
+        { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+        h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }),
+        markLines(placed),
+        lines.map((line) => linePaths(line, place, area)),
+        notFinitePaths(lines, place),
+      ),
+      dragged && h("div.dragged", { style: { left: `${dragged[0]}%`, right: `${100 - dragged[1]}%` } }),
+      near && h(`div.dot.${isFinitePoint(near.point) ? near.line.kind : "down"}`, { style: at(near.point) }),
+      near && h(`div.tip.${across(near.point.x) > 50 ? "left" : "right"}`, { style: at(near.point), role: "status" }, tell(near.point, near.line)),
     ),
     h("div.x", xLabels.map((text) => h("span", text))),
   );

@@ -1,7 +1,10 @@
 // Building the page and bringing it up to date. Text only ever enters as a text node or an attribute's value.
 
 const SVG = new Set(["svg", "path", "line", "rect", "g", "text", "title"]);
-const HANDLERS = ["onclick", "onsubmit", "onchange", "oninput", "onkeydown", "onclose", "ontoggle", "onpointermove", "onpointerleave"];
+const HANDLERS = [
+  "onclick", "onsubmit", "onchange", "oninput", "onkeydown", "onclose", "ontoggle", "onpointermove",
+  "onpointerleave", "onpointerdown", "onpointerup", "onblur",
+];
 
 /** h("div.card.wide", {title: "…"}, ...children). Children may be nested lists, and false or null is left out. */
 export function h(selector, ...children) {

@@ -1,134 +1,124 @@
-// Runs: their curves and pictures. A click on a curve of steps opens that step's batch.
+// Runs: their charts and pictures. The service reads the logs and thins the curves, so the page's work is bounded.
+// The filter, the page and the zoom are in the address, so that the way back from a batch leads to the same view.
 
-import { get, getJson } from "./api.js";
-import { chart, thin } from "./chart.js";
-import { empty, h, link } from "./dom.js";
-import { count, duration, number, plural } from "./format.js";
+import { getJson } from "./api.js";
+import { empty, h, link, redraw } from "./dom.js";
+import { count, duration, percent, plural } from "./format.js";
+import { prepareChart, runChart } from "./run-chart.js";
+import { fetchPictures, picturesCard } from "./run-pictures.js";
 
 const LISTED = 100;
-const MOST_BYTES = 32 << 20; // of a longer run, the end is shown
-const MOST_CHARTS = 48;
-const PICTURES = 6;
-const ADDRESS = ["stream", "batch_size", "world_size", "seed", "shuffle", "last", "fingerprint"];
+const VIEW = ["filter", "start", "unit", "from", "to"];
+const TIMEOUT = 60000;
 
+let limit = LISTED;
 let listed = null;
 let run = null;
+let isLoading = false;
+let visits = 0; // a new address needs a new filter field, since a field keeps what was typed in it
+
+addEventListener("hashchange", () => visits++);
+
+const currentQuery = () => new URLSearchParams(location.hash.replace(/^[^?]*\??/, ""));
 
 export async function updateRuns(query) {
-  listed = await getJson(`v1/runs?limit=${LISTED}`);
+  listed = await getJson(`v1/runs?limit=${limit + 1}`); // one more tells whether the list is whole
   const name = query.get("run") ?? run?.name ?? listed[0]?.name;
   if (!name) return;
   const path = `v1/runs/${encodeURIComponent(name)}`;
   const about = await getJson(path).catch((error) => (error.status < 500 ? null : Promise.reject(error)));
-  if (run && (run.name !== name || !about || about.bytes < run.about.bytes)) {
+  if (run && (run.name !== name || !about)) {
     run.pictures.forEach(({ url }) => URL.revokeObjectURL(url));
     run = null;
   }
   if (!about) return;
-  const start = Math.max(0, about.bytes - MOST_BYTES);
-  run ??= { name, start, at: start, curves: new Map(), charts: [], pictures: new Map() };
+  run ??= { name, path, pictures: new Map() };
   run.about = about;
-  if (about.bytes > run.at) {
-    const response = await get(`${path}/metrics?after=${run.at}`, 60000);
-    take(await response.text(), +response.headers.get("Batchwell-After"));
-  }
-  await fetchPictures(path, about.pictures);
+  loadCharts();
+  run.pictures = await fetchPictures(path, about.pictures, run.pictures);
 }
 
-function take(text, start) {
-  run.at = start;
-  for (const line of text.split("\n").slice(0, -1)) {
-    const byte = run.at;
-    run.at += line.length + 1; // the service writes ASCII
-    let point;
+/** Asks until the charts are those of the address and of the run's latest points. A long run takes several answers. */
+async function loadCharts() {
+  if (isLoading) return;
+  isLoading = true;
+  while (run && location.hash.startsWith("#runs")) {
+    const [asked, view] = [run, new URLSearchParams([...currentQuery()].filter(([key]) => VIEW.includes(key)))];
+    const version = `${view} ${asked.about.bytes} ${asked.about.updated}`;
+    if (asked.version === version) break;
     try {
-      point = JSON.parse(line);
-    } catch {
-      continue; // someone has edited the file
+      const page = await getJson(`${asked.path}/charts?${view}`, TIMEOUT);
+      Object.assign(asked, { page, charts: page.charts.map(prepareChart), error: null, version: page.read < 1 ? null : version });
+    } catch (error) {
+      Object.assign(asked, { error: error.status ? error.message : "The charts did not arrive. This page keeps trying.", version: null });
+      break;
+    } finally {
+      redraw();
     }
-    const unit = "step" in point ? "step" : "epoch" in point ? "epoch" : "point";
-    const key = `${unit} ${point.metric}`;
-    if (!run.curves.has(key)) run.curves.set(key, { name: point.metric, unit, points: new Map() });
-    const { points } = run.curves.get(key);
-    const x = point[unit] ?? points.size;
-    points.set(x, { x, y: point.value, byte, name: point.metric }); // after a resume, the later value stands
   }
-  const charts = new Map();
-  for (const { name, unit, points } of run.curves.values()) {
-    const title = name.replace(/^val_/, "");
-    const key = `${unit} ${title}`;
-    if (!charts.has(key)) charts.set(key, { key, unit, lines: [] });
-    const sorted = [...points.values()].sort((a, b) => a.x - b.x);
-    charts.get(key).lines.push({ name, kind: name === title ? "first" : "second", points: thin(sorted), last: sorted.at(-1), first: sorted[0] });
-  }
-  run.charts = [...charts.values()].sort((a, b) => b.key.includes("loss") - a.key.includes("loss")).slice(0, MOST_CHARTS);
+  isLoading = false;
 }
 
-/** The first, the latest, and some in between. */
-async function fetchPictures(path, all) {
-  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(all.length / (PICTURES - 1))));
-  const kept = new Map();
-  for (const picture of all.filter((_, at) => at % stride === 0 || at === all.length - 1)) {
-    const load = async () => URL.createObjectURL(await (await get(`${path}/pictures/${picture.file}`, 60000)).blob());
-    const key = `${picture.file} ${picture.bytes}`; // a resumed run sends an epoch's picture again
-    kept.set(key, run.pictures.get(key) ?? { ...picture, url: await load().catch((error) => (error.status === 404 ? "" : Promise.reject(error))) });
-  }
-  run.pictures.forEach(({ url }, key) => kept.has(key) || URL.revokeObjectURL(url));
-  run.pictures = kept;
+/** Changes parts of the address. This adds nothing to the browser's history. */
+function show(changes) {
+  const query = Object.entries({ ...Object.fromEntries(currentQuery()), run: run.name, ...changes });
+  history.replaceState(null, "", link("runs", query.filter(([, value]) => value != null && value !== "")));
+  loadCharts();
+  redraw();
 }
 
-function batchAt({ x, byte, name }) {
-  const loader = run.about.series.findLast((series) => series.from_byte <= byte)?.loader;
-  if (!loader?.stream || loader.except?.includes(name)) return null;
-  return link("batches", { step: x, ...Object.fromEntries(ADDRESS.filter((key) => key in loader).map((key) => [key, loader[key]])) });
-}
+const zoom = (unit, range) => show({ unit: range && unit, from: range?.[0], to: range?.[1] });
 
-function curve({ key, unit, lines }) {
-  const xs = [Math.min(...lines.map((line) => line.first.x)), Math.max(...lines.map((line) => line.last.x))];
-  const target = (point) => (unit === "step" ? batchAt(point) : null);
+function pager({ start, matching, total, page_size: size, charts }) {
+  const which = matching > size ? `Charts ${count(start + 1)} to ${count(start + charts.length)} of ${count(matching)}` : plural(matching, "chart");
+  const turn = (text, to) => h("button.plain", { "aria-disabled": to < 0 || to >= matching, onclick: () => to >= 0 && to < matching && show({ start: to }) }, text);
   return h(
-    "section.card.curve",
-    { "data-key": key },
-    h(
-      "header",
-      lines.map((line) => h(`h3.legend.${line.kind}`, h("span.wrap", line.name), h("b", number(line.last.y)))),
-      target(lines[0].last) && h("span.note.push", "Click a point to see its batch"),
-    ),
-    chart({
-      key,
-      label: `${lines[0].name} by ${unit}`,
-      lines,
-      xs,
-      xLabels: xs.map((x) => `${unit} ${count(x)}`),
-      tell: ({ x, y }) => `${+y.toPrecision(5)} at ${unit} ${count(x)}`,
-      target,
-    }),
+    "span.pager",
+    h("span.note", which, matching < total && ` (${count(total)} in all)`),
+    matching > size && [turn("Previous", start ? Math.max(0, start - size) : -1), turn("Next", start + size)],
   );
 }
 
-export function runs(status) {
-  if (!listed) return null;
-  if (!listed.length) return empty("No runs yet", "A trainer's numbers and pictures appear here once it uses ", h("code", 'batchwell.Reporter("name", loader)'), ".");
+function heading({ name, page, error }, query) {
+  const oninput = (event) => show({ filter: event.target.value, start: null });
+  const filter = { type: "search", name: "filter", "aria-label": "Filter charts", placeholder: "Filter charts", maxlength: 128 };
+  return h(
+    "section.card.whole.run-head",
+    { "data-key": `${visits} ${name}` },
+    h("header", h("h2", name), page?.total > 0 && [h("input.push", { ...filter, value: query.get("filter"), oninput }), pager(page)]),
+    page?.total > 0 && h("p.note", "Click a point for its batch, and drag to zoom. On a chart, the keys are ← → Enter + −."),
+    query.has("unit") && h("p", `Zoomed in on the charts by ${query.get("unit")}. `, h("button.plain", { onclick: () => zoom(null, null) }, "Show the whole run")),
+    !error && !(page?.read >= 1) && h("p.note.reading", { role: "status" }, `Reading the run… ${page ? percent(Math.floor(page.read * 100) / 100) : ""}`),
+    page?.unreadable > 0 && h("p.error", `${plural(page.unreadable, "line")} of this run's files could not be read.`),
+    error && h("p.error.wrap", { role: "alert" }, error),
+  );
+}
+
+function list(time) {
   const entry = ({ name, points, updated }) =>
     h(
       "a",
-      { href: link("runs", { run: name }), "aria-current": name === run?.name },
-      h("b.clip", { title: name }, name),
-      h("span.note", `${plural(points, "point")} · ${status.time - updated < 5 ? "live" : `${duration(status.time - updated)} ago`}`),
+      { href: link("runs", { run: name }), "aria-current": name === run?.name, "data-key": name },
+      h("b.wrap", name),
+      h("span.note", `${plural(points, "point")} · ${time - updated < 5 ? "live" : `${duration(time - updated)} ago`}`),
     );
-  const picture = ({ url, epoch, step }) => {
-    const place = epoch == null ? `step ${step}` : `epoch ${epoch}`;
-    return h("figure", h("img", { src: url, alt: `Inputs beside outputs at ${place}` }), h("figcaption.note", place));
-  };
+  const more = listed.length > limit && h("button.plain", { onclick: () => ((limit *= 4), redraw()) }, `These are the latest ${count(limit)}. Show more`);
+  return h("nav.card.list", { "aria-label": "List of runs" }, listed.slice(0, limit).map(entry), more);
+}
+
+export function runs(status, query) {
+  if (!listed) return null;
+  if (!listed.length) return empty("No runs yet", "A trainer's numbers and pictures appear here once it uses ", h("code", 'batchwell.Reporter("name", loader)'), ".");
   return h(
     "div.runs",
-    h("nav.card.list", listed.map(entry)),
+    list(status.time),
     run
       ? h(
           "div.curves",
-          run.start > 0 && h("p.note.whole", "This run is long, so only its end is drawn."),
-          run.charts.map(curve),
-          run.pictures.size > 0 && h("section.card.whole", h("header", h("h3", "Input and output")), h("div.pictures", [...run.pictures.values()].map(picture))),
+          heading(run, query),
+          run.charts?.map((chart) => runChart(run.path, chart, zoom)),
+          run.page?.matching > run.page?.page_size && h("div.whole.last-pager", pager(run.page)),
+          picturesCard(run.path, run.about.pictures, run.pictures),
         )
       : empty("No such run", "Choose one from the list."),
   );

@@ -26,6 +26,9 @@ def shared_routes(kept: Runs) -> list[web.RouteDef]:
         web.get(run, runs.one),
         web.get(f"{run}/metrics", runs.points, allow_head=False),
         web.post(f"{run}/metrics", runs.add_points),
+        web.post(f"{run}/entries", runs.add_entries),
+        web.get(f"{run}/charts", runs.charts),
+        web.get(f"{run}/batches", runs.batches),
         web.post(f"{run}/series", runs.add_series),
         web.post(f"{run}/pictures", runs.add_picture),
         web.get(f"{run}/pictures/{{file}}", runs.picture),
@@ -47,7 +50,10 @@ def routes(monitor: Monitor, kept: Runs, reloader: Reloader) -> list[web.RouteDe
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
     async def reload(request: web.Request) -> web.Response:
-        return web.json_response(await reloader.reload(is_dry_run(request)))
+        answer = await reloader.reload(dry_run := is_dry_run(request))
+        if not dry_run:
+            kept.note_reload()
+        return web.json_response(answer)
 
     return [
         *shared_routes(kept),

@@ -1,7 +1,10 @@
 """The routes for runs, which store what trainers report and read it back."""
 
 import asyncio
-from typing import Annotated
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -11,7 +14,10 @@ from batchwell.errors import ConfigError, RequestError
 from batchwell_service.http.body import read_body, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.query import Query, as_bad_request
-from batchwell_service.runs.run_store import Run, Runs, check_picture, parse_lines
+from batchwell_service.runs.charts import UNITS, ChartCache, Charts, Zoom
+from batchwell_service.runs.formats import check_picture, parse_entries, parse_lines
+from batchwell_service.runs.run_files import Run
+from batchwell_service.runs.run_store import Runs
 
 _PIECE = 256 << 10
 _MAX_SERIES_BODY = 16 << 10
@@ -21,7 +27,9 @@ _Scalar = int | bool | Annotated[str, msgspec.Meta(max_length=128)]
 
 class RunRoutes:
     def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+        self._runs, self._charts = runs, ChartCache()
+        # One thread for all charts, so that long runs never occupy the threads that store reports.
+        self._chart_thread = ThreadPoolExecutor(1, "batchwell-charts")
 
     async def all(self, request: web.Request) -> web.Response:
         with as_bad_request():
@@ -58,6 +66,32 @@ class RunRoutes:
         await response.write_eof(b"]" if is_array else b"")
         return response
 
+    async def charts(self, request: web.Request) -> web.Response:
+        with as_bad_request():
+            given = Query(request.query.items(), ["filter", "start", "unit", "from", "to"])
+            zoom = Zoom(given.one_of("unit", UNITS), given.number("from"), given.number("to"))
+            text, start = request.query.get("filter", ""), given.number("start") or 0
+            if zoom.low is not None and zoom.high is not None and zoom.low > zoom.high:
+                raise ConfigError(f"from is {zoom.low}, which is past to, {zoom.high}.")
+        return await self._ask_charts(
+            request, lambda charts: {"read": charts.read_on()} | charts.page(text, start, zoom)
+        )
+
+    async def batches(self, request: web.Request) -> web.Response:
+        with as_bad_request():
+            before = Query(request.query.items(), ["metric", "point", "before"]).number("before") or 0
+            metric, point = request.query.get("metric"), request.query.get("point", "")
+            if not (metric and re.fullmatch(r"-?[0-9]{1,16}", point)):
+                raise ConfigError("this route needs a `metric`, and the id of a `point` from the run's charts.")
+        return await self._ask_charts(request, lambda charts: charts.origin(metric, int(point), before))
+
+    async def _ask_charts(self, request: web.Request, ask: Callable[[Charts], dict[str, Any]]) -> web.Response:
+        run = await self._find(request)
+        body = await asyncio.get_running_loop().run_in_executor(
+            self._chart_thread, lambda: msgspec.json.encode(ask(self._charts.of(run)))
+        )
+        return web.Response(body=body, content_type="application/json")
+
     async def picture(self, request: web.Request) -> web.StreamResponse:
         run, file = await self._find(request), request.match_info["file"]
         if file not in run.pictures:
@@ -69,8 +103,14 @@ class RunRoutes:
     async def add_points(self, request: web.Request) -> web.Response:
         name = _name(request)
         points = await asyncio.to_thread(parse_lines, await read_body(request, MAX_POINTS_BODY))
-        await asyncio.to_thread(lambda: self._runs.open(name).append(points))
+        await asyncio.to_thread(lambda: self._runs.open(name).append(points, reload=self._runs.reloaded))
         return web.json_response({"stored": len(points)})
+
+    async def add_entries(self, request: web.Request) -> web.Response:
+        name = _name(request)
+        entries = await asyncio.to_thread(parse_entries, await read_body(request, MAX_POINTS_BODY))
+        await asyncio.to_thread(lambda: self._runs.open(name).append(entries=entries, reload=self._runs.reloaded))
+        return web.json_response({"stored": len(entries)})
 
     async def add_picture(self, request: web.Request) -> web.Response:
         name, png = _name(request), await read_body(request, MAX_PICTURE)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from batchwell._wire.address import Address, Position, Series, no_batch_size
 from batchwell._wire.history import HISTORY_HEADER, show
 from batchwell.errors import Error, SampleError, StreamChanged, counted
@@ -144,6 +146,7 @@ class ServedStream:
             "rows": self.plan.bucketed_rows,
             "buckets": found.buckets,
             "rate": found.audio_rate,
+            "changes": msgspec.to_builtins(self.plan.changes),
         }
         where_known["refuses_ids"] = self.refuses_ids
         return {
