@@ -136,6 +136,20 @@ def test_changes_phases_reloads_and_a_second_run_are_marked(served, page):
         expect(page.locator(".marks li")).to_have_text(listed, use_inner_text=True)
 
 
+def test_many_marks_stay_apart_and_can_all_be_read(served, page):
+    with Reporter("restless", served.url, stdout=False) as reporter:
+        for step in (*range(0, 60, 2), 85, 100):
+            reporter.log(loss=1, step=step + 1)
+            reporter.log(loss=1, step=step)
+    page.goto(f"{served.url}/#runs?run=restless")
+    page.locator(".marks summary").click()
+    for _ in each_look(page):
+        expect(page.locator(".marks li")).to_have_count(32)
+        expect(page.locator(".curve")).to_contain_text("Attempts 1 to 25 share one line")
+        boxes = [label.bounding_box() for label in page.locator(".mark-label").all()]
+        assert len(boxes) == 4 and all(a["x"] + a["width"] <= b["x"] + 1 for a, b in itertools.pairwise(boxes))
+
+
 def test_every_chart_and_picture_can_be_reached(served, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with Reporter("wide", served.url, stdout=False) as reporter:

@@ -84,7 +84,8 @@ def test_a_resume_on_another_world_size_keeps_both_curves_and_their_batches(serv
         [[step, 1] for step in range(5)],
         [[2, 2], [3, "nan"], [4, 2], [5, 2]],
     ]
-    assert loss["marks"] == [{"x": 2, "kind": "restart", "after": 4, "differences": {"world_size": [1, 2]}}]
+    (mark,) = loss["marks"]
+    assert (mark["x"], mark["kind"], mark["after"], mark["differences"]) == (2, "restart", 4, {"world_size": [1, 2]})
     assert [ids_at(served, **each["batches"][0]) for each in origins(served, "resumed", "loss")] == seen
     (shifted,) = origins(served, "resumed", "loss")[6]["batches"]
     assert ids_at(served, **shifted["across"][1]) == ids_at(served, **shifted | {"offset": shifted["offset"] + 8})

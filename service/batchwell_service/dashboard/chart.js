@@ -51,7 +51,7 @@ export function chart({ key, label, lines, xs, xLabels, floor, ceiling, area, ma
   const [placed, near, dragged] = [placeMarks(marks, across), cursorOf(plot), draggedOf(plot)];
   return h(
     "div.chart",
-    markStrip(placed),
+    markStrip(placed, key),
     h("div.y", [high, high / 2 + low / 2, low].map((y) => h("span", ys.length || floor != null ? number(+y.toPrecision(12)) : ""))),
     h(
       `div.plot.${pick ? "clickable" : ""}`,

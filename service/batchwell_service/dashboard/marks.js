@@ -1,27 +1,33 @@
 // Vertical marks on a chart, with a strip of labels above it. A click on the strip lists every mark in full.
 
-import { h } from "./dom.js";
+import { h, redraw } from "./dom.js";
 
-const ROOM = 22; // the percentage of a chart's width that a label gets at least
+const ROOM = 20; // the percentage of a chart's width that a label gets at least
 
-/** Marks that are too close for a label each share the first one's. Each group says how far its label may reach. */
+const opened = new Set(); // the keys of the charts whose list is open. A long list is built only then
+
+/** There is no room to the right of such a mark, so its label is on its left. */
+const isAtEnd = ({ at }) => at > 100 - ROOM;
+
+/** Marks that are too close for a label each share the first one's. */
 function groupsOf(marks) {
   const groups = [];
   for (const mark of marks) {
     const last = groups.at(-1);
-    if (last && Math.min(mark.at, 100 - ROOM) - last.at < ROOM) last.marks.push(mark);
+    if (last && mark.at - last.at < (isAtEnd(mark) ? 2 * ROOM : ROOM)) last.marks.push(mark);
     else groups.push({ at: mark.at, marks: [mark] });
   }
-  return groups.map((group, index) => ({ ...group, end: Math.min(groups[index + 1]?.at ?? 100, index + 1 < groups.length ? 100 - ROOM : 100) }));
+  return groups;
 }
 
-function groupLabel({ at, end, marks }, index, groups) {
-  const isAtEnd = at > 100 - ROOM; // there is no room to its right, so the label ends at its mark
-  const from = index ? 100 - ROOM : 0;
-  const style = isAtEnd ? { right: `${100 - at}%`, maxWidth: `${Math.max(at - from, 12)}%` } : { left: `${at}%`, maxWidth: `${end - at}%` };
+function groupLabel(group, index, groups) {
+  const [{ at, marks }, before, next] = [group, groups[index - 1], groups[index + 1]];
+  const style = isAtEnd(group)
+    ? { right: `${100 - at}%`, maxWidth: `${before ? (at - before.at) / 2 : at}%` }
+    : { left: `${at}%`, maxWidth: `${((next?.at ?? 100) - at) / (next && isAtEnd(next) ? 2 : 1)}%` };
   return h(
-    `span.mark-label.${isAtEnd ? "before" : ""}`,
-    { style, title: groups[index].marks.slice(0, 20).map(({ label }) => label).join("\n") },
+    `span.mark-label.${isAtEnd(group) ? "before" : ""}`,
+    { style, title: "List the marks" },
     h("span.clip", marks[0].label),
     marks.length > 1 && h("b", `+${marks.length - 1}`),
   );
@@ -37,10 +43,15 @@ export const placeMarks = (marks, place) =>
 export const markLines = (placed) =>
   placed.length > 0 && h("path.mark", { d: [...new Set(placed.map(({ at }) => `M${at.toFixed(1)} 0V100`))].join("") });
 
-export const markStrip = (placed) =>
-  placed.length > 0 &&
-  h(
-    "details.marks",
-    h("summary", { "aria-label": `Marks: ${placed.length}` }, groupsOf(placed).map(groupLabel)),
-    h("ol", placed.map(({ label, detail }) => h("li.wrap", detail ?? label))),
+export function markStrip(placed, key) {
+  const ontoggle = ({ target }) => (target.open ? opened.add(key) : opened.delete(key), redraw());
+  return (
+    placed.length > 0 &&
+    h(
+      "details.marks",
+      { ontoggle },
+      h("summary", { "aria-label": `Marks: ${placed.length}` }, groupsOf(placed).map(groupLabel)),
+      h("ol", opened.has(key) && placed.map(({ label, detail }) => h("li.wrap", detail ?? label))),
+    )
   );
+}

@@ -14,7 +14,7 @@ const pointOf = ([x, y, id]) => ({ x, y: NOT_FINITE[y] ?? y, id });
 const spell = (y, format) => (Number.isFinite(y) ? format(y) : String(y).replace("Infinity", "∞"));
 
 function describeMark(mark, unit) {
-  if (mark.kind === "reload") return ["reload", `the service reloaded its config before this value, at ${new Date(mark.time * 1000).toLocaleString()}`];
+  if (mark.kind === "reload") return ["reload", `first value after the reload of ${new Date(mark.time * 1000).toLocaleString()}`];
   if (mark.kind === "rewind") return ["back", `the trainer went back to here from ${unit} ${count(mark.after)}`];
   if (mark.kind === "change") {
     const label = mark.what.map((kind) => CHANGES[kind] ?? "change").join(", ") || "change";
@@ -24,9 +24,12 @@ function describeMark(mark, unit) {
   return [`restart${differences.join("")}`, `restart after ${unit} ${count(mark.after)}${differences.join("")}`];
 }
 
-/** The curves of one chart mostly have the same marks, which are shown once. */
-function marksOf({ curves, unit }) {
-  const marks = curves.flatMap((curve) => curve.marks).map((mark) => {
+const eventOf = ({ kind, time, stream, epoch, offset, reporter }) => `${kind} ${time} ${stream} ${epoch} ${offset} ${reporter}`;
+
+/** Both curves of a chart mark the same events, each at its own next value. The first curve's marks stand for both. */
+function marksOf({ curves: [first, second], unit }) {
+  const known = new Set(first.marks.map(eventOf));
+  const marks = [...first.marks, ...(second?.marks.filter((mark) => !known.has(eventOf(mark))) ?? [])].map((mark) => {
     const [label, detail] = describeMark(mark, unit);
     return { x: mark.x, label, detail: `${unit} ${count(mark.x)}: ${detail}` };
   });

@@ -14,9 +14,9 @@ const placeOf = ({ epoch, step }) => (epoch == null ? `step ${count(step)}` : `e
 
 /** Returns the pictures to show: the first, the latest, and some in between. Those in `had` are reused or released. */
 export async function fetchPictures(path, all, had) {
-  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(all.length / (SHOWN - 1))));
+  const chosen = new Set(Array.from({ length: SHOWN }, (_, at) => Math.round((at * (all.length - 1)) / (SHOWN - 1))));
   const kept = new Map();
-  for (const picture of all.filter((_, at) => all.length <= SHOWN || at % stride === 0 || at === all.length - 1)) {
+  for (const picture of all.filter((_, at) => chosen.has(at))) {
     const key = `${picture.file} ${picture.bytes}`; // a resumed run sends an epoch's picture again
     const load = () => download(path, picture).catch((error) => (error.status === 404 ? "" : Promise.reject(error)));
     kept.set(key, had.get(key) ?? { ...picture, url: await load() });

@@ -39,7 +39,7 @@ export function shiftedBatch(batch) {
     h("b.wrap", `${batch.stream}, step ${count(batch.step)}: epoch ${count(batch.epoch)}, offset ${count(batch.offset)}`),
     h(
       "p",
-      "A resume has shifted this batch off the usual steps, so the Batches tab cannot open it. Its rows are there in full, as part of ",
+      "A resume has shifted this batch off the usual steps, so the Batches tab cannot open it. Its rows are below, and also in ",
       batch.across.map((usual, at) => [at ? " and " : "", h("a", { href: link("batches", usual) }, `usual step ${count(usual.step)}`)]),
       ".",
     ),

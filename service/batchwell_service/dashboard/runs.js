@@ -86,7 +86,7 @@ function heading({ name, page, error }, query) {
     "section.card.whole.run-head",
     { "data-key": `${visits} ${name}` },
     h("header", h("h2", name), page?.total > 0 && [h("input.push", { ...filter, value: query.get("filter"), oninput }), pager(page)]),
-    page?.total > 0 && h("p.note", "Click a point for its batch, and drag to zoom. On a chart, the keys are ← → Enter + −."),
+    page?.total > 0 && h("p.note", "Click a point for its batch, and drag to zoom. With the keyboard, ← and → choose a point, Enter opens it, and + and − zoom."),
     query.has("unit") && h("p", `Zoomed in on the charts by ${query.get("unit")}. `, h("button.plain", { onclick: () => zoom(null, null) }, "Show the whole run")),
     !error && !(page?.read >= 1) && h("p.note.reading", { role: "status" }, `Reading the run… ${page ? percent(Math.floor(page.read * 100) / 100) : ""}`),
     page?.unreadable > 0 && h("p.error", `${plural(page.unreadable, "line")} of this run's files could not be read.`),

@@ -107,7 +107,8 @@ class Curve:
             differences = _differences(line.context, context)
             # Plain points have no reporter's id, so steps that go back may well be a restart.
             kind = "rewind" if own and context.reporter and not differences else "restart"
-            self.marks.append({"x": x, "kind": kind, "after": int(line.xs[-1]), "differences": differences})
+            mark = {"x": x, "kind": kind, "after": int(line.xs[-1]), "differences": differences}
+            self.marks.append(mark | {"reporter": context.reporter})
         if not line or differences or x <= line.xs[-1]:
             # A change that starts just where a run resumes is marked too.
             is_same_stream = line and line.context.loader and "stream" not in differences
