@@ -190,9 +190,9 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 
-def counted(count: int, noun: str) -> str:
-    """Return a count with its noun, such as "1 batch" or "2,000 batches"."""
-    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Return a count with its noun, such as "1 batch" or "2,000 batches". Give `plural` where a verb must agree too."""
+    plural = plural or (f"{noun}es" if noun.endswith("ch") else f"{noun}s")
     return f"{count:,} {noun if count == 1 else plural}"
 
 

@@ -100,6 +100,18 @@ def test_new_photos_and_classes_leak_and_renumber_nothing(tmp_path, monkeypatch)
     assert len(new) == 2 and all(id >= 20 and label == 2 * path.startswith("ant") for id, path, label in new)
 
 
+def test_a_new_class_under_mixup_needs_num_classes(tmp_path):
+    source = {"path": str(photo_folder(tmp_path / "photos", 4))}
+    keys = {"source": source, "ops": [{"op": "resize", "size": [8, 8]}]}
+    (project := Project(tmp_path, test=keys | {"batch_ops": [{"op": "mixup"}]})).snapshot()
+    save(tmp_path / "photos/emu/0.png", photo())
+    with pytest.raises(ConfigError, match=r"add to the classes \(emu\).*Set num_classes"):
+        project.snapshot("--epoch", 1)
+    project = Project(tmp_path, test=keys | {"batch_ops": [{"op": "mixup", "num_classes": 5}]})
+    project.snapshot("--epoch", 1)
+    assert project.open().all(epoch=1)["label"].shape == (5, 5)
+
+
 def write_tar(path, first):
     with tarfile.open(path.with_suffix(".tar"), "w") as archive:
         for x in range(first, first + 5):

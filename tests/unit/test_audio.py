@@ -214,7 +214,7 @@ def test_transcripts_that_are_missing_changed_or_in_another_encoding(tmp_path):
     before = Inline("audio", librispeech(tmp_path)).fingerprint
     (tmp_path / "19/198/19-198.trans.txt").write_text("19-198-0000 A\n19-198-0007 B\n")
     stream = Inline("audio", tmp_path)
-    assert stream.fingerprint != before and "1 clips have no transcript" in stream.notes and "0007" in stream.notes
+    assert stream.fingerprint != before and "1 clip has no transcript" in stream.notes and "0007" in stream.notes
     with pytest.raises(SampleError, match="19-198-0001.flac.*no transcript"):
         stream.all()
 

@@ -113,7 +113,7 @@ def test_all_that_decides_a_batch_is_in_the_fingerprint(greys, tmp_path):
         ({"batch_ops": [MIXUP], "ops": [{"op": "rename", "fields": {"path": "mask"}}]}, "cannot mix .?mask"),
         ({"ops": [{"op": "one_of", "ops": [{"op": "channels_first"}]}]}, "cannot be one choice among others"),
         ({"ops": [{"op": "one_of", "ops": [{"op": "flop"}]}]}, r"ops\[0\]: ops\[0\] has an unknown op 'flop'"),
-        ({"ops": [{"op": "one_of", "ops": [{"op": "flip"}], "weights": [1, 2]}]}, "give one for each of the 1 ops"),
+        ({"ops": [{"op": "one_of", "ops": [{"op": "flip"}], "weights": [1, 2]}]}, "for 1 op; give one each"),
         ({"ops": [{"op": "gray", "p": 0.2}]}, "Set channels = 3"),
         ({"ops": [{"op": "solarize", "threshold": 0.5, "p": 1}]}, "the pixels run from 0 to 255"),
         ({"ops": [{"op": "blur", "kernel_size": 4}]}, "it must be odd"),

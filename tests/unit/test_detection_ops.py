@@ -239,6 +239,34 @@ def test_min_visible_counts_the_crops_before_an_op_that_drops_fields(between):
     assert scenes([crop, between, {"op": "drop_boxes"}], **keys).lists()["box_labels"] != wanted
 
 
+def without_first(sample, fields):
+    for name in fields:
+        sample[name] = sample[name][1:]
+    return sample
+
+
+@pytest.mark.parametrize("forgotten", [[], ["iscrowd"], ["box_labels", "masks"]])
+def test_it_warns_of_a_call_that_drops_boxes_and_not_their_rows(forgotten):
+    fields = [name for name in RAGGED if name not in forgotten]
+    resize = {"op": "resize", "size": [32, 32]}
+    scenes([resize, {"op": "call", "call": f"{__file__}:without_first", "args": {"fields": fields}}]).all()
+    warnings = notes.take()
+    assert len(warnings) == bool(forgotten)
+    assert all(f"drops rows of 'boxes', and not of {', '.join(forgotten)}, so" in text for text in warnings)
+
+
+def as_tuples(sample):
+    return sample | {"box_labels": tuple(sample["box_labels"].tolist())}
+
+
+@pytest.mark.parametrize("ops", [[{"op": "center_crop", "size": 30, "mask_fill": 0}, {"op": "drop_boxes"}], [MOSAIC]])
+def test_labels_in_a_tuple_stay_in_step_with_their_boxes(ops):
+    call = {"op": "call", "call": f"{__file__}:as_tuples"}
+    for row in rows(scenes([call, *ops]).all()):
+        assert len(row["box_labels"]) == len(row["boxes"])
+        assert row["iscrowd"].tolist() == [label % 2 for label in row["box_labels"]]
+
+
 class Targets:
     """Samples as torchvision's detection scripts have them. The first box is too thin to keep."""
 

@@ -76,7 +76,7 @@ def test_strings_compounds_lists_and_groups(tmp_path, unpack):
 def test_a_side_dataset_is_mentioned_and_a_tie_lists_the_lengths(tmp_path):
     stream = Inline("hdf5", write(tmp_path / "a.h5", x=X, classes=[b"cat", b"dog"]))
     assert list(stream.all()) == ["x"] and "left out classes" in stream.notes
-    with pytest.raises(ConfigError, match="names: 2000 rows; x, y: 50 rows.*`fields`"):
+    with pytest.raises(ConfigError, match="names: 2,000 rows; x, y: 50 rows.*`fields`"):
         Inline("hdf5", write(tmp_path / "c.h5", x=X.repeat(4, 1), y=Y, names=[b"a class"] * 2000))
     assert list(Inline("hdf5", write(tmp_path / "d.h5", text=[b"a"] * 100, mean=Y[:3], std=Y[:3])).all()) == ["text"]
     write(tmp_path / "b.h5", train__x=X, train__y=Y, test__x=X[:9], test__y=Y[:9])

@@ -157,7 +157,7 @@ def test_rows_without_a_label_and_empty_documents_are_counted(tmp_path):
         ({"input_ids": [1, None]}, "holds nan"),
         ({"input_ids": "some text"}, "not a list of numbers. Add a `tokenize` op"),
         ({"input_ids": [[1], [2, 3]]}, "not a flat list"),
-        ({"input_ids": [1, 2], "labels": [1]}, "'labels' has 1 items, and 'input_ids' has 2 tokens"),
+        ({"input_ids": [1, 2], "labels": [1]}, "'labels' has 1 item, and 'input_ids' has 2 tokens"),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "it is padded already"),
     ],
 )

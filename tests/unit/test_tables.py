@@ -299,4 +299,4 @@ def test_a_split_is_named_by_the_outermost_part_and_what_has_none_is_mentioned(t
 def test_a_sample_without_a_label_is_no_class_of_its_own(tmp_path):
     (tmp_path / "a.csv").write_text("n,label\n-999.0,a\n1,\n2,b\n")
     stream = Inline("table", tmp_path / "a.csv", stream={"weights": "balanced", "samples": 4}, missing=["-999"])
-    assert stream.lists() == {"n": [None, None, 2, 2], "label": ["a", "a", "b", "b"]} and "1 samples" in stream.notes
+    assert stream.lists() == {"n": [None, None, 2, 2], "label": ["a", "a", "b", "b"]} and "1 sample has" in stream.notes

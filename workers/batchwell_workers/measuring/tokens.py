@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import rows_of
 from batchwell_workers.order.packing import narrowest
@@ -156,7 +156,8 @@ def _lengths(rows: Sequence[Array]) -> Array:
 
 def _check_lengths(name: str, lengths: Array, expected: Array, field: str) -> None:
     if (odd := np.flatnonzero(lengths != expected)).size:
-        raise ValueError(f"field {name!r} has {lengths[odd[0]]} items, and {field!r} has {expected[odd[0]]} tokens")
+        items, tokens = counted(int(lengths[odd[0]]), "item"), counted(int(expected[odd[0]]), "token")
+        raise ValueError(f"field {name!r} has {items}, and {field!r} has {tokens}")
 
 
 def _whole(name: str, values: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import put_annotation
 from batchwell_workers.ops.unmoved import each_field
@@ -48,14 +48,40 @@ def per_box_fields(
         if (place := tree.path_to(sample, name) if name in named else tree.find(sample, name)) is None:
             continue
         leaf, kind = tree.get(sample, place), annotations.get(name)
-        rank = np.ndim(leaf) if kind else len(getattr(leaf, "shape", [0] if isinstance(leaf, list) else []))
+        # A tuple that merely lies beside the boxes is more likely one value, such as a shape.
+        is_sequence = isinstance(leaf, list) or (isinstance(leaf, tuple) and (name in named or _is_usual(name)))
+        rank = np.ndim(leaf) if kind else 1 if is_sequence else len(getattr(leaf, "shape", ()))
         has_rows = name == boxes or (kind != "image" and rank > _RANK_OF_ONE.get(kind or "", 0))
         if has_rows and len(leaf) == count:
             found[name] = place
         elif name in named or (has_rows and (name == "box_labels" or kind == "instances")):
-            rows = f"{len(leaf)} rows" if has_rows else "no rows"
+            rows = counted(len(leaf), "row") if has_rows else "no rows"
             raise ValueError(f"field {name!r} has {rows}, and must have one for each of the {count} in {boxes!r}")
     return found
+
+
+def _is_usual(name: str) -> bool:
+    return name.rpartition("/")[2] in _USUAL
+
+
+def length_of(leaf: Any) -> int | None:
+    """Return the number of rows of a list, a tuple, an array or a tensor, or None for anything else."""
+    return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0 else None
+
+
+def _row_count(sample: Any, name: str) -> int | None:
+    return length_of(tree.get(sample, path)) if (path := tree.find(sample, name)) else None
+
+
+def left_behind(before: Any, after: Any, boxes: str, annotations: Mapping[str, str]) -> list[str]:
+    """Return the per-box fields that kept all their rows, although user code has dropped some of `boxes`."""
+    count, kept = _row_count(before, boxes), _row_count(after, boxes)
+    if count is None or kept is None or kept >= count:
+        return []
+    try:
+        return [name for name in per_box_fields(before, boxes, annotations) if _row_count(after, name) == count]
+    except ValueError:  # they were out of step already, or are in a form that only the user's code understands
+        return []
 
 
 class UnlistedSearch:
@@ -76,8 +102,7 @@ class UnlistedSearch:
         self._samples_left -= 1
         count = len(tree.get(sample, next(iter(in_step.values()))))
         for name, leaf, _ in each_field(sample):
-            has_rows = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
-            if name in in_step or not has_rows or len(leaf) != count:
+            if name in in_step or length_of(leaf) != count:
                 self._differing.add(name)
             elif name not in self._differing:
                 self._counts.setdefault(name, set()).add(count)
@@ -92,7 +117,8 @@ def keep_rows(sample: Any, fields: Mapping[str, list[Any]], is_kept: Array) -> A
     """Return the sample with only the chosen rows in each of `per_box_fields`."""
     for path in fields.values():
         leaf = tree.get(sample, path)
-        kept = tree.like(leaf, list(itertools.compress(leaf, is_kept))) if isinstance(leaf, list) else leaf[is_kept]
+        is_sequence = isinstance(leaf, list | tuple)
+        kept = tree.like(leaf, list(itertools.compress(leaf, is_kept))) if is_sequence else leaf[is_kept]
         sample = tree.put(sample, path, kept)
     return sample
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, some
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import Op
+from batchwell_workers.ops.box_rows import first_boxes, left_behind, length_of
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 from batchwell_workers.runtime import notes
@@ -31,7 +32,7 @@ class Call(Op, kw_only=True):
     def open(self, context: Context) -> None:
         self._function = context.function(self.call, self.args, 1)
         self._random = not (self.deterministic or context.deterministic)
-        self._annotations = {*context.annotations, "box_labels"}
+        self._annotations, self._watches_boxes = context.annotations, True
         self.torchvision: TorchvisionCall | None = None
         self._image, self._watches_v2 = self.field or context.annotated, False
         if "torchvision.transforms" in sys.modules:  # otherwise the function cannot be a torchvision transform
@@ -59,6 +60,12 @@ class Call(Op, kw_only=True):
 
     def run(self, sample: Any, draws: Draws, ragged: Collection[str]) -> tuple[Any, set[str]]:
         """Return the changed sample, and the `ragged` fields that the function may have brought to a fixed length."""
+        changed, resized = self._apply(sample, draws, ragged)
+        if self._watches_boxes:
+            self._warn_if_out_of_step(sample, changed)
+        return changed, resized
+
+    def _apply(self, sample: Any, draws: Draws, ragged: Collection[str]) -> tuple[Any, set[str]]:
         if self.torchvision:
             self._function.seed(draws)
             return tree.private_copy(self.torchvision(tree.writable(sample))), set()
@@ -74,6 +81,15 @@ class Call(Op, kw_only=True):
         after = _fields(tree.put(sample, path, result), ragged) if ragged else {}
         resized = {name for name, leaf in after.items() if not self._is_kept(name, before.get(name), leaf)}
         return tree.put(sample, path, tree.private_copy(result)), resized
+
+    def _warn_if_out_of_step(self, sample: Any, changed: Any) -> None:
+        if (boxes := first_boxes(sample, self._annotations)) is None:
+            self._watches_boxes = False  # a stream without boxes pays for one search
+        elif names := left_behind(sample, changed, boxes, self._annotations):
+            notes.add(
+                f"{self.call} drops rows of {boxes!r}, and not of {some(names, 8)}, so they do not match any more. "
+                "Drop the same rows there, or remove what you do not need with an earlier `select`."
+            )
 
     def _warn_if_untouched(self, given: Any, result: Any) -> None:
         """Warn if the function returned the image array unchanged.
@@ -93,12 +109,9 @@ class Call(Op, kw_only=True):
         An unchanged length counts only for annotations. For other fields it proves nothing, because many rows of tokens
         already have the length that they are padded to.
         """
-        return after is before or (name in self._annotations and _length(after) == _length(before))
+        is_annotation = name in self._annotations or name == "box_labels"
+        return after is before or (is_annotation and length_of(after) == length_of(before))
 
 
 def _fields(sample: Any, names: Collection[str]) -> dict[str, Any]:
     return {name: tree.get(sample, path) for name in names if (path := tree.find(sample, name))}
-
-
-def _length(leaf: Any) -> int | None:
-    return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0 else None

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.base import Op, Positive, array_at, plane_axes, region
 from batchwell_workers.ops.fill import Color, in_dtype
@@ -59,7 +59,7 @@ class Erase(Op, kw_only=True):
         constant = in_dtype("value", value, pixels)
         channels = 1 if pixels.ndim == 2 else pixels.shape[-3 if axes[1] == -1 else -1]
         if constant.size not in (1, channels):
-            raise ConfigError(f"value is {value}, but the image has {channels} channels. Give one number for each.")
+            raise ConfigError(f"value is {value}, but the image has {counted(channels, 'channel')}. Give one for each.")
         return constant.reshape(-1, 1, 1) if constant.size > 1 and axes[1] == -1 else constant
 
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.ops.geometry import GeometricOp
 from batchwell_workers.runtime import notes
 
@@ -32,7 +32,7 @@ class Fill(NamedTuple):
             return np.array(_GREY * full / 255).astype(pixels.dtype)
         if isinstance(self.image, list) and len(self.image) != pixels.shape[2]:
             raise ConfigError(
-                f"fill is {self.image}, but an image that it pads has {pixels.shape[2]} channels. "
+                f"fill is {self.image}, but an image that it pads has {counted(pixels.shape[2], 'channel')}. "
                 "Give one number, or one for each channel."
             )
         return in_dtype("fill", self.image, pixels)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import Op, array_at, image_size
@@ -47,7 +47,8 @@ class HullMask(Op, kw_only=True):
         elif points.ndim == 2 or len(points) == len(pixels):
             mask = np.stack([_hulls(points if points.ndim == 2 else points[at], *size) for at in range(len(pixels))])
         else:
-            raise ValueError(f"field {self.keypoints!r} has {len(points)} frames, and its window has {len(pixels)}")
+            frames = counted(len(points), "frame")
+            raise ValueError(f"field {self.keypoints!r} has {frames}, and its window has {len(pixels)}")
         return tree.put(sample, [self.mask], mask)
 
 

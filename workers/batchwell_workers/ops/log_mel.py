@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops.base import LengthLimit, with_fields
@@ -72,7 +72,7 @@ class LogMel(AudioOp, kw_only=True):
                 "would part it from its transcript: leave it out with a filter, or put a time_crop first"
             )
         if length < self.hop:
-            raise ValueError(f"the clip has {length} samples, too few for one frame of hop = {self.hop}")
+            raise ValueError(f"the clip has {counted(length, 'sample')}, too few for one frame of hop = {self.hop}")
         features = self._spectrogram(samples.reshape(-1), length)
         added: dict[str, Any] = {self.into: features.T if self.time_last else features}
         if self.seconds:

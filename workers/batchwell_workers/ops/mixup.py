@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, some
+from batchwell.errors import ConfigError, counted, some
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Ragged, Stack
 from batchwell_workers.ops.base import Op, array_at, plane_axes, region
@@ -68,7 +68,7 @@ class MixingOp(Op, kw_only=True):
         if not self._classes:
             raise ConfigError("the stream has no class names to count. Add num_classes.")
         if (wrong := labels[(labels < 0) | (labels >= self._classes)]).size:
-            raise ConfigError(f"a label is {wrong[0]}; with {self._classes} classes it must be from 0 to one below.")
+            raise ConfigError(f"a label is {wrong[0]}; the classes are numbered from 0 to {self._classes - 1}.")
         shares = np.full((len(labels), self._classes), self.label_smoothing / self._classes, np.float32)
         shares[np.arange(len(labels)), labels] += 1 - self.label_smoothing
         return tree.put(batch, path, shares)
@@ -81,7 +81,8 @@ class MixingOp(Op, kw_only=True):
             raise ConfigError(f"field {self.field!r} is ragged, and only rows of one shape can be mixed.")
         rows = leaf.rows if isinstance(leaf, Stack) else array_at(batch, self.field)[1]
         if len(rows) != len(labels):
-            raise ConfigError(f"field {self.field!r} has {len(rows)} rows, and {self.label!r} has {len(labels)}.")
+            count = counted(len(rows), "row")
+            raise ConfigError(f"field {self.field!r} has {count}, and {self.label!r} has {len(labels)}.")
         images, share = self.mix(rows, beta(self.alpha, draws), draws)
         labels = labels * np.float32(share) + np.roll(labels, 1, 0) * np.float32(1 - share)
         return tree.put(tree.put(batch, path, images), label_path, labels)

@@ -206,6 +206,6 @@ def _shifted(kind: str, rows: Array, target: Box) -> Array:
 def _joined_rows(leaves: list[Any]) -> Any:
     """Concatenate lists or arrays. Empty ones are left out, since they may lack the others' dtype and columns."""
     filled = [leaf for leaf in leaves if len(leaf)] or leaves[:1]
-    if all(isinstance(leaf, list) for leaf in filled):
+    if all(isinstance(leaf, list | tuple) for leaf in filled):
         return tree.like(filled[0], [row for leaf in filled for row in leaf])
     return np.concatenate([tree.to_array(leaf, "") for leaf in filled])

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import LengthLimit, Op, is_drawn
@@ -39,7 +39,9 @@ class OneOf(Op, kw_only=True):
             self._ops.append(op)
         self._ends = list(itertools.accumulate(self.weights or [1.0] * len(self.ops)))
         if len(self._ends) != len(self.ops) or not self._ends[-1]:
-            raise ConfigError(f"weights is {self.weights}; give one for each of the {len(self.ops)} ops, not all 0.")
+            raise ConfigError(
+                f"weights is {self.weights}, for {counted(len(self.ops), 'op')}; give one each, not all 0."
+            )
 
     @property
     def random(self) -> bool:

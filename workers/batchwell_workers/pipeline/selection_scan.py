@@ -168,7 +168,8 @@ def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) ->
     weights: Array = 1 / np.bincount(classes)[classes]
     if None in numbers:
         weights[classes == numbers[None]] = 0
-        index.note(f"{np.count_nonzero(weights == 0)} samples have no label to balance by, and are never drawn.")
+        unlabelled = counted(int(np.count_nonzero(weights == 0)), "sample has", "samples have")
+        index.note(f"{unlabelled} no label to balance by, and will never be drawn.")
     return weights
 
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
+from batchwell.errors import ConfigError, some
 from batchwell_workers.measuring import stream_pass
 from batchwell_workers.measuring.stream_pass import StreamPass
 from batchwell_workers.measuring.tokens import fields_read
@@ -111,6 +112,12 @@ class SourceStreamSetup:
         return self._plan_generation(index, snapshot) if snapshot else self._plan(index, None)
 
     def _plan_generation(self, index: IndexBuilder, snapshot: SnapshotScan) -> Plan:
+        if self.steps.batch_ops.counts_classes and (added := snapshot.classes_added_after(self._generation)):
+            raise ConfigError(
+                f"{self.where}: these files add to the classes ({some(added)}), and a mixup or cutmix without "
+                "num_classes has a column for each, so the labels of earlier epochs would change. Set num_classes, "
+                "with room for later classes. That gives the stream a new fingerprint."
+            )
         snapshot.identify(self._generation, index)
         inputs, file = index.copy(), snapshot.gone_file(self._generation)
         inputs.add_to_fingerprint(f"{self._epoch} {self.spec.weights}")

@@ -134,6 +134,13 @@ class SnapshotScan:
         ends = self._firsts[files.firsts[1 : number + 2]].tolist()
         return Generations(ends, spread(self._firsts[removed], files.samples[removed]), len(self.growth.epochs) == 1)
 
+    def classes_added_after(self, number: int) -> list[str]:
+        """Return the classes that a draft brings, if this generation was recorded before it."""
+        if not (self._is_draft and number < self._settled):
+            return []
+        recorded, drafted = (self.snapshot.generations[at].classes or [] for at in (self._settled - 1, -1))
+        return drafted[len(recorded) :]
+
     def identify(self, number: int, index: IndexBuilder) -> None:
         """Put a generation into the fingerprint, in place of the source."""
         own = self.snapshot.generations[number]

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, some
+from batchwell.errors import ConfigError, counted, printable, some
 from batchwell_workers.formats import array_formats, npy
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import stored
@@ -186,8 +186,8 @@ def _read_npy(file: IO[bytes], path: Path, index: IndexBuilder) -> Saved:
     dtype, shape, _ = saved.outline
     if not dtype.hasobject and (extra := size - saved.header_size - math.prod(shape) * dtype.itemsize):
         index.note(
-            f"left out the last {extra} bytes of {path.name}, which follow its array of shape {shape}. If arrays were "
-            "appended to the file, only the first is served: save each in a file of its own."
+            f"left out the last {counted(extra, 'byte')} of {path.name}, after its array of shape {shape}. If arrays "
+            "were appended to the file, only the first is served: save each in a file of its own."
         )
     return saved
 

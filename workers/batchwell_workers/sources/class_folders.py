@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 
-from batchwell.errors import ConfigError, some, suggest
+from batchwell.errors import ConfigError, counted, some, suggest
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Folder
 from batchwell_workers.storage.index import IndexBuilder
@@ -32,7 +32,7 @@ def choose_classes(
     """Return the classes in the order of their labels, or None to serve no labels.
 
     `counts` gives the samples in each folder directly under `root`, and `loose` names those in no folder. `noun` is
-    what messages call the samples.
+    what messages call a sample.
     """
     if pinned and given is True:
         return pinned.classes(counts, lambda: _find_classes(given, root, counts, loose, noun, index))
@@ -47,7 +47,7 @@ def _find_classes(
         return None
     if len(loose) >= filed:
         raise ConfigError(
-            f"{root} has {len(loose)} {noun} of its own and {filed} in folders, so they cannot all be "
+            f"{root} has {counted(len(loose), noun)} of its own and {filed:,} in folders, so they cannot all be "
             "labelled. Put each in its class's folder, or set classes = false to serve all without labels."
         )
     if loose:
@@ -66,7 +66,7 @@ def _find_classes(
         index.note(f"served without labels: its one folder, {found.pop()!r}, is no class of the training split.")
         return None
     if empty := [name for name in classes if name not in found]:
-        index.note(f"no {noun} of class {some(empty)}; the classes keep their numbers.")
+        index.note(f"no {noun}s of class {some(empty)}; the classes keep their numbers.")
     return classes
 
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, some
+from batchwell.errors import ConfigError, counted, printable, some
 from batchwell_workers.formats.images import decode, sidecar_scan, sidecars
 from batchwell_workers.formats.images.hints import Hint
 from batchwell_workers.formats.images.reader import Decode, Orientation, inspected
@@ -118,9 +118,12 @@ class FramesSource(Source[FramesParams]):
                 holes += [f"{where}/{clip.names[end - 1]}" for end in np.cumsum(clip.runs[:-1])]
                 yield _Clip(name if folder or len(found) > 1 else ".", [items[own] for own in clip.names], clip.runs)
         if notes:
-            index.note(notes[0] + (f" The same goes for {len(notes) - 1} more folders." if len(notes) > 1 else ""))
+            more = f" The same goes for {counted(len(notes) - 1, 'more folder')}." if len(notes) > 1 else ""
+            index.note(notes[0] + more)
         if holes:
-            index.note(f"the numbering has {len(holes)} holes, which no window crosses: after {some(holes)}.")
+            index.note(
+                f"the numbering has {counted(len(holes), 'hole')}, which no window crosses: after {some(holes)}."
+            )
 
     def _of_videos(self, videos: list[Item], index: IndexBuilder) -> Iterator[_Clip]:
         indexer, bad = Unpacker(index, None), []
@@ -140,7 +143,7 @@ class FramesSource(Source[FramesParams]):
                 index.note("some videos have no usable times, so each read starts at the first frame. MP4 is faster.")
             yield _Clip(item.name, [item], [len(frames)], frames)
         if bad:
-            index.note(f"left out {len(bad)} videos that cannot be read: {some(bad, 10)}.")
+            index.note(f"left out {counted(len(bad), 'video')} that cannot be read: {some(bad, 10)}.")
 
     def open(self, index: Index) -> None:
         self._files, self._names, self._labels = Listed(index, self.params), index.texts("clips"), index.get("labels")
@@ -267,7 +270,7 @@ class FramesSource(Source[FramesParams]):
 
 
 def _report(index: IndexBuilder, done: int, count: int, share: float) -> None:
-    index.progress(f"indexing {count} videos", int((done + share) * 100), count * 100)
+    index.progress(f"indexing {counted(count, 'video')}", int((done + share) * 100), count * 100)
 
 
 def _label(clips: list[_Clip], index: IndexBuilder, pinned: Pinned | None) -> None:

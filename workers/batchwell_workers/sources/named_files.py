@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import files, listing
 from batchwell_workers.storage.folders import Folder, Item, is_url
@@ -44,7 +44,7 @@ def list_named(
         first = f"row {missing[0]} names {os.fsdecode(names[missing[0]])!r}, which is no file in {folder}"
         if len(missing) == rows:
             raise ConfigError(f"no {noun} of {field!r} is found: {first}. Set `root` to where the paths start.")
-        index.note(f"{len(missing)} {noun}s of {field!r} are missing, and are bad samples: {first}.")
+        index.note(f"{field!r} lacks {counted(len(missing), noun)}, and a row without one is a bad sample: {first}.")
     Listed.save(index, folder, names, stamps, f"{field}/")
     listed = Listed(index.opened(), where, f"{field}/")
     present = np.flatnonzero(stamps[:, 0] >= 0)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Ragged, Values, Whole, rows_of
 from batchwell_workers.formats.images.hints import Hint
@@ -89,9 +89,8 @@ class RowSource(ColumnSource[P]):
             firsts += rows[is_first].tolist()
             clips += [numbers.setdefault(key, len(numbers)) for key in keys[is_first].tolist()]
         if len(numbers) * 2 < len(firsts):
-            index.note(
-                f"the {len(numbers)} values of {self.params.key} lie in {len(firsts)} runs. Is the data sorted by it?"
-            )
+            values = counted(len(numbers), "value")
+            index.note(f"{self.params.key} has {values} in {len(firsts)} runs. Is the data sorted by it?")
         return np.diff([*firsts, edges[-1]]), np.array(clips)
 
     def _keys(self, rows: Ids) -> Array:

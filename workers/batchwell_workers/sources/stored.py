@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from batchwell._wire.frame import DTYPE_NAMES, Array
-from batchwell.errors import ConfigError, some, suggest
+from batchwell.errors import ConfigError, counted, some, suggest
 from batchwell_workers.batches.columns import Column, Values
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.storage import layout
@@ -75,13 +75,15 @@ def choose_arrays(found: Mapping[str, Outline], fields: Fields, where: str, inde
 
     others = {length: names for length, names in by_length.items() if length != rows}
     if rows not in by_length or not all(is_aside(*other) for other in others.items()):
-        lengths = "; ".join(f"{some(names)}: {length or 'no'} rows" for length, names in by_length.items())
+        lengths = "; ".join(
+            f"{some(names)}: {counted(length, 'row') if length else 'no rows'}" for length, names in by_length.items()
+        )
         groups = [name.partition("/")[0] for name in chosen.values() if layout.split_of(name.rpartition("/")[0])]
         groups.sort(key=lambda name: layout.split_of(name) not in layout.TRAIN_NAMES)
         fix = f'group = "{groups[0]}"' if groups else "`fields` to those of one length"
         raise ConfigError(f"the arrays of {where} differ in length ({lengths}). In a .toml config's source, set {fix}.")
     if aside := [f"{name} (shape {found[name].shape})" for names in others.values() for name in names]:
-        index.note(f"left out {some(aside, 5)}: the other arrays of {where} have {rows} rows.")
+        index.note(f"left out {some(aside, 5)}: the other arrays of {where} have {counted(rows, 'row')}.")
     if len(by_length[rows]) > MAX_ARRAYS:
         raise ConfigError(
             f"{where} has {len(by_length[rows])} arrays, and each would be a field; the limit is {MAX_ARRAYS}. "

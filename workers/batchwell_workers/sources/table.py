@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import printable
+from batchwell.errors import counted, printable
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Whole
 from batchwell_workers.formats.images.hints import Hint
@@ -43,7 +43,7 @@ class TableSource(RowSource[TableParams]):
             first = found.bad_rows[min(found.bad_rows)]
             if not self.context.skips:  # a stream that skips bad samples unpacked these files
                 raise slots.bad_row_error(first)
-            index.note(f"{len(found.bad_rows)} rows cannot be read, and are bad samples. The first: {first}")
+            index.note(f"{counted(len(found.bad_rows), 'row')} cannot be read, and will be skipped. The first: {first}")
         if found.is_corrected:
             index.add_to_fingerprint("whole JSON values")
         for note in found.notes:

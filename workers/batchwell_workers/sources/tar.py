@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError, counted, suggest
 from batchwell_workers.formats.audio.encoded import Encoded
 from batchwell_workers.formats.audio.reader import (
     INSPECTED_CLIPS,
@@ -270,9 +270,8 @@ class TarSource(Source[TarParams]):
 
 
 def _report(index: IndexBuilder, items: list[Item], at: int, done: int) -> None:
-    index.progress(
-        f"indexing {len(items)} shards", at * 100 + min(done * 100 // items[at].stamp.size, 99), len(items) * 100
-    )
+    percent = min(done * 100 // items[at].stamp.size, 99)
+    index.progress(f"indexing {counted(len(items), 'shard')}", at * 100 + percent, len(items) * 100)
 
 
 def _contents(item: Item, indexer: Unpacker, progress: Callable[[int], None]) -> Contents:

@@ -71,7 +71,7 @@ class Windows:
                 "Use a smaller window or gap."
             )
         if short := np.count_nonzero(counts == 0):
-            index.note(f"{short} of {len(lengths)} runs of {unit} are shorter than a window's {reach}, and give none.")
+            index.note(f"a window needs {reach} {unit} in a row, so there is none in {short} of {len(lengths)} runs.")
         index.scan_result.meta["windows"] = [reach, stride]
         for name, array in (("rows", starts(lengths)), ("ids", starts(counts)), ("clips", clips)):
             index.add(f"windows/{name}", array)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, counted, printable
 from batchwell_workers.formats.annotations import known_classes, voc
 from batchwell_workers.formats.annotations.objects import save_names
 from batchwell_workers.formats.images import pairing, reader, yolo
@@ -76,8 +76,9 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
             if not present:
                 usual = "{stem}.txt" if key == "captions" else "{stem}_mask.png"
                 raise ConfigError(f'no file of {key} is found: {example}. Write it like "{usual}", or name a folder.')
-            outcome = "have no boxes" if key == "boxes" else "are bad samples"
-            index.note(f"{len(names) - len(present)} files lack their {key}, and {outcome}: {example}.")
+            one, many = ("has none", "have none") if key == "boxes" else ("is a bad sample", "are bad samples")
+            wordings = f"file lacks its {key}, and {one}", f"files lack their {key}, and {many}"
+            index.note(f"{counted(len(names) - len(present), *wordings)}: {example}.")
         Listed.save(index, folder, list(map(os.fsencode, own)), np.array(stamps), f"{key}/")
         looked_at = [Item(folder, own[present[at]], stamps[present[at]]) for at in files.evenly(len(present), 128)]
         listing.add_bytes_to_fingerprint(index, looked_at, 4)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, counted, printable
 from batchwell_workers.formats.audio.reader import WHOLE, Part
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.audio.params import AudioParams
@@ -42,13 +42,14 @@ class FolderClips:
         given = False if texts is not None and self._params.classes is True else self._params.classes
         counts = Counter(item.name.partition("/")[0] for item in items if "/" in item.name)
         loose = [item.name for item in items if "/" not in item.name]
-        if (classes := choose_classes(given, root, counts, loose, "clips", index, self._context.pinned)) is not None:
+        if (classes := choose_classes(given, root, counts, loose, "clip", index, self._context.pinned)) is not None:
             items, labels = [item for item in items if "/" in item.name], {name: at for at, name in enumerate(classes)}
             index.add("labels", np.array([labels[item.name.partition("/")[0]] for item in items], np.int64))
             index.scan_result.classes = [printable(name) for name in classes]
         if texts is not None:
             if lacking := [item.name for item in items if item.name not in texts]:
-                index.note(f"{len(lacking)} clips have no transcript, and are bad samples. The first is {lacking[0]}.")
+                clips = counted(len(lacking), "clip has", "clips have")
+                index.note(f"{clips} no transcript, which makes a bad sample. The first is {lacking[0]}.")
             index.add("has text", np.array([item.name in texts for item in items]))
             index.add_texts("texts", [texts.get(item.name, "").encode() for item in items])
         listing.add_to_fingerprint(index, items)
@@ -78,7 +79,8 @@ class FolderClips:
             texts |= {name: lines[id] for name, id in clips[item.name].items() if id in lines}
             unused += sorted(lines.keys() - clips[item.name].values())
         if unused:
-            index.note(f"{len(unused)} transcripts have no clip among these files. The first is {unused[0]}.")
+            transcripts = counted(len(unused), "transcript has", "transcripts have")
+            index.note(f"{transcripts} no clip among these files. The first is {unused[0]}.")
         return texts
 
     def _lines(self, item: Item) -> dict[str, str]:

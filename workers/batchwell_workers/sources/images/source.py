@@ -153,7 +153,7 @@ class ImagesSource(Source[ImagesParams]):
             counts[folder.top] += len(folder.names)
         loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
         # Without class folders, the classes in a snapshot are those of the boxes.
-        return choose_classes(given, root, counts, loose, "images", index, self.context.pinned if counts else None)
+        return choose_classes(given, root, counts, loose, "image", index, self.context.pinned if counts else None)
 
     def open(self, index: Index) -> None:
         self._files = Listed(index, self.params, self._key)
