@@ -156,7 +156,7 @@ def test_a_stream_through_a_graph_has_the_same_bytes_whatever_happens(serve, tmp
 
 def test_a_graph_must_give_a_row_for_each_sample(serve):
     served = serve({"s": cast("Numbers") | {"graph": "g"}}, graphs={"g": graph(a=node("one_row"))}, workers=1)
-    with Loader(served.url) as loader, pytest.raises(batchwell.NodeError, match="1 rows for a batch of 64"):
+    with Loader(served.url) as loader, pytest.raises(batchwell.NodeError, match="1 row for a batch of 64"):
         loader[0]
     with pytest.raises(batchwell.ConfigError, match="has a url in node 'a'"):
         read_definitions({"s": cast("Numbers") | {"graph": "g"}}, {"g": graph(a={"url": "127.0.0.1/v1/graphs/x"})})

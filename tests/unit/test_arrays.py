@@ -155,4 +155,4 @@ def test_arrays_appended_to_one_file_are_mentioned(tmp_path):
         np.save(file, X + 1)
     stream = Inline("arrays", tmp_path)
     assert_rows(stream, x=np.load(tmp_path / "x.npy"))
-    assert f"left out the last {first} bytes of x.npy" in stream.notes
+    assert f"left out the last {first:,} bytes of x.npy" in stream.notes

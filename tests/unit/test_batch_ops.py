@@ -107,7 +107,7 @@ def test_all_that_decides_a_batch_is_in_the_fingerprint(greys, tmp_path):
         ({"ops": [MIXUP]}, r"ops\[0\]: it mixes the rows of a batch. Put it in the stream's `batch_ops`"),
         ({"ops": [{"op": "one_of", "ops": [MIXUP]}]}, "it mixes the rows of a batch"),
         ({"batch_ops": [{"op": "flip"}]}, r"batch_ops\[0\]: it acts on one sample"),
-        ({"batch_ops": [{**MIXUP, "num_classes": 3}]}, "a label is 3; with 3 classes"),
+        ({"batch_ops": [{**MIXUP, "num_classes": 3}]}, "a label is 3; the classes are numbered from 0 to 2"),
         ({"batch_ops": [{**MIXUP, "label": "path"}]}, "'path' is text"),
         ({"batch_ops": [MIXUP], "ragged": ["image"]}, "'image' is ragged"),
         ({"batch_ops": [MIXUP], "ops": [{"op": "rename", "fields": {"path": "mask"}}]}, "cannot mix .?mask"),

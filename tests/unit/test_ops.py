@@ -177,3 +177,9 @@ def test_ops_on_whole_batches_equal_ops_on_rows(tmp_path):
 def test_what_would_silently_give_wrong_numbers_is_refused(name, keys, image, complaint):
     with pytest.raises(ConfigError, match=complaint):
         on_image(name, image, **keys)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+def test_gray_keeps_white_white(dtype):
+    white = np.iinfo(dtype).max
+    assert (on_image("gray", np.full((5, 5, 3), white, dtype)) == white).all()

@@ -121,6 +121,12 @@ def test_other_bad_shards(tmp_path):
         Inline("tar", write_tar(tmp_path / "a.tar", {"a.cls": b"cat"})).all()
 
 
+def test_a_damaged_label_is_named_when_balancing(tmp_path):
+    write_tar(tmp_path / "a.tar", [("0.cls.gz", gzip.compress(b"1")), ("1.cls.gz", b"not gzip")])
+    with pytest.raises(ConfigError, match=r"of a\.tar: 1 cannot be decoded"):
+        Inline("tar", tmp_path / "a.tar", stream={"weights": "balanced:label"}, fields={"label": "cls.gz"})
+
+
 def test_hard_links_are_followed(tmp_path):
     (tmp_path / "a.cls").write_text("5")
     (tmp_path / "b.cls").hardlink_to(tmp_path / "a.cls")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchwell._wire.message import Packed, pack_message
-from batchwell.errors import ConfigError, NodeError
+from batchwell.errors import ConfigError, NodeError, counted
 from batchwell_workers.batches import collate, tree
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.collate import Collated
@@ -33,8 +33,8 @@ def with_answer(batch: Batch, answer: dict[Any, Any]) -> Batch:
         usual = _length(batch.fields[name]) if name in batch.fields else len(ids)  # `collate` may change the count
         if _length(field) != usual:
             raise NodeError(
-                f"stream {batch.header['stream']!r}: its graph's answer {name!r} has {_length(field)} rows for a batch "
-                f"of {len(ids)}. Nodes are given the whole batch, and must give a row for each sample."
+                f"stream {batch.header['stream']!r}: its graph's answer {name!r} has {counted(_length(field), 'row')} "
+                f"for a batch of {len(ids)}. Nodes are given the whole batch, and must give a row for each sample."
             )
     structure, fields = batch.structure | added.structure, batch.fields | added.fields
     names = tree.leaves_of(structure).values()

@@ -13,7 +13,7 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, Error, SampleError, printable
 from batchwell_workers.batches import tree
 from batchwell_workers.measuring.summary import BAD, FILTERED, KEPT, MAX_REASONS, Meter, Summary
-from batchwell_workers.order.packing import spread
+from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import FILTER_STAGE, SOURCE_STAGE, Key
 from batchwell_workers.pipeline.chain import SampleTrace, draws_for
@@ -53,11 +53,11 @@ class MeasuringJob:
     def __init__(self, reading: Reading, meter: Meter | None, pieces: Array) -> None:
         self._reading, self._meter = reading, meter
         self._source, self._steps, self._ops = reading.source, reading.steps, reading.measured_ops
-        self._ids = spread(pieces["id"], pieces["count"])
+        self._ids = joined_ranges(pieces["id"], pieces["count"])
         # A sample's id changes when a file is added, so its draws are keyed by its file and its place in there.
-        self._draw_ids = np.repeat(pieces["seed"], pieces["count"]) + spread(pieces["start"], pieces["count"]).astype(
-            "u8"
-        )
+        self._draw_ids = np.repeat(pieces["seed"], pieces["count"]) + joined_ranges(
+            pieces["start"], pieces["count"]
+        ).astype("u8")
         runs_ops = self._ops or (reading.keep and self._steps.leading_ops)
         self._hint = self._steps.shrink(self._source.decoded) if runs_ops else None
         self._states = np.full(len(self._ids), KEPT, np.uint8)

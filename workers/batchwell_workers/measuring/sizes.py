@@ -12,7 +12,7 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Unpadded, Values
 from batchwell_workers.measuring.field_meter import FieldMeter
-from batchwell_workers.ops.base import image_size
+from batchwell_workers.ops.image_axes import image_size
 from batchwell_workers.runtime import notes
 
 MEASURES = "bucket measures"  # the index's array with the measure of each id

@@ -12,11 +12,11 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
-from batchwell_workers.ops.base import array_at, each_image, image_size
 from batchwell_workers.ops.color import refuse_bgr, solarized
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.fill import PaddingOp
 from batchwell_workers.ops.geometry import Move
+from batchwell_workers.ops.image_axes import each_image, image_at
 from batchwell_workers.ops.linear import Linear, Shear, with_pillow
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
@@ -81,19 +81,17 @@ class AutoAugment(PaddingOp, kw_only=True):
         return sample
 
     def transform(self, sample: Any, name: str, strength: float) -> Any:
-        path, given = array_at(sample, self.field)
-        pixels = given[..., None] if self.lacks_channels(given.shape) else given
-        image_size(pixels, self.field)
+        path, shape, pixels = image_at(sample, self, self.field)
         if pixels.dtype != np.uint8 or (pixels.ndim > 2 and pixels.shape[-1] not in (1, 3)):
             raise ConfigError(
-                f"field {self.field!r} is {given.dtype} {given.shape}; this op needs uint8 with 1 or 3 channels. "
+                f"field {self.field!r} is {pixels.dtype} {shape}; this op needs uint8 with 1 or 3 channels. "
                 "Put it before normalize and cast."
             )
         if name in _MOVES:
             return self.move(sample, lambda height, width: self._move(name, strength, height, width))
         if name == "identity":
             return sample
-        return tree.put(sample, path, each_image(pixels, self._recolor(name, strength)).reshape(given.shape))
+        return tree.put(sample, path, each_image(pixels, self._recolor(name, strength)).reshape(shape))
 
     def _move(self, name: str, strength: float, height: int, width: int) -> Move:
         limits = self.limits

@@ -9,7 +9,8 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
-from batchwell_workers.ops.base import Op, array_at, both_sides, each_image, image_size
+from batchwell_workers.ops.base import Op, both_sides
+from batchwell_workers.ops.image_axes import each_image, image_at
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 
@@ -40,9 +41,7 @@ class Blur(Op, kw_only=True):
         return super().random or self._sigmas[0] < self._sigmas[1]
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
-        path, given = array_at(sample, self.field)
-        pixels = given[..., None] if self.lacks_channels(given.shape) else given
-        image_size(pixels, self.field)
+        path, shape, pixels = image_at(sample, self, self.field)
         if pixels.dtype.kind not in "uf":
             raise ConfigError(f"field {self.field!r} is {pixels.dtype}, which cannot be blended. Cast it to float32.")
         sigma, (across, down) = draws.uniform(*self._sigmas), both_sides(self.kernel_size)
@@ -51,7 +50,7 @@ class Blur(Op, kw_only=True):
             blurred = _smooth(_smooth(image.astype(np.float32), 0, down, sigma), 1, across, sigma)
             return (blurred if image.dtype.kind == "f" else np.rint(blurred, out=blurred)).astype(image.dtype)
 
-        return tree.put(sample, path, each_image(pixels, blur).reshape(given.shape))
+        return tree.put(sample, path, each_image(pixels, blur).reshape(shape))
 
 
 def _smooth(image: Array, axis: int, width: int, sigma: float) -> Array:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, counted
+from batchwell.errors import counted
 from batchwell_workers.batches import tree
-from batchwell_workers.ops.annotations import put_annotation
 from batchwell_workers.ops.unmoved import each_field
 from batchwell_workers.runtime import notes
 
-VISIBILITY = "box_visibility"  # the share of each box that crops have left. It is removed after the last op
+VISIBILITY = "box_visibility"  # the hidden field of box_visibility.py, which has a row for each box too
 
 _USUAL = ("box_labels", "labels", "iscrowd", "area", "difficult", VISIBILITY)
 # Fields beside the boxes that describe the whole image, even if it happens to have this many boxes.
@@ -121,53 +120,3 @@ def keep_rows(sample: Any, fields: Mapping[str, list[Any]], is_kept: Array) -> A
         kept = tree.like(leaf, list(itertools.compress(leaf, is_kept))) if is_sequence else leaf[is_kept]
         sample = tree.put(sample, path, kept)
     return sample
-
-
-def _visibility_path(sample: Any, boxes: list[Any]) -> list[Any]:
-    """Return a place in the outermost dict around the boxes, where a `rename` of the boxes leaves it."""
-    for depth in range(len(boxes)):
-        if isinstance(tree.get(sample, boxes[:depth]), Mapping):
-            return [*boxes[:depth], VISIBILITY]
-    raise ConfigError("min_visible needs the boxes to lie in a dict. Give the sample's parts names with `rename`.")
-
-
-def visibility(sample: Any, boxes: list[Any]) -> Array:
-    """Return the share of each box that the ops so far have left. It starts anew if user code has changed the rows."""
-    path, shape = _visibility_path(sample, boxes), np.shape(tree.get(sample, boxes))[:-1]
-    known = np.asarray(tree.get(sample, path[:-1]).get(VISIBILITY, ()))
-    return known if known.shape == shape else np.ones(shape or 0)
-
-
-def with_visibility(sample: Any, boxes: list[Any], left: Array) -> Any:
-    """Record that an op has left this share of each box."""
-    return put_annotation(sample, _visibility_path(sample, boxes), visibility(sample, boxes) * left)
-
-
-def take_visibility(sample: Any, annotations: Mapping[str, str]) -> tuple[Any, Array | None]:
-    """Return the sample without its record of visibility, and that record if it had one."""
-    boxes = _boxes_in_dict(sample, annotations)
-    if boxes is None or tree.get(sample, _visibility_path(sample, boxes)[:-1]).get(VISIBILITY) is None:
-        return sample, None
-    return without_visibility(sample), visibility(sample, boxes)
-
-
-def restore_visibility(sample: Any, annotations: Mapping[str, str], left: Array) -> Any:
-    """Put back what `take_visibility` took, unless the number of boxes has changed since."""
-    boxes = _boxes_in_dict(sample, annotations)
-    if boxes is None or np.shape(tree.get(sample, boxes))[:-1] != left.shape:
-        return sample
-    return with_visibility(sample, boxes, left)
-
-
-def _boxes_in_dict(sample: Any, annotations: Mapping[str, str]) -> list[Any] | None:
-    """Return the path of the sample's boxes, if they lie in a dict that can hold their visibility."""
-    path = tree.path_to(sample, name) if (name := first_boxes(sample, annotations)) else []
-    return path if any(isinstance(tree.get(sample, path[:depth]), Mapping) for depth in range(len(path))) else None
-
-
-def without_visibility(node: Any) -> Any:
-    if isinstance(node, Mapping):
-        return tree.like(node, {key: without_visibility(child) for key, child in node.items() if key != VISIBILITY})
-    if isinstance(node, list | tuple) and not tree.is_value(node):
-        return tree.like(node, [without_visibility(child) for child in node])
-    return node

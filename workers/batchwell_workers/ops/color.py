@@ -10,7 +10,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
-from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, check_channels_last, each_image, ends, image_size
+from batchwell_workers.ops.base import ArrayOp, Op, Spread, array_at, ends
+from batchwell_workers.ops.image_axes import check_channels_last, each_image, image_size
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 
@@ -54,10 +55,8 @@ class Gray(ArrayOp, kw_only=True):
         elif rows.dtype.kind == "f":
             luma = sum(rows[..., at] * np.float32(weight / 65536) for at, weight in enumerate(_LUMA))
         else:
-            luma = (
-                sum((rows[..., at].astype(np.uint32) * weight for at, weight in enumerate(_LUMA)), np.uint32(0x8000))
-                >> 16
-            )
+            wide: Any = np.uint32 if rows.itemsize <= 2 else np.uint64  # with room for the weights' 16 bits
+            luma = sum((rows[..., at].astype(wide) * weight for at, weight in enumerate(_LUMA)), wide(0x8000)) >> 16
         return np.stack([np.asarray(luma).astype(rows.dtype)] * self.channels, -1)
 
 

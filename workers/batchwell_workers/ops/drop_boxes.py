@@ -10,14 +10,8 @@ from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import checked_boxes
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.box_rows import (
-    UnlistedSearch,
-    first_boxes,
-    keep_rows,
-    per_box_fields,
-    ragged_with_boxes,
-    visibility,
-)
+from batchwell_workers.ops.box_rows import UnlistedSearch, first_boxes, keep_rows, per_box_fields, ragged_with_boxes
+from batchwell_workers.ops.box_visibility import visibility
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 from batchwell_workers.usercode.context import Context

@@ -10,8 +10,9 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
-from batchwell_workers.ops.base import Op, Positive, array_at, plane_axes, region
+from batchwell_workers.ops.base import Op, Positive, array_at
 from batchwell_workers.ops.fill import Color, in_dtype
+from batchwell_workers.ops.image_axes import plane_axes, region
 from batchwell_workers.ops.resize import check_scale_and_ratio
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
@@ -64,12 +65,9 @@ class Erase(Op, kw_only=True):
 
 
 def _noise(like: Array, draws: Draws) -> Array:
-    """Return standard normal values for floats, and otherwise values that cover the dtype's range evenly.
-
-    They are made from raw bits, since NumPy does not promise the same normal numbers in later versions.
-    """
+    """Return standard normal values for floats, and otherwise values that cover the dtype's range evenly."""
     dtype = np.dtype("<u2") if like.dtype.kind == "f" else like.dtype
-    words = np.random.PCG64(draws.seed_words()).random_raw(-(-like.size * dtype.itemsize // 8)).astype("<u8")
+    words = draws.many_bits(-(-like.size * dtype.itemsize // 8))
     bits: Array = words.view(dtype)[: like.size].reshape(like.shape)
     return _normal_quantiles().take(bits) if like.dtype.kind == "f" else bits
 

@@ -86,8 +86,6 @@ def _without(node: Any, paths: list[list[Any]]) -> Any:
     children = node.items() if isinstance(node, Mapping) else enumerate(node)
     left = {key: _without(child, [path[1:] for path in paths if path[0] == key]) for key, child in children}
     left = {key: child for key, child in left.items() if child is not _NOTHING}
-    return (
-        tree.like(node, left if isinstance(node, Mapping) else list(left.values()))
-        if left or tree.is_value(node)
-        else _NOTHING
-    )
+    if not (left or tree.is_value(node)):
+        return _NOTHING
+    return tree.like(node, left if isinstance(node, Mapping) else list(left.values()))

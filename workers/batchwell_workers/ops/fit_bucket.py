@@ -10,9 +10,10 @@ from batchwell.errors import ConfigError
 from batchwell_workers.formats.images.hints import Shrink
 from batchwell_workers.formats.images.resample import Interpolation
 from batchwell_workers.measuring.sizes import MEASURES, unpack_size
-from batchwell_workers.ops.base import array_at, is_drawn, size_of, with_fields
+from batchwell_workers.ops.base import array_at, is_drawn, with_fields
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.geometry import GeometricOp
+from batchwell_workers.ops.image_axes import size_of
 from batchwell_workers.ops.resize import Scale, ScaleAndCrop, check_pixels, shrink_hint
 from batchwell_workers.order.bucket_edges import Shapes
 from batchwell_workers.order.rng import Draws

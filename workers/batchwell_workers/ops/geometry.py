@@ -17,8 +17,10 @@ from batchwell_workers.ops.annotations import (
     checked_keypoints,
     put_annotation,
 )
-from batchwell_workers.ops.base import Op, array_at, each_image, image_size, size_of
-from batchwell_workers.ops.box_rows import first_boxes, with_visibility
+from batchwell_workers.ops.base import Op, array_at
+from batchwell_workers.ops.box_rows import first_boxes
+from batchwell_workers.ops.box_visibility import with_visibility
+from batchwell_workers.ops.image_axes import each_image, image_size, size_of
 from batchwell_workers.ops.unmoved import UnmovedSearch
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.spec import USUAL_ANNOTATIONS

@@ -9,7 +9,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import DisplayHints
-from batchwell_workers.ops.base import Op, array_at, image_size
+from batchwell_workers.ops.base import Op, array_at
+from batchwell_workers.ops.image_axes import image_at, size_of
 from batchwell_workers.order.rng import Draws
 
 _SLACK = 1e-3  # in pixels, so that a pixel centre on the outline counts as inside
@@ -33,9 +34,8 @@ class HullMask(Op, kw_only=True):
         display_hints[self.mask] = DisplayHints("mask")
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
-        pixels, points = array_at(sample, self.field)[1], array_at(sample, self.keypoints)[1]
-        pixels = pixels[..., None] if self.lacks_channels(pixels.shape) else pixels
-        size = image_size(pixels, self.field)
+        pixels, points = image_at(sample, self, self.field)[2], array_at(sample, self.keypoints)[1]
+        size = size_of(pixels)
         if not isinstance(sample, Mapping):
             raise ConfigError("the sample is a tuple, which a named mask cannot join. Give it names with `rename`.")
         if points.ndim < 2 or points.shape[-1] < 2:

@@ -113,10 +113,8 @@ def _hann(length: int) -> Array:
 @functools.cache
 def _mel_filters(rate: int, window: int, mels: int) -> Array:
     """Return Slaney's triangular filters, as frequencies × bands. They reach half the rate, and have equal areas."""
-    step, nyquist = (
-        math.log(6.4) / 27,
-        rate / 2,
-    )  # the scale is linear up to 1 kHz, which is 15 mel, and then logarithmic
+    # The scale is linear up to 1 kHz, which is 15 mel, and then logarithmic.
+    step, nyquist = math.log(6.4) / 27, rate / 2
     scale = np.linspace(0, 15 + math.log(nyquist / 1000) / step if nyquist > 1000 else nyquist * 0.015, mels + 2)
     corners = np.where(scale < 15, scale / 0.015, 1000 * np.exp(step * (scale - 15)))
     low, middle, high, hertz = corners[:-2], corners[1:-1], corners[2:], np.fft.rfftfreq(window, 1 / rate)[:, None]

@@ -11,7 +11,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, counted, some
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column, Ragged, Stack
-from batchwell_workers.ops.base import Op, array_at, plane_axes, region
+from batchwell_workers.ops.base import Op, array_at
+from batchwell_workers.ops.image_axes import plane_axes, region
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability
 from batchwell_workers.storage.index import Index

@@ -15,11 +15,12 @@ from batchwell_workers.batches import tree
 from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.formats.images.resample import Interpolation
 from batchwell_workers.ops.annotations import annotation_array, put_annotation
-from batchwell_workers.ops.base import Size, Spread, array_at, both_sides, ends, image_size, is_drawn
+from batchwell_workers.ops.base import Size, Spread, array_at, both_sides, ends, is_drawn
 from batchwell_workers.ops.box_rows import UnlistedSearch, first_boxes, keep_rows, per_box_fields, ragged_with_boxes
 from batchwell_workers.ops.crop import Box
 from batchwell_workers.ops.drop_boxes import shorter_sides
 from batchwell_workers.ops.fill import Color, PaddingOp
+from batchwell_workers.ops.image_axes import image_size
 from batchwell_workers.ops.resize import Scale
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import Probability

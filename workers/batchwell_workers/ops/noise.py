@@ -87,12 +87,7 @@ def _power(samples: Array) -> float:
 
 
 def _white(shape: tuple[int, ...], draws: Draws) -> Array:
-    """Return white noise that is nearly Gaussian: each value is the sum of four uniform ones.
-
-    It is made from raw bits, since NumPy does not promise the same normal numbers in later versions.
-    """
-    parts = (
-        np.random.PCG64(draws.seed_words()).random_raw(math.prod(shape)).astype("<u8").view("<i2").reshape(4, *shape)
-    )
+    """Return white noise that is nearly Gaussian: each value is the sum of four uniform ones."""
+    parts = draws.many_bits(math.prod(shape)).view("<i2").reshape(4, *shape)
     noise: Array = parts.sum(0, np.float32) + np.float32(2)  # each part has the mean -1/2
     return noise

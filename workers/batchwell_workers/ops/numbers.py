@@ -6,7 +6,8 @@ from batchwell._wire.frame import BFLOAT16, DTYPES, Array, widen_bfloat16
 from batchwell._wire.normalization import Normalization
 from batchwell.errors import ConfigError, suggest
 from batchwell_workers.batches.batch import DisplayHints
-from batchwell_workers.ops.base import ArrayOp, check_channels_last
+from batchwell_workers.ops.base import ArrayOp
+from batchwell_workers.ops.image_axes import check_channels_last
 
 
 class Normalize(ArrayOp, kw_only=True):
@@ -22,12 +23,9 @@ class Normalize(ArrayOp, kw_only=True):
     def __post_init__(self) -> None:
         self._normalization = Normalization(self.field, self.mean, self.std, self.range)
 
-    def factors(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-        return self._normalization.factors(dtype)
-
     def change(self, rows: Array) -> Array:
         rows = widen_bfloat16(rows)
-        scale, shift = (factor.astype(np.float32) for factor in self.factors(rows.dtype))
+        scale, shift = (factor.astype(np.float32) for factor in self._normalization.factors(rows.dtype))
         if rows.dtype.kind == "f":
             self._check_scale(rows)
         out = flat = rows.astype(np.float32, order="C")

@@ -39,7 +39,9 @@ class Tokenize(TextOp, kw_only=True):
                 f'the tokenizer {self.tokenizer!r} names no end token. Name one, as in eos = "{example}", or set '
                 "eos = false."
             )
-        return saved.special_tokens["eos_token"] if self.eos is True else None if self.eos is False else self.eos
+        if isinstance(self.eos, str):
+            return self.eos
+        return saved.special_tokens["eos_token"] if self.eos else None
 
     def warm_up(self) -> None:
         self._end  # noqa: B018

@@ -20,8 +20,8 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, some
 from batchwell_workers.batches import tree
 from batchwell_workers.ops.annotations import put_annotation
-from batchwell_workers.ops.base import image_size
 from batchwell_workers.ops.box_rows import keep_rows, per_box_fields
+from batchwell_workers.ops.image_axes import image_size
 from batchwell_workers.ops.torchvision_annotations import WrappedAnnotation
 from batchwell_workers.ops.unmoved import UnmovedSearch
 from batchwell_workers.runtime import notes

@@ -31,12 +31,18 @@ class Buckets:
         starts = (batches - self._first_batches[buckets]) * self._rows[buckets]
         return buckets, starts, np.minimum(starts + self._rows[buckets], self._counts[buckets])
 
+    def _members_of(self, bucket: int) -> Array:
+        return self._members[self._first_members[bucket] :][: self._counts[bucket]]
+
+    def _shuffled(self, seed: int, epoch: int, bucket: int, places: Ids, inverse: bool = False) -> Ids:
+        return permutation.permute(int(self._counts[bucket]), words(b"bucket", seed, bucket)[0], epoch, places, inverse)
+
     def picks(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> tuple[Ids, Ids]:
         bucket, start, end = (array.item() for array in self._batches(seed, shuffle, epoch, offsets))
         places = np.arange(start, end)
         if shuffle:
-            places = permutation.permute(int(self._counts[bucket]), words(b"bucket", seed, bucket)[0], epoch, places)
-        return np.zeros(len(places), np.int64), self._members[self._first_members[bucket] + places].astype(np.int64)
+            places = self._shuffled(seed, epoch, bucket, places)
+        return np.zeros(len(places), np.int64), self._members_of(bucket)[places].astype(np.int64)
 
     def count_rows(self, seed: int, shuffle: bool, epoch: int, offsets: range) -> int:
         _, starts, ends = self._batches(seed, shuffle, epoch, offsets)
@@ -44,19 +50,15 @@ class Buckets:
 
     def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
         bucket = int(self._bucket_of[id])
-        places = np.flatnonzero(self._members[self._first_members[bucket] :][: self._counts[bucket]] == id)
+        places = np.flatnonzero(self._members_of(bucket) == id)
         if shuffle:
-            key = words(b"bucket", seed, bucket)[0]
-            places = permutation.permute(int(self._counts[bucket]), key, epoch, places, inverse=True)
+            places = self._shuffled(seed, epoch, bucket, places, inverse=True)
         batches = self._first_batches[bucket] + places // self._rows[bucket]
-        yield from (
-            permutation.permute(self.samples, seed, epoch, batches, inverse=True) if shuffle else batches
-        ).tolist()
+        yield from permutation.offsets_of(self.samples, seed, shuffle, epoch, batches)
 
     def replacement(self, seed: int, origin: int, bad_id: int, attempt: int) -> int:
         """Return another sample of the same bucket. One that is alone in its bucket is a batch, so any sample fits."""
-        bucket = self._bucket_of[bad_id]
-        own = self._members[self._first_members[bucket] :][: self._counts[bucket]]
+        own = self._members_of(self._bucket_of[bad_id])
         own = own if len(own) > 1 else self._members
         place = int(np.argmax(own == bad_id))
         return int(own[permutation.replacement(len(own), seed, place, attempt)])

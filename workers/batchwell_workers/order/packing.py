@@ -129,7 +129,7 @@ def _repeated(counts: Ids) -> tuple[Ids, Ids]:
     return places, np.arange(len(places)) - (np.cumsum(counts) - counts)[places]
 
 
-def spread(firsts: Array, counts: Array) -> Ids:
+def joined_ranges(firsts: Array, counts: Array) -> Ids:
     """Return the ranges that start at `firsts` and have these lengths, joined."""
     counts = counts.astype(np.int64)
     ends = np.cumsum(counts)

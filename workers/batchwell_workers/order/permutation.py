@@ -27,9 +27,14 @@ def ids_at(samples: int, seed: int, shuffle: bool, epoch: int, offsets: range) -
         return np.arange(offsets.start, offsets.stop, dtype=np.int64)
     first, last = offsets.start // _BLOCK, (offsets.stop - 1) // _BLOCK
     blocks = [_block(samples, seed, epoch, block) for block in range(first, last + 1)]
-    return (blocks[0] if first == last else np.concatenate(blocks))[
-        offsets.start - first * _BLOCK : offsets.stop - first * _BLOCK
-    ]
+    ids = blocks[0] if first == last else np.concatenate(blocks)
+    return ids[offsets.start - first * _BLOCK : offsets.stop - first * _BLOCK]
+
+
+def offsets_of(samples: int, seed: int, shuffle: bool, epoch: int, ids: Ids) -> list[int]:
+    """Return the offset at which `ids_at` gives each of these ids."""
+    offsets: list[int] = (permute(samples, seed, epoch, ids, inverse=True) if shuffle else ids).tolist()
+    return offsets
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +63,7 @@ def _encipher(values: Words, samples: int, keys: Words) -> Words:
     left, right = np.divmod(values, side)
     tables = _round_tables(int(side), keys.tobytes()) if side <= _TABLED else None
     for at, key in enumerate(keys):
-        left += _scramble(right + key, side) if tables is None else tables[at].take(right.view(np.int64))
+        left += _round_function(right + key, side) if tables is None else tables[at].take(right.view(np.int64))
         left, right = right, np.minimum(left, left - side)  # modulo `side`: the subtraction wraps if left < side
     joined: Words = left * side + right
     return joined
@@ -68,18 +73,18 @@ def _decipher(values: Words, samples: int, keys: Words) -> Words:
     side = np.uint64(math.isqrt(samples - 1) + 1)
     left, right = np.divmod(values, side)
     for key in keys[::-1]:
-        left, right = (right + side - _scramble(left + key, side)) % side, left
+        left, right = (right + side - _round_function(left + key, side)) % side, left
     joined: Words = left * side + right
     return joined
 
 
-def _scramble(values: Words, side: np.uint64) -> Words:
+def _round_function(values: Words, side: np.uint64) -> Words:
     return (scramble(values) >> np.uint64(32)) * side >> np.uint64(32)
 
 
 @lru_cache(maxsize=8)
 def _round_tables(side: int, keys: bytes) -> Words:
-    return _scramble(np.arange(side, dtype=np.uint64) + np.frombuffer(keys, np.uint64)[:, None], np.uint64(side))
+    return _round_function(np.arange(side, dtype=np.uint64) + np.frombuffer(keys, np.uint64)[:, None], np.uint64(side))
 
 
 def scramble(values: Words) -> Words:
@@ -94,7 +99,7 @@ def replacement(samples: int, seed: int, bad: int, attempt: int) -> int:
     return (bad + 1 + words(b"replace", seed, bad, attempt)[0] % max(samples - 1, 1)) % samples
 
 
-def shared_out(samples: int, places: Ids, inverse: bool = False) -> Ids:
+def subset_ids(samples: int, places: Ids, inverse: bool = False) -> Ids:
     """Return the values at `places` of the fixed permutation that every `subset` is a slice of. It uses no seed."""
     return permute(samples, 0, 2**64 - 1, places, inverse)
 

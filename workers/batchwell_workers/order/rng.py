@@ -9,6 +9,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 SOURCE_STAGE = 0  # op i is stage i + 1
 COLLATE_STAGE = 2**32
@@ -78,6 +79,10 @@ class Draws:
         With only 32 bits, two of 100,000 samples would probably get the same seed.
         """
         return [self.bits() >> 32 for _ in range(4)]
+
+    def many_bits(self, count: int) -> NDArray[np.uint64]:
+        """Return `count` little-endian words. NumPy promises the same raw bits for ever, but not the same variates."""
+        return np.random.PCG64(self.seed_words()).random_raw(count).astype("<u8")
 
     def generator(self) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self.seed_words()))

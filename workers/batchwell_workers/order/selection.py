@@ -39,15 +39,13 @@ class Selection:
     def offsets_of(self, seed: int, shuffle: bool, epoch: int, origin: int, id: int) -> Iterator[int]:
         for member in self._members_with(id):
             for slots in self._slots_of(seed, epoch, member):
-                yield from (
-                    permutation.permute(self.samples, seed, epoch, slots, inverse=True) if shuffle else slots
-                ).tolist()
+                yield from permutation.offsets_of(self.samples, seed, shuffle, epoch, slots)
 
     def _members_with(self, id: int) -> list[int]:
         if self.listed is not None:
             return [int(member) for member in np.flatnonzero(self.listed == id)]
         place = (
-            permutation.shared_out(self.source_samples, np.array([id]), inverse=True)[0] if self.is_scattered else id
+            permutation.subset_ids(self.source_samples, np.array([id]), inverse=True)[0] if self.is_scattered else id
         )
         return [int(place) - self.first] if 0 <= place - self.first < self.members else []
 
@@ -68,7 +66,7 @@ class Selection:
         if self.listed is not None:
             return self.listed[members]
         places = members + self.first
-        return permutation.shared_out(self.source_samples, places) if self.is_scattered else places
+        return permutation.subset_ids(self.source_samples, places) if self.is_scattered else places
 
     def _members_at(self, seed: int, epoch: int, slots: Ids) -> Ids:
         """Return the member for each slot of an epoch.

@@ -12,7 +12,7 @@ from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.formats.images.hints import Lines
 from batchwell_workers.ops import make_op
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.box_rows import restore_visibility, take_visibility
+from batchwell_workers.ops.box_visibility import restore_visibility, take_visibility
 from batchwell_workers.ops.call import Call
 from batchwell_workers.ops.fields import Rename, Select
 from batchwell_workers.ops.mosaic import Mosaic

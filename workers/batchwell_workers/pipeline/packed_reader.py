@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwell._wire.frame import Array
 from batchwell_workers.measuring.tokens import decode_labels
-from batchwell_workers.order.packing import spread
+from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.exclusions import among
@@ -64,14 +64,14 @@ class PackedReader:
         if (frame := size * 8 * (3 + pack.segment_ids)) > self._frame_limit:
             raise failures.too_large(frame, self._frame_limit)
         counts = plan.rows[rows + 1] - plan.rows[rows]
-        pieces = spread(plan.rows[rows], counts)
+        pieces = joined_ranges(plan.rows[rows], counts)
         documents, offsets, lengths = (array[pieces].astype(np.int64) for array in plan[1:])
         # A segment is a piece, or the padding that ends each row, which may be empty.
         row_ends = np.cumsum(counts)
         segments = np.insert(lengths, row_ends, pack.length - np.add.reduceat(lengths, row_ends - counts))
         is_piece = np.insert(np.ones(len(pieces), np.bool_), row_ends, False)
         starts = np.cumsum(segments) - segments
-        numbers = np.insert(spread(np.ones_like(counts), counts), row_ends, 0) if pack.segment_ids else None
+        numbers = np.insert(joined_ranges(np.ones_like(counts), counts), row_ends, 0) if pack.segment_ids else None
         if excluded is not None:  # such a piece becomes padding where it lies, so that no other token moves
             is_kept = ~among(documents, excluded)
             is_piece[np.flatnonzero(is_piece)], documents, offsets, lengths = (
@@ -91,7 +91,7 @@ class PackedReader:
 
         ids = column("input_ids", pack.pad)
         labels = decode_labels(column("labels", 0), ids) if self._has_labels else ids.copy()
-        labels[places] = labels[spread(starts[~is_piece], segments[~is_piece])] = IGNORED
+        labels[places] = labels[joined_ranges(starts[~is_piece], segments[~is_piece])] = IGNORED
         fields = {"input_ids": ids, "position_ids": np.arange(size) - np.repeat(starts, segments), "labels": labels}
         if numbers is not None:
             fields["segment_ids"] = np.repeat(numbers * is_piece, segments)

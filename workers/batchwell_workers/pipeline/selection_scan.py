@@ -84,7 +84,7 @@ def load_selection(index: Index) -> Selection:
 def _listed_share(spec: StreamSpec, whole: int) -> Ids:
     places = range(*(round(end * whole) for end in spec.share()))
     parts = (np.arange(at, min(at + _BLOCK, places.stop)) for at in places[::_BLOCK])
-    return np.sort(np.concatenate([np.zeros(0, np.int64), *(permutation.shared_out(whole, part) for part in parts)]))
+    return np.sort(np.concatenate([np.zeros(0, np.int64), *(permutation.subset_ids(whole, part) for part in parts)]))
 
 
 def _scan_share(spec: StreamSpec, source: Source[Any], index: IndexBuilder, generations: Generations) -> None:

@@ -9,7 +9,7 @@ from batchwell_workers.batches import tree
 from batchwell_workers.batches.batch import Decode, DisplayHints
 from batchwell_workers.formats.images.hints import Lines, Shrink
 from batchwell_workers.ops.base import Op
-from batchwell_workers.ops.box_rows import without_visibility
+from batchwell_workers.ops.box_visibility import without_visibility
 from batchwell_workers.ops.call import Call
 from batchwell_workers.ops.drop_boxes import DropBoxes
 from batchwell_workers.ops.geometry import GeometricOp

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.errors import ConfigError, printable
-from batchwell_workers.order.packing import spread
+from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.pipeline.selection_scan import Generations
 from batchwell_workers.protocol.messages import Growth, Plan
 from batchwell_workers.snapshots.gaps import save_gaps
@@ -132,7 +132,9 @@ class SnapshotScan:
         files = self._files
         removed = np.flatnonzero(files.removed_in <= number)
         ends = self._firsts[files.firsts[1 : number + 2]].tolist()
-        return Generations(ends, spread(self._firsts[removed], files.samples[removed]), len(self.growth.epochs) == 1)
+        return Generations(
+            ends, joined_ranges(self._firsts[removed], files.samples[removed]), len(self.growth.epochs) == 1
+        )
 
     def classes_added_after(self, number: int) -> list[str]:
         """Return the classes that a draft brings, if this generation was recorded before it."""

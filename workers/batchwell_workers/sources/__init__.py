@@ -34,11 +34,9 @@ def with_type(table: dict[str, Any], context: Context) -> dict[str, Any]:
     """Return a source's config table. If it has no `type`, infer one from its path."""
     table = table if "type" in table else _with_inferred_type(table, context)
     # Without a length, a token file's samples can only be the documents that its index lists.
-    return (
-        {**table, "type": "megatron"}
-        if table.get("type") == "tokens" and table.keys().isdisjoint({"length", "stride"})
-        else table
-    )
+    if table.get("type") == "tokens" and table.keys().isdisjoint({"length", "stride"}):
+        return {**table, "type": "megatron"}
+    return table
 
 
 def _with_inferred_type(table: dict[str, Any], context: Context) -> dict[str, Any]:

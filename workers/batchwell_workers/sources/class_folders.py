@@ -4,9 +4,11 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from batchwell.errors import ConfigError, counted, some, suggest
+import numpy as np
+
+from batchwell.errors import ConfigError, counted, printable, some, suggest
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.folders import Folder
 from batchwell_workers.storage.index import IndexBuilder
@@ -68,6 +70,13 @@ def _find_classes(
     if empty := [name for name in classes if name not in found]:
         index.note(f"no {noun}s of class {some(empty)}; the classes keep their numbers.")
     return classes
+
+
+def save_labels(index: IndexBuilder, classes: list[str], names: Iterable[str], repeats: int | list[int] = 1) -> None:
+    """Store the stream's classes, and as "labels" the number of each of `names`, which stands for `repeats` samples."""
+    numbers = {name: label for label, name in enumerate(classes)}
+    index.add("labels", np.repeat(np.array([numbers[name] for name in names], np.int64), repeats))
+    index.scan_result.classes = [printable(name) for name in classes]
 
 
 def class_list(root: Folder, index: IndexBuilder) -> list[str]:

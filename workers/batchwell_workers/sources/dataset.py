@@ -27,8 +27,8 @@ from batchwell_workers.usercode.context import Context
 from batchwell_workers.usercode.library import construct
 from batchwell_workers.usercode.seeding import Seeder
 
-_AT_ONCE = 1024
-_COMPARED = 3
+_AT_ONCE = 1024  # ids in one call of __getitems__
+_COMPARED = 3  # samples that identify an object that `local()` has sent
 
 
 class DatasetParams(msgspec.Struct, frozen=True):
@@ -64,6 +64,10 @@ def _plain_arrays(dataset: Any) -> Array | tuple[Array, ...] | None:
     return arrays if is_tensors else arrays[0]
 
 
+def _comparable(leaf: Any, name: str) -> Any:
+    return leaf if tree.is_value(leaf) or isinstance(leaf, list | tuple) else tree.to_array(leaf, name).tobytes()
+
+
 class DatasetSource(ColumnSource[DatasetParams]):
     Params = DatasetParams
 
@@ -81,10 +85,11 @@ class DatasetSource(ColumnSource[DatasetParams]):
                 'For a function that makes one sample use type = "function", and for one that yields, "generator".'
             )
         self._dataset = dataset
-        if context.is_measured and (type(dataset) in (list, tuple) or _plain_arrays(dataset) is not None):
+        self._arrays = _plain_arrays(dataset)
+        if context.is_measured and (type(dataset) in (list, tuple) or self._arrays is not None):
             self.random = False  # no user code runs when such a data set is read
         self._length = construct(f"len() of {params.call}", lambda: len(dataset))
-        self._seed, self._arrays = Seeder(dataset), _plain_arrays(dataset)
+        self._seed = Seeder(dataset)
         self.costly = self._arrays is None
         self._may_differ = getitems.may_differ(dataset)
         # One call has one seed for all its samples, so only deterministic code is asked for many samples at once.
@@ -118,15 +123,7 @@ class DatasetSource(ColumnSource[DatasetParams]):
     def _digest(self, id: int) -> str:
         try:
             leaves = tree.leaves_of(self.read(id, Draws(b"compared"), None), in_lists=False)
-            data = [
-                (
-                    name,
-                    leaf
-                    if tree.is_value(leaf) or isinstance(leaf, list | tuple)
-                    else tree.to_array(leaf, name).tobytes(),
-                )
-                for name, leaf in leaves.items()
-            ]
+            data = [(name, _comparable(leaf, name)) for name, leaf in leaves.items()]
         except Exception as error:  # the pass reports a bad sample
             return type(error).__name__
         return key_of(data).hex()

@@ -26,7 +26,7 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.runtime.clock import clock
 from batchwell_workers.runtime.sample_cache import CacheSection
 from batchwell_workers.sources.base import Source
-from batchwell_workers.sources.class_folders import class_list
+from batchwell_workers.sources.class_folders import class_list, save_labels
 from batchwell_workers.sources.windows import Windowed, Windows
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
@@ -281,9 +281,7 @@ def _label(clips: list[_Clip], index: IndexBuilder, pinned: Pinned | None) -> No
     classes = (pinned.classes(tops, find) if pinned else find()) or []
     if unknown := set(tops) - set(classes):
         raise ConfigError(f"classes is true, but {min(unknown)!r} is no class of the training split.")
-    index.scan_result.classes = list(map(printable, classes))
-    numbers = {name: label for label, name in enumerate(classes)}
-    index.add("labels", np.array([numbers[top] for top in tops], np.int64))
+    save_labels(index, classes, tops)
 
 
 def _check_sizes(images: list[Array], names: list[str]) -> None:

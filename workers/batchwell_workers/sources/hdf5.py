@@ -15,7 +15,7 @@ from batchwell_workers.formats.hdf5.datasets import Found, SampleAxis
 from batchwell_workers.formats.hdf5.library import h5py, open_file, reading
 from batchwell_workers.formats.hdf5.parts import Part, part_of
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.sources import stored
+from batchwell_workers.sources import named_arrays, stored
 from batchwell_workers.sources.rows import RowParams, RowSource
 from batchwell_workers.sources.stored import Stored
 from batchwell_workers.storage import files, layout, listing
@@ -45,11 +45,13 @@ class Hdf5Source(RowSource[Hdf5Params]):
         items = listing.find(self.params, self.context, index, layout.HDF5_SUFFIXES)
         listing.add_to_fingerprint(index, items)
         groups = [group for item in files.counted(index, "reading", items) for group in self._groups(item, index)]
-        shards = stored.as_shards([found for _, found in groups])
+        shards = named_arrays.as_shards([found for _, found in groups])
         names = [name for name, _ in groups] if len(shards) == len(groups) else [str(items[0].folder)]
         shards = [self._as_served(shard, index) for shard in shards]
         named = [(name, {key: found.served for key, found in s.items()}) for name, s in zip(names, shards, strict=True)]
-        chosen, lengths = stored.join_shards(named, datasets.expand_groups(self.params.fields, list(shards[0])), index)
+        chosen, lengths = named_arrays.join_shards(
+            named, datasets.expand_groups(self.params.fields, list(shards[0])), index
+        )
         unpacker = Unpacker(index, self.params.unpack)
         fields = [self._field(new, name, [s[name] for s in shards], unpacker, index) for new, name in chosen.items()]
         index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
@@ -81,7 +83,7 @@ class Hdf5Source(RowSource[Hdf5Params]):
         """Build the field called `new` from the dataset called `name` in each shard."""
         dtype, shape, ragged = shards[0].served
         if not dtype.hasobject:
-            stored.check_dtype(dtype, name, index)
+            named_arrays.check_dtype(dtype, name, index)
         elif (ragged and len(shape) > 1) or ragged == "":
             raise ConfigError(
                 f"{name} holds references or nested lists, which a batch cannot hold. Leave it out with `fields`."

@@ -20,7 +20,6 @@ from batchwell_workers.storage.mapped import File
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.token_store import Column, TokenPart, TokenStore
 
-_MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, and the number of document edges
 
 
@@ -60,9 +59,8 @@ class MegatronSource(ColumnSource[MegatronParams]):
             other = f"{stem}.bin" if is_index else f"{stem}.idx"
             if (stamp := item.folder.stamps([other])[0]) is None:
                 raise ConfigError(f"{item} lacks its tokens, {other}.") if is_index else _no_documents(item)
-            pairs[stem] = (
-                (Item(item.folder, other, stamp), item) if is_index else (item, Item(item.folder, other, stamp))
-            )
+            partner = Item(item.folder, other, stamp)
+            pairs[stem] = (partner, item) if is_index else (item, partner)
         return list(pairs.values())
 
     def open(self, index: Index) -> None:
@@ -98,7 +96,7 @@ def _read_index(item: Item, data: Item) -> tuple[np.dtype[Any], Array]:
     if description := placeholders.describe(head):
         raise ConfigError(f"{item} {description}.")
     magic, version, code, sequences, documents = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
-    if (magic, version) != (_MAGIC, 1):
+    if (magic, version) != (token_files.MEGATRON_MAGIC, 1):
         raise _no_documents(data)
     dtype, size = token_files.dtype_of_code(code, item).newbyteorder("<"), _HEADER.size + 12 * sequences + 8 * documents
     if item.stamp.size not in (size, size + sequences):  # a multimodal index ends with a byte for each sequence

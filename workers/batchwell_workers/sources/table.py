@@ -100,7 +100,8 @@ class TableSource(RowSource[TableParams]):
         else:
             records, order, done = np.empty(len(rows), self._record), np.empty(len(rows), np.int64), 0
             for places, found in pieces:
-                records[places], order[places] = found, np.arange(done, done := done + len(found))
+                records[places], order[places] = found, np.arange(done, done + len(found))
+                done += len(found)
             varying = {at: list(map(values.__getitem__, order.tolist())) for at, values in varying.items()}
         return tree.nest(
             (path, slots.to_field(self._slots[at], varying[at]) if at in varying else Whole(records[str(at)]))
@@ -111,9 +112,8 @@ class TableSource(RowSource[TableParams]):
         super().open(index)
         self._media = MediaColumns(self.params, self.context, index, {path[0] for path, _ in self._fields})
         self.ragged, self.costly = [*self.ragged, *self._media.audio], bool(self._media)
-        self.decoded = (
-            None if self.params.window else ["/".join(path[:n]) for path, _ in self._fields for n in (1, None)]
-        )
+        names = [name for path, _ in self._fields for name in (path[0], "/".join(path))]
+        self.decoded = None if self.params.window else names
 
     def can_gather(self, ids: Ids) -> bool:
         if not super().can_gather(ids) or self._media:
@@ -142,25 +142,28 @@ class TableSource(RowSource[TableParams]):
         return UNREAD if columns is UNREAD else split_rows(columns, 1)[0]
 
     def locate(self, id: int) -> str | None:
-        row = int(self.first_rows(np.array([id]))[0])
+        row = self._first_row(id)
         return self._media.file_of(row) or self._files.name(self._file_of(row))
 
     def describe(self, id: int) -> str | None:
-        if media_file := self._media.file_of(int(self.first_rows(np.array([id]))[0])):
+        if media_file := self._media.file_of(self._first_row(id)):
             return media_file
         found = self.whereabouts(id)
         return f"{found['file']}, " + (f"line {found['line']}" if "line" in found else f"row {found['row']}")
 
     def whereabouts(self, id: int) -> dict[str, Any]:
-        file = self._file_of(row := int(self.first_rows(np.array([id]))[0]))
+        file = self._file_of(row := self._first_row(id))
         row -= int(self._first_rows[file])
         line = self._survey(file).line_of(row) if self._survey else None
         return {"file": self._files.name(file), "row": row} | ({"line": line} if line else {})
 
     def named_runs(self, samples: int) -> Iterator[tuple[str, range]]:
-        yield from runs_by(lambda id: self._files.name(self._file_of(int(self.first_rows(np.array([id]))[0]))), samples)
+        yield from runs_by(lambda id: self._files.name(self._file_of(self._first_row(id))), samples)
         if self._media.file_of(0) is not None:
             yield from ((self.locate(id) or "", range(id, id + 1)) for id in range(samples))
+
+    def _first_row(self, id: int) -> int:
+        return int(self.first_rows(np.array([id]))[0])
 
     def _file_of(self, row: int) -> int:
         return int(np.searchsorted(self._first_rows, row, "right")) - 1

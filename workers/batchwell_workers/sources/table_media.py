@@ -165,7 +165,9 @@ class MediaColumns:
         for name, place in self._images.items():
             cells = _image_cells(place, columns, rows)
             images = [self._image_reader.read(name, cell, hint if name == "image" else None) for cell in cells]
-            pictures[name], annotated = images[0], cells[0] if name == self._context.annotated else annotated
+            pictures[name] = images[0]
+            if name == self._context.annotated:
+                annotated = cells[0]
             columns[name] = images[0][None] if len(images) == 1 else np.stack(images)
         if annotated:
             self._image_reader.check_masks(annotated, reader.picture_size(pictures[self._context.annotated]), pictures)
@@ -198,9 +200,9 @@ def _clip(place: Place, columns: Any, row: int, is_needed_whole: bool) -> Encode
 
 
 def _is_image(cell: str | bytes) -> bool:
-    return (
-        layout.suffix(cell) in layout.IMAGE_SUFFIXES if isinstance(cell, str) else decode.image_size(cell) is not None
-    )
+    if isinstance(cell, str):
+        return layout.suffix(cell) in layout.IMAGE_SUFFIXES
+    return decode.image_size(cell) is not None
 
 
 def _is_audio(cell: str | bytes) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import itertools
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -32,7 +33,7 @@ from batchwell_workers.formats.shards.shard import Contents
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import UNREAD, Source, placeholder, runs_by
-from batchwell_workers.sources.stored import Fields
+from batchwell_workers.sources.named_arrays import Fields
 from batchwell_workers.storage import chunks, compressed, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
 from batchwell_workers.storage.folders import Item, LocalFolder, Span
@@ -42,6 +43,7 @@ from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.unpack import Unpacker
 
 _SLACK = 16 << 10  # members at most this many bytes apart are fetched in one read
+# The ways to read a shard: as it lies, from an unpacked copy in the cache, or by inflating parts of it.
 _PLAIN, _UNPACKED, _GZIP = range(3)
 
 
@@ -71,10 +73,8 @@ class TarSource(Source[TarParams]):
             way, copy = _PLAIN, item
             if codec := compressed.codec_of(item):
                 try:
-                    way, copy = (
-                        _UNPACKED,
-                        unpacker.unpacked([item], "", None, partial(shard.blocks, item, progress)).item,
-                    )
+                    copy = unpacker.unpacked([item], "", None, partial(shard.blocks, item, progress)).item
+                    way = _UNPACKED
                 except NoRoom as error:
                     if codec is not gzip:
                         raise ConfigError(f"{item} must be unpacked to be read by sample, but {error}.") from None
@@ -143,7 +143,8 @@ class TarSource(Source[TarParams]):
         if len(images) != 1:
             return None
         places = [self._places[id, images[0]].tolist() for id in files.evenly(count, 16)]
-        sizes = {decode.image_size(self._read(at, start, size)) for at, _, start, size in places if at >= 0}
+        places = [place for place in places if place[SHARD] >= 0 and place[SIZE] <= decode.MAX_FILE]
+        sizes = {decode.image_size(self._read(at, start, size)) for at, _, start, size in places}
         return self._fields[images[0]] if len(sizes - {None}) > 1 else None
 
     def open(self, index: Index) -> None:
@@ -209,7 +210,7 @@ class TarSource(Source[TarParams]):
             if at < 0:
                 raise ValueError(f"it has no member for the field {field!r}")
             _, first, data = next(part for part in reversed(stretches) if part[0] == at and part[1] <= start)
-            found[field] = self._extensions[kind], data[start - first :][:size]
+            found[field] = self._extensions[kind], data[start - first : start - first + size]
         return found
 
     def _decode(self, id: int, field: str, extension: str, member: bytes, hint: Hint | None) -> Any:
@@ -264,7 +265,7 @@ class TarSource(Source[TarParams]):
         for id, (at, kind, start, size) in zip(ids, self._places[ids, self._fields.index(field)].tolist(), strict=True):
             try:
                 labels.append(members.decode(self._extensions[kind], self._read(at, start, size)) if at >= 0 else None)
-            except ValueError as error:
+            except (ValueError, zlib.error, zipfile.BadZipFile) as error:
                 raise ConfigError(f"the {field} of {self.locate(id)} cannot be decoded: {error}") from None
         return labels
 

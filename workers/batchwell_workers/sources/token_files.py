@@ -10,14 +10,16 @@ import numpy as np
 
 from batchwell.errors import ConfigError
 from batchwell_workers.formats import npy
-from batchwell_workers.sources import arrays
+from batchwell_workers.sources.npy_files import read_outlines
 from batchwell_workers.storage.folders import Item, Span, local_item
 from batchwell_workers.storage.index import IndexBuilder
+
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
 
 _HEAD = 4096
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "uint16", 20240801: "uint32"}, 1024  # by the file's first int32
 _LIT_MAGIC, _LIT_HEADER = b"LITPKDS", struct.Struct("<15xBQ")  # LitGPT's packed chunks: a dtype code and a count
-_INDEX_MAGICS = {b"MMIDIDX\0\0": 17, b"TNTIDX\0\0": 16}  # Megatron's and fairseq's, with the dtype code's offset
+_INDEX_MAGICS = {MEGATRON_MAGIC: 17, b"TNTIDX\0\0": 16}  # Megatron's and fairseq's, with the dtype code's offset
 _INDEX_SUFFIXES = (".idx", ".index")
 # Megatron, fairseq and LitGPT number dtypes alike. 6 and 7 are floats.
 _DTYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
@@ -74,7 +76,7 @@ def examine(item: Item, given: str | None, index: IndexBuilder) -> TokenFile:
 def _from_header(item: Item, head: bytes, index: IndexBuilder) -> TokenFile | None:
     magic, _, count = struct.unpack_from("<3I", head.ljust(12, b"\0"))
     if head.startswith(npy.MAGIC):
-        (saved,) = arrays.read_outlines(item.path, index).values()
+        (saved,) = read_outlines(item.path, index).values()
         dtype, shape, _ = saved.outline
         if dtype.kind not in "iu" or len(shape) != 1:
             raise ConfigError(f'{item} holds {dtype} {shape}, not flat tokens. Use type = "arrays".')

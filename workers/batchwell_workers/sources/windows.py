@@ -90,7 +90,7 @@ class Windows:
         clips = int(self._clips.max()) + 1
         if clips == 1:
             return self.between(low, high)
-        chosen = np.isin(self._clips, permutation.shared_out(clips, np.arange(round(low * clips), round(high * clips))))
+        chosen = np.isin(self._clips, permutation.subset_ids(clips, np.arange(round(low * clips), round(high * clips))))
         return np.flatnonzero(np.repeat(chosen, np.diff(self._ids)))
 
     def between(self, low: Fraction, high: Fraction) -> range:

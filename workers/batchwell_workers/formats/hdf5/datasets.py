@@ -11,7 +11,7 @@ from batchwell_workers.batches import tree
 from batchwell_workers.formats.hdf5 import attributes, structures
 from batchwell_workers.formats.hdf5.attributes import Attributes, Decoding
 from batchwell_workers.formats.hdf5.library import h5py, text_attribute
-from batchwell_workers.sources.stored import Fields, Outline
+from batchwell_workers.sources.named_arrays import Fields, Outline
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import IndexBuilder
 

@@ -6,7 +6,7 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError, printable, some
 from batchwell_workers.formats.shards import members
 from batchwell_workers.formats.shards.shard import Contents
-from batchwell_workers.sources.stored import Fields, named_fields
+from batchwell_workers.sources.named_arrays import Fields, named_fields
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import IndexBuilder
 

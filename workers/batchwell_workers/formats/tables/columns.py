@@ -9,7 +9,7 @@ import msgspec
 from batchwell.errors import ConfigError, printable, suggest
 from batchwell_workers.formats.tables.params import MAX_COLUMNS, TableParams
 from batchwell_workers.formats.tables.survey import Survey
-from batchwell_workers.sources.stored import named_fields
+from batchwell_workers.sources.named_arrays import named_fields
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.usercode.context import Needed
 

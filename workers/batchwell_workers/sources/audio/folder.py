@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, counted, printable
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.formats.audio.reader import WHOLE, Part
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources.audio.params import AudioParams
 from batchwell_workers.sources.base import AHEAD
-from batchwell_workers.sources.class_folders import choose_classes
+from batchwell_workers.sources.class_folders import choose_classes, save_labels
 from batchwell_workers.storage import files, layout, listing, placeholders
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder
@@ -43,9 +43,8 @@ class FolderClips:
         counts = Counter(item.name.partition("/")[0] for item in items if "/" in item.name)
         loose = [item.name for item in items if "/" not in item.name]
         if (classes := choose_classes(given, root, counts, loose, "clip", index, self._context.pinned)) is not None:
-            items, labels = [item for item in items if "/" in item.name], {name: at for at, name in enumerate(classes)}
-            index.add("labels", np.array([labels[item.name.partition("/")[0]] for item in items], np.int64))
-            index.scan_result.classes = [printable(name) for name in classes]
+            items = [item for item in items if "/" in item.name]
+            save_labels(index, classes, (item.name.partition("/")[0] for item in items))
         if texts is not None:
             if lacking := [item.name for item in items if item.name not in texts]:
                 clips = counted(len(lacking), "clip has", "clips have")

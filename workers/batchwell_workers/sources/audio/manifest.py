@@ -97,14 +97,14 @@ class ManifestClips:
         """Return which part of its file a sample is, and its fields apart from the audio and the path."""
         row = self.table.read(id, Draws(b""), None)
         fields = {name: row[name] for name in self._served}
-        if self._text:  # a column of only numbers, or of only empty cells, has been read as numbers
-            text = row[self._text]
-            fields["text"] = text if text is None or isinstance(text, str) else "" if text != text else str(text)
+        if self._text:
+            fields["text"] = _as_text(row[self._text])
         if self._labels is not None and "label" in fields:
             if (name := str(fields["label"])) not in self._labels:
                 raise ValueError(f"its label {name!r:.80} is not in classes")
             fields["label"] = self._labels[name]
-        return Part(*(_seconds(key, row.get(key)) for key in Part._fields)) if self._has_parts else WHOLE, fields
+        part = Part(*(_seconds(key, row.get(key)) for key in Part._fields)) if self._has_parts else WHOLE
+        return part, fields
 
     def files(self, version: object) -> list[SourceFile]:
         manifests = self.table.files()
@@ -116,6 +116,13 @@ class ManifestClips:
 
     def labels(self, ids: Ids, field: str) -> Sequence[Any] | Array:
         return self.table.labels(ids, field)
+
+
+def _as_text(cell: Any) -> str | None:
+    """A column of only numbers, or of only empty cells, has been read as numbers, with NaN for an empty cell."""
+    if cell is None:
+        return None
+    return "" if cell != cell else str(cell)
 
 
 def _spellings(names: Sequence[str]) -> list[str]:

@@ -53,7 +53,11 @@ class AudioSource(Source[AudioParams]):
         path, split = self.params.path, self.params.split
         if not isinstance(path, str) or layout.split_pattern(path)[1]:
             return None
-        if layout.may_be_file(path) and layout.suffix(path) if is_url(path) else not self.context.path(path).is_dir():
+        if is_url(path):
+            is_folder = not (layout.may_be_file(path) and layout.suffix(path))
+        else:
+            is_folder = self.context.path(path).is_dir()
+        if not is_folder:
             return None
         if not (splits := layout.common_voice_splits(folder := self.params.as_folder(self.context))):
             return None

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable, some
+from batchwell.errors import ConfigError, some
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Field, Ragged, Values
 from batchwell_workers.formats.tables.params import TableParams
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.params import parse
+from batchwell_workers.sources.class_folders import save_labels
 from batchwell_workers.sources.images.name_lists import Entries, ImageFinder, named_file
 from batchwell_workers.sources.table import TableSource
 from batchwell_workers.storage import files, listing
@@ -92,13 +93,11 @@ class Metadata:
             for name, field in tree.leaves_of(self.table.gather_rows(rows[start : start + _BLOCK])).items():
                 index.add_to_fingerprint(name, *_contents(field))
         if classes and "label" in columns:
-            labels = {name: label for label, name in enumerate(classes)}
-            names = self._names(rows, "label")
-            if odd := [at for at, name in enumerate(names) if name not in labels]:
+            names, known = self._names(rows, "label"), set(classes)
+            if odd := [at for at, name in enumerate(names) if name not in known]:
                 place = f"{self._describe(int(rows[odd[0]]))} of {self._file}"
                 raise ConfigError(f"the label {names[odd[0]]!r:.80} in {place} is not in classes.")
-            index.add("labels", np.array([labels[name] for name in names], np.int64))
-            index.scan_result.classes = [printable(name) for name in classes]
+            save_labels(index, classes, names)
             columns.remove("label")
 
     def open(self, index: Index) -> None:

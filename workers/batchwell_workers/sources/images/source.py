@@ -19,7 +19,7 @@ from batchwell_workers.formats.images.reader import picture_size
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Draws
 from batchwell_workers.sources.base import UNREAD, Source, placeholder
-from batchwell_workers.sources.class_folders import choose_classes
+from batchwell_workers.sources.class_folders import choose_classes, save_labels
 from batchwell_workers.sources.images.listed_annotations import ListedAnnotations
 from batchwell_workers.sources.images.params import ImagesParams
 from batchwell_workers.storage import files, layout, listing, vision_layouts
@@ -79,21 +79,16 @@ class ImagesSource(Source[ImagesParams]):
         for note in root.notes:
             index.note(note)
         if self.params.masks:
-            masks = sidecar_scan.claimed(
-                self.params, self.context, root, [os.fsdecode(n) for f in folders for n in f.names]
-            )
+            masks = sidecar_scan.claimed(self.params, self.context, root, _names_in(folders))
             if not (folders := [folder for folder in folders if folder.leave_out(masks)]):
                 raise ConfigError(f"every image in {root} is a mask, by masks = {self.params.masks!r}.")
         if self._listed:
-            unlisted = self._listed.scan(root, [os.fsdecode(n) for f in folders for n in f.names], index)
+            unlisted = self._listed.scan(root, _names_in(folders), index)
             folders = [folder for folder in folders if folder.leave_out(unlisted)]
         classes = self._classes(root, folders, index)
         if classes is not None:
             folders = [folder for folder in folders if folder.top]
-            labels = {name: label for label, name in enumerate(classes)}
-            counts = [len(folder.names) for folder in folders]
-            index.add("labels", np.repeat(np.array([labels[folder.top] for folder in folders], np.int64), counts))
-            index.scan_result.classes = [printable(name) for name in classes]
+            save_labels(index, classes, [folder.top for folder in folders], [len(folder.names) for folder in folders])
         names = [name for folder in folders for name in folder.names]
         stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
         Listed.save(index, root, names, stamps, self._key)
@@ -104,9 +99,9 @@ class ImagesSource(Source[ImagesParams]):
         images = sidecars.image_reader(self.params, self.context, index.opened(), self._listed.fields)
         images.inspect_files("image", sample, index)
         if self.params.masks or self.params.keypoints or self.params.boxes or self.params.captions:
-            sidecar_scan.scan(self.params, self.context, root, list(map(os.fsdecode, names)), index)
+            sidecar_scan.scan(self.params, self.context, root, _names_in(folders), index)
         if self._listed:
-            self._listed.save(list(map(os.fsdecode, names)), self._own_fields(index), index)
+            self._listed.save(_names_in(folders), self._own_fields(index), index)
         self._name_classes(index)
         return len(names)
 
@@ -134,14 +129,13 @@ class ImagesSource(Source[ImagesParams]):
         A config that names annotation files or sets `classes` was written with the layout in mind, so it is served.
         """
         params = self.params
-        is_annotated = params.has_geometry
         if params.coco or params.metadata:
             return
-        if params.classes is True and not is_annotated and not params.image_list:
+        if params.classes is True and not params.has_geometry and not params.image_list:
             vision_layouts.refuse(root)
         elif params.classes is True and (found := vision_layouts.recognise(root)):
             index.note(f"{root} is laid out as {found.name}, so `label` means nothing. Set classes = false.")
-        elif params.classes is False and not is_annotated and (found := vision_layouts.recognise(root)):
+        elif params.classes is False and not params.has_geometry and (found := vision_layouts.recognise(root)):
             index.note(f"{root} is laid out as {found.name}, but all its images are served alike, masks included.")
 
     def _classes(self, root: Folder, folders: list[_Folder], index: IndexBuilder) -> list[str] | None:
@@ -151,7 +145,7 @@ class ImagesSource(Source[ImagesParams]):
         counts = Counter[str]()
         for folder in filter(lambda folder: folder.top, folders):
             counts[folder.top] += len(folder.names)
-        loose = [os.fsdecode(name) for folder in folders if not folder.top for name in folder.names]
+        loose = _names_in([folder for folder in folders if not folder.top])
         # Without class folders, the classes in a snapshot are those of the boxes.
         return choose_classes(given, root, counts, loose, "image", index, self.context.pinned if counts else None)
 
@@ -215,6 +209,10 @@ class ImagesSource(Source[ImagesParams]):
             " An image may have boxes of many classes, so give a .npy of weights." if "boxes" in self.ragged else ""
         )
         raise ConfigError(f"images are balanced by `label`, which needs a folder for each class, or metadata.{advice}")
+
+
+def _names_in(folders: list[_Folder]) -> list[str]:
+    return [os.fsdecode(name) for folder in folders for name in folder.names]
 
 
 def _in_folders(items: list[Item]) -> list[_Folder]:
