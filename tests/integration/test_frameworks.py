@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import batchwell
+from support.charts import ids_at, origins
 from support.release import RELEASES, broken
 from support.service import Served, cast, free_port
 
@@ -129,6 +130,32 @@ def test_trainer_resumes_on_a_version_that_skips_batches_by_itself(tmp_path):
     subprocess.run([sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", test], env=environment, check=True)
 
 
+def test_a_value_that_trainer_logs_leads_to_the_batches_that_it_covers(served, tmp_path):
+    import torch
+    import transformers
+
+    trained, covered = [], []
+
+    class Model(torch.nn.Linear):
+        def forward(self, id):
+            trained.append(id.tolist())
+            return {"loss": super().forward(id.float()[:, None]).mean()}
+
+    class Report(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **others):
+            if "loss" in logs:
+                reporter.log(loss=logs["loss"], step=state.global_step)
+                covered.append(trained[sum(map(len, covered)) :])
+
+    options = {"gradient_accumulation_steps": 3, "logging_steps": 2, "num_train_epochs": 2, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
+    with batchwell.Loader(served.url, "train", batch_size=8) as loader, batchwell.Reporter("hf", loader) as reporter:
+        batchwell.transformers.Trainer(Model(1, 1), arguments, train_dataset=loader, callbacks=[Report]).train()
+        assert reporter.flush(60)
+    found = [[ids_at(served, **batch) for batch in each["batches"]] for each in origins(served, "hf", "loss")]
+    assert found == covered and len(found) == 5
+
+
 def test_trainer_on_two_ranks(served, tmp_path):
     launch("hugging_face", served.url, tmp_path, ranks=2)
     assert_seen_once(served, tmp_path)
@@ -141,6 +168,7 @@ def test_keras_over_three_epochs_with_validation(served, tmp_path, backend):
     assert [(line["metric"], line["epoch"]) for line in printed] == [
         (m, e) for e in range(3) for m in ("loss", "val_loss")
     ]
+    assert {origin["code"] for origin in origins(served, "keras-steps", "loss")} == {"read_ahead"}
     read = events(tmp_path)
     assert [(event.step, event.value) for event in read.Scalars("val_loss")] == [
         (line["epoch"], pytest.approx(line["value"])) for line in printed[1::2]

@@ -194,6 +194,9 @@ def keras_fit(url, folder):
                 counts = [round(logs.pop(f"{prefix}id{id}")) for id in range(103)]
                 record(folder, 0, kind, epoch, np.repeat(np.arange(103), counts), [True] * sum(counts))
             assert train.info.epoch == epoch
+            with batchwell.Reporter("keras-steps", train, stdout=False) as by_step:
+                by_step.log(loss=logs["loss"], step=epoch)
+                assert by_step.flush(60)
 
     train, val = loaders(url, output="numpy", with_info=False, last="pad")
     data, held_out = (batchwell.keras.dataset(loader, x=x, y=x) for loader in (train, val))

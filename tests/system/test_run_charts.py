@@ -4,13 +4,13 @@ import itertools
 import json
 import math
 import shutil
-from urllib.parse import quote, urlencode
 
 import pytest
 
 from batchwell import Loader, Reporter
 from batchwell._report import report_sender
 from batchwell_service.runs import charts, formats, run_store
+from support.charts import curves, ids_at, origins
 from support.release import RELEASES
 from support.service import Served, cast, write_config
 
@@ -31,24 +31,6 @@ def served(tmp_path_factory):
     served = Served(folder, STREAMS, workers=1)
     yield served
     served.close()
-
-
-def curves(served, run, **query):
-    page = json.loads(served.get(f"/v1/runs/{quote(run)}/charts?{urlencode(query)}"), parse_constant=pytest.fail)
-    return {curve["metric"]: curve for chart in page["charts"] for curve in chart["curves"]}
-
-
-def origins(served, run, metric, **query):
-    points = [point for line in curves(served, run)[metric]["lines"] for point in line["points"]]
-    path = f"/v1/runs/{quote(run)}/batches?"
-    return [served.json(path + urlencode({"metric": metric, "point": id, **query})) for _, _, id in points]
-
-
-def ids_at(served, stream, step, across=None, **address):
-    """Build a batch again from what a point says of it."""
-    route = "batch" if "offset" in address else f"batches/{step}"
-    batch = served.json(f"/v1/streams/{stream}/{route}?{urlencode(address | {'rank': 0, 'format': 'json'})}")
-    return [row["id"] for row in batch["rows"]]
 
 
 def test_a_trainer_with_its_own_steps_gets_the_batches_that_it_trained_on(served):
