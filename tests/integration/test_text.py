@@ -72,6 +72,7 @@ def test_an_epoch_holds_what_the_tokenizer_gives(tmp_path, name, eos):
     packed = stream_of(tmp_path, rows, "tokenize", name, {"pack": {"length": 100}}, eos=eos)
     assert joined(packed.frame()) == dict(enumerate(expected))
     assert "field 'text' is empty in 1 sample, first in sample id 5 (a.jsonl, line 6)" in packed.notes
+    assert "drops the fields" not in packed.notes
 
 
 def test_a_name_a_folder_and_a_file_are_one_tokenizer_whose_content_counts(serve, tmp_path, monkeypatch):
@@ -253,6 +254,11 @@ def test_a_line_of_100_megabytes_is_named(tmp_path):
 def test_refusals(tmp_path, op, name, keys, message):
     with pytest.raises(ConfigError, match=message):
         stream_of(tmp_path, [{"text": "a", "messages": CHATS[0]}], op, name, {"pack": {"length": 8}}, **keys)
+
+
+def test_pack_names_the_fields_that_it_drops_but_not_the_tokenized_text(tmp_path):
+    stream = stream_of(tmp_path, [{"text": "a b", "url": "c"}], "tokenize", stream={"pack": {"length": 8}})
+    assert "drops the fields url." in stream.notes
 
 
 def test_two_token_fields_are_padded_or_packed_with_their_own_labels(tmp_path):

@@ -144,3 +144,9 @@ def test_tensors_come_back_from_the_inference_protocol(tensors, binary):
 def test_no_number_is_changed_to_fit_a_model(value, dtype):
     with pytest.raises(ValueError, match="it holds"):
         inference.exactly(value, np.dtype(dtype))
+
+
+@pytest.mark.parametrize("body", [b"{}", b'{"outputs": [{"name": "y"}]}'])
+def test_a_model_servers_malformed_answer_is_explained(body):
+    with pytest.raises(RequestError, match="not the Open Inference Protocol's JSON"):
+        inference.read_response(body, len(body))

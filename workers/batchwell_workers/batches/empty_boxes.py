@@ -16,6 +16,7 @@ from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Ragged, Values
 
 _LABELS = ("box_labels", "labels")  # the label fields next to boxes; "labels" is torchvision's name
+_LEAF_TYPES = frozenset({np.ndarray, int, float, bool, str, bytes, type(None), np.int64, np.float32})  # the usual ones
 
 
 def no_boxes() -> Array:
@@ -42,7 +43,7 @@ class EmptyBoxes:
         With `also_lists` false, empty lists stay lists. Use that for data that goes to user code, which expects its own
         lists back.
         """
-        if tree.is_value(node) or depth > tree.MAX_DEPTH:
+        if self._is_flat_without_boxes(node) or tree.is_value(node) or depth > tree.MAX_DEPTH:
             return node
         if isinstance(node, Mapping):
             children: Any = node.items()
@@ -61,6 +62,12 @@ class EmptyBoxes:
             elif isinstance(child, int | float) and isinstance(node, list) and depth:
                 break  # a list of numbers, which may be long
         return node
+
+    def _is_flat_without_boxes(self, node: Any) -> bool:
+        """Recognise the usual sample with no Python work for each field, since every row of every stream comes here."""
+        if type(node) is dict:
+            return self._keys.isdisjoint(node) and _LEAF_TYPES.issuperset(map(type, node.values()))
+        return type(node) is tuple and _LEAF_TYPES.issuperset(map(type, node))
 
     def json_as_arrays(self, sample: Any, ragged: Collection[str]) -> Any:
         """Convert ragged boxes and labels that were read from JSON into arrays."""

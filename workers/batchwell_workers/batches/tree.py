@@ -64,11 +64,16 @@ def map_leaves(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         raise ValueError(f"the sample is nested more than {MAX_DEPTH} deep, or holds itself")
     if isinstance(node, Mapping):
         return like(node, {key: map_leaves(child, change, depth + 1) for key, child in node.items()})
-    if isinstance(node, list) and len(node) > 8 and set(map(type, node)) <= {int, float}:
-        return like(node, list(node))  # such as token ids, where a call for each would cost more than tokenizing
+    if _is_long_number_list(node):
+        return like(node, list(node))
     if isinstance(node, list | tuple):
         return like(node, [map_leaves(child, change, depth + 1) for child in node])
     return change(node)
+
+
+def _is_long_number_list(node: Any) -> bool:
+    """Whether a node is a list such as of token ids, where a Python call for each would cost more than tokenizing."""
+    return isinstance(node, list) and len(node) > 8 and set(map(type, node)) <= {int, float}
 
 
 def like(node: Any, children: Any) -> Any:
@@ -120,7 +125,8 @@ def check_plain(sample: Any, also: tuple[type, ...] = ()) -> None:
 def weigh(node: Any) -> int:
     """Estimate how many bytes a sample's leaves hold."""
     if isinstance(node, dict | list | tuple):
-        return sum(map(weigh, node.values() if isinstance(node, dict) else node))
+        children = node.values() if isinstance(node, dict) else node
+        return len(node) if _is_long_number_list(node) else sum(map(weigh, children))
     return len(node) if isinstance(node, str | bytes) else int(getattr(node, "nbytes", 1))
 
 

@@ -39,9 +39,12 @@ class _Tensor(msgspec.Struct):
     data: list[Any] | None = None
 
 
-class _Tensors(msgspec.Struct):
+class _Request(msgspec.Struct):
     inputs: list[_Tensor] | None = None
-    outputs: list[Any] | None = None
+
+
+class _Response(msgspec.Struct):
+    outputs: list[_Tensor]
 
 
 class _Wanted(msgspec.Struct):
@@ -83,14 +86,13 @@ def read_request(data: Buffer, json_length: int) -> dict[str, Any]:
 
     Numeric tensors become arrays, and BYTES tensors become nested lists of bytes.
     """
-    if not (inputs := _decode(data[:json_length], _Tensors).inputs):
+    if not (inputs := _decode(data[:json_length], _Request).inputs):
         raise RequestError("the request has no `inputs`.")
     return _read_tensors(inputs, memoryview(data)[json_length:])
 
 
 def read_response(data: Buffer, json_length: int) -> dict[str, Any]:
-    outputs = _decode(data[:json_length], _Tensors).outputs
-    return _read_tensors(msgspec.convert(outputs, list[_Tensor]), memoryview(data)[json_length:])
+    return _read_tensors(_decode(data[:json_length], _Response).outputs, memoryview(data)[json_length:])
 
 
 def _read_tensors(tensors: list[_Tensor], rest: memoryview) -> dict[str, Any]:

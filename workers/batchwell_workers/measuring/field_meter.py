@@ -14,6 +14,14 @@ from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.token_store import Column
 
 
+def required_field(sample: Any, name: str, skips: bool, fix: str) -> Any:
+    """Return a field. Its absence makes the sample bad if the stream `skips`, and is otherwise the config's fault."""
+    try:
+        return tree.get(sample, tree.path_to(sample, name))
+    except ConfigError as error:
+        raise (ValueError if skips else ConfigError)(f"{error}{fix}") from None
+
+
 class FieldMeter:
     def __init__(self, field: str, skips: bool, fix: str) -> None:
         """`fix` is the advice for a sample that lacks the field."""
@@ -27,10 +35,7 @@ class FieldMeter:
         raise NotImplementedError
 
     def _leaf(self, sample: Any) -> Any:
-        try:
-            return tree.get(sample, tree.path_to(sample, self._field))
-        except ConfigError as error:
-            raise (ValueError if self._skips else ConfigError)(f"{error}{self._fix}") from None
+        return required_field(sample, self._field, self._skips, self._fix)
 
     def take(self, sample: Any) -> float:
         return self._measure(self._leaf(sample))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, counted
+from batchwell.errors import counted
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import rows_of
+from batchwell_workers.measuring.field_meter import required_field
 from batchwell_workers.order.packing import narrowest
 from batchwell_workers.protocol.spec import IGNORED, PackSpec, labels_of
 from batchwell_workers.storage.cache_folder import EntryWriter
@@ -20,6 +21,7 @@ LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 # A label is stored as one of these codes, or as its value plus 2. So the usual labels take one byte, or no column.
 _OWN_TOKEN, NO_LABEL = 0, 1
+_MAX_VALUE = 2**63 - 3  # so that its code fits int64
 _ABSENT = np.zeros(0, np.int64)
 
 
@@ -66,13 +68,8 @@ class TokenMeter:
             return tree.get(sample, path)
         if name not in self._required:
             return None
-        try:
-            return tree.get(sample, tree.path_to(sample, name))
-        except ConfigError as error:
-            fix = (
-                " Add a `tokenize` or `chat` op, or name the field of ids in pack." if name == self._pack.field else ""
-            )
-            raise (ValueError if self._skips else ConfigError)(f"{error}{fix}") from None
+        fix = " Add a `tokenize` or `chat` op, or name the field of ids in pack." if name == self._pack.field else ""
+        return required_field(sample, name, self._skips, fix)
 
     def _arrays(self, name: str, rows: Sequence[Any] | Array) -> Sequence[Array] | Array:
         is_flat = isinstance(rows[0], np.ndarray) and rows[0].ndim == 1  # a source gives all rows one kind
@@ -165,12 +162,8 @@ def _whole(name: str, values: Array) -> Array:
     if values.dtype.kind not in "biuf":
         raise ValueError(f"field {name!r} holds {values[:3].tolist()!s:.60}, and needs whole numbers that fit int64")
     if values.dtype.kind == "f" or values.dtype.itemsize == 8:
-        limit = 2**53 if values.dtype.kind == "f" else 2**63 - 3
-        is_odd = (
-            (values > limit) | (values != np.trunc(values)) | (values < -limit)
-            if values.dtype.kind == "f"
-            else values > limit
-        )
+        is_float = values.dtype.kind == "f"
+        is_odd = (np.abs(values) > 2**53) | (values != np.trunc(values)) if is_float else values > _MAX_VALUE
         if is_odd.any():
             raise ValueError(f"field {name!r} holds {values[is_odd][0]}, and needs whole numbers that fit int64")
     return values.astype(np.int64, copy=False)

@@ -39,15 +39,16 @@ def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> byte
             if isinstance(field, Column):
                 np.asarray(field)
         return json.dumps({"bad": bad, "forms": forms}).encode()
-    for offset, id, given in zip(
-        places.tolist(), ids.tolist(), stream.reader.prefetch(np.zeros_like(ids), ids), strict=True
-    ):
+    prefetched, stream_key = stream.reader.prefetch(np.zeros_like(ids), ids), name_key(setup.name)
+    for offset, id, given in zip(places.tolist(), ids.tolist(), prefetched, strict=True):
         try:
-            row = stream.rows.read(Pick(0, id, Key(series.seed, name_key(setup.name), 0, offset), offset), given, hooks)
+            row = stream.rows.read(Pick(0, id, Key(series.seed, stream_key, 0, offset), offset), given, hooks)
         except SampleError as error:
             bad.append({"code": error.code, "message": error.to_wire()["message"].partition("\n")[0][:500]})
             continue
-        for name, form in {} if setup.spec.collate else _forms(row.leaves, setup.steps.ragged):
+        if setup.spec.collate:  # it decides itself which samples can share a batch
+            continue
+        for name, form in _forms(row.leaves, setup.steps.ragged):
             if len(seen := forms.setdefault(name, {})) < MAX_FORMS:
                 seen.setdefault(form, id)
     return json.dumps({"bad": bad, "forms": forms}).encode()
@@ -55,14 +56,11 @@ def audit(setup: SourceStreamSetup, address: Address, hooks: BuildHooks) -> byte
 
 def _forms(leaves: dict[str, Any], ragged: set[str]) -> list[tuple[str, str]]:
     """Return each field's form, such as its dtype and shape. Samples can share a batch only if their forms match."""
-    forms = [(STRUCTURE, ", ".join(sorted(leaves))[:300])]
-    for name, leaf in leaves.items():
-        if name not in ragged:
-            is_array = isinstance(leaf, np.ndarray) and leaf.ndim
-            forms.append(
-                (
-                    name,
-                    f"{leaf.dtype} {leaf.shape}" if is_array else "text or None" if tree.is_value(leaf) else "a number",
-                )
-            )
-    return forms
+    fields = [(name, _form(leaf)) for name, leaf in leaves.items() if name not in ragged]
+    return [(STRUCTURE, ", ".join(sorted(leaves))[:300]), *fields]
+
+
+def _form(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray) and leaf.ndim:
+        return f"{leaf.dtype} {leaf.shape}"
+    return "text or None" if tree.is_value(leaf) else "a number"

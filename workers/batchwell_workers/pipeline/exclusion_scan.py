@@ -39,11 +39,8 @@ def _read(name: str, context: Context) -> list[int | str]:
             f"exclude names a text file with an id or a path on each line, but: {str(error).rstrip('.')}. To exclude "
             f'one file of samples, write a list, as in ["{name}"].'
         ) from None
-    return [
-        int(line) if line.isascii() and line.isdigit() and len(line) < 20 else line
-        for line in lines
-        if line[:1] not in "#"
-    ]
+    items = (line for line in lines if line and not line.startswith("#"))
+    return [int(item) if item.isascii() and item.isdigit() and len(item) < 20 else item for item in items]
 
 
 def _runs_of(paths: Sequence[str], source: Source[Any], samples: int) -> list[range]:

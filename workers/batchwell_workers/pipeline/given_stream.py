@@ -27,7 +27,7 @@ class GivenStream(Stream):
 
     def _picks(self, address: Address, offsets: range) -> Picks:
         picks = Picks(np.zeros(len(offsets), np.int64), self.order.ids_of(self._members))
-        return self._without_excluded(picks, address, offsets) if self.exclusions else picks
+        return self._without_excluded(picks, address, offsets)
 
     def _row_offsets(self, offsets: range, rows: int) -> Ids:
         return np.arange(offsets.start, offsets.stop)

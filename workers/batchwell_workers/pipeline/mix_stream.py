@@ -39,6 +39,7 @@ class MixReader:
             for child, reader in children.items()
             for own in reader.origins
         ]
+        self._stream_keys = [name_key(origin.label) for origin in self.origins]
 
     def set_frame_limit(self, limit: int) -> None:
         for reader in self._readers:
@@ -48,8 +49,11 @@ class MixReader:
         """Return each row's documents if any child is packed. A row of another child is one document."""
         if not self._has_packed_child:
             return None
-        rows = ((self._readers[origin], ids[at : at + 1]) for at, origin in enumerate(origins.tolist()))
-        return [(reader.documents(np.zeros_like(id), id) or [id.tolist()])[0] for reader, id in rows]
+        by_child = {}
+        for at in set(origins.tolist()):
+            own = ids[origins == at]
+            by_child[at] = iter(self._readers[at].documents(np.zeros_like(own), own) or own[:, None].tolist())
+        return [next(by_child[origin]) for origin in origins.tolist()]
 
     def read_columns(self, ids: Ids) -> None:
         return None
@@ -61,7 +65,7 @@ class MixReader:
         return (next(by_child[origin]) for origin in origins.tolist())
 
     def read(self, pick: Pick, prefetched: Any, trace: SampleTrace) -> Any:
-        child_key = pick.key._replace(stream=name_key(self.origins[pick.origin].label))
+        child_key = pick.key._replace(stream=self._stream_keys[pick.origin])
         sample = self._readers[pick.origin].read(pick._replace(origin=0, key=child_key), prefetched, trace)
         return self._steps.apply(sample, pick.key, pick.id, trace)
 

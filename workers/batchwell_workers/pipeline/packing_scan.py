@@ -90,12 +90,10 @@ def load_packing(index: Index) -> Packing:
     return Packing._make(np.ndarray(each.shape, each.dtype, file.mapped_entry(), each.offset) for each in arrays)
 
 
-def note_dropped_fields(pack: PackSpec, index: IndexBuilder, fields: list[str]) -> None:
-    used = {name.partition("/")[0] for name in (pack.field, *pack.carry)} | {
-        "labels",
-        labels_of(pack.field),
-        *LOSS_MASKS,
-    }
+def note_dropped_fields(pack: PackSpec, index: IndexBuilder, fields: list[str], tokenized: list[str]) -> None:
+    """Name those of the samples' `fields` that no row holds. The `tokenized` ones are there as tokens."""
+    kept = (pack.field, *pack.carry, *tokenized, "labels", labels_of(pack.field), *LOSS_MASKS)
+    used = {name.partition("/")[0] for name in kept}
     if dropped := [name for name in dict.fromkeys([*fields, *index.scan_result.unread]) if name not in used]:
         index.note(f"pack drops the fields {some(dropped, 256)}. `carry` keeps those that have a value for each token.")
 

@@ -158,13 +158,16 @@ def _balanced(source: Source[Any], ids: Ids, field: str, index: IndexBuilder) ->
     for at in range(0, len(ids), _BLOCK):
         index.progress("counting the classes", at, len(ids))
         labels = source.labels(ids[at : at + _BLOCK], field)
+        places: Any = slice(None)
         if isinstance(labels, np.ndarray):
-            labels = (labels.reshape(-1) if labels.size == len(labels) else labels).tolist()
+            labels = labels.reshape(-1) if labels.size == len(labels) else labels
+            if labels.ndim == 1 and labels.dtype.kind in "biuf":  # look at each distinct number only once
+                labels, places = np.unique(labels, return_inverse=True)
+            labels = labels.tolist()
         if any(isinstance(label, list | dict | np.ndarray) for label in labels):
             raise ConfigError("'balanced' needs one number or one text a sample. Give a .npy of weights instead.")
-        classes[at : at + _BLOCK] = [
-            numbers.setdefault(x if x == x and x != "" else None, len(numbers)) for x in labels
-        ]
+        known = (label if label == label and label != "" else None for label in labels)  # NaN and "" are no label
+        classes[at : at + _BLOCK] = np.array([numbers.setdefault(label, len(numbers)) for label in known])[places]
     weights: Array = 1 / np.bincount(classes)[classes]
     if None in numbers:
         weights[classes == numbers[None]] = 0

@@ -198,7 +198,8 @@ class SourceStreamSetup:
             return
         if found and not measuring.packs_in_place:
             TokenStore.save(index, *found.tokens())
-            note_dropped_fields(pack, index, found.fields)
+            tokenized = [name for _, op in self.steps.staged_ops if op.reads for names in op.reads for name in names]
+            note_dropped_fields(pack, index, found.fields, tokenized)
             lengths = found.sizes()
         else:
             lengths = index.opened()["token lengths"]

@@ -124,14 +124,15 @@ class Stream:
     def _picks(self, address: Address, offsets: range) -> Picks:
         series, position = address
         picks = Picks(*self.order.picks(series.seed, series.shuffle, position.epoch, offsets))
-        return self._without_excluded(picks, address, offsets) if self.exclusions else picks
+        return self._without_excluded(picks, address, offsets)
 
     def _without_excluded(self, picks: Picks, address: Address, offsets: range) -> Picks:
+        if not self.exclusions:
+            return picks
         origins, ids, replaced = picks.origins, picks.ids.copy(), set()
+        row_offsets = self._row_offsets(offsets, len(ids))
         by_row: list[Ids | None] = [None] * len(ids)
-        for rows, excluded in self.exclusions.of_rows(
-            address.position.epoch, self._row_offsets(offsets, len(ids)), origins
-        ):
+        for rows, excluded in self.exclusions.of_rows(address.position.epoch, row_offsets, origins):
             origin = self.reader.origins[number := int(origins[rows[0]])]
             for row in rows.tolist():
                 by_row[row] = excluded
@@ -218,7 +219,7 @@ class BucketedStream(Stream):
             other = range(offsets.start + shift, offsets.stop + shift)
             picks = Picks(*self.order.picks(series.seed, series.shuffle, position.epoch, other))
             try:
-                picks = self._without_excluded(picks, address, offsets) if self.exclusions else picks
+                picks = self._without_excluded(picks, address, offsets)
             except NoStandIn as error:
                 failure = error
             else:
