@@ -134,7 +134,7 @@ class ClusterRoutes:
         return web.json_response(list(listed.values())) if answers else await self.relay(request)
 
     async def batches(self, request: web.Request) -> web.StreamResponse:
-        if request.query.get("format") in ("json", "png"):  # a browser would drop its token on a redirect
+        if request.query.get("format") in ("json", "png", "view"):  # a browser would drop its token on a redirect
             return await self.relay(request)
         return web.Response(status=307, headers={"Location": str(_at(self._serving().any_live(), request))})
 

@@ -1,107 +1,106 @@
 // The batch browser: any step's rows, built again from its address.
+// Each rank's batch is asked for as that rank would ask. One large batch can differ from the ranks' batches joined.
 
-import { getJson } from "./api.js";
-import { empty, h, link, redraw, table } from "./dom.js";
+import { addressForm, addressOf } from "./batch_address.js";
+import { rowOf } from "./batch_fields.js";
+import { failure, once, pager } from "./batch_parts.js";
+import { ask, beginDrawing, forgetAnswers, viewPath } from "./batch_requests.js";
+import { rowPage } from "./batch_row.js";
+import { rowList } from "./batch_rows.js";
+import { empty, h, link } from "./dom.js";
 import { count, plural } from "./format.js";
 
-const MOST_ROWS = 256;
-const BUILD_TIME = 300000;
+const MOST_ROWS = 256; // on a page, over all its ranks
+const MOST_RANKS = 8;
 
-let shown = { path: null };
+let paging = { series: null }; // the first rank, the first field, and each rank's first row
+let shown = null; // the last whole page, which stays while the next is built
+let opened = null; // the row whose own page was open
 
-function choices(query, status) {
-  const streams = status.streams.filter((stream) => stream.samples);
-  const stream = streams.find(({ name }) => name === query.get("stream")) ?? streams[0];
-  const usual = stream && { stream: stream.name, step: "0", ...(stream.batch_size && { batch_size: stream.batch_size }), world_size: "1", seed: stream.seed };
-  return { streams, chosen: stream && { ...usual, ...Object.fromEntries(query) } };
+function ranksOf({ rank, world_size }) {
+  if (rank !== undefined) return { ranks: [rank] };
+  const total = /^[1-9]\d{0,6}$/.test(world_size) ? +world_size : 1; // the service says what is wrong with another
+  const span = { unit: "rank", start: paging.rank, stop: Math.min(total, paging.rank + MOST_RANKS), total, page: MOST_RANKS };
+  return { span, ranks: Array.from({ length: span.stop - span.start }, (_, at) => String(span.start + at)) };
 }
 
-/** Without a rank, all ranks' rows are shown together, if there are not too many. Buckets have no batch size to add up. */
-function pathOf({ stream, step, ...address }) {
-  if (!address.rank) {
-    const whole = address.batch_size * address.world_size;
-    Object.assign(address, address.batch_size && whole <= MOST_ROWS ? { batch_size: whole, world_size: 1 } : {}, { rank: 0 });
-  }
-  const query = new URLSearchParams({ ...address, format: "json" });
-  return [`v1/streams/${encodeURIComponent(stream)}/batches/${encodeURIComponent(step)}?${query}`, address];
+function askForPage(chosen) {
+  const { address } = chosen;
+  const { span, ranks } = ranksOf(address);
+  const rows = Math.floor(MOST_ROWS / ranks.length);
+  const pathOf = (rank) => viewPath({ ...address, rank }, { row: paging.rows.get(rank) ?? 0, rows, start: paging.field });
+  return { chosen, span, parts: ranks.map((rank) => ({ rank, ...ask(pathOf(rank)) })) };
 }
 
-function load(path) {
-  const asked = (shown = { path, batch: shown.batch, isLoading: true });
-  getJson(path, BUILD_TIME)
-    .then((batch) => ({ batch }), (error) => ({ batch: null, error: error.status ? error.message : "The service did not answer." }))
-    .then((outcome) => {
-      Object.assign(asked, outcome, { isLoading: false });
-      redraw();
-    });
-}
-
-function form(streams, chosen) {
-  const go = (event) => {
-    event.preventDefault();
-    const typed = [...new FormData(event.currentTarget)].map(([name, value]) => [name, value.trim()]);
-    const isSame = typed[0][1] === chosen.stream;
-    const all = isSame ? Object.entries({ ...chosen, ...Object.fromEntries(typed) }) : typed.slice(0, 2);
-    shown.path = null; // so that Show also tries again
-    location.hash = link("batches", all.filter(([, value]) => value !== ""));
-    redraw();
-  };
-  const field = (name, title, placeholder) => h("label", title, h("input", { name, value: chosen[name] ?? "", inputmode: "numeric", placeholder }));
-  const step = (by, text, title) => h("a.button", { href: link("batches", { ...chosen, step: Math.max(0, +chosen.step + by || 0) }), title }, text);
-  const submit = (event) => event.currentTarget.form.requestSubmit();
+function rankRows({ rank, value: batch, error, key }, chosen) {
+  const isOneOfMany = chosen.address.world_size !== "1";
+  const title = isOneOfMany && h("h3", h("b", `Rank ${rank}`), batch && ` · ${plural(batch.size, "row")}`);
+  if (!batch) return h("section.rank", { "data-key": rank }, h("header", title), failure(error));
+  const [start, page] = [batch.rows[0].row, batch.rows.length];
+  const rows = pager({ unit: "row", start, stop: start + page, total: batch.size, page: Math.max(page, paging.sizes.get(rank) ?? 0) }, (row) => {
+    paging.sizes.set(rank, page);
+    paging.rows.set(rank, row);
+  });
+  // A link to a field opens the row at the fields that are shown here.
+  const linked = batch.fields.start ? { ...chosen, given: { ...chosen.given, fields_from: batch.fields.start } } : chosen;
   return h(
-    "form.card.address",
-    { onsubmit: go, "data-key": JSON.stringify(chosen) },
-    h("label", "Stream", h("select", { name: "stream", onchange: submit }, streams.map(({ name }) => h("option", { selected: name === chosen.stream }, name)))),
-    field("step", "Step"),
-    streams.find(({ name }) => name === chosen.stream)?.batch_size !== null && field("batch_size", "Batch size"),
-    field("world_size", "Ranks"),
-    field("rank", "Rank", "all"),
-    field("seed", "Seed"),
-    h("button", "Show"),
-    h("span.push", step(-1, "←", "The step before"), " ", step(1, "→", "The next step")),
+    "section.rank",
+    { "data-key": rank },
+    (title || rows) && h("header", title, rows),
+    once("div.rows", `${key} ${JSON.stringify(chosen.given)}`, () => rowList(batch.rows.map((row) => rowOf(row, linked, rank)), batch.whole)),
   );
 }
 
-const mark = (row) => !row.valid && h("span.badge.warn", row.replaced ? "stand-in" : "filler");
+function summary({ chosen: { address }, parts }, batch) {
+  const rows = plural(parts.reduce((sum, { value }) => sum + (value?.size ?? 0), 0), "row");
+  if (address.world_size === "1") return `epoch ${count(batch.epoch)} · ${rows}`;
+  const isAll = parts.filter(({ value }) => value).length === +address.world_size;
+  const ranks = count(address.world_size);
+  const which = parts.length === 1 ? `rank ${parts[0].rank} of ${ranks}` : `${parts.filter(({ value }) => value).length} of ${ranks} ranks`;
+  return `epoch ${count(batch.epoch)} · ${isAll ? `the global batch: ${rows} on ${ranks} ranks` : `only ${which}: ${rows}`}`;
+}
 
-function tile(row) {
-  const others = Object.entries(row.fields).filter(([name, text]) => text !== row.file && !(name === "label" && row.class));
+function refusal({ given: { fingerprint, ...others } }, error) {
+  const isChanged = error.status === 409 && fingerprint;
+  return h("section.card", failure(error), isChanged && h("a", { href: link("batches", others) }, "Show this step of the stream as it is served today"));
+}
+
+/** Put the focus back on the row whose own page the user has left. */
+function returnTo(row) {
+  [...document.querySelectorAll("[data-row]")].find((node) => node.dataset.row === row)?.focus();
+}
+
+function stepPage(chosen) {
+  const { step, ...rest } = chosen.address;
+  if (paging.series !== JSON.stringify(rest)) paging = { series: JSON.stringify(rest), rank: 0, field: 0 };
+  if (paging.step !== step) Object.assign(paging, { step, rows: new Map(), sizes: new Map() });
+  const page = askForPage(chosen);
+  const built = page.parts.filter(({ value, error }) => value || error).length;
+  const isReady = built === page.parts.length;
+  if (isReady) shown = page;
+  const progress = page.parts.length > 1 ? `Building it… ${built} of ${page.parts.length} ranks` : "Building it…";
+  const batch = shown?.parts.find(({ value }) => value)?.value;
+  if (!batch) return isReady ? refusal(chosen, page.parts[0].error) : empty(progress);
+  if (isReady && opened) setTimeout(returnTo, 0, opened), (opened = null);
   return h(
-    "figure.sample",
-    h("img", { src: row.picture, alt: row.class ?? `Sample ${row.id}` }),
+    "section.card.step",
+    { "aria-busy": !isReady },
     h(
-      "figcaption",
-      h("div.split", h("b.clip", { title: row.class }, row.class ?? row.origin ?? ""), mark(row), h("span.note", `#${row.id}`)),
-      row.file && h("code.wrap", row.file),
-      others.slice(0, 4).map(([name, text]) => h("span.note.clip", { title: text }, `${name}: ${text}`)),
+      "header",
+      h("h2", `${batch.stream}, step ${count(batch.step)}`),
+      h("span.note", { role: "status" }, isReady ? summary(shown, batch) : progress),
+      shown.span && pager(shown.span, (rank) => (paging.rank = rank)),
+      pager(batch.fields, (field) => (paging.field = field)),
     ),
+    h(`div.ranks.${isReady ? "" : "stale"}`, shown.parts.map((part) => rankRows(part, shown.chosen))),
   );
-}
-
-function rows({ rows, pictured }) {
-  if (pictured.length) return h("div.samples", rows.map(tile));
-  const names = Object.keys(rows[0].fields);
-  return table(["Id", ...names, "File"], rows.map((row) => [[`${row.id} `, mark(row)], ...names.map((name) => row.fields[name]), h("code", row.file ?? "")]));
 }
 
 export function batches(status, query) {
-  const { streams, chosen } = choices(query, status);
-  if (!chosen) return empty("No batches to browse", "Only a stream with an index can build a step again.");
-  const [path, address] = pathOf(chosen);
-  if (shown.path !== path) load(path);
-  const { batch, error, isLoading } = shown;
-  const part = batch?.rows.length < batch?.size ? `, the first ${batch.rows.length} shown` : "";
-  const rank = address.world_size > 1 ? ` · rank ${address.rank}` : "";
-  return [
-    form(streams, chosen),
-    error && h("section.card", h("pre.error.wrap", error)),
-    !batch && isLoading && empty("Building it…"),
-    batch &&
-      h(
-        `section.card.${isLoading ? "stale" : ""}`,
-        h("header", h("h2", `${batch.stream}, step ${count(batch.step)}`), h("span.note", `epoch ${batch.epoch}${rank} · ${plural(batch.size, "row")}${part}`)),
-        rows(batch),
-      ),
-  ];
+  const streams = status.streams.filter((stream) => stream.samples);
+  if (!streams.length) return empty("No batches to browse", "Only a stream with an index can build a step again.");
+  const chosen = addressOf(query, streams);
+  beginDrawing(JSON.stringify([status.started, streams.map(({ name, fingerprint }) => [name, fingerprint])]));
+  if (query.has("row")) opened = `${query.get("of_rank") ?? chosen.address.rank ?? 0} ${query.get("row")}`;
+  return [addressForm(streams, chosen, forgetAnswers), query.has("row") ? rowPage(chosen, query) : stepPage(chosen)];
 }

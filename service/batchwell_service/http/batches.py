@@ -27,8 +27,9 @@ from batchwell_service.metrics.trainers import Identity
 from batchwell_service.streams.generator_feed import FeedSubscription
 from batchwell_service.streams.probes import sample_digest
 from batchwell_service.streams.served_stream import ServedStream
-from batchwell_service.streams.subscription import Subscription
+from batchwell_service.streams.subscription import AddressRange, Subscription
 from batchwell_workers.protocol.timers import timer
+from batchwell_workers.protocol.view import VIEW, ViewRequest, is_view
 
 WAIT_INTERVAL = timer("wait frame", 0.5)
 MAX_TEXT_MESSAGE = 1024
@@ -90,12 +91,18 @@ async def _pump(subscription: AnySubscription, out: FrameWriter, credit: Credit)
     await out.send(last)
 
 
-def _format(given: Query) -> str:
+def _format(given: Query, *others: str) -> str:
     """Return how a single batch is to be encoded."""
-    format = given.one_of("format", _FORMATS) or "frame"
+    format = given.one_of("format", [*_FORMATS, *others]) or "frame"
     if format != "frame" and given.frames() != "frame":
         raise ConfigError(f"compress is for frames, not for format={format}.")
     return given.frames() if format == "frame" else format
+
+
+def _content_type(format: str) -> str:
+    if is_view(format):
+        return "audio/wav" if ViewRequest.of(format).part == "sound" else "application/json"
+    return _FORMATS.get(format, _FORMATS["frame"])
 
 
 async def _send_one(
@@ -107,7 +114,7 @@ async def _send_one(
         subscription.finished()
         while not await subscription.ready():
             pass
-        response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _FORMATS.get(format, _FORMATS["frame"])})
+        response = web.StreamResponse(headers={**_HEADERS, "Content-Type": _content_type(format)})
         response.content_length = len(subscription.pin())
         await response.prepare(request)
         out = FrameWriter(request, frame_writer.bare)
@@ -173,13 +180,19 @@ class BatchRoutes:
         if stream.plan.is_generator:
             raise no_address(stream.name, "give a step")
         with as_bad_request():
-            given = Query(request.query.items(), (*query.ADDRESS, "format", *(() if step else query.POSITION)))
-            format = _format(given)
-            follows_changes = HISTORY_HEADER in request.headers or format == "json"  # a preview trains nothing
+            of_view = query.VIEW if request.query.get("format") == VIEW else ()
+            known = (*query.ADDRESS, "format", *of_view, *(() if step else query.POSITION))
+            given = Query(request.query.items(), known)
+            format = given.view().as_format() if _format(given, VIEW) == VIEW else _format(given)
+            is_preview = format == "json" or is_view(format)  # it trains nothing, and is not counted as served
+            follows_changes = HISTORY_HEADER in request.headers or is_preview
             address = given.address(stream, query.to_number("step", step) if step else None, follows_changes)
             stream.check_unchanged(address, given.only(follows_changes))
             if not address.series.has_step(address.position.offset):
                 raise ConfigError(f"offset {address.position.offset} lies in the tail that last=drop leaves out.")
+        if is_preview:
+            subscription = Subscription(self._engine, stream, AddressRange(*address, steps=1), format, "probe")
+            return await _send_one(request, subscription, format, subscription.close)
         subscription = self._read_ahead.subscribe(stream, address, format, _identity(request))
         return await _send_one(
             request, subscription, format, lambda: self._read_ahead.rest(subscription, address, format)

@@ -12,11 +12,13 @@ from batchwell.errors import ConfigError, RequestError, StreamChanged, no_addres
 from batchwell_service.streams.generator_feed import GeneratorFeed
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange
+from batchwell_workers.protocol.view import MAX_VIEW_ROWS, PARTS, ViewRequest
 
 MAX_CREDIT = 1_000_000
 
 ADDRESS = ("batch_size", "rank", "world_size", "seed", "shuffle", "last", "fingerprint", "compress")
 POSITION = ("epoch", "offset")
+VIEW = ("part", "row", "rows", "field", "start")
 START_AND_STOP = (*POSITION, "start_step", "steps", "epochs")
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -55,6 +57,17 @@ class Query:
     def frames(self) -> str:
         """Return the requested frame format: the compression codec, or "frame" for uncompressed frames."""
         return self.one_of("compress", [CODEC]) or "frame"
+
+    def view(self) -> ViewRequest:
+        """Return what a request with `format=view` asks for."""
+        text, field, rows = self.one_of("part", PARTS), self._values.get("field"), self.number("rows")
+        part = next((part for part in PARTS if part == text), PARTS[0])
+        if (field is None) != (part in ("rows", "row")):
+            raise ConfigError(f"part={part} {'needs a' if field is None else 'takes no'} field.")
+        if rows is not None and part != "rows":
+            raise ConfigError(f"rows is for part=rows, not for part={part}.")
+        rows = whole_number("rows", MAX_VIEW_ROWS if rows is None else rows, 1, MAX_VIEW_ROWS)
+        return ViewRequest(part, self.number("row") or 0, rows, field, self.number("start") or 0)
 
     def _choices(self, stream: ServedStream) -> dict[str, Any]:
         expected = self._values.get("fingerprint", stream.plan.fingerprint)

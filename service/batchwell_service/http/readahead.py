@@ -28,8 +28,6 @@ class ReadAhead:
 
     def subscribe(self, stream: ServedStream, address: Address, format: str, identity: Identity) -> Subscription:
         key, trainer = stream.job_key(address, format), identity if format in _TO_TRAIN_ON else None
-        if format == "json":  # a preview for a person, not counted as served
-            return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, "probe")
         if key not in self._resting:
             return Subscription(self._engine, stream, AddressRange(*address, steps=1), format, identity=trainer)
         subscription, timer = self._resting.pop(key)

@@ -14,6 +14,7 @@ from batchwell._wire.frame import MAX_GROUP
 from batchwell.errors import Error
 from batchwell_service.scheduling.frame_store import FrameStore
 from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, State
+from batchwell_workers.protocol.view import is_view
 
 _FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
 _BURST = 0.002  # seconds of work that a worker may be given at once
@@ -351,7 +352,7 @@ class Scheduler:
 
     def _learn_size(self, job: Job, size: int) -> None:
         job.size = size
-        if job.key.purpose == "lookup":  # each has a format of its own
+        if job.key.purpose == "lookup" or is_view(job.key.format):  # each has a format of its own
             return
         kind, batch_size = (job.key.fingerprint, job.key.format), job.key.address.series.batch_size
         if batch_size is None:  # bucketed frames differ, and spare space costs less than a frame that does not fit

@@ -15,6 +15,7 @@ from batchwell.errors import RequestError
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, Field, Ragged, Values, rows_of
 from batchwell_workers.protocol.units import show_size
+from batchwell_workers.protocol.view import ViewRequest, is_view
 from batchwell_workers.runtime.clock import clock
 
 
@@ -30,7 +31,9 @@ class Encoded(NamedTuple):
 def encode(batch: Batch, format: str, limit: int = frame.MAX_FRAME) -> Encoded:
     if format == compression.CODEC:
         return _compressed(_frame(batch), limit)
-    return _frame(batch) if format == "frame" else Encoded.of(_FILE_FORMATS[format](batch))
+    if format == "frame":
+        return _frame(batch)
+    return Encoded.of(_view(batch, format) if is_view(format) else _FILE_FORMATS[format](batch))
 
 
 def _frame(batch: Batch) -> Encoded:
@@ -122,6 +125,12 @@ def _json(batch: Batch) -> bytes:
     from batchwell_workers.batches.view import view
 
     return view(batch)
+
+
+def _view(batch: Batch, format: str) -> bytes:
+    from batchwell_workers.batches.viewer.answer import answer
+
+    return answer(batch, ViewRequest.of(format))
 
 
 def _tokens(batch: Batch) -> bytes:

@@ -37,7 +37,7 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
     shown = [
         name
         for name in columns
-        if kinds[name] not in overlays.KINDS and _frames(columns[name][0], kinds[name]) is not None
+        if kinds[name] not in overlays.KINDS and as_frames(columns[name][0], kinds[name]) is not None
     ][:MAX_FIELDS]
     has_labels = any(name.endswith("box_labels") for name in columns)
     is_named = has_labels or ("mask" in kinds.values() and bool(batch.legend.names.get("mask")))  # names need room
@@ -47,7 +47,7 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
             _strip(
                 columns[name][at],
                 display_hints.get(name, DisplayHints()),
-                _overlays(batch, name, at, {name: (kinds[name], rows) for name, rows in columns.items()}),
+                overlays_of(batch, name, at, {name: (kinds[name], rows) for name, rows in columns.items()}),
                 batch.legend.names.get("mask", {}),
                 is_named,
             )
@@ -59,7 +59,7 @@ def row_pictures(batch: Batch) -> tuple[list[str], list[Image.Image]]:
     return shown, cells
 
 
-def _overlays(batch: Batch, image: str, row: int, columns: Mapping[str, tuple[str, Any]]) -> list[Overlay]:
+def overlays_of(batch: Batch, image: str, row: int, columns: Mapping[str, tuple[str, Any]]) -> list[Overlay]:
     """Return the annotations to draw on one row of the field `image`. An output's own lie in its branch."""
     legend, branch = batch.legend, image.rpartition("/")[0]
     if image == legend.annotated:
@@ -107,7 +107,7 @@ def _beside(pictures: list[Image.Image], gap: int) -> Image.Image:
     return join(pictures, True, gap, _BACKGROUND)
 
 
-def _frames(row: Array, kind: str) -> Array | None:
+def as_frames(row: Array, kind: str) -> Array | None:
     """Return a row as T×H×W×C, or None if it cannot be an image or a window."""
     if row.ndim not in (2, 3, 4) or not row.size or row.dtype.kind == "c":
         return None
@@ -120,19 +120,32 @@ def _frames(row: Array, kind: str) -> Array | None:
 def _strip(
     row: Array, hints: DisplayHints, marks: list[Overlay], names: Mapping[int, str], is_named: bool
 ) -> list[Image.Image]:
-    frames = _frames(row, hints.kind)
+    frames = as_frames(row, hints.kind)
     if frames is None:
         return [Image.new("RGB", (_SMALLEST, _SMALLEST), _BACKGROUND)]
+    longer = max(frames.shape[1:3])
+    side = _LARGEST if longer > _SMALLEST * 2 or is_named else max(longer, _SMALLEST)
+    return draw_frames(row, hints, marks, names, range(len(frames))[:MAX_FRAMES], side)
+
+
+def draw_frames(
+    row: Array, hints: DisplayHints, marks: list[Overlay], names: Mapping[int, str], wanted: range, side: int
+) -> list[Image.Image]:
+    """Draw some frames of an image or a window, with their annotations. `side` is the pictures' longer side."""
+    frames = as_frames(row, hints.kind)
+    if frames is None or not wanted:
+        return []
+    height, width = frames.shape[1:3]
+    scale = side / max(height, width)
+    size, stride = (max(1, round(width * scale)), max(1, round(height * scale))), max(1, int(0.25 / scale))
+    frames = frames[wanted.start : wanted.stop, ::stride, ::stride]  # a huge image is not converted whole
     pictures, has_classes = [], hints.kind == "mask" and frames.dtype.kind in "iu" and frames.shape[-1] == 1
-    has_classes = has_classes and bool(names or 2 < len(np.unique(frames[:MAX_FRAMES])) <= _MOST_CLASSES)
-    for at, pixels in enumerate(_to_bytes(frames[:MAX_FRAMES], hints)):
-        picture = Image.fromarray(np.repeat(pixels, 3 if pixels.shape[-1] == 1 else 1, -1)[..., :3])
-        longer = max(picture.size)
-        scale = (_LARGEST if longer > _SMALLEST * 2 or is_named else max(longer, _SMALLEST)) / longer
-        size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
+    has_classes = has_classes and bool(names or 2 < len(np.unique(frames)) <= _MOST_CLASSES)
+    for at, frame, pixels in zip(wanted, frames, _to_bytes(frames, hints), strict=True):
         if has_classes:
-            pictures.append(overlays.class_picture(frames[at, ..., 0], size, names))
+            pictures.append(overlays.class_picture(frame[..., 0], size, names))
         else:
+            picture = Image.fromarray(np.repeat(pixels, 3 if pixels.shape[-1] == 1 else 1, -1)[..., :3])
             pictures.append(picture.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR))
         for mark in marks:
             is_by_frame = row.ndim == 4 and mark.rows.ndim > 2 and at < len(mark.rows)
@@ -154,7 +167,7 @@ def _to_bytes(frames: Array, hints: DisplayHints) -> Array:
         return values.astype(np.uint8)
     low, high = values.min(), values.max()
     slack = 1 if hints.undo else 0.01  # noise added after normalize overshoots, and is clipped
-    if low < -slack or high > 1 + slack:
+    if low < -slack or high > 1 + slack or hints.is_spectrogram:
         values = (values / 2 - low / 2) / (high / 2 - low / 2 or 1)
     pixels: Array = np.rint(np.clip(values, 0, 1) * 255).astype(np.uint8)
     return pixels
@@ -167,13 +180,13 @@ def _captions(batch: Batch) -> list[str]:
     if shape == (len(ids),):
         parts.append([names.get(number, number) for number in np.asarray(label).tolist()])
     elif names and shape == (len(ids), len(names)):
-        parts.append([_largest_shares(shares, names) for shares in np.asarray(label)])
+        parts.append([largest_shares(shares, names) for shares in np.asarray(label)])
     if isinstance(clip, Values) and isinstance(frame, Column) and frame.shape[:1] == (len(ids),) == (len(clip.rows),):
         parts += [clip.rows, np.asarray(frame).tolist()]
     return [" ".join(map(str, row)) for row in zip(*parts, strict=True)]
 
 
-def _largest_shares(shares: Array, names: Mapping[int, str]) -> str:
+def largest_shares(shares: Array, names: Mapping[int, str]) -> str:
     """Describe a label that mixup or cutmix has made."""
     shares = widen_bfloat16(shares).astype(np.float32)
     largest = np.argsort(-shares, kind="stable")[:2].tolist()

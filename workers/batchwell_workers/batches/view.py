@@ -1,18 +1,16 @@
 """Describes a batch as JSON for display: each row's picture, its file, and a preview of its other fields."""
 
-import base64
-import io
 import json
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from batchwell._wire.frame import widen_bfloat16
 from batchwell.errors import printable
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.batches.columns import Column, rows_of
 from batchwell_workers.batches.sheet import MAX_ROWS, row_pictures
+from batchwell_workers.batches.viewer.pictures import data_url
 
 _MAX_FIELDS, _MAX_TEXT, _MAX_NUMBERS = 24, 200, 8
 
@@ -34,7 +32,7 @@ def view(batch: Batch) -> bytes:
                 "origin": header["origins"][at] if "origins" in header else None,
                 "file": (file := legend.locate(at)) and printable(file),
                 "class": classes.get(int(label)) if isinstance(label, np.integer) else None,
-                "picture": _data_url(pictures[at]) if pictures else None,
+                "picture": data_url(pictures[at]) if pictures else None,
                 "fields": {name: _preview(rows[at]) for name, rows in columns.items()},
             }
         )
@@ -51,8 +49,3 @@ def _preview(value: Any) -> str:
     text = ", ".join(f"{number:.5g}" if isinstance(number, float) else str(number) for number in numbers)
     shape = f", … ({'×'.join(map(str, value.shape))})" if value.size > _MAX_NUMBERS else ""
     return f"[{text}{shape}]" if value.ndim else text
-
-
-def _data_url(picture: Image.Image) -> str:
-    picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

@@ -53,7 +53,8 @@ class LogMel(AudioOp, kw_only=True):
         return field in self.new_fields
 
     def track(self, display_hints: dict[str, DisplayHints]) -> None:
-        display_hints[self.into] = DisplayHints(is_time_last=self.time_last)
+        super().track(display_hints)
+        display_hints[self.into] = DisplayHints(is_time_last=self.time_last, is_spectrogram=True)
 
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         if limit.field != self.field or self.keep:

@@ -56,8 +56,8 @@ class Pad(Op, kw_only=True):
         for field in self._fields:
             if (hints := display_hints.get(field, DisplayHints())).is_time_last:
                 raise ConfigError(f"it pads the first axis, and {field!r} has the time last. Give log_mel `seconds`.")
-            if self.side == "left":
-                display_hints[field] = hints._replace(is_padded_left=True)
+            is_left = hints.is_padded_left or self.side == "left"
+            display_hints[field] = hints._replace(is_padded_left=is_left, lengths=self.lengths or length_field(field))
 
     def limit_after(self, limit: LengthLimit) -> LengthLimit:
         items = self.length or -(-limit.items // self.multiple) * self.multiple

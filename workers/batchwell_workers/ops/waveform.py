@@ -10,6 +10,7 @@ import numpy as np
 from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.batches import tree
+from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.batches.columns import Padding
 from batchwell_workers.formats.audio.decode import MAX_VALUES
 from batchwell_workers.formats.audio.reader import Rate
@@ -44,6 +45,10 @@ class AudioOp(Op, kw_only=True):
                 f"{place} has rate = {self.rate}, and the source gives {index.audio_rate} Hz. That key does not "
                 "resample: set `rate` on the source for that."
             )
+
+    def track(self, display_hints: dict[str, DisplayHints]) -> None:
+        hints = display_hints.get(self.field, DisplayHints())
+        display_hints[self.field] = hints._replace(is_audio=True, rate=self.rate or hints.rate)
 
     @property
     def sample_rate(self) -> int:

@@ -10,6 +10,7 @@ from batchwell_workers.batches.collate import Collated
 from batchwell_workers.batches.empty_boxes import EmptyBoxes
 from batchwell_workers.order.rng import COLLATE_STAGE, Key
 from batchwell_workers.pipeline.chain import SampleTrace
+from batchwell_workers.pipeline.protocols import Origin
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import clock
@@ -57,9 +58,17 @@ class Collator:
         clock.switch("read")  # most columns are gathered only as they are written
         return self._adopt(columns, ids, self._steps.ragged)
 
-    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
+    def legend(self, classes: list[str] | None, source_of: Callable[[int], tuple[Origin, int]]) -> Legend:
+        steps = self._steps
         return Legend(
-            classes, self._steps.display_hints, self._steps.annotated, locate, self._steps.decoders, self._steps.names
+            classes,
+            steps.display_hints,
+            steps.annotated,
+            lambda row: (source := source_of(row))[0].locate(source[1]),
+            steps.decoders,
+            steps.names,
+            steps.audio_rate,
+            lambda row: Origin.provenance(*source_of(row)),
         )
 
     def _adopt(self, batch: Any, ids: Sequence[int], ragged: Collection[str]) -> Collated:

@@ -1,11 +1,12 @@
 """The sample reader of a packed stream. A sample is a row, which it fills from the stored tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchwell._wire.frame import Array
+from batchwell_workers.batches.batch import Piece, Provenance
 from batchwell_workers.measuring.tokens import decode_labels
 from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.order.permutation import Ids
@@ -21,12 +22,14 @@ from batchwell_workers.storage.token_store import TokenStore
 
 
 class PackedReader:
-    def __init__(self, name: str, pack: PackSpec, index: Index, by_row: bool) -> None:
-        """With `by_row`, as for a user's `collate`, a batch is never read at once."""
-        self._pack, self._by_row = pack, by_row
+    def __init__(
+        self, name: str, pack: PackSpec, index: Index, by_row: bool, describe: Callable[[int], str | None]
+    ) -> None:
+        """With `by_row`, as for a user's `collate`, a batch is never read at once. `describe` locates a document."""
+        self._pack, self._by_row, self._describe = pack, by_row, describe
         self._store, self._plan = TokenStore(index), load_packing(index)
         self.origins: Sequence[Origin] = [
-            Origin(name, None, False, False, lambda id: None, lambda id: None, self._has_label)
+            Origin(name, None, False, False, lambda id: None, lambda id: None, self._has_label, self._trace_row)
         ]
         stored = {(name, column.dtype) for part in self._store.parts for name, column in part.columns.items()}
         self._has_labels = any(name == "labels" for name, _ in stored)
@@ -39,6 +42,10 @@ class PackedReader:
     def documents(self, origins: Ids, ids: Ids) -> list[list[int]]:
         edges = zip(self._plan.rows[ids].tolist(), self._plan.rows[ids + 1].tolist(), strict=True)
         return [self._plan.documents[first:end].tolist() for first, end in edges]
+
+    def _trace_row(self, row: int) -> Provenance:
+        own = slice(self._plan.rows[row], self._plan.rows[row + 1])
+        return Provenance(None, list(map(Piece, *(array[own].tolist() for array in self._plan[1:]))), self._describe)
 
     def rows_holding(self, document: int) -> list[int]:
         rows = np.searchsorted(self._plan.rows, np.flatnonzero(self._plan.documents == document), "right") - 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from batchwell.errors import Error
-from batchwell_workers.batches.batch import Legend
+from batchwell_workers.batches.batch import Legend, Provenance
 from batchwell_workers.batches.collate import Collated
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Key
@@ -48,6 +48,10 @@ class Origin(NamedTuple):
     locate: Callable[[int], str | None]  # returns the file that holds a sample id
     describe: Callable[[int], str | None]  # the same for a message, with the line if there is one
     has_label: Callable[[int, Ids], bool] | None = None  # for packed rows: whether one is left without these documents
+    trace_row: Callable[[int], Provenance] | None = None  # for packed rows: the documents in one
+
+    def provenance(self, id: int) -> Provenance:
+        return self.trace_row(id) if self.trace_row else Provenance(self.describe(id))
 
 
 class SampleReader(Protocol):
@@ -86,5 +90,5 @@ class BatchBuilder(Protocol):
     def from_columns(self, columns: Any, ids: Sequence[int]) -> Collated:
         """Build a batch from the result of `SampleReader.read_columns`."""
 
-    def legend(self, classes: list[str] | None, locate: Callable[[int], str | None]) -> Legend:
-        """Return the information that is needed to show the batch as a picture."""
+    def legend(self, classes: list[str] | None, source_of: Callable[[int], tuple[Origin, int]]) -> Legend:
+        """Return the information that is needed to show the batch. `source_of` gives a row's origin and id."""

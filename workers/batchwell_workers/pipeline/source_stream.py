@@ -267,4 +267,6 @@ class SourceStreamSetup:
         self.steps = Steps(self.name, self.served, self.context)
         self.steps.attach(index)
         self.steps.decoders = {"input_ids": decode} if decode else {}
-        return PackedReader(self.name, pack, index, by_row=bool(self.spec.collate or self.spec.batch_ops))
+        return PackedReader(
+            self.name, pack, index, bool(self.spec.collate or self.spec.batch_ops), self.source.describe
+        )

@@ -38,6 +38,14 @@ class PartialSample(NamedTuple):
     has_corners: bool
 
 
+def _audio_hints(spec: StreamSpec) -> dict[str, DisplayHints]:
+    """Return hints for the fields that the source decodes as audio. The source checks its own keys later."""
+    named = ["audio"] if spec.kind == "audio" else spec.source.get("audio")
+    return {
+        str(field): DisplayHints(is_audio=True) for field in (named if isinstance(named, list) else [named]) if field
+    }
+
+
 class Steps:
     def __init__(
         self,
@@ -64,9 +72,9 @@ class Steps:
         self.names: Mapping[str, Mapping[int, str]] = {}
         moved = [op.field for _, op in self.named if isinstance(op, GeometricOp)]
         self.annotated = context.annotated = "image" if "image" in moved or not moved else moved[0]
-        self._chain.open(
-            context, {**{field: DisplayHints(kind) for field, kind in spec.followers.items()}, **display_hints}
-        )
+        self.audio_rate: int | None = None
+        followers = {field: DisplayHints(kind) for field, kind in spec.followers.items()}
+        self._chain.open(context, {**_audio_hints(spec), **followers, **display_hints})
         self.display_hints = dict(self._chain.display_hints)
         for output in self._outputs:
             output.open(self._chain.context, self._chain.display_hints)
@@ -102,6 +110,7 @@ class Steps:
         """Give the ops what `scan` has found, in any worker."""
         for chain in self._chains:
             chain.attach(index)
+        self.audio_rate = index.audio_rate
         self.names = {kind: dict(index.meta.get(f"{key} classes", ())) for kind, key in _CLASS_NAMES.items()}
 
     def warm_up(self, leading_only: bool = False) -> None:

@@ -69,7 +69,7 @@ class Stream:
         header = self._header(address, offsets, picks)
         legend = self.builder.legend(
             self.plan.scan_result.classes,
-            lambda row: self.reader.origins[picks.origins[row]].locate(header["ids"][row]),
+            lambda row: (self.reader.origins[picks.origins[row]], header["ids"][row]),
         )
         if (columns := self._read_columns(picks, picks.ids)) is not None:
             return Batch(

@@ -1,0 +1,1 @@
+"""Answers `format=view`: the parts of a batch that the dashboard shows, each of a bounded size."""
