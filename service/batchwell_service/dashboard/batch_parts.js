@@ -32,7 +32,7 @@ export function pager(span, go) {
     h("button.plain", { type: "button", "aria-label": `${label} ${span.unit}s`, "aria-disabled": isAtEnd, onclick: () => isAtEnd || move(start) }, text);
   function onsubmit(event) {
     event.preventDefault();
-    const start = Number(event.currentTarget.elements[0].value.replace(/[,_\s]/g, ""));
+    const start = Number(event.currentTarget.querySelector("input").value.replace(/[,_\s]/g, ""));
     if (Number.isInteger(start)) move(start);
   }
   return h(

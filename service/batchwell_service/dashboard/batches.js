@@ -100,7 +100,7 @@ export function batches(status, query) {
   const streams = status.streams.filter((stream) => stream.samples);
   if (!streams.length) return empty("No batches to browse", "Only a stream with an index can build a step again.");
   const chosen = addressOf(query, streams);
-  beginDrawing(JSON.stringify([status.started, streams.map(({ name, fingerprint }) => [name, fingerprint])]));
+  beginDrawing(JSON.stringify([status.started, status.reloads, streams.map(({ fingerprint }) => fingerprint)]));
   if (query.has("row")) opened = `${query.get("of_rank") ?? chosen.address.rank ?? 0} ${query.get("row")}`;
   return [addressForm(streams, chosen, forgetAnswers), query.has("row") ? rowPage(chosen, query) : stepPage(chosen)];
 }

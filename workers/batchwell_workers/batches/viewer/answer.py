@@ -75,6 +75,7 @@ def _rows(cells: Cells, request: ViewRequest) -> View:
     for name in every[request.start : request.start + _MAX_FIELDS]:
         if not budget.is_spent:
             first.append(budget.spend(_view(cells.at(name, request.row), is_brief)))
+    fields = span("field", request.start, len(first) if budget.is_spent else _MAX_FIELDS, len(every))
     by_row = [view for view in first if cells.is_by_row(view["name"])]
     rows = [_row(cells, request.row, by_row)]
     for at in range(request.row + 1, min(request.row + request.rows, cells.count) if is_brief else 0):
@@ -83,7 +84,7 @@ def _rows(cells: Cells, request: ViewRequest) -> View:
     header = cells.batch.header
     return {key: header[key] for key in ("stream", "fingerprint", "step", "epoch", "offset")} | {
         "size": cells.count,
-        "fields": span("field", request.start, len(first), len(every)),
+        "fields": fields,
         "rows": rows,
         "whole": [view for view in first if not cells.is_by_row(view["name"])],
     }
