@@ -47,7 +47,11 @@ def served(tmp_path_factory):
         },
         "large": {"source": {"type": "images", "path": folder / "large"}, "ops": [], "ragged": ["image"], **plain},
         "video": {"source": {"type": "frames", "path": folder / "clip.mp4", "window": 20}, "ops": [], **plain},
-        "speech": {"source": speech, "ops": [{"op": "log_mel", "keep": True}, {"op": "pad", "field": "audio"}], **plain},
+        "speech": {
+            "source": speech,
+            "ops": [{"op": "log_mel", "keep": True}, {"op": "pad", "field": "audio"}],
+            **plain,
+        },
         "chats": {
             "source": {"path": chats},
             "ops": [{"op": "chat", "tokenizer": TOKENIZER}],

@@ -109,7 +109,7 @@ function large(view, row, others) {
 
 /** A field among many rows. What is left out is named in a link that opens it. */
 export function brief(view, row, others) {
-  const more = isShortened(view) && h("a.more", { href: row.linkTo({ field: view.name }) }, `… ${rest(view)}`);
+  const more = isShortened(view) && h("a.more", { href: row.linkTo({ field: view.name }) }, `${view.kind === "values" ? "" : "… "}${rest(view)}`);
   return [isLarge(view) ? large(view, row, others) : h("span.value", view.kind === "text" ? text(view) : list(view)), more && " ", more];
 }
 

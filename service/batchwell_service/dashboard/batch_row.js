@@ -7,7 +7,7 @@ import { empty, h, link, redraw } from "./dom.js";
 import { count } from "./format.js";
 
 const KIND_NAMES = { pictures: "Picture", signal: "Plot", tokens: "Text", values: "Values" };
-const PLACE_NAMES = { file: "File", manifest: "Manifest", line: "Line", row: "Row in the file", key: "Key" };
+const PLACE_NAMES = { file: "File", manifest: "Manifest", line: "Line", row: "Row in the file", token: "First token", key: "Key" };
 
 // What the user has chosen on this page: the first field, and for each field its kind and first item.
 let choices = { path: null };

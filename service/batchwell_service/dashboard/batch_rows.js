@@ -54,7 +54,7 @@ function table(rows) {
       h("td", row.id),
       hasOrigin && h("td", row.origin),
       h("td", source(row)),
-      row.views.map((view) => h(`td.${view.total > 40 && view.kind === "text" ? "prose" : ""}`, brief(view, row, rows))),
+      row.views.map((view) => h(`td.${view.total > 80 && view.kind === "text" ? "prose" : ""}`, brief(view, row, rows))),
     );
   const heads = h("tr", h("th", "Row"), h("th", "Id"), hasOrigin && h("th", "Origin"), h("th", "Source"), rows[0].views.map(head));
   return h("div.scroll.sheet", { tabindex: 0, role: "region", "aria-label": "Rows" }, h("table", h("thead", heads), h("tbody", rows.map(line))));

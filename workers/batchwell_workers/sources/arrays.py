@@ -16,6 +16,7 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import named_arrays, stored
 from batchwell_workers.sources.npy_files import BLOCK, Saved, member_blocks, member_start, read_outlines
 from batchwell_workers.sources.rows import RowParams, RowSource
+from batchwell_workers.sources.shard_names import Shard, ShardNames
 from batchwell_workers.sources.stored import Stored
 from batchwell_workers.storage import chunks, files, layout, listing
 from batchwell_workers.storage.cache_folder import NoRoom
@@ -71,6 +72,10 @@ class ArraysSource(RowSource[RowParams]):
             named = [(str(items[0].folder), named[0][1])]
         chosen, lengths = named_arrays.join_shards(named, self.params.fields, index)
         self._shards = [sorted({shard[name].path for name in chosen.values()}) for shard in shards]
+        names = {item.path: item.name for item in items}
+        ShardNames.save(
+            index, [Shard([names[p] for p in own], n) for own, n in zip(self._shards, lengths, strict=True)]
+        )
         unpacker, fields = Unpacker(index, self.params.unpack), {}
         chunk = chunks.chunk_size(sum(saved.member.file_size for s in shards for saved in s.values() if saved.member))
         for new, name in chosen.items():
@@ -120,6 +125,13 @@ class ArraysSource(RowSource[RowParams]):
     def open_rows(self, index: Index) -> None:
         fields = msgspec.msgpack.decode(index.meta["fields"], type=dict[str, _Field])
         self._fields = {name: Stored(field.parts, field.row_shape) for name, field in fields.items()}
+        self._names = ShardNames(index)
+
+    def describe(self, id: int) -> str:
+        return self._names.describe(int(self.first_rows(np.array([id]))[0]))
+
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        return self._names.whereabouts(int(self.first_rows(np.array([id]))[0]))
 
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
         return {name: array.gather(rows) for name, array in self._fields.items()}

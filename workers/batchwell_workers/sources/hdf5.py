@@ -17,6 +17,7 @@ from batchwell_workers.formats.hdf5.parts import Part, part_of
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import named_arrays, stored
 from batchwell_workers.sources.rows import RowParams, RowSource
+from batchwell_workers.sources.shard_names import Shard, ShardNames
 from batchwell_workers.sources.stored import Stored
 from batchwell_workers.storage import files, layout, listing
 from batchwell_workers.storage.folders import Item
@@ -56,10 +57,16 @@ class Hdf5Source(RowSource[Hdf5Params]):
         fields = [self._field(new, name, [s[name] for s in shards], unpacker, index) for new, name in chosen.items()]
         index.scan_result.meta["fields"] = msgspec.msgpack.encode(fields)
         self._shards = [[shard[name] for name in chosen.values()] for shard in shards]
+        ShardNames.save(index, list(map(self._named, self._shards, lengths)))
         self._form = [
             (field.path, field.row_shape, field.items, sorted({kind for _, kind in field.parts})) for field in fields
         ]
         return lengths
+
+    def _named(self, shard: list[Found], rows: int) -> Shard:
+        depth = len([part for part in self.params.group.split("/") if part])
+        group = "/".join(shard[0].dataset.split("/")[: depth + 1])
+        return Shard(list(dict.fromkeys(found.item.name for found in shard)), rows, group)
 
     def describe_shard(self, shard: int, rows: range, samples: int) -> SourceFile:
         found = self._shards[shard]
@@ -117,6 +124,13 @@ class Hdf5Source(RowSource[Hdf5Params]):
         fields = msgspec.msgpack.decode(index.meta["fields"], type=list[_Field])
         self._fields = [(field, Stored(field.parts, field.row_shape)) for field in fields]
         self.ragged = ["/".join(field.path) for field in fields if field.items]
+        self._names = ShardNames(index)
+
+    def describe(self, id: int) -> str:
+        return self._names.describe(int(self.first_rows(np.array([id]))[0]))
+
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        return self._names.whereabouts(int(self.first_rows(np.array([id]))[0]))
 
     def gather_rows(self, rows: Ids, only: str | None = None) -> Any:
         columns = []

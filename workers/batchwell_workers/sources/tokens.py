@@ -10,6 +10,7 @@ from batchwell.errors import ConfigError, some
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.sources import token_files
 from batchwell_workers.sources.base import ColumnSource
+from batchwell_workers.sources.shard_names import Shard, ShardNames
 from batchwell_workers.sources.stored import Stored, dtype_to_text
 from batchwell_workers.sources.windows import Step, Windows
 from batchwell_workers.storage import files, layout, listing
@@ -49,12 +50,21 @@ class TokensSource(ColumnSource[TokensParams]):
             if item is items[0] and not offset:
                 _warn_of_wrong_dtype(item, dtype, index)
         self._scanned = [(item, extent.rows, dtype) for item, (extent, dtype) in zip(items, parts, strict=True)]
+        ShardNames.save(index, [Shard([item.name], windows) for item, windows, _ in self._scanned])
         index.scan_result.meta["parts"] = msgspec.msgpack.encode(parts)
         return Windows.save(index, np.array(counts), np.zeros(len(counts), np.int64), length, stride, "tokens")
 
     def open(self, index: Index) -> None:
         parts = msgspec.msgpack.decode(index.meta["parts"], type=list[tuple[Extent, str]])
         self._tokens, self._windows = Stored(parts, [self.params.length or 1], np.dtype(np.int64)), Windows(index)
+        self._names = ShardNames(index)
+
+    def describe(self, id: int) -> str:
+        return "{file}, token {token}".format(**self.whereabouts(id))
+
+    def whereabouts(self, id: int) -> dict[str, Any]:
+        shard, window = self._names.find(id)
+        return {"file": shard.files[0], "token": window * (self.params.stride or self.params.length or 1)}
 
     def files(self) -> list[SourceFile]:
         return [SourceFile.of([item], windows, dtype) for item, windows, dtype in self._scanned]

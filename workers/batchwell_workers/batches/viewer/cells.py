@@ -126,7 +126,7 @@ class Cell(NamedTuple):
         if hints.is_spectrogram or hints.kind == "mask" or _PICTURE_NAME.search(self.name):
             return "pictures"
         length, channels = value.shape[self.time_axis], value.shape[1 - self.time_axis]
-        if value.size <= _FEW or length < 8:
+        if length < 8:
             return "values"
         if channels >= 8 and (value.dtype in (np.uint8, np.bool_) or length == channels):
             return "pictures"

@@ -5,7 +5,7 @@ import wave
 
 import numpy as np
 
-from batchwell._wire.frame import Array, widen_bfloat16
+from batchwell._wire.frame import BFLOAT16, Array, widen_bfloat16
 from batchwell.errors import RequestError
 from batchwell_workers.batches.viewer.cells import Cell, View, span
 from batchwell_workers.batches.viewer.values import exact
@@ -37,7 +37,7 @@ def signal(cell: Cell, start: int, is_brief: bool) -> View:
 
 def _outline(channel: Array, points: int, is_centred: bool) -> View:
     """Return the lowest and highest value in each of `points` stretches, so that no spike is lost."""
-    channel = widen_bfloat16(channel)
+    stored, channel = channel.dtype, widen_bfloat16(channel)
     is_finite = np.isfinite(channel)
     if not (finite := int(np.count_nonzero(is_finite))):
         return {"lows": [], "highs": [], "min": None, "max": None, "not_finite": len(channel)}
@@ -53,7 +53,7 @@ def _outline(channel: Array, points: int, is_centred: bool) -> View:
         shares = (values.astype(np.float64) / 2 - low) / (high - low) if high > low else values * 0 + 0.5
         return [round(share * _HEIGHT) if share == share else None for share in shares.tolist()]
 
-    least, most = exact(ends)
+    least, most = exact((ends.view("<u4") >> 16).astype("<u2").view(stored) if stored == BFLOAT16 else ends)
     return {
         "lows": heights(lows),
         "highs": heights(highs),
