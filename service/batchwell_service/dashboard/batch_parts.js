@@ -29,14 +29,14 @@ export function pager(span, go) {
   if (!isShortened(span)) return null;
   const move = (start) => (go(Math.max(0, Math.min(start, span.total - 1))), redraw());
   const button = (text, label, start, isAtEnd) =>
-    h("button.plain", { type: "button", "aria-label": `${label} ${span.unit}s`, "aria-disabled": isAtEnd, onclick: () => isAtEnd || move(start) }, text);
+    h("button.minor", { type: "button", "aria-label": `${label} ${span.unit}s`, "aria-disabled": isAtEnd, onclick: () => isAtEnd || move(start) }, text);
   function onsubmit(event) {
     event.preventDefault();
     const start = Number(event.currentTarget.querySelector("input").value.replace(/[,_\s]/g, ""));
     if (Number.isInteger(start)) move(start);
   }
   return h(
-    "form.pager",
+    "form.extent",
     { onsubmit },
     h("span.note", `Showing ${extent(span)}`),
     button("←", "Earlier", span.start - span.page, span.start === 0),

@@ -36,7 +36,7 @@ function field(first, row, key, isWhole) {
   if (answer.value) choices.shown.set(first.name, answer);
   const shown = choices.shown.get(first.name); // stays while the next part loads
   const choose = (part, start) => (choices.fields.set(first.name, { part, start }), redraw());
-  const kind = (part) => h("button.plain", { "aria-pressed": String(part === chosen.part), onclick: () => choose(part, 0) }, KIND_NAMES[part]);
+  const kind = (part) => h("button.minor", { "aria-pressed": String(part === chosen.part), onclick: () => choose(part, 0) }, KIND_NAMES[part]);
   const isShort = first.kinds.length === 1 && first.total <= (first.kind === "text" ? 60 : 1);
   return h(
     `section.field.${isShort ? "short" : ""}`,

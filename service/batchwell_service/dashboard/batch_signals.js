@@ -68,7 +68,7 @@ function players(view, pathOf) {
   return Array.from({ length: view.playable ? Math.ceil(length / view.playable) : 0 }, (_, at) => {
     const start = at * view.playable;
     const onclick = (event) => play(event, view, pathOf({ part: "sound", start }));
-    return h("div.player", h("button.plain", { onclick }, length > view.playable ? `▶ Play from ${seconds(start, view.rate)}` : "▶ Play"));
+    return h("div.player", h("button.minor", { onclick }, length > view.playable ? `▶ Play from ${seconds(start, view.rate)}` : "▶ Play"));
   });
 }
 
