@@ -215,6 +215,9 @@ def test_each_rank_has_the_rows_that_its_loader_gets(served, page, show):
         page.keyboard.press("Enter")
         expect(page.get_by_role("status")).to_have_text("epoch 0 · only rank 1 of 2: 3 rows")
         expect(page.locator(".sample code")).to_have_text(ranks[1]["path"])
+    show("stream=mixed&world_size=2&epoch=0&offset=9")  # between two steps, as after a resume
+    expect(page.get_by_role("heading", name="mixed, epoch 0, offset 9")).to_be_visible()
+    expect(page.locator(".rank").first.locator("code")).to_have_text(ranks[1]["path"])
     show("stream=mixed&world_size=10&last=pad")
     expect(page.get_by_role("status")).to_have_text("epoch 0 · only 8 of 10 ranks: 24 rows")
     page.get_by_label("Later ranks").click()

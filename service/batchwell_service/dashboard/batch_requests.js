@@ -17,7 +17,8 @@ const answers = new Map(); // by path, the least recently used first
 /** `what` has the parameters of format=view. */
 export function viewPath({ stream, step, ...address }, what) {
   const query = new URLSearchParams({ ...address, format: "view", ...what });
-  return `v1/streams/${encodeURIComponent(stream)}/batches/${encodeURIComponent(step)}?${query}`;
+  const route = "offset" in address ? "batch" : `batches/${encodeURIComponent(step)}`;
+  return `v1/streams/${encodeURIComponent(stream)}/${route}?${query}`;
 }
 
 export const fetchSlowly = (path) => get(path, BUILD_TIME);

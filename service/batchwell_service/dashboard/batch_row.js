@@ -1,5 +1,6 @@
 // One row's own page: where it came from, and each of its fields at length.
 
+import { titleOf } from "./batch_address.js";
 import { atLength, formOf, rowOf } from "./batch_fields.js";
 import { failure, mark, once, pager } from "./batch_parts.js";
 import { ask, viewPath } from "./batch_requests.js";
@@ -79,7 +80,7 @@ export function rowPage(chosen, query) {
   const sample = row.packed ? query.get("document") : row.id;
   if (choices.revealed !== location.hash) setTimeout(reveal, 0, query.get("field"));
   choices.revealed = location.hash;
-  const about = [`${batch.stream}, step ${count(batch.step)}`, row.class, row.packed && `packed row #${row.id}`].filter(Boolean).join(" · ");
+  const about = [titleOf(batch, address), row.class, row.packed && `packed row #${row.id}`].filter(Boolean).join(" · ");
   return h(
     "section.card.row",
     h("header", back, title, mark(row), h("span.note.wrap", about), steps),

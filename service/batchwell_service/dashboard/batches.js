@@ -1,7 +1,7 @@
 // The batch browser: any step's rows, built again from its address.
 // Each rank's batch is asked for as that rank would ask. One large batch can differ from the ranks' batches joined.
 
-import { addressForm, addressOf } from "./batch_address.js";
+import { addressForm, addressOf, titleOf } from "./batch_address.js";
 import { rowOf } from "./batch_fields.js";
 import { failure, once, pager } from "./batch_parts.js";
 import { ask, beginDrawing, forgetAnswers, viewPath } from "./batch_requests.js";
@@ -87,7 +87,7 @@ function stepPage(chosen) {
     { "aria-busy": !isReady },
     h(
       "header",
-      h("h2", `${batch.stream}, step ${count(batch.step)}`),
+      h("h2", titleOf(batch, shown.chosen.address)),
       h("span.note", { role: "status" }, isReady ? summary(shown, batch) : progress),
       shown.span && pager(shown.span, (rank) => (paging.rank = rank)),
       pager(batch.fields, (field) => (paging.field = field)),
