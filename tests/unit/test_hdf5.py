@@ -221,3 +221,8 @@ def test_formats_built_on_hdf5_count_only_where_nothing_else_does(tmp_path, suff
         assert Inline(None, target).lists() == {"y": Y.tolist()}
     write(tmp_path / "b.h5", y=Y[:3])
     assert Inline(None, tmp_path).lists() == {"y": [0, 1, 2]}
+
+
+def test_a_group_that_lies_too_deep_is_not_left_out_in_silence(tmp_path):
+    stream = Inline("hdf5", write(tmp_path / "a.h5", x=X, **{"g__" * 31 + "y": Y}))
+    assert list(stream.all()) == ["x"] and "more than 30 groups deep" in stream.notes

@@ -239,3 +239,13 @@ def test_a_held_out_split_with_other_folders(tmp_path):
     photo_folder(tmp_path / "val", 2, ["Bus"])
     with pytest.raises(ConfigError, match="both 'bus' and 'Bus'"):
         Inline("images", tmp_path / "val")
+
+
+@pytest.mark.parametrize("claimed", [None, (2**40, 2)], ids=["empty", "terabytes"])
+def test_a_damaged_npy_beside_an_image_is_named_and_takes_no_memory(tmp_path, claimed):
+    save(tmp_path / "a.png", photo())
+    with open(tmp_path / "a.npy", "wb") as file:
+        if claimed:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": claimed})
+    with pytest.raises(SampleError, match=r"a\.npy: (EOF|it is truncated)"):
+        Inline("images", tmp_path, keypoints="{stem}.npy").all()

@@ -143,3 +143,8 @@ def test_numbers_that_other_loaders_round_or_retype(tmp_path):
     stream = Inline(None, path, records="data")
     assert stream.lists() == {"whole": [1, 2], "exact": [0.7, 0.3], "id": [str(2**53 + 1), None]}
     assert stream.all()["whole"].dtype == "float64" and "too long for float64" in stream.notes
+
+
+def test_a_question_mark_in_a_local_name_does_not_hide_the_format(tmp_path):
+    write_lines(tmp_path / "why?.jsonl", [{"text": "a"}, {"text": "b"}, {"text": "c"}])
+    assert Inline("table", tmp_path).lists() == {"text": ["a", "b", "c"]}

@@ -126,3 +126,10 @@ def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
     path = write_video(tmp_path / "a.avi", count=2)
     path.write_bytes(path.read_bytes().replace("café".encode(), b"caf\xe9!"))
     assert Inline("frames", path).all()["frame"].tolist() == [[0], [1]]
+
+
+def test_annotations_of_a_video_that_are_no_npy_file_are_named(tmp_path):
+    write_video(tmp_path / "a.mp4")
+    (tmp_path / "a.txt").write_text("1 2 3 4\n")
+    with pytest.raises(SampleError, match=r"a\.txt is no whole \.npy file"):
+        Inline("frames", tmp_path, window=2, keypoints="{stem}.txt").all(batch_size=1)

@@ -50,7 +50,7 @@ def codec_of(item: Item) -> Any:
     by_content = (name for magic, name in _UNSUPPORTED.items() if re.match(magic, head, re.DOTALL))
     # Brotli and Hadoop's Snappy have no magic number, so the suffix decides. But a `.br` file may be Breton text.
     is_text = head.isascii() and b"\0" not in head
-    by_name = None if is_text else layout.unsupported_compression(item.name.partition("?")[0])
+    by_name = None if is_text else layout.unsupported_compression(item.plain_name)
     if name := next(by_content, by_name):
         raise layout.compression_error(str(item), name)
     return None

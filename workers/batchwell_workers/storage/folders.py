@@ -39,6 +39,11 @@ class Item(NamedTuple):
         assert isinstance(self.folder, LocalFolder)
         return self.folder.path / self.name
 
+    @property
+    def plain_name(self) -> str:
+        """The name without a link's query. In any other name, a question mark is a character like the rest."""
+        return self.folder.plain_name(self.name)
+
     def whole(self) -> "Span":
         return Span(self, 0, self.stamp.size)
 

@@ -126,6 +126,8 @@ def starts(lengths: Iterable[int]) -> Array:
 
 
 class Index:
+    """Read-only access to what an IndexBuilder has stored. Its arrays are views of the mapped file."""
+
     def __init__(self, descriptor: int, scan_result: ScanResult) -> None:
         self.samples, self.meta, self._arrays = scan_result.samples, scan_result.meta, scan_result.arrays
         self.audio_rate, self.classes = scan_result.audio_rate, scan_result.classes

@@ -159,7 +159,9 @@ def first_names(path: str, options: Mapping[str, Any] = {}) -> tuple[Folder | No
     """
     base, pattern = split_pattern(path)
     name = without_query(path).rstrip("/").rpartition("/")[2]
-    if (_kind(name) or suffix(name) in AUDIO_SUFFIXES) if pattern or is_url(base) else not os.path.isdir(base):
+    has_known_suffix = bool(_kind(name)) or suffix(name) in AUDIO_SUFFIXES
+    name_is_enough = has_known_suffix if pattern or is_url(base) else not os.path.isdir(base)
+    if name_is_enough:
         return None, [name]
     folder, names = folder_at(base, options), []
     if pattern:
@@ -210,8 +212,8 @@ def file_splits(kind: str, names: list[str]) -> list[str]:
     """Return the splits of a folder in which every data file is named for a split, as in train.csv and test.csv."""
     own = [name for name in names if _kind(name) == kind]
     found = set(map(split_of, own or [name for name in names if suffix(name) in _FALLBACK_TYPES.get(kind, ())]))
-    is_split = len(found) > 1 and None not in found and kind != "images"
-    return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if is_split else []
+    are_splits = len(found) > 1 and None not in found and kind != "images"
+    return sorted(filter(None, found), key=lambda split: (split not in TRAIN_NAMES, split)) if are_splits else []
 
 
 def common_voice_splits(folder: Folder) -> list[str]:

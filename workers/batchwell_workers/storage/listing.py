@@ -40,6 +40,10 @@ class Located(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         parse_duration("retry", self.retry)
         parse_size("unpack", self.unpack)
 
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
     def folder(self, text: str) -> Folder:
         """Open a folder. A source's folders with the same URL scheme share one store and its prefetched reads."""
         opened = vars(self).setdefault("opened", {})
@@ -74,7 +78,7 @@ def find(
             index.note(note)
         return items
     found = []
-    for path in [where.path] if isinstance(where.path, str) else where.path:
+    for path in where.paths:
         is_stem = (
             stem_suffix
             and not os.path.exists(context.locate(path))
@@ -93,7 +97,7 @@ def find(
 def _root(where: Located, context: Context) -> Folder:
     """Return the folder from which `find` names the files, without listing it."""
     bases = []
-    for path in [where.path] if isinstance(where.path, str) else where.path:
+    for path in where.paths:
         base, pattern = layout.split_pattern(path if is_url(path) else str(context.locate(path)))
         parent, name = layout.split_name(base)
         if is_url(base):
@@ -101,7 +105,9 @@ def _root(where: Located, context: Context) -> Folder:
         else:
             is_file = not pattern and not os.path.isdir(base)
         bases.append(parent if is_file else base)
-    return where.folder("/".join(_shared_parts(set(map(_absolute, bases)))) or "/" if bases[1:] else bases[0])
+    if len(bases) == 1:
+        return where.folder(bases[0])
+    return where.folder("/".join(_shared_parts(set(map(_absolute, bases)))) or "/")
 
 
 def _absolute(folder: str) -> str:
@@ -161,7 +167,7 @@ def _of_split(
         )
     base, pattern = layout.split_pattern(text if is_url(text) else str(context.locate(text)))
     if not is_url(text) and (not pattern or not text.strip()):
-        context.path(text)
+        context.path(text)  # raises if there is no such path
     if pattern:
         items = _matching(where.folder(base), pattern)
     else:
@@ -169,7 +175,7 @@ def _of_split(
         folder = where.folder(parent)
         stamp = folder.stamps([name])[0] if layout.may_be_file(base) else None
         items = [Item(folder, name, stamp)] if stamp else data_files.in_folder(where.folder(base), suffixes, index)
-    splits = [layout.split_of(item.folder.plain_name(item.name)) for item in items]
+    splits = [layout.split_of(item.plain_name) for item in items]
     found = sorted(set(filter(None, splits)))
     if where.split:
         if where.split not in found:

@@ -61,6 +61,7 @@ _read: set[File] = set()
 
 
 def begin() -> None:
+    """Start a batch or a job: forget which files have been read."""
     _read.clear()
 
 

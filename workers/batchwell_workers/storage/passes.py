@@ -40,7 +40,7 @@ class SourceFile(NamedTuple):
     def of(cls, items: Sequence[Item], samples: int, *facts: object) -> "SourceFile":
         """Describe the samples of these files. `facts` is anything else that they depend on, such as a label."""
         identity = [(*_place(item), item.folder.origin(item)) for item in items]
-        name, size = os.path.basename(items[0].folder.plain_name(items[0].name)), sum(i.stamp.size for i in items)
+        name, size = os.path.basename(items[0].plain_name), sum(i.stamp.size for i in items)
         path = items[0].folder.show(items[0].name)
         return cls(key_of(identity, facts), samples, size, name_key(ascii((name, size))), path)
 

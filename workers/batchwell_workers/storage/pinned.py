@@ -19,6 +19,8 @@ class FilesFound(Exception):
 
 
 class Pinned:
+    """A snapshot's files in its order. `firsts` has the number of each generation's first file."""
+
     def __init__(
         self,
         names: Sequence[str],

@@ -86,7 +86,9 @@ class Entry(NamedTuple):
         try:
             with open(self.path, "rb") as file:
                 summary = os.pread(file.fileno(), self.summary_size, self.size)
-                _, found = max(checksums(file, self.size), default=(0, 0)) if checks_payload else (0, self.checksum)
+                found = self.checksum
+                if checks_payload:
+                    _, found = max(checksums(file, self.size), default=(0, 0))  # the pair of the last block
         except OSError:
             return None
         if (zlib.crc32(summary), found) == (self.summary_checksum, self.checksum):

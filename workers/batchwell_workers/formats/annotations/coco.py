@@ -125,11 +125,8 @@ class CocoScan:
             self._segmentations = bytearray()  # they are nearly as large as the file
         if "keypoints" in self._fields:
             index.add("coco/keypoints", np.frombuffer(self._keypoints, np.uint8), in_fingerprint=False)
-            index.add(
-                "coco/keypoints/starts",
-                np.array(self._keypoint_starts) * self._keypoints.itemsize,
-                in_fingerprint=False,
-            )
+            byte_starts = np.array(self._keypoint_starts) * self._keypoints.itemsize
+            index.add("coco/keypoints/starts", byte_starts, in_fingerprint=False)
             index.scan_result.meta["keypoints"] = int(counts.max(initial=0))
         if "area" in self._fields:
             index.add("coco/area", np.array(self._areas, np.float32), in_fingerprint=False)

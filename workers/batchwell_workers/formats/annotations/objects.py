@@ -72,9 +72,8 @@ class ObjectsBuilder:
         reasons = [printable(self.bad.get(entry, "")).encode() for entry in range(len(self.sizes))]
         index.add_texts("objects/reasons", reasons, in_fingerprint=False)
         index.scan_result.meta["object fields"] = ["boxes", *self._fields]
-        index.scan_result.meta["yolo"] = (
-            "boxes"  # as with YOLO's labels, the boxes are corners whatever box_format says
-        )
+        # As with YOLO's labels, the boxes are corners whatever box_format says.
+        index.scan_result.meta["yolo"] = "boxes"
 
     def _count_odd_boxes(self, owners: Array, boxes: Array, name_object: Callable[[int, int], str]) -> None:
         sides = self.sizes[owners][:, ::-1]

@@ -15,7 +15,7 @@ _MAX_CHUNKS = 1024  # before a WAV's samples
 _MAX_OGG_PAGE = 65_307
 _MAX_PADDING = 64 << 10  # zero bytes before an MP3's first frame
 _MP3_SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
-_CHUNK_OR_TAG = re.compile(rb"ID3|TAG|APETAGEX")
+_TAG = re.compile(rb"ID3|TAG|APETAGEX")
 
 
 class BadAudio(ValueError):
@@ -104,7 +104,7 @@ def _is_metadata(encoded: Encoded, at: int, order: str) -> bool:
     head = encoded.read(at, 8).ljust(8, b"\0")
     name, size = struct.unpack(f"{order}4sI", head)
     is_chunk = re.fullmatch(rb"[\w ]{4}", name) and name != b"RIFF" and at + size <= encoded.size
-    return bool(is_chunk or _CHUNK_OR_TAG.match(head))
+    return bool(is_chunk or _TAG.match(head))
 
 
 def _check_ogg(encoded: Encoded, serial: bytes) -> None:

@@ -118,7 +118,9 @@ def opened(encoded: Encoded) -> Iterator[AudioFile]:
     file = VirtualFile(encoded, encoded.size * (_SIZE_FACTOR if container.hides_length else 1), patch)
     try:
         with sound_file(file) as sound:
-            stated = int.from_bytes(encoded.read(patch.start, 5)) % 2**36 or _UNKNOWN if patch else sound.frames
+            stated = sound.frames
+            if patch:  # it hides a FLAC's length, which has 36 bits and is 0 if unknown, from the decoder
+                stated = int.from_bytes(encoded.read(patch.start, 5)) % 2**36 or _UNKNOWN
             yield AudioFile(sound, container, stated)
     except RuntimeError as error:  # the base class of soundfile's errors
         reason = getattr(error, "error_string", str(error)).removeprefix("Error : ").rstrip(".")

@@ -62,7 +62,10 @@ def _walk(
         node, path = group.get(name), f"{root.rstrip('/')}/{name}"
         if node is None:
             raise ConfigError(f"{path} in {item} is a broken link. Fix it, or choose a `group` without it.")
-        if isinstance(node, h5py().Group) and node not in [*above, group] and len(above) < tree.MAX_FIELD_DEPTH:
+        if isinstance(node, h5py().Group) and node not in [*above, group]:
+            if len(above) >= tree.MAX_FIELD_DEPTH:
+                index.note(f"left out {path}, which lies more than {len(above)} groups deep. `group` can reach it.")
+                continue
             for key, found in _walk(item, node, path, [*above, group], within, index):
                 yield f"{name}/{key}", found
         elif isinstance(node, h5py().Dataset) and not text_attribute(node, "NAME").startswith(_NETCDF_DIMENSION):

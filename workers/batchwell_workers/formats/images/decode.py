@@ -58,7 +58,7 @@ def frame_count(data: bytes) -> int:
 def bit_depth(data: bytes) -> int:
     """Return the bits that the file stores for one band of a pixel, but at least 8."""
     if data.startswith(b"\x89PNG"):
-        return max(8, *data[24:25], 0)
+        return max([8, *data[24:25]])
     return _from_header(data, _bit_depth, 8)
 
 
@@ -151,19 +151,22 @@ def decode_mask(data: bytes, lossy: bool = False) -> Array:
     if not lossy:
         _refuse_lost_pages_and_bands(data)
     image = open_image(data)
-    if (
-        image.mode in ("RGBA", "LA")
-        and np.ptp(np.asarray(image)[..., -1])
-        and not np.ptp(np.asarray(image)[..., :-1], (0, 1)).any()
-    ):
+    if image.mode in ("RGBA", "LA") and _varies_only_in_alpha(np.asarray(image)):
         return np.asarray(image.getchannel("A"))
-    if image.mode in ("1", "LA", "PA"):
-        return (
-            np.asarray(image.getchannel(0))
-            if image.mode != "1"
-            else (np.asarray(image).view(np.uint8) > 0).view(np.uint8)
-        )
+    if image.mode in ("LA", "PA"):
+        return np.asarray(image.getchannel(0))
+    if image.mode == "1":
+        return to_bits(image)
     return np.asarray(image) if len(image.getbands()) == 1 else to_rgb(image)
+
+
+def _varies_only_in_alpha(pixels: Array) -> bool:
+    return bool(np.ptp(pixels[..., -1]) and not np.ptp(pixels[..., :-1], (0, 1)).any())
+
+
+def to_bits(image: Image.Image) -> Array:
+    """Return a one-bit image as uint8 zeros and ones. Pillow's own booleans hold the byte 255 for True."""
+    return (np.asarray(image).view(np.uint8) > 0).view(np.uint8)
 
 
 def open_image(data: bytes) -> Image.Image:

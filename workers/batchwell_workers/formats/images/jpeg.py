@@ -63,6 +63,11 @@ def upright(pixels: Array, orientation: object) -> Array:
     return _UPRIGHT[orientation](pixels) if orientation in _UPRIGHT else pixels
 
 
+def upright_pages(pages: Array, orientation: object) -> Array:
+    """Like `upright`, for P×H×W×C."""
+    return np.moveaxis(upright(np.moveaxis(pages, 0, 2), orientation), 2, 0)
+
+
 def size(data: bytes) -> tuple[int, int] | None:
     """Return the stored height and width, or None if the data is not a JPEG that `decode` supports."""
     if not is_jpeg(data):

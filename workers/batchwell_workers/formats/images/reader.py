@@ -99,9 +99,8 @@ class ImageReader:
             pixels = decode.decode_image(data, hint if turn == 1 else None, out, lossy=mode == "rgb")
         if turn == 1:
             return pixels
-        height = 1 if pixels.ndim == 4 else 0  # the axis of the height, which follows the pages if there are any
-        turned = jpeg.upright(np.moveaxis(pixels, 0, 2 * height), _UNDO_TURN.get(turn, turn))
-        return np.moveaxis(turned, 2 * height, 0)
+        back = _UNDO_TURN.get(turn, turn)
+        return jpeg.upright_pages(pixels, back) if pixels.ndim == 4 else jpeg.upright(pixels, back)
 
     def size_of(self, field: str, data: bytes) -> tuple[int, int] | None:
         """Return the height and width that `read` would give, if the header alone makes that certain."""

@@ -1,4 +1,4 @@
-"""Parses one annotation file. A ValueError says what is wrong with it, and the caller adds the file's name."""
+"""Parses one annotation file. A ValueError says what is wrong with it."""
 
 import json
 
@@ -29,6 +29,14 @@ def read_caption(item: Item) -> str:
 
 def read_array(item: Item) -> Array:
     return npy.parse(_contents(item))
+
+
+def map_array(item: Item) -> Array:
+    """Map the annotations of a whole video, of which a sample needs only a few rows. The error names the file."""
+    try:
+        return np.lib.format.open_memmap(item.path, "r")
+    except ValueError as error:
+        raise ValueError(f"{item} is no whole .npy file, which a video's annotations must be: {error}") from None
 
 
 def read_rows(item: Item, key: str, even: bool = True) -> list[list[float]]:

@@ -10,7 +10,7 @@ from batchwell_workers.batches.columns import Padding
 from batchwell_workers.formats.annotations.objects import Objects
 from batchwell_workers.formats.images import decode, reader, yolo
 from batchwell_workers.formats.images.reader import ImageReader
-from batchwell_workers.formats.images.sidecar_files import read_array, read_caption, read_rows
+from batchwell_workers.formats.images.sidecar_files import map_array, read_array, read_caption, read_rows
 from batchwell_workers.storage import layout
 from batchwell_workers.storage.files import Stamp
 from batchwell_workers.storage.folders import Folder, Item, Span
@@ -114,7 +114,7 @@ class Sidecars:
         rows: list[dict[str, Array]] = [{} for _ in frames]
         for key in self._files:
             item = self._item(key, at)
-            array = np.load(item.path, "r", allow_pickle=False) if item else np.zeros((count, 0))
+            array = map_array(item) if item else np.zeros((count, 0))
             if array.shape[:1] != (count,):
                 raise ValueError(f"{item} has shape {array.shape}, and its video has {count} frames")
             for row, own in zip(rows, np.array(array[frames]), strict=True):

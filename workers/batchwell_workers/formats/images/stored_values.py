@@ -27,7 +27,7 @@ def decode_stored(data: bytes) -> Array:
     if len(image.getbands()) > 1 and decode.bit_depth(data) > 8:
         return _decode_deep_colour(data, str(image.format))
     if image.mode == "1":
-        return (np.asarray(image).view(np.uint8) > 0).view(np.uint8)
+        return decode.to_bits(image)
     pixels = np.asarray(image)
     if maximum := decode.pnm_maximum(data):
         pixels = np.rint(pixels * (maximum / (255 if image.mode in ("L", "RGB") else 65535))).astype(pixels.dtype)
@@ -50,7 +50,7 @@ def _decode_animation(data: bytes) -> Array:
     with _as_bad_image(), Image.open(io.BytesIO(data)) as image:
         _check_size((decode.frame_count(data), *image.size, 3))
         frames = np.stack([np.asarray(frame.convert("RGBA"))[..., :3] for frame in ImageSequence.Iterator(image)])
-    return _upright_pages(frames, decode.orientation_of(data))
+    return jpeg.upright_pages(frames, decode.orientation_of(data))
 
 
 def _decode_tiff(data: bytes) -> Array:
@@ -63,7 +63,7 @@ def _decode_tiff(data: bytes) -> Array:
         orientation = file.pages.first.tags.valueof("Orientation", 1)
     if len(kinds := dict.fromkeys(f"{part.dtype} {part.shape[1:]}" for part in parts)) > 1:
         raise decode.BadImage(f"its pages differ: {', '.join(list(kinds)[:3])}. Save each kind in a file of its own")
-    pages = _upright_pages(np.concatenate(parts), orientation)
+    pages = jpeg.upright_pages(np.concatenate(parts), orientation)
     if len(pages) > 1:
         return pages
     return pages[0, ..., 0] if pages.shape[-1] == 1 else pages[0]
@@ -75,10 +75,6 @@ def _as_pages(series: Any) -> Array:
     pixels = np.moveaxis(pixels, axes.index("S"), -1) if "S" in axes else pixels[..., None]
     pages: Array = pixels.reshape(-1, series.keyframe.imagelength, series.keyframe.imagewidth, pixels.shape[-1])
     return pages
-
-
-def _upright_pages(pages: Array, orientation: object) -> Array:
-    return np.moveaxis(jpeg.upright(np.moveaxis(pages, 0, 2), orientation), 2, 0)
 
 
 def _check_size(shape: tuple[int, ...]) -> None:

@@ -73,7 +73,7 @@ def sniff(head: list[str], item: Item, params: TableParams, note: Callable[[str]
         _check_header(names, rows, item)
     if params.subheader is None:
         _check_subheader(rows, item)
-    while not names[-1] and not any(row.cells[len(names) - 1 :][:1] not in ([], [""]) for row in rows[1:]):
+    while not names[-1] and _is_empty_column(rows[1:], len(names) - 1):  # left by a separator that ends each line
         names.pop()
     return dialect._replace(
         skip=rows[: (params.subheader or 0) + 1][-1].end,
@@ -88,6 +88,10 @@ def _rows(dialect: Dialect, head: list[str], skip: int) -> list[_Row]:
         for cells in reader:
             rows.append(_Row(skip + reader.line_num, cells))
     return [row for row in rows if row.filled]
+
+
+def _is_empty_column(rows: list[_Row], at: int) -> bool:
+    return not any(row.cells[at] for row in rows if at < len(row.cells))
 
 
 def _usual(counts: Iterable[int]) -> tuple[int, int]:

@@ -45,12 +45,13 @@ def _reader_of(item: Item) -> type[Reader]:
         return ParquetReader
     if head.startswith((FILE_MAGIC, b"\xff\xff\xff\xff")):
         return ArrowReader
-    return _READERS.get(layout.suffix(item.name.partition("?")[0]), DelimitedReader)
+    return _READERS.get(layout.suffix(item.plain_name), DelimitedReader)
 
 
 def choose_format(items: Sequence[Item], params: TableParams) -> str:
     """Return the name of the reader for these files, and check that the config's keys apply to it."""
-    kind, *others = dict.fromkeys(map(_reader_of, {layout.suffix(item.name): item for item in items}.values()))
+    one_of_each_suffix = {layout.suffix(item.name): item for item in items}.values()
+    kind, *others = dict.fromkeys(map(_reader_of, one_of_each_suffix))
     if others:
         raise ConfigError(f"{items[0].folder} holds tables of several formats. Choose one with a path such as *.csv.")
     if unused := [key for key in _UNUSED_KEYS[kind] if getattr(params, key) not in (None, {})]:

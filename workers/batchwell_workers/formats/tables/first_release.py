@@ -34,7 +34,9 @@ def find(
 
 def _is_still_right(entry: File, layout: Layout, items: Sequence[Item]) -> bool:
     """Whether the table has no column of a kind that release 0.1.0 could misread."""
-    formats = {suffix(item.name.partition("?")[0]) for item in items}
+    if any("?" in item.plain_name for item in items):  # its format was told by the name's part before that mark
+        return False
+    formats = {suffix(item.plain_name) for item in items}
     if formats <= {".parquet", ".pq"}:  # Ray's tensors were left flat
         return not any(len(slot.shape) == 1 or slot.path[1:] == ["shape"] for slot in layout.slots)
     is_nested = any(slot.kind == "value" or len(slot.path) > 1 for slot in layout.slots)

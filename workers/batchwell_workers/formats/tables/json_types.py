@@ -4,6 +4,7 @@ Numbers, text and regular lists get an Arrow type, and an object whose rows shar
 member. Everything else is served whole, exactly as it was parsed: an Arrow type would add keys and turn 1 into 1.0.
 """
 
+import heapq
 import itertools
 from collections import defaultdict
 from typing import Any
@@ -47,7 +48,7 @@ class JsonType(msgspec.Struct):
             self.largest = min(max(self.largest, max(numbers), -min(numbers)), 2**63)
         if list in kinds:
             lists = [value for value in values if type(value) is list]
-            self.lengths = _two_of(self.lengths.union(map(len, lists)))
+            self.lengths = two_of(self.lengths.union(map(len, lists)))
             self.items = self.items or JsonType(self.depth + 1)
             self.items.see(list(itertools.chain.from_iterable(lists)))
         if dict in kinds:
@@ -57,7 +58,7 @@ class JsonType(msgspec.Struct):
         self.most_keys = max(self.most_keys, *map(len, objects))
         self.fewest_keys = min(self.fewest_keys, *map(len, objects))
         if len(self.key_orders) < 2:
-            self.key_orders = _two_of(self.key_orders.union(map(tuple, objects)))
+            self.key_orders = two_of(self.key_orders.union(map(tuple, objects)))
         by_key = defaultdict(list)
         for each in objects:
             for key, value in each.items():
@@ -76,8 +77,8 @@ class JsonType(msgspec.Struct):
         self.kinds |= other.kinds
         self.has_null |= other.has_null
         self.largest = max(self.largest, other.largest)
-        self.lengths = _two_of(self.lengths | other.lengths)
-        self.key_orders = _two_of(self.key_orders | other.key_orders)
+        self.lengths = two_of(self.lengths | other.lengths)
+        self.key_orders = two_of(self.key_orders | other.key_orders)
         self.most_keys = max(self.most_keys, other.most_keys)
         self.fewest_keys = min(self.fewest_keys, other.fewest_keys)
         if other.items:
@@ -146,8 +147,9 @@ class JsonType(msgspec.Struct):
         return bool(kind == WHOLE) and not self.is_uniform
 
 
-def _two_of(values: set[Any]) -> set[Any]:
-    return set(itertools.islice(values, 2))
+def two_of(values: set[Any]) -> set[Any]:
+    """Keep the least two values, which is enough to tell whether they are all equal."""
+    return set(heapq.nsmallest(2, values))
 
 
 def to_arrow(values: list[Any], kind: Any) -> Any:

@@ -65,17 +65,14 @@ class JsonReader(Reader):
 
     def tables(self, survey: Survey, schema: pa.Schema, skip: Skip) -> Iterator[pa.Table]:
         self._details = msgspec.msgpack.decode(survey.details, type=_Details)
-        blocks = (
-            self._document_rows()
-            if self._details.is_document
-            else (
-                self._parsed(lines)
-                for lines in self._line_blocks()
-                if not skip(sum(row not in survey.bad_rows for row, _, _ in lines))
-            )
-        )
+        blocks = self._document_rows() if self._details.is_document else self._unskipped_rows(survey, skip)
         for rows in blocks:
             yield pa.table({field.name: _column(field, [row.get(field.name) for row in rows]) for field in schema})
+
+    def _unskipped_rows(self, survey: Survey, skip: Skip) -> Iterator[Rows]:
+        for lines in self._line_blocks():
+            if not skip(sum(row not in survey.bad_rows for row, _, _ in lines)):
+                yield self._parsed(lines)
 
     def _is_one_document(self) -> bool:
         first_lines = list(itertools.islice(filter(None, map(str.strip, self.lines(check_encoding=False))), 2))
@@ -83,7 +80,7 @@ class JsonReader(Reader):
             return False
         if self.params.records is not None or first_lines[0].startswith("["):
             return True
-        if layout.suffix(self.item.name.partition("?")[0]) != ".json":
+        if layout.suffix(self.item.plain_name) != ".json":
             return False
         return len(first_lines) == 1 or not first_lines[0].endswith("}")  # many .json files are JSON Lines
 

@@ -44,8 +44,12 @@ def source_file(item: Item, rows: int, *facts: object) -> SourceFile:
     return SourceFile.of([item], rows, [part for part in item.name.split("/")[:-1] if "=" in part], *facts)
 
 
-def _table_files(index: Index, params: TableParams, skips: bool) -> "TableFiles":
+def _need_pyarrow() -> None:
     extras.need("pyarrow", "tables", 'type = "table"')
+
+
+def _table_files(index: Index, params: TableParams, skips: bool) -> "TableFiles":
+    _need_pyarrow()
     from batchwell_workers.formats.tables.files import TableFiles
 
     return TableFiles(index, params, skips)
@@ -81,21 +85,25 @@ class TableScan:
         index = self._index
         Listed.save_items(self._items, index)
         if not self._context.reads_once and (old := first_release.find(self._items, self._keys, self._params, index)):
-            save_unpacked(index, [(old[0], old[1].heap, sum(old[1].lengths))])
-            return old[1]
+            entry, layout = old
+            save_unpacked(index, [(entry, layout.heap, sum(layout.lengths))])
+            return layout
         plan = self._plan()
         self._meta |= {"schema": plan.schema, "slots": msgspec.msgpack.encode(plan.layout.slots)}
         index.scan_result.unread = plan.unread
         if self._context.reads_once:
             self._meta["store"] = "sequential"
         elif plan.is_mapped:
-            extras.need("pyarrow", "tables", 'type = "table"')
+            _need_pyarrow()
             RecordBatches.save(index, len(self._items))
         else:
             try:
                 self._unpack(plan)
             except NoRoom as reason:
-                self._leave_packed(plan, reason) if plan.size else self._hold_in_memory(plan, reason)
+                if plan.size:  # only Parquet states its size, and only Parquet can be read by chunk
+                    self._leave_packed(plan, reason)
+                else:
+                    self._hold_in_memory(plan, reason)
         return plan.layout
 
     @functools.cached_property
@@ -113,7 +121,7 @@ class TableScan:
             self._index.hold([Path(os.fsdecode(entry)) for entry in plan.entries])
             self._survey()
             return plan
-        extras.need("pyarrow", "tables", 'type = "table"')
+        _need_pyarrow()
         from batchwell_workers.formats.tables.files import choose_format
 
         self._meta["format"] = choose_format(self._items, self._params)

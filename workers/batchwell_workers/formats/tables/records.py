@@ -15,7 +15,7 @@ from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.formats.tables.cells import EXACT
 from batchwell_workers.formats.tables.columns import Columns
-from batchwell_workers.formats.tables.json_types import WHOLE
+from batchwell_workers.formats.tables.json_types import WHOLE, two_of
 from batchwell_workers.formats.tables.slots import Slot, record_of
 from batchwell_workers.storage.index import starts
 
@@ -45,11 +45,13 @@ def leaves(table: pa.Table) -> dict[tuple[str, ...], Any]:
 def _levels(array: Any) -> list[Any]:
     """Return each nesting level of a list column: the column, the items of its lists, and so on."""
     levels = [array]
-    while not _is.is_map(kind := levels[-1].type) and (
-        _is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind)
-    ):
+    while _is_list(levels[-1].type):
         levels.append(_plain(levels[-1].flatten()))
     return levels
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(_is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind))
 
 
 def _is_number(kind: Any) -> bool:
@@ -71,18 +73,14 @@ class ValueStats(msgspec.Struct):
             if len(level) > level.null_count and (is_list or _is.is_integer(level.type)):
                 ends = pc.min_max(pc.list_value_length(level) if is_list else level).as_py().values()
                 if is_list:
-                    self.lengths[at] = _two_least({*self.lengths[at], *ends})
+                    self.lengths[at] = two_of({*self.lengths[at], *ends})
                 else:
                     self.largest = max(self.largest, *map(abs, ends))
 
     def merge(self, other: "ValueStats") -> None:
-        self.lengths = [_two_least(ours | theirs) for ours, theirs in zip(self.lengths, other.lengths, strict=True)]
+        self.lengths = [two_of(ours | theirs) for ours, theirs in zip(self.lengths, other.lengths, strict=True)]
         self.nulls = [ours + theirs for ours, theirs in zip(self.nulls, other.nulls, strict=True)]
         self.largest = max(self.largest, other.largest)
-
-
-def _two_least(lengths: set[int]) -> set[int]:
-    return set(sorted(lengths)[:2])
 
 
 class _LeafColumn:

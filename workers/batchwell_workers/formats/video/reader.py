@@ -173,11 +173,11 @@ class Videos:
             soon[number] -= 1
             if soon[number] <= 0:
                 del soon[number]
-                self._size -= _weight(self._kept.pop((video, number), None))
+                self._size -= _bytes_of(self._kept.pop((video, number), None))
 
         def keep(number: int, frame: Any) -> None:
-            if (video, number) not in self._kept and self._size + _weight(frame) <= CACHE_SIZE:
-                self._kept[video, number], self._size = frame, self._size + _weight(frame)
+            if (video, number) not in self._kept and self._size + _bytes_of(frame) <= CACHE_SIZE:
+                self._kept[video, number], self._size = frame, self._size + _bytes_of(frame)
 
         try:
             found |= reader.read([number for number in numbers if number not in found], soon, keep)
@@ -186,5 +186,5 @@ class Videos:
         return [reader.pixels(found[number]) for number in numbers]
 
 
-def _weight(frame: Any) -> int:
+def _bytes_of(frame: Any) -> int:
     return sum(plane.buffer_size for plane in frame.planes) if frame else 0

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from batchwell.errors import ConfigError
 from batchwell_workers.runtime import extras
 from batchwell_workers.storage.files import Stamp
-from batchwell_workers.storage.stores.base import Entry, Store, range_header, time_limit, to_stamp
+from batchwell_workers.storage.stores.base import Answer, Entry, Store, range_header, time_limit, to_stamp
 
 _PATH = re.compile(
     r"(?:(?P<kind>dataset|space|model)s/|(?!(?:dataset|space|model)s/))(?P<repo>[\w.-]+/[\w.-]+)"
@@ -103,7 +103,7 @@ class HubStore(Store):
                 self._trees[place] = {entry.name: entry.stamp for entry in self.children(folder)}
         return self._trees[place].get(name)
 
-    def read(self, url: str, start: int, size: int, expected: Stamp) -> tuple[bytes, Stamp | None]:
+    def read(self, url: str, start: int, size: int, expected: Stamp) -> Answer:
         place = _parse(url)
         assert place
         address = self._hub.hf_hub_url(
