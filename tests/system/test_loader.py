@@ -216,9 +216,9 @@ def test_stops_and_resumes_with_other_workers_equal_an_unbroken_run(serve, tmp_p
                 loader.load_state_dict(state)
             fresh = [rows(batch) for batch in itertools.islice(loader, steps)]
             state = loader.state_dict()
-        assert [int(id) for id in calls.read_text().split()[: 10 * steps - 7]] == [r[0] for r in flat(fresh)][
-            : 10 * steps - 7
-        ]
+        read = map(int, calls.read_text().split())
+        for batch in fresh:  # nothing is replayed, though the workers that share a batch read its rows in any order
+            assert sorted(itertools.islice(read, len(batch))) == sorted(row[0] for row in batch)
         seen += fresh
     assert seen == unbroken
 
