@@ -146,7 +146,7 @@ def test_an_array_member_that_expands_to_gigabytes_is_a_bad_sample(tmp_path):
     for suffix, data, reason in [
         ("npz", listed, "the limit is"),
         ("npz", claimed, "is truncated"),
-        ("npy", head, "short"),
+        ("npy", head, "is truncated"),
     ]:
         with pytest.raises(SampleError, match=reason):
             Inline("tar", write_tar(tmp_path / "a.tar", {f"0.{suffix}": data.getvalue()})).all()
