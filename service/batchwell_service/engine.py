@@ -18,6 +18,7 @@ from batchwell_service.pool.launcher import WorkerSetup
 from batchwell_service.pool.worker import Worker, start_workers
 from batchwell_service.pool.worker_pool import Pool
 from batchwell_service.runtime.console import Bars
+from batchwell_service.runtime.progress import TaskProgress
 from batchwell_service.runtime.tasks import gather_all
 from batchwell_service.scheduling.dispatcher import Dispatcher
 from batchwell_service.scheduling.scheduler import Scheduler
@@ -32,7 +33,8 @@ MAX_RELOADS = 100
 
 class Engine:
     def __init__(self, config: Config, bars: Bars) -> None:
-        self._bars, progress = bars, bars.update
+        self.starting, progress = bars.progress, bars.update
+        self.reloading: TaskProgress | None = None
         self.config, server = config, config.server
         self.streams: dict[str, ServedStream] = {}
         self.by_fingerprint: dict[str, ServedStream] = {}
@@ -84,7 +86,8 @@ class Engine:
         for plan in scanned.plans:
             if plan.spec.graph:
                 plan.pass_through(self.graphs[plan.spec.graph].fingerprint)
-        await self.pool.open(replace(scanned, plans=[plan for plan in scanned.plans if not plan.is_generator]))
+        indexed = [plan for plan in scanned.plans if not plan.is_generator]
+        await self.pool.open(replace(scanned, plans=indexed).for_workers())
         self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
         self.by_fingerprint = {stream.plan.fingerprint: stream for stream in self.streams.values()}
         for at, plan in enumerate(plan for plan in scanned.plans if plan.is_generator):
@@ -124,7 +127,7 @@ class Engine:
     def check_open(self) -> None:
         """Raise Unavailable if the service is still starting or is shutting down."""
         if self.refusal:
-            doing = f" It is {self._bars.state}." if self.refusal.code == "starting" and self._bars.state else ""
+            doing = f" It is {self.starting}." if self.refusal.code == "starting" and str(self.starting) else ""
             raise Unavailable(f"{self.refusal}{doing}", self.refusal.code)
 
     def check_serving(self) -> None:

@@ -29,7 +29,7 @@ def test_streams_trainers_and_bad_samples_in_any_window(serve, page, photos):
         expect(stream.locator(".stages")).to_contain_text("decode")
         expect(stream.locator("path.line")).to_have_count(2)
         stream.get_by_text("1 bad sample").click()
-        expect(stream.locator(".bad code")).to_have_text(f"cat/{ODD}.jpg")
+        expect(stream.locator(".bad-list code")).to_have_text(f"cat/{ODD}.jpg")
         expect(page.locator(".worker")).to_contain_text(f"pid {served.workers()[0].pid}")
         shades = []
         for scheme in ("light", "dark"):

@@ -178,9 +178,12 @@ class Worker:
         """
 
         def begin(mark: int) -> None:
+            assert isinstance(stream, Timeline)
             if mark in build.refused:
                 raise from_wire(build.refused[mark])
             self._status.begin(mark)
+            if publishes_files and mark != NO_SAMPLE:
+                self._status.set_file(mark, stream.file_of(mark))
 
         clock.start(build.stream, started := time.monotonic())
         # A probe bypasses the cache, so that it can detect code that is wrongly marked deterministic.
@@ -188,6 +191,8 @@ class Worker:
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Timeline)
+        publishes_files, contents = stream.is_costly or build.is_suspect, None
+        self._status.set_file(NO_SAMPLE, None)
         members = np.frombuffer(build.ids, ID_TYPE).astype(np.int64) if build.ids else None
         if build.parts:
             hooks = hooks._replace(done=unpack_parts(self._arena[at : at + size] for at, size in build.parts))
@@ -210,6 +215,7 @@ class Worker:
             if batch is None:
                 return None
             encoded, rows = encode(batch, build.format, build.frame_limit), len(batch.header["ids"])
+            contents = stream.contents.count(batch)
         if build.capacity < encoded.size <= build.frame_limit and not may_ask:
             return NeedSpace(encoded.size)
         if not self._make_room(build, encoded.size):
@@ -217,7 +223,8 @@ class Worker:
         encoded.write(self._arena[build.offset : build.offset + encoded.size])
         mapped.check_unchanged()
         timing, seconds = clock.stop(build.stream, started), time.monotonic() - started
-        return Built(encoded.size, rows, self._bad, seconds, None, timing, sample_cache.take_counts(), notes.take())
+        cache = sample_cache.take_counts()
+        return Built(encoded.size, rows, self._bad, seconds, None, timing, cache, notes.take(), contents)
 
     def _make_room(self, build: Build, size: int) -> bool:
         """Make sure that the build has `size` bytes of the arena. Return False if the service drops the batch."""

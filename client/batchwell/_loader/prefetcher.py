@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from batchwell._loader.batch_requests import AddressedRequest, BatchRequest, GeneratorRequest, SampledRequest
 from batchwell._loader.replica_fetcher import ReplicaFetcher
-from batchwell._loader.wait_reporter import TRAINER_HEADER, WaitReporter
+from batchwell._loader.wait_reporter import WaitReporter
 from batchwell._transport.endpoint import Connection, Endpoint
 from batchwell._transport.remote_stream import TRANSIENT_ERRORS, Remote, RetryPolicy
 from batchwell._wire.address import Position
@@ -37,7 +37,7 @@ class Prefetcher:
         wait_reporter: WaitReporter | None = None,
     ) -> None:
         self._wait_reporter = wait_reporter
-        self._headers = {TRAINER_HEADER: wait_reporter.id} if wait_reporter else {}
+        self._headers = wait_reporter.headers if wait_reporter else {}
         self._remote, self._request, self._depth, self._stage = remote, request, depth, stage
         self._taking: Position | None = start
         self._pid = os.getpid()

@@ -1,11 +1,14 @@
 """Merges the metrics and statuses of several replicas, so that they read as those of one service."""
 
+import functools
 import itertools
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from batchwell_service.metrics.contents import SAME_MARK_FOR
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.readings import MAX_TRAINERS
 
@@ -64,8 +67,38 @@ def merged_status(each: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
         "workers": [w | {"role": f"replica {n}: {w['role']}"} for n, status in each.items() for w in status["workers"]],
         "streams": [_stream(same) for same in zip(*(status["streams"] for status in statuses), strict=True)],
         "graphs": [_graph(same) for same in zip(*(status["graphs"] for status in statuses), strict=True)],
+        "jobs": _jobs(statuses),
+        "trainers": max(status["trainers"] for status in statuses),
+        "reloading": next((status["reloading"] for status in statuses if status["reloading"]), None),
         "reloads": max((status["reloads"] for status in statuses), key=len),  # a replica that is new has missed some
     }
+
+
+def _jobs(statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Every replica hears the same reports, so take each job from the one that has the most to say about it."""
+    jobs = (job for status in statuses for job in status["jobs"])
+    ranked = sorted(jobs, key=lambda job: (job["verdict"]["cause"] in ("stalled", "stopped"), len(job["streams"])))
+    return sorted({job["id"]: job for job in ranked}.values(), key=lambda job: job["id"])
+
+
+def _contents(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    """Add up what the replicas have sent of one stream."""
+    padding = defaultdict[str, Counter[str]](Counter)
+    for each in (each for stream in same for each in stream["padding"]):
+        padding[each["field"]].update(padding=each["padding"], items=each["items"])
+    marks: list[dict[str, Any]] = []
+    seen: dict[tuple[int, int, str], float] = {}
+    for mark in sorted((mark for stream in same for mark in stream["marks"]), key=lambda mark: mark["time"]):
+        if mark["time"] - seen.get(key := (mark["epoch"], mark["offset"], mark["kind"]), 0) > SAME_MARK_FOR:
+            seen[key] = mark["time"]
+            marks.append(mark)
+    mixes = [stream["mix"] for stream in same if stream["mix"]]
+    if mix := max(mixes, key=lambda mix: mix["reached"], default=None):
+        rows = Counter[str]()
+        for other in mixes:
+            rows.update({child["name"]: child["rows"] for child in other["children"] if other["phase"] == mix["phase"]})
+        mix = mix | {"children": [child | {"rows": rows[child["name"]]} for child in mix["children"]]}
+    return {"padding": [{"field": field, **sums} for field, sums in padding.items()], "marks": marks, "mix": mix}
 
 
 def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
@@ -79,15 +112,22 @@ def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
         (round(max(times)), sum(rates), sum(depths))
         for times, rates, depths in (zip(*poll, strict=True) for poll in polls)
     ]
-    verdict = busiest["verdict"]
+    troubled = next((stream for stream in same if stream["trouble"]), busiest)
+    verdict = troubled["verdict"]
     return busiest | {
+        **_contents(same),
+        "trouble": troubled["trouble"],
+        "reached": max((stream["reached"] for stream in same), key=lambda at: (at["epoch"], at["offset"])),
+        "excludable": dict(functools.reduce(operator.or_, (Counter(stream["excludable"]) for stream in same))),
         **{key: sum(stream[key] for stream in same) for key in _SUMMED},
         "verdict": verdict
         | {"text": verdict["text"] + (" (Workers are counted for each replica.)" if verdict["workers_needed"] else "")},
         "stages": combine_all(stream["stages"] for stream in same),
         "subscriptions": max(len(trainers), *(stream["subscriptions"] for stream in same)),
         "trainers": list(trainers.values())[:MAX_TRAINERS],
-        "bad_samples": max(len(bad), *(stream["bad_samples"] for stream in same)),
+        "bad_samples": max(
+            sum(not each["left_out"] for each in bad.values()), *(stream["bad_samples"] for stream in same)
+        ),
         "bad": list(bad.values()),
         "history": history[::-1],
     }

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -16,8 +17,10 @@ from batchwell._transport.remote_stream import MAX_REPLICAS
 from batchwell._wire.history import HISTORY_HEADER
 from batchwell.errors import Unavailable
 from batchwell_service.cluster import merge
+from batchwell_service.cluster.bad_samples import GatheredBadSamples
 from batchwell_service.cluster.fleet import WITH_SAMPLE_DIGEST, Fleet, Member
 from batchwell_service.cluster.shipment import Shipment
+from batchwell_service.http import bad_samples
 from batchwell_service.http.body import SMALL, pieces, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.info import metric_format, metrics_response
@@ -41,6 +44,7 @@ class ClusterRoutes:
         """`pack_again` reads the config and the code for a reload. It also returns the keys that are ignored."""
         self._runs, self._started, self._pack_again = runs, time.time(), pack_again
         self.fleet: Fleet | None = None  # None while the replicas start or stop
+        self._bad: dict[str, GatheredBadSamples] = {}
 
     def all(self) -> list[web.RouteDef]:
         stream = "/v1/streams/{name}"
@@ -129,9 +133,15 @@ class ClusterRoutes:
         return web.json_response(body, status=response.status)
 
     async def errors(self, request: web.Request) -> web.StreamResponse:
-        answers = await self._serving().gather(request.raw_path)
-        listed = {(bad.get("origin"), bad["id"]): bad for _, answer in answers for bad in answer}
-        return web.json_response(list(listed.values())) if answers else await self.relay(request)
+        fleet = self._serving()
+        path = f"/v1/streams/{quote(request.match_info['name'], safe='')}?fields=false"
+        if not (answers := await fleet.gather(path)):
+            return await self.relay(request)  # for the replica's own error
+        name, fingerprint = answers[0][1]["name"], answers[0][1]["fingerprint"]
+        if name not in self._bad or self._bad[name].fingerprint != fingerprint:
+            self._bad[name] = GatheredBadSamples(name, fingerprint)
+        await (gathered := self._bad[name]).update(fleet)
+        return await bad_samples.answer(request, gathered.samples, answers[0][1].get("origins", ()))
 
     async def batches(self, request: web.Request) -> web.StreamResponse:
         if request.query.get("format") in ("json", "png", "view"):  # a browser would drop its token on a redirect

@@ -14,6 +14,7 @@ from batchwell_service.config.settings import Config, configure, server_flags
 from batchwell_service.config.target import read_target
 from batchwell_service.engine import Engine
 from batchwell_service.runtime.console import Bars, plain
+from batchwell_service.streams.bad_samples import FIRST
 from batchwell_service.streams.generator_feed import FeedSubscription
 from batchwell_service.streams.probes import build_one, probe_changes, probe_fields
 from batchwell_service.streams.reproducibility import irreproducible
@@ -94,7 +95,7 @@ async def _check_stream(engine: Engine, stream: ServedStream, all: bool) -> Find
         if not findings.problems:  # otherwise this error repeats a problem that is already listed
             findings.problems.append(str(error))
     if stream.plan.spec.on_error == "skip" and not all:
-        findings.warnings += ["skipped: " + bad["message"].partition("\n")[0] for bad in stream.bad_listed]
+        findings.warnings += ["skipped: " + bad.message.partition("\n")[0] for bad in stream.bad.listed[:FIRST]]
     return findings
 
 

@@ -10,6 +10,7 @@ from batchwell_service.config.settings import Config, Document, configure, serve
 from batchwell_service.config.target import read_target
 from batchwell_service.engine import Engine
 from batchwell_service.runtime.console import Bars, plain
+from batchwell_service.streams.bad_samples import FIRST
 from batchwell_workers.storage.cache_folder import cache_folder
 
 
@@ -44,7 +45,7 @@ def _summary(engine: Engine) -> list[str]:
     for stream in engine.streams.values():
         spec = stream.plan.spec
         lines += [stream.headline(), *(f"  {line}" for line in stream.plan.scan_result.summary)]
-        lines += [f"  left out: {bad['message'].partition(', ')[2]}" for bad in stream.bad_listed]
+        lines += [f"  left out: {bad.message.partition(', ')[2]}" for bad in stream.bad.listed[:FIRST]]
         if spec.is_measured and not spec.has_lasting_results:
             lines.append("  not kept: set `version` on the stream to store what is measured of a data set in code")
     return lines

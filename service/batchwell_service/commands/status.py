@@ -39,6 +39,14 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     for replica in status.get("replicas", []):
         state = replica["problem"] or f"{replica['samples_per_second']:,.0f} samples/s"
         yield f"replica {replica['url']} on {replica['node']}: {state}"
+    if (reloading := status.get("reloading")) is not None:
+        share = "" if reloading["share"] is None else f", {reloading['share']:.0%}"
+        yield f"reloading: {reloading['what'] or 'opening the streams'}{share}"
+    for job in status.get("jobs", []):
+        if len(job["streams"]) > 1:
+            names = ", ".join(stream["name"] for stream in job["streams"])
+            yield f"{job['name']}: {counted(job['trainers'], 'trainer')} on {names}"
+            yield f"  {job['verdict']['text']}"
     for stream in status["streams"]:
         yield from _stream(stream)
     for graph in status["graphs"]:
@@ -54,6 +62,10 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
 def _stream(stream: dict[str, Any]) -> Iterator[str]:
     rate = f"{stream['samples_per_second']:,.0f} samples/s"
     bad = counted(stream["bad_samples"], "bad sample")
+    if stream.get("on_error") == "skip" and stream["bad_samples"] > stream["max_bad"]:
+        bad += f", past its max_bad of {stream['max_bad']:,}"
+    if stream.get("left_out"):
+        bad += f", {stream['left_out']:,} left out by measuring"
     yield f"stream {stream['name']}: {rate}, {stream['queue_depth']} queued, {bad}"
     yield f"  {stream['verdict']['text']}"
     if total := sum(stream["stages"].values()):
@@ -62,4 +74,11 @@ def _stream(stream: dict[str, Any]) -> Iterator[str]:
     for trainer in stream["trainers"]:
         sent = f", sent step {trainer['sent']['step']} of epoch {trainer['sent']['epoch']}" if trainer["sent"] else ""
         waits = "" if trainer["wait_ratio"] is None else f", waits {trainer['wait_ratio']:.0%}"
+        waits = ", reading another stream" if trainer.get("paused") else waits
         yield f"  rank {trainer['rank']} of {trainer['world_size']} at {trainer['peer']}{sent}{waits}"
+    for each in stream.get("padding", []):
+        yield f"  padding of {each['field']}: {each['padding'] / (each['items'] or 1):.1%}"
+    children = (stream.get("mix") or {}).get("children", [])
+    for child in children if (rows := sum(child["rows"] for child in children)) else ():
+        share = f"{child['rows'] / rows:.1%} of the rows, weight {child['weight']:.1%}"
+        yield f"  child {child['name']}: {share}, read {child['repeats']:,.2f} times"

@@ -4,9 +4,10 @@ const TOKEN = `batchwell-token:${location.pathname}`;
 const TIMEOUT = 5000;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, body) {
     super(message);
     this.status = status;
+    this.body = body;
   }
 }
 
@@ -19,7 +20,7 @@ export async function get(path, timeout = TIMEOUT) {
   const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(timeout) });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `It answered with status ${response.status}.`);
+  throw new Refusal(response.status, body?.error?.message ?? `It answered with status ${response.status}.`, body);
 }
 
 export const getJson = async (path, timeout) => (await get(path, timeout)).json();

@@ -3,8 +3,9 @@
 import { getJson, hasToken, setToken } from "./api.js";
 import { batches } from "./batches.js";
 import { empty, h, patch } from "./dom.js";
-import { duration } from "./format.js";
+import { capitalized, duration } from "./format.js";
 import { graphs } from "./graphs.js";
+import { progressCard } from "./progress.js";
 import { runs, updateRuns } from "./runs.js";
 import { overview } from "./streams.js";
 
@@ -54,25 +55,32 @@ function tokenForm() {
 
 function banner() {
   const since = status ? ` These figures are ${duration(Math.max(1, (Date.now() - heard) / 1000))} old.` : "";
-  const reason = trouble.status ? ` ${trouble.message[0].toUpperCase()}${trouble.message.slice(1)}` : "";
+  const reason = trouble.status ? ` ${capitalized(trouble.message)}` : "";
   return h("p.banner", { role: "alert" }, h("b", "The service is away."), reason, since, " This page keeps trying.");
+}
+
+function starting({ body, message }) {
+  const note = body.progress ? "Trainers can get batches once the streams are open." : capitalized(message);
+  return progressCard("Starting", note, body.progress);
 }
 
 function draw() {
   const [view, query] = route();
   const isLocked = trouble?.status === 401;
-  const tab = (name) => h("a", { href: `#${name}`, "aria-current": name === view }, name[0].toUpperCase() + name.slice(1));
-  const state = isLocked ? "Locked" : trouble ? "Away" : status ? `Up ${duration(Math.max(1, status.time - status.started))}` : "…";
-  const body = isLocked ? tokenForm() : status ? VIEWS.get(view)(status, query) : !trouble && empty("Connecting…");
-  document.title = trouble && !isLocked ? "batchwell (away)" : "batchwell";
+  const isStarting = trouble?.body?.error?.code === "starting";
+  const isAway = trouble && !isLocked && !isStarting;
+  const tab = (name) => h("a", { href: `#${name}`, "aria-current": name === view }, capitalized(name));
+  const state = isLocked ? "Locked" : isStarting ? "Starting" : trouble ? "Away" : status ? `Up ${duration(Math.max(1, status.time - status.started))}` : "…";
+  const body = isLocked ? tokenForm() : isStarting ? starting(trouble) : status ? VIEWS.get(view)(status, query) : !trouble && empty("Connecting…");
+  document.title = isAway ? "batchwell (away)" : "batchwell";
   patch(
     document.getElementById("page"),
     h(
       "div",
       { id: "page" },
-      h("header.top", h("div", h("span.brand", h("img", { src: "static/icon.svg", alt: "" }), "batchwell"), h("nav", [...VIEWS.keys()].map(tab)), h(`span.state.${trouble ? "down" : "up"}`, state))),
-      h("div", trouble && !isLocked && banner()),
-      h(`main.view.${trouble && !isLocked ? "stale" : ""}`, { "data-key": view }, body),
+      h("header.top", h("div", h("span.brand", h("img", { src: "static/icon.svg", alt: "" }), "batchwell"), h("nav", [...VIEWS.keys()].map(tab)), h(`span.state.${isStarting ? "warn" : trouble ? "down" : "up"}`, state))),
+      h("div", isAway && banner()),
+      h(`main.view.${isAway ? "stale" : ""}`, { "data-key": view }, body),
     ),
   );
 }

@@ -6,6 +6,8 @@ export const percent = (share) => `${Math.round(share * 100)}%`;
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
+export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
 export function number(n) {
   const size = Math.abs(n);
   if (size >= 1e12 || (size && size < 1e-3)) return n.toExponential(1);

@@ -1,28 +1,31 @@
 // The overview: the service in figures, each stream with its verdict, and the workers.
 
+import { badSamples } from "./bad_samples.js";
 import { chart } from "./chart.js";
+import { contents } from "./contents.js";
 import { bar, h, link, table } from "./dom.js";
 import { bytes, count, duration, number, percent, plural } from "./format.js";
+import { progressCard } from "./progress.js";
+import { jobCard, jobsWithCards, troubleBox, verdictBadge, verdictText } from "./verdicts.js";
 
-const CAUSES = {
-  idle: ["Idle", "quiet"],
-  unknown: ["Measuring", "quiet"],
-  trainer: ["Keeping up", "good"],
-  op: ["Slow stage", "warn"],
-  storage: ["Slow storage", "warn"],
-  network: ["Slow network", "warn"],
-  memory: ["Short of memory", "warn"],
-  queue: ["Queue too short", "warn"],
-  service: ["Service saturated", "warn"],
-};
 const STAGES_SHOWN = 7;
+const MARKS = { change: "Change", exclusion: "Exclusion", phase: "Phase", snapshot: "Snapshot" };
+
+/** Streams in trouble come first, and those that nobody reads come last. */
+const rankOf = (stream) => (stream.trouble ? 0 : stream.verdict.cause === "idle" && !stream.trainers.length ? 2 : 1);
 
 export function overview(status) {
-  const streams = [...status.streams].sort((a, b) => (a.verdict.cause === "idle") - (b.verdict.cause === "idle"));
-  return [figures(status), streams.map((stream) => card(stream, status)), replicas(status), workers(status.workers)];
+  return [
+    figures(status),
+    status.reloading && progressCard("Reloading", "The streams keep serving as they were until this is done.", status.reloading),
+    jobsWithCards(status).map(jobCard),
+    [...status.streams].sort((a, b) => rankOf(a) - rankOf(b)).map((stream) => card(stream, status)),
+    replicas(status),
+    workers(status.workers),
+  ];
 }
 
-function figures({ service, streams, graphs }) {
+function figures({ service, streams, graphs, trainers }) {
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const figure = (name, value, note) => h("div.card.figure", h("h3", name), h("strong", value), h("span.note", note));
   const [hits, lookups] = [sum(streams.map((s) => s.cache_hits)), sum(streams.map((s) => s.cache_hits + s.cache_misses))];
@@ -30,7 +33,7 @@ function figures({ service, streams, graphs }) {
   return h(
     "section.figures",
     streams.length
-      ? figure("Samples a second", number(sum(streams.map((s) => s.samples_per_second))), `to ${plural(sum(streams.map((s) => s.subscriptions)), "trainer")}`)
+      ? figure("Samples a second", number(sum(streams.map((s) => s.samples_per_second))), `to ${plural(trainers, "trainer")}`)
       : figure("Requests a second", number(sum(graphs.map((g) => g.load.requests_per_second))), `through ${plural(graphs.length, "graph")}`),
     figure("Workers busy", percent(service["workers/busy_ratio"]), `${count(service["workers/alive"])} alive, ${plural(restarts, "restart")}`),
     figure("Batch memory", bytes(service["memory/bytes"]), `of ${bytes(service["memory/limit_bytes"])}`),
@@ -40,22 +43,23 @@ function figures({ service, streams, graphs }) {
 }
 
 function card(stream, status) {
-  const [title, tone] = CAUSES[stream.verdict.cause] ?? CAUSES.unknown;
+  const hasJobsVerdict = jobsWithCards(status).some((job) => job.verdict.text === stream.verdict.text);
   const epoch = stream.batch_size ? plural(stream.samples, "sample") : `${count(stream.samples)} bucketed ${stream.samples === 1 ? "batch" : "batches"}`;
   const size = stream.samples ? epoch : "a generator";
-  const isResting = stream.verdict.cause === "idle" && !stream.history.some(([, rate]) => rate);
+  const isResting = ["idle", "stopped"].includes(stream.verdict.cause) && !stream.history.some(([, rate]) => rate);
   return h(
     "section.card.stream",
     { "data-key": stream.name },
     h(
       "header",
       h("h2", stream.name),
-      h(`span.badge.${tone}`, title),
+      verdictBadge(stream.verdict),
       h("span.note", size, ` · ${count(stream.batches_served)} batches sent`),
       stream.samples && h("a.push", { href: link("batches", { stream: stream.name }) }, "Browse batches"),
     ),
+    stream.trouble && troubleBox(stream.trouble),
     !isResting && [
-      h(`p.verdict.${tone}`, stream.verdict.text.split("`").map((part, at) => (at % 2 ? h("code", part) : part))),
+      !stream.trouble && !hasJobsVerdict && verdictText(stream.verdict),
       h(
         "div.panels",
         panel("Throughput", `${number(stream.samples_per_second)} samples/s`, live(stream, 1, status, "samples/s")),
@@ -63,14 +67,26 @@ function card(stream, status) {
         stages(stream),
       ),
     ],
+    contents(stream),
     stream.trainers.length > 0 && trainers(stream),
-    stream.bad_samples > 0 && badSamples(stream),
+    badSamples(stream, status),
   );
 }
 
 const panel = (title, value, body) => h("div.panel", h("h3", title, h("b", value)), body);
 
-function live(stream, column, { time, started }, unit, ceiling) {
+/** When trainers passed each of the stream's changes, and when the service was reloaded. */
+function marksOf(stream, reloads) {
+  const passed = stream.marks.map(({ time, kind, epoch, offset }) => {
+    const phases = stream.changes.filter((each) => each.kind === "phase");
+    const label = kind === "phase" ? `Phase ${phases.findIndex((each) => each.epoch === epoch && each.offset === offset) + 2}` : MARKS[kind];
+    return { time, label, detail: `${label}, from epoch ${epoch}${offset ? `, offset ${count(offset)}` : ""}` };
+  });
+  const reloaded = reloads.map(({ time, streams }) => ({ time, label: "Reload", detail: `Reload: this stream was ${streams[stream.name] ?? "unchanged"}` }));
+  return [...passed, ...reloaded];
+}
+
+function live(stream, column, { time, started, reloads }, unit, ceiling) {
   const span = Math.min(300, Math.max(60, Math.ceil((time - started) / 60) * 60));
   const end = stream.history.at(-1)?.[0] ?? time;
   const points = stream.history.map((row) => ({ x: row[0] - end, y: row[column] })).filter(({ x }) => x >= -span);
@@ -83,6 +99,7 @@ function live(stream, column, { time, started }, unit, ceiling) {
     floor: 0,
     ceiling,
     area: true,
+    marks: marksOf(stream, reloads).map((mark) => ({ ...mark, x: Math.min(0, mark.time - end) })),
     tell: ({ x, y }) => `${number(y)} ${unit}, ${count(-x)} s ago`,
   });
 }
@@ -108,18 +125,17 @@ function trainers(stream) {
     `${trainer.rank} of ${trainer.world_size}`,
     trainer.step == null && !trainer.sent ? "–" : count(trainer.step ?? trainer.sent.step),
     trainer.sent && stream.samples ? gauge(trainer.sent.offset / stream.samples, `epoch ${trainer.sent.epoch}`) : "–",
-    trainer.wait_ratio == null ? "not told" : gauge(trainer.wait_ratio, percent(trainer.wait_ratio), "warn"),
+    waiting(trainer),
   ]);
   return h("div.trainers", table(["Trainer", "Rank", "Step", "Sent so far", "Waits for data"], rows));
 }
 
-const gauge = (share, text, kind) => h("div.gauge", bar(share, kind), text);
-
-function badSamples(stream) {
-  const shown = stream.bad.length < stream.bad_samples ? `, ${stream.bad.length} of them shown` : "";
-  const rows = stream.bad.map((bad) => [String(bad.id), h("code", bad.file ?? ""), h("span.wrap", bad.message)]);
-  return h("details.bad", h("summary", plural(stream.bad_samples, "bad sample"), shown), table(["Id", "File", "Error"], rows));
+function waiting({ paused, wait_ratio: wait }) {
+  if (paused) return h("span.note", "reads another stream");
+  return wait == null ? "not told" : gauge(wait, percent(wait), "warn");
 }
+
+const gauge = (share, text, kind) => h("div.gauge", bar(share, kind), text);
 
 function replicas({ replicas }) {
   if (!replicas) return null;

@@ -5,9 +5,11 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable
+from urllib.parse import unquote
 
 from aiohttp import WSMsgType, web
 
+from batchwell._loader.job_identity import JOB_HEADER, MAX_JOB_NAME, PROCESS_HEADER
 from batchwell._loader.wait_reporter import TRAINER_HEADER
 from batchwell._transport.remote_stream import DECODERS_HEADER, OTHER_SAMPLES, SAMPLE_DIGEST_HEADER
 from batchwell._transport.shared_memory import TAKEN
@@ -48,7 +50,10 @@ _HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"
 
 def _identity(request: web.Request, gives_ids: bool = False) -> Identity:
     id = printable(request.headers.get(TRAINER_HEADER, "")[:64])
-    return Identity(id, request.remote or "", bool(id) and (gives_ids or DECODERS_HEADER in request.headers))
+    asks_singly = bool(id) and (gives_ids or DECODERS_HEADER in request.headers)
+    process, job = (unquote(request.headers.get(name, "")[:1000]) for name in (PROCESS_HEADER, JOB_HEADER))
+    names = printable(process[:64]), printable(job[:MAX_JOB_NAME])
+    return Identity(id, request.remote or "", asks_singly, not (asks_singly or gives_ids), *names)
 
 
 class Credit:

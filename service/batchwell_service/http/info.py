@@ -13,7 +13,8 @@ from aiohttp import web
 
 from batchwell._transport.remote_stream import SAMPLE_DIGEST_HEADER
 from batchwell._wire.address import MAX_POSITION
-from batchwell.errors import ConfigError, no_address
+from batchwell.errors import ConfigError, Unavailable, no_address
+from batchwell_service.http import bad_samples
 from batchwell_service.http.body import read_json
 from batchwell_service.http.query import Query, as_bad_request, to_number
 from batchwell_service.metrics import forms, readings
@@ -40,6 +41,7 @@ class _WaitReport(msgspec.Struct):
     waited: _Seconds
     elapsed: _Seconds
     step: Annotated[int, msgspec.Meta(ge=0, lt=MAX_POSITION)] | None = None
+    paused: _Seconds = 0.0
 
 
 def metric_format(request: web.Request) -> str:
@@ -77,11 +79,10 @@ class InfoRoutes:
         probe = self._wants_fields(request)
         return web.json_response(await self._describe(request, self._engine.stream(request.match_info["name"]), probe))
 
-    async def errors(self, request: web.Request) -> web.Response:
-        self._engine.check_serving()
-        with as_bad_request():
-            Query(request.query.items(), ())
-        return web.json_response(self._engine.stream(request.match_info["name"]).bad_listed)
+    async def errors(self, request: web.Request) -> web.StreamResponse:
+        self._engine.check_open()
+        stream = self._engine.stream(request.match_info["name"])
+        return await bad_samples.answer(request, stream.bad, stream.plan.origins)
 
     async def sample(self, request: web.Request) -> web.Response:
         """Say where a sample lies, and at which offsets an epoch serves it."""
@@ -107,7 +108,13 @@ class InfoRoutes:
         return metrics_response(metric_format(request), readings.read(self._monitor, self._runs))
 
     async def status(self, request: web.Request) -> web.Response:
-        self._engine.check_open()
+        try:
+            self._engine.check_open()
+        except Unavailable as error:
+            if error.code != "starting":
+                raise
+            body = {"error": error.to_wire(), "progress": self._engine.starting.to_json()}
+            return web.json_response(body, status=error.status, headers={"Retry-After": "1"})
         with as_bad_request():
             history = Query(request.query.items(), ["history"]).number("history", HISTORY)
         return web.json_response(status(self._monitor, history or 0))
@@ -119,7 +126,9 @@ class InfoRoutes:
         )
         self._engine.check_open()
         stream = self._engine.stream(request.match_info["name"])
-        stream.trainers.hear(wait_report.id, wait_report.step, wait_report.waited, wait_report.elapsed)
+        if trainer := stream.trainers.hear(wait_report.id, wait_report.step):
+            waited = trainer.report(wait_report.waited, wait_report.elapsed, wait_report.paused, stream.meter)
+            self._monitor.jobs.hear(trainer, stream.name, waited)
         stream.readers.hear(wait_report.id, time.monotonic())
         return web.Response(status=204)
 

@@ -37,7 +37,7 @@ class ReadAhead:
             address.series,
         )
         if trainer:
-            trainer = Identity(trainer.id or f"{trainer.peer} {series}", trainer.peer, comes_and_goes=True)
+            trainer = trainer._replace(id=trainer.id or f"{trainer.peer} {series}", comes_and_goes=True)
             subscription.trainer = stream.trainers.attach(trainer, series.rank, series.world_size)
         return subscription
 

@@ -11,6 +11,10 @@ class Spans:
     def __init__(self) -> None:
         self._open, self._total, self._covered, self._since = 0, 0.0, 0.0, 0.0
 
+    @property
+    def is_open(self) -> bool:
+        return self._open > 0
+
     def total(self, now: float) -> float:
         """Return the summed length of all spans."""
         return self._total + self._open * (now - self._since)
@@ -30,6 +34,7 @@ class Meter:
         self.attended = Spans()  # spans in which a trainer is connected
         self.stages: dict[str, float] = defaultdict(float)
         self.building = self.blocked = self.trainers_waited = self.trainers_elapsed = 0.0
+        self.trainers_paused = 0.0  # not a part of `trainers_elapsed`
         self._untimed = 0.0
 
     def held_up(self, now: float) -> float:

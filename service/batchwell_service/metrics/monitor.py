@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from batchwell_service.config.cgroups import usable_cpus
 from batchwell_service.engine import Engine
+from batchwell_service.metrics.stalls import find_trouble
+from batchwell_service.metrics.training_jobs import TrainingJobs
 from batchwell_service.metrics.usage import Usage
 from batchwell_service.metrics.verdict import Setup, Verdict, Window, judge
 from batchwell_service.scheduling.jobs import State
@@ -33,6 +35,8 @@ class Monitor:
         self._cpus, self._cpu = usable_cpus(), time.process_time()
         self._answered, self._polled_at, self._building, self._use = 0, time.monotonic(), 0.0, 0.0
         self._served: dict[str, int] = defaultdict(int)
+        self.jobs, self._watched = TrainingJobs(), engine.streams
+        self._when_read: dict[str, Verdict] = {}  # each stream's own verdict, from when it was last being read
 
     async def run(self) -> None:
         while True:
@@ -44,6 +48,7 @@ class Monitor:
         engine, now = self.engine, time.monotonic()
         seconds, self._polled_at = now - self._polled_at, now
         self.usage.look({worker.process.pid: role for worker, role in engine.roles()}, seconds)
+        self._forget_replaced()
         self._share_out_cpu()
         engine.cache.yield_to_others()
         building = self._pool_building()
@@ -56,6 +61,24 @@ class Monitor:
             rate = (now_totals.samples - before.samples) / (now - before.seconds or 1)
             self.history[name].append(Point(round(time.time(), 1), round(rate, 1), self.queue_depth(stream)))
             totals.append(now_totals)
+        self._judge_jobs(now, seconds)
+
+    def _forget_replaced(self) -> None:
+        """A stream that a reload has put in another's place counts from zero."""
+        for name, stream in self._watched.items():
+            if self.engine.streams.get(name) is not stream:
+                for table in (self._totals, self._served, self._when_read):
+                    table.pop(name, None)
+        self._watched = self.engine.streams
+
+    def _judge_jobs(self, now: float, seconds: float) -> None:
+        streams, verdicts = self.engine.streams, {}
+        for name, stream in streams.items():
+            if name not in self._when_read or any(not trainer.is_paused for trainer in stream.trainers):
+                self._when_read[name] = self._own_verdict(stream)
+            trouble = find_trouble(self.engine, stream)
+            verdicts[name] = trouble.verdict() if trouble else self._when_read[name]
+        self.jobs.look({name: stream.trainers for name, stream in streams.items()}, verdicts, now, seconds)
 
     def pool_use(self) -> float:
         return self._use
@@ -65,6 +88,14 @@ class Monitor:
             return sum(bool(frame.size) for frame in feed.frames)
         accounts = self.engine.scheduler.accounts.get(stream.plan.fingerprint, {})
         return sum(job.state is State.READY for account in accounts for job in account.jobs.values())
+
+    def queue_limit(self, stream: ServedStream) -> int:
+        """Return how many batches may be ready. With `queue = "auto"`, quick batches get longer queues."""
+        most = self.engine.config.server.most_queue
+        if stream.plan.is_generator:
+            return most
+        accounts = self.engine.scheduler.accounts.get(stream.plan.fingerprint, {})
+        return max(most * max(1, len(stream.trainers)), sum(len(account.jobs) for account in accounts))
 
     def window(self, stream: ServedStream) -> Window:
         """Return a stream's recent activity. If its batches are slow, the window reaches further back."""
@@ -80,6 +111,14 @@ class Monitor:
         return Window._make([*sums, {name: seconds for name, seconds in stages.items() if seconds > 0}])
 
     def verdict(self, stream: ServedStream) -> Verdict:
+        """Return what holds a stream back. If its job also reads other streams, that is judged for the whole job."""
+        if trouble := find_trouble(self.engine, stream):
+            return trouble.verdict()
+        job, own = self.jobs.by_stream.get(stream.name), self._own_verdict(stream)
+        is_current = job and not (job.blamed == stream.name and job.verdict.cause in ("stalled", "stopped"))
+        return job.verdict_for(stream.name, own) if job and is_current else own
+
+    def _own_verdict(self, stream: ServedStream) -> Verdict:
         engine, server, feed = self.engine, self.engine.config.server, self.engine.feeds.get(stream.name)
         workers = feed.size if feed else engine.pool.size
         setup = Setup(
@@ -88,6 +127,7 @@ class Monitor:
             self._cpus,
             server.most_queue,
             server.memory_bytes,
+            not stream.trainers or any(each.identity.has_queue for each in stream.trainers),
         )
         return judge(self.window(stream), setup)
 
@@ -110,6 +150,7 @@ class Monitor:
             self.engine.scheduler.space_shortages[stream.plan.fingerprint],
             meter.building if feed else pool_building,
             time.process_time(),
+            meter.trainers_paused,
             dict(meter.stages),
         )
 

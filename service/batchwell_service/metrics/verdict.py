@@ -6,9 +6,9 @@ from typing import NamedTuple
 from batchwell.errors import counted
 from batchwell_workers.protocol.units import show_size
 
-CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service")
+CAUSES = ("idle", "unknown", "trainer", "op", "storage", "network", "memory", "queue", "service", "stalled", "stopped")
 
-_ACCEPTABLE_WAIT = 0.05  # a trainer that waits less than this share of its time is not short of data
+ACCEPTABLE_WAIT = 0.05  # a trainer that waits less than this share of its time is not short of data
 _HEADROOM = 1.1
 
 
@@ -28,11 +28,18 @@ class Window(NamedTuple):
     space_shortages: int = 0  # builds that were postponed for lack of space
     pool_building: float = 0.0  # workers' seconds on all streams
     service_cpu: float = 0.0
+    trainers_paused: float = 0.0  # seconds in which they read another stream. `trainers_elapsed` leaves those out
     stages: dict[str, float] = {}  # noqa: RUF012
 
     @property
     def wait_share(self) -> float | None:
         return self.trainers_waited / self.trainers_elapsed if self.trainers_elapsed else None
+
+    @property
+    def active(self) -> float:
+        """The seconds in which trainers were reading this stream."""
+        reported = self.trainers_elapsed + self.trainers_paused
+        return self.attended * self.trainers_elapsed / reported if reported else self.attended
 
 
 class Setup(NamedTuple):
@@ -41,6 +48,7 @@ class Setup(NamedTuple):
     cpus: int
     queue: int
     memory: int
+    has_queues: bool = True  # False if all trainers ask for single batches, so that `queue` does not apply
 
 
 class Verdict(NamedTuple):
@@ -53,15 +61,17 @@ class Verdict(NamedTuple):
 def judge(window: Window, setup: Setup) -> Verdict:
     if not setup.subscriptions and not window.samples:
         return Verdict("idle", "No trainer is connected.")
-    if not (active := window.attended) or not (window.samples or window.starved < active / 2):
+    if window.trainers_paused and not window.trainers_elapsed:
+        return Verdict("idle", "Its trainer is reading another stream.")
+    if not (active := window.active) or not (window.samples or window.starved < active / 2):
         return Verdict("unknown", "No batch has been sent yet.")
     wait, starved, busy = window.wait_share, window.starved / active, window.building / active
-    if wait is not None and wait < _ACCEPTABLE_WAIT:
+    if wait is not None and wait < ACCEPTABLE_WAIT:
         enough = max(1, min(math.ceil(busy * _HEADROOM), setup.workers))
         spare = f"{counted(enough, 'worker')} would keep up" if enough < setup.workers else "The workers keep up"
         text = f"Held back by the trainer, which waits for data {wait:.0%} of its time. {spare}; speed up its step."
         return Verdict("trainer", text, enough)
-    if starved < (_ACCEPTABLE_WAIT if wait is None else wait) / 2:
+    if starved < (ACCEPTABLE_WAIT if wait is None else wait) / 2:
         return _on_the_way(window, active, wait)
     return _in_the_workers(window, setup, active, starved if wait is None else wait, wait is not None)
 
@@ -84,7 +94,8 @@ def _on_the_way(window: Window, active: float, wait: float | None) -> Verdict:
 
 def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is_reported: bool) -> Verdict:
     """Return the verdict for a stream whose trainers wait for batches to be built."""
-    use, busy = window.pool_building / active / setup.workers, window.building / active
+    use, busy = window.pool_building / window.attended / setup.workers, window.building / active
+    use = max(use, busy / setup.workers)  # while its trainers were paused, the workers had other work or none
     if use < 0.75 and window.space_shortages > window.built / 4:
         size = show_size(window.bytes / max(window.built, 1))
         return Verdict(
@@ -92,7 +103,7 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
             f"Held back by memory: workers stand idle because {show_size(setup.memory)} has no room for more batches "
             f"of {size}. Raise `memory`, or use smaller batches.",
         )
-    if use < 0.75 and setup.workers > setup.queue * max(setup.subscriptions, 1):
+    if use < 0.75 and setup.has_queues and setup.workers > setup.queue * max(setup.subscriptions, 1):
         text = f"Held back by `queue`: a trainer is promised {setup.queue} batches at a time, so only that many of "
         return Verdict("queue", f"{text}{setup.workers} workers build. Raise `queue` to {2 * setup.workers}.")
     stages = {name: seconds for name, seconds in window.stages.items() if name != "send"}
@@ -103,9 +114,9 @@ def _in_the_workers(window: Window, setup: Setup, active: float, wait: float, is
     is_waiting = window.blocked > stages[stage] / 2
     needed = None
     if is_reported and wait < 0.97:
-        needed = max(
-            math.ceil((busy / (1 - wait) + window.pool_building / active - busy) * _HEADROOM), setup.workers + 1
-        )
+        # What the workers built while the trainers were paused did not compete with this stream.
+        others = 0 if window.trainers_paused else window.pool_building / active - busy
+        needed = max(math.ceil((busy / (1 - wait) + others) * _HEADROOM), setup.workers + 1)
         more = f"{counted(needed, 'worker')} would keep up"
     else:
         more = f"Each worker gives about {window.samples / (window.building or 1):,.0f} samples/s"

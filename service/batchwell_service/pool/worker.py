@@ -23,6 +23,7 @@ class Death(NamedTuple):
     how: str
     stack: str
     preempted: bool = False
+    file: str | None = None  # of the sample
 
     @property
     def trace(self) -> str:
@@ -95,7 +96,8 @@ class Worker:
     async def death(self) -> Death:
         code = await asyncio.shield(self.process.gone)
         status = self.process.status
-        return self._kill_reason or Death(status.current()[1], False, describe_exit(code), status.stack())
+        death = self._kill_reason or Death(status.current()[1], False, describe_exit(code), status.stack())
+        return death._replace(file=status.file_of(death.sample))
 
     def close(self) -> None:
         if self._timer:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from batchwell._local.child_service import show_log_line
 from batchwell.errors import printable
-from batchwell_workers.protocol.units import show_duration
+from batchwell_service.runtime.progress import TaskProgress
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -70,8 +70,7 @@ class Bars:
         self._since = time.monotonic()
         self._shown: tuple[Progress, TaskID] | None = None
         self._what = ""
-        self._first: tuple[str, float, float] = ("", 0, 0)  # the latest task, and when it first had what share done
-        self.state = ""  # that task and its progress, in words
+        self.progress = TaskProgress()
 
     def __enter__(self) -> Self:
         self._since = time.monotonic()
@@ -83,12 +82,12 @@ class Bars:
             self._shown, self._what = None, ""
 
     def update(self, what: str, done: int, total: int | None) -> None:
-        waited, amount = time.monotonic() - self._since, f"{done / total:.0%}" if total else f"{done:,}"
-        self.state = f"{what}: {amount}{self._time_left(what, done / total) if total else ''}"
+        self.progress.update(what, done, total)
+        waited, amount = time.monotonic() - self._since, self.progress.amount
         if _Lines.is_json or not sys.stderr.isatty():
             if waited > _LINE_INTERVAL:
                 self._since = time.monotonic()
-                logging.getLogger("batchwell").info("%s", self.state)
+                logging.getLogger("batchwell").info("%s", self.progress)
         elif waited > 0.3:
             progress, task = self._shown or _start_bar()
             if what != self._what:
@@ -96,14 +95,6 @@ class Bars:
                 task = progress.add_task(plain(what), total=total, count="")
             progress.update(task, completed=done, count=amount)
             self._shown, self._what = (progress, task), what
-
-    def _time_left(self, what: str, share: float) -> str:
-        if what != self._first[0] or share < self._first[2] or not self._first[2]:  # timed from its first result
-            self._first = what, time.monotonic(), share
-        _, since, first_share = self._first
-        if share == first_share:
-            return ""
-        return f", about {show_duration((time.monotonic() - since) * (1 - share) / (share - first_share))} left"
 
 
 def _start_bar() -> "tuple[Progress, TaskID]":

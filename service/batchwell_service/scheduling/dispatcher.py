@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import weakref
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from batchwell_service.scheduling.jobs import Job, State
 from batchwell_service.scheduling.scheduler import Scheduler
 from batchwell_service.scheduling.shared_build import SharedBuild, count_parts
 from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.trouble import Stall
 from batchwell_workers.order.rng import Key, for_rank, name_key
 from batchwell_workers.protocol.messages import (
     Ask,
@@ -61,6 +63,8 @@ class Dispatcher:
         self._engine, self._scheduler = engine, engine.scheduler
         self.pool = Pool(workers, server.timeout_seconds, worker_setup, self, progress)
         self._jobs: dict[Worker, list[Job]] = {}
+        self._timeout = server.timeout_seconds
+        self.hangs = weakref.WeakKeyDictionary[Job, Stall]()  # of the jobs on which a worker was killed for hanging
         self._shared: dict[Job, SharedBuild] = {}
         self._asking: dict[Worker, tuple[Graph, Request]] = {}
         self._has_switched, self._job_ended = False, asyncio.Event()
@@ -110,7 +114,14 @@ class Dispatcher:
     def _build(self, job: Job) -> Build:
         assert job.payer
         stream, limit = self._engine.by_fingerprint[job.key.fingerprint], self._engine.frame_limit
-        return Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), limit, stream.refused(), job.payer.ids)
+        build = Build(stream.name, *job.key[1:4], *(job.lease or (0, 0)), limit, stream.refused(), job.payer.ids)
+        build.is_suspect = bool(job.deaths)
+        return build
+
+    def workers_on(self, stream: ServedStream) -> list[Worker]:
+        """Return the workers that build a batch of this stream for a trainer."""
+        keys = ((worker, jobs[0].key) for worker, jobs in self._jobs.items())
+        return [worker for worker, key in keys if key.fingerprint == stream.plan.fingerprint and key.purpose == "serve"]
 
     def _current(self, stream: ServedStream, jobs: list[Job]) -> list[Job]:
         """Return the jobs that a reload has not overtaken. The others fail in a way that makes a client ask again."""
@@ -235,6 +246,8 @@ class Dispatcher:
 
     def _finish(self, job: Job, message: Built | Failed) -> None:
         stream = self._engine.by_fingerprint[job.key.fingerprint]
+        if job.deaths:
+            self.hangs.pop(job, None)
         if job.key.purpose == "serve":
             for bad in message.bad:
                 stream.record_bad(bad)
@@ -248,6 +261,7 @@ class Dispatcher:
                 stream.batches_built += 1
                 stream.count_work(message)
             job.rows, seconds = message.rows, message.seconds + job.part_seconds
+            job.contents = message.contents
             if job.rows:
                 stream.row_seconds = seconds / job.rows
             self._scheduler.built(job, message.size, time.monotonic(), seconds)
@@ -265,6 +279,9 @@ class Dispatcher:
         for job in self._jobs.pop(worker, []):
             assert job.state is State.BUILDING
             job.deaths += [] if death.preempted else [death.sample]
+            if death.hung:
+                since = self.hangs[job].since if job in self.hangs else time.monotonic() - self._timeout
+                self.hangs[job] = Stall(since, death.sample, death.file)
             if (shared := self._shared.get(job)) and shared.unfinished > 1:  # the last of the others requeues it
                 shared.finish(worker, None)
                 shared.has_lost_a_worker = True

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from batchwell._wire.address import Address
 from batchwell.errors import Error
 from batchwell_service.memory.arena import Lease
-from batchwell_workers.protocol.messages import Purpose
+from batchwell_workers.protocol.messages import Contents, Purpose
 from batchwell_workers.protocol.timers import timer
 
 PROVEN_AFTER = 8 << 20  # bytes sent that prove a trainer reads: more than socket buffers can hold
@@ -54,6 +54,7 @@ class Job:
         self.lease: Lease | None = None
         self.size = 0  # the frame's bytes, or 0 until known
         self.rows = 0  # known once it is built
+        self.contents: Contents | None = None
         self.error: Error | None = None
         self.deaths: list[int] = []  # for each worker that died on this job, the sample that it was on
         self.was_preempted = self.was_shared = False

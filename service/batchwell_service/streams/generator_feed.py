@@ -19,6 +19,7 @@ from batchwell_service.pool.worker import Worker, stop_all
 from batchwell_service.runtime.tasks import cancel_all
 from batchwell_service.scheduling.jobs import IDLE_AFTER
 from batchwell_service.streams.served_stream import ServedStream
+from batchwell_service.streams.trouble import Trouble
 from batchwell_service.streams.waiter import Waiter
 from batchwell_workers.protocol import messages
 from batchwell_workers.protocol.messages import Built, Failed, Finished, NeedSpace, Open, Outcome, Pull, Space
@@ -121,6 +122,7 @@ class GeneratorFeed:
             first, _, rest = str(error).partition("\n")
             final = " Starting it again would repeat rows, so it gives no more until the service is restarted."
             self.error = type(error)(f"{first.rstrip('.')}.{final}\n{rest}".rstrip(), error.code, id=error.id)
+            self.stream.last_stop.trouble = Trouble.of_error(self.error)
             log.error("%s", first)
             self.frames = deque(frame for frame in self.frames if frame.size)
             for worker in self._workers:

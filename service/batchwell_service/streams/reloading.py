@@ -20,6 +20,7 @@ from batchwell_service.config.settings import Config, within
 from batchwell_service.engine import Engine
 from batchwell_service.memory.arena import nameless_file
 from batchwell_service.pool.worker_pool import Pool
+from batchwell_service.runtime.progress import TaskProgress
 from batchwell_service.runtime.tasks import cancel_all
 from batchwell_service.streams.readers import GONE_AFTER
 from batchwell_service.streams.served_stream import ServedStream
@@ -85,15 +86,18 @@ class Reloader:
                 engine.worker_setup._replace(root=config.root, indexes=index, calls=config.calls),
                 engine.config.server,
             )
-            pool = Pool(server.worker_count if config.streams else 0, server.timeout_seconds, setup, engine.dispatcher)
+            workers, engine.reloading = server.worker_count if config.streams else 0, TaskProgress()
+            pool = Pool(workers, server.timeout_seconds, setup, engine.dispatcher, engine.reloading.update)
             undo.push_async_callback(pool.stop)
             try:
                 plans = await self._open(pool, config, usage)
             except ConfigError as error:
                 raise within(config.origin, error) from None
+            finally:
+                engine.reloading = None
             # Nothing is awaited from here on, so no batch is promised between the check and the switch.
             engine.check_open()
-            answer = self._compare(config, plans) | {"dry_run": is_dry_run}
+            answer: dict[str, Any] = self._compare(config, plans) | {"dry_run": is_dry_run}
             if not is_dry_run:
                 self._switch(config, plans, pool, held.pop_all())
                 undo.pop_all()
@@ -120,7 +124,7 @@ class Reloader:
         for plan in scanned.plans:
             if plan.spec.graph:
                 plan.pass_through(self._engine.graphs[plan.spec.graph].fingerprint)
-        await pool.open(scanned)
+        await pool.open(scanned.for_workers())
         return {plan.name: plan for plan in scanned.plans}
 
     def _compare(self, config: Config, plans: dict[str, Plan]) -> dict[str, Any]:
@@ -159,6 +163,8 @@ class Reloader:
         """Return the stream that serves a plan: the running one with its counters, if the two start alike."""
         stream = self._engine.streams.get(plan.name)
         if stream and stream.plan.fingerprint == plan.fingerprint:
+            if (plan.periods, plan.spec) != (stream.plan.periods, stream.plan.spec):
+                stream.last_stop.trouble = None  # the change may be the remedy. If not, the next trainer finds out
             stream.adopt(plan)
         else:
             stream = ServedStream(plan)

@@ -16,24 +16,21 @@ import msgspec
 from batchwell._wire.address import Address, Position, Series, no_batch_size
 from batchwell._wire.history import HISTORY_HEADER, show
 from batchwell.errors import Error, SampleError, StreamChanged, counted
+from batchwell_service.metrics.contents import ServedContents
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
 from batchwell_service.metrics.trainers import Trainers
 from batchwell_service.scheduling.jobs import JobKey
+from batchwell_service.streams.bad_samples import BadSamples, from_error
 from batchwell_service.streams.partial_validation import RankWatch
 from batchwell_service.streams.readers import Readers
+from batchwell_service.streams.trouble import LastStop
 from batchwell_workers.protocol.messages import Built, Plan, Purpose, Wire
 
 log = logging.getLogger("batchwell")
 
-MAX_LISTED = 1000
 _REFUSE_FOR = 60.0  # seconds until a sample that killed workers is tried again; the cause may be transient
 _MAX_LOGGED = 100
-
-
-def _listed(error: Wire) -> Wire:
-    listed = {"id": error["id"], "file": error.get("file"), "code": error["code"], "message": error["message"][:4000]}
-    return listed | ({"origin": error["origin"]} if "origin" in error else {})
 
 
 def _why_no_ids(plan: Plan) -> str | None:
@@ -56,6 +53,7 @@ class ServedStream:
         self.name, self.samples, self.readers = plan.name, plan.samples, Readers()
         self.rank_watch = RankWatch(plan.name)
         self.is_retired = False  # whether a reload has removed it, or has put another stream in its place
+        self.bad, self.last_stop, self.contents = BadSamples(), LastStop(), ServedContents(plan)
         self.adopt(plan)
         self.fields: dict[str, Any] | None = None
         self.batches_built = self.batches_served = self.samples_served = self.bytes_served = 0
@@ -64,9 +62,7 @@ class ServedStream:
         self.row_seconds = math.inf  # what a row took in the latest batch
         self.rate, self.meter = Rate(), Meter()
         self.trainers = Trainers(self.meter)
-        self.bad_ids: set[tuple[str | None, int]] = set()
         self.on_served: Callable[[Address, bytes], None] = lambda address, ids: None
-        self.bad_listed: list[Wire] = [_listed(error) for error in plan.scan_result.left_out]
         self._logged_notes: set[str] = set()
         self._refused: dict[int, tuple[float, Wire]] = {}
 
@@ -77,6 +73,10 @@ class ServedStream:
         self.mean_rows = plan.bucketed_rows / max(plan.samples, 1)  # of a batch, with buckets
         self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
         self.refuses_ids = _why_no_ids(plan)
+        self.contents.adopt(plan)
+        for error in plan.scan_result.left_out:
+            self.bad.add(from_error(error, plan, left_out=True))
+        plan.scan_result.left_out = []
 
     def is_current(self, key: JobKey) -> bool:
         """Return False if a reload has changed what this job would give, since the job was made."""
@@ -147,6 +147,7 @@ class ServedStream:
             "buckets": found.buckets,
             "rate": found.audio_rate,
             "changes": msgspec.to_builtins(self.plan.changes),
+            "origins": self.plan.origins,
         }
         where_known["refuses_ids"] = self.refuses_ids
         return {
@@ -189,26 +190,24 @@ class ServedStream:
                 log.warning("stream %s: %s", self.name, text)
 
     def record_bad(self, error: Wire) -> None:
-        id = error.get("id")
-        if id is None or (error.get("origin"), id) in self.bad_ids or len(self.bad_ids) > max(self.max_bad, MAX_LISTED):
+        if error.get("id") is None or error["code"] == "too_many_bad_samples":  # which names one that is listed
             return
-        self.bad_ids.add((error.get("origin"), id))
-        if len(self.bad_listed) < MAX_LISTED:
-            self.bad_listed.append(_listed(error))
-        if len(self.bad_ids) <= _MAX_LOGGED:
+        if self.bad.add(from_error(error, self.plan)) and self.bad.failed <= _MAX_LOGGED:
             log.warning("%s", error["message"].partition("\n")[0])
 
     def over_ceiling(self, last: Wire) -> Error | None:
-        if len(self.bad_ids) <= self.max_bad:
+        if self.bad.failed <= self.max_bad:
             return None
-        return SampleError(
-            f"stream {self.name!r} has met {len(self.bad_ids)} bad samples, past its max_bad of {self.max_bad}, so "
+        error = SampleError(
+            f"stream {self.name!r} has met {self.bad.failed} bad samples, past its max_bad of {self.max_bad}, so "
             f"it skips no more. See /v1/streams/{self.name}/errors, then fix them or raise max_bad. "
             f"The last: {last['message']}",
             "too_many_bad_samples",
             id=last.get("id"),
             file=last.get("file"),
         )
+        error.origin = last.get("origin")
+        return error
 
     def refuse(self, mark: int, error: Error) -> None:
         """Refuse a sample for a while, because it has killed several workers."""

@@ -131,6 +131,8 @@ class Subscription(Waiter):
             await self.wait_for_batch(timeout)
             self._engine.check_serving()
         if job.error:
+            if self._reader:
+                self.stream.last_stop.failed(job.error, job.key.address)
             raise job.error.with_traceback(None)
         return job.state is State.READY
 
@@ -175,6 +177,10 @@ class Subscription(Waiter):
             self._scheduler.take(self._account, time.monotonic())
             if job.key.purpose == "serve":
                 self.stream.count_served(job.rows, job.size)
+                self.stream.contents.count(job.key.address, job.key.period, job.contents)
+                if self.stream.last_stop.trouble and self._reader:
+                    connected_at = self.trainer.connected_at if self.trainer else self._account.opened_at
+                    self.stream.last_stop.served(job.key.address, connected_at)
                 if self.trainer:
                     self.trainer.sent = (self.stream.history.step_of(job.key.address), *job.key.address.position)
                 if self._reader and self._engine.config.pickled_objects is None:  # local() serves only its own rank

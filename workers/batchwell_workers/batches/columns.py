@@ -93,6 +93,11 @@ class Padded(Column):
         self.dtype, self.shape = longest.dtype, (len(rows), length, *longest.shape[1:])
         self._value = np.full((), padding.value, self.dtype)
 
+    @property
+    def items(self) -> int:
+        """The sum of the rows' lengths before padding."""
+        return sum(map(len, self._rows))
+
     def write(self, out: Array) -> None:
         for place, row in zip(out, self._rows, strict=True):
             start = len(place) - len(row) if self._padding.left else 0

@@ -23,7 +23,8 @@ class Measurements:
         self.reasons: dict[int, str] = {}  # by id, for at least the first bad samples
         self.counted = defaultdict[str, list[int]](list)  # the ids that an op has remarked on, by remark
         for summary, positions, shift in self._runs():
-            self.reasons |= {at + shift: reason for at, reason in summary.reasons.items() if at in positions}
+            fewer = positions if len(positions) < len(reasons := summary.reasons) else reasons
+            self.reasons |= {at + shift: reasons[at] for at in fewer if at in positions and at in reasons}
             for remark, listed in summary.counted.items():
                 self.counted[remark] += [at + shift for at in listed if at in positions]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell._local import pickled_objects
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, counted
+from batchwell.errors import ConfigError, Error, counted
 from batchwell_workers.batches.batch import DisplayHints
 from batchwell_workers.measuring.field_meter import HashMeter
 from batchwell_workers.measuring.job import MeasuringJob, Reading, bad_sample
@@ -22,7 +22,7 @@ from batchwell_workers.ops.base import Op
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.fingerprint import describe_steps
 from batchwell_workers.pipeline.steps import Steps
-from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.protocol.spec import MAX_BAD_NAMED, StreamSpec
 from batchwell_workers.protocol.units import parse_size, show_size
 from batchwell_workers.runtime import failures
 from batchwell_workers.sources.base import Source
@@ -33,7 +33,6 @@ from batchwell_workers.storage.passes import run_pass
 from batchwell_workers.usercode.context import Context
 
 MEASURING, HASHING = "measure", "hash"  # the pass for `filter`, `pack` and `buckets`, and the one for `subset_by`
-MAX_LISTED = 1000
 _VERIFIED = 1 << 30  # bytes of stored tokens that each start reads to check them
 
 
@@ -186,11 +185,11 @@ class StreamPass:
     def _report_bad(self, index: IndexBuilder, bad: Ids, members: int, found: Measurements) -> None:
         if not len(bad):
             return
-        errors = [
-            bad_sample(self._name, self._source, id, found.reasons.get(id, "it failed when it was measured"))
-            for id in bad[:MAX_LISTED].tolist()
-        ]
-        first, ceiling = str(errors[0]).partition(", ")[2].rstrip(".?"), self._spec.bad_ceiling(members)
+
+        def error(id: int) -> Error:
+            return bad_sample(self._name, self._source, id, found.reasons.get(id, "it failed when it was measured"))
+
+        first, ceiling = str(error(int(bad[0]))).partition(", ")[2].rstrip(".?"), self._spec.bad_ceiling(members)
         again = "If the cause lay outside the data and the code, change `version` to measure again."
         if not self._context.skips:
             raise ConfigError(f'{first}. To leave such samples out, set on_error = "skip". {again}')
@@ -200,4 +199,5 @@ class StreamPass:
             )
             raise ConfigError(f"it has {counted(len(bad), 'bad sample')}, {limit}. The first is {first}. {again}")
         index.note(f"left out {counted(len(bad), 'bad sample')}. The first is {first}.")
-        index.scan_result.left_out += [error.to_wire() for error in errors]
+        index.scan_result.left_out += [error(id).to_wire() for id in bad[:MAX_BAD_NAMED].tolist()]
+        index.scan_result.left_out += [{"id": id, "code": "sample_failed"} for id in bad[MAX_BAD_NAMED:].tolist()]

@@ -10,7 +10,7 @@ from batchwell_workers.storage.cache_folder import EntryWriter
 from batchwell_workers.storage.token_store import Column
 
 KEPT, FILTERED, BAD = range(3)
-MAX_REASONS = 1000  # for the bad samples of one job. Further ones are only marked
+MAX_REASONS = 100_000  # for the bad samples of one job. Further ones are only marked
 
 
 class Summary(msgspec.Struct):

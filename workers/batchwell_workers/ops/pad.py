@@ -49,6 +49,11 @@ class Pad(Op, kw_only=True):
     def waits_for_batch(self) -> bool:
         return not self.length
 
+    @property
+    def length_fields(self) -> dict[str, str]:
+        """For each padded field, the name of the field that holds its true lengths."""
+        return {field: self.lengths or length_field(field) for field in self._fields}
+
     def renamed(self, name: str) -> str | None:
         return None if name in self._fields else name
 

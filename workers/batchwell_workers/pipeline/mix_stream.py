@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from batchwell_workers.pipeline.protocols import Origin, Pick, SampleReader
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import BucketedStream, Stream
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.messages import MixPlan, Plan
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.sources.base import UNREAD
@@ -90,6 +91,11 @@ class Traits(NamedTuple):
 
 def mix_params(name: str, spec: StreamSpec) -> MixParams:
     return parse(spec.source, MixParams, f"streams.{name}.source", also=["type", "phases"])
+
+
+def _shares(weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(map(Fraction, weights.values()))  # exact, since a sum of floats may overflow
+    return {name: float(Fraction(weight) / total) for name, weight in weights.items()}
 
 
 class MixStreamSetup:
@@ -207,6 +213,14 @@ class MixStreamSetup:
         rows = sum(quota * plan.bucketed_rows / plan.samples for plan, quota in zip(plans, quotas, strict=True))
         names = [child.name for child in self.children]
         return Plan(self.name, self.spec, digest, index.scan_result, has_user_code, samples, 0, names, math.ceil(rows))
+
+    def mix_plan(self) -> MixPlan:
+        sizes = [child.stream.order.samples for child in self.children]
+        if not self._phases:
+            return MixPlan(sizes, [0], [_shares(self._params.streams)], list(self._quotas.quotas))
+        phases = self._phases.phases
+        weights = [_shares(dict(zip(phase.names, phase.weights, strict=True))) for phase in phases]
+        return MixPlan(sizes, [phase.at for phase in phases], weights)
 
     def _report_shares(self, index: IndexBuilder) -> Sequence[int]:
         """Report how many of the first epoch's positions each child gets, and return those numbers."""

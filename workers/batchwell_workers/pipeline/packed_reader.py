@@ -47,6 +47,16 @@ class PackedReader:
         own = slice(self._plan.rows[row], self._plan.rows[row + 1])
         return Provenance(None, list(map(Piece, *(array[own].tolist() for array in self._plan[1:]))), self._describe)
 
+    def count_padding(self, rows: Ids, documents: list[list[int]]) -> tuple[int, int]:
+        """Return the padding tokens of these rows, and all their tokens. `documents` lacks the excluded ones."""
+        plan, tokens = self._plan, len(rows) * self._pack.length
+        counts = plan.rows[rows + 1] - plan.rows[rows]
+        pieces = spread(plan.rows[rows], counts)
+        if sum(map(len, documents)) < len(pieces):
+            by_row = zip(np.split(pieces, np.cumsum(counts)[:-1]), documents, strict=True)
+            pieces = np.concatenate([own[np.isin(plan.documents[own], kept)] for own, kept in by_row])
+        return tokens - int(plan.lengths[pieces].sum(dtype=np.int64)), tokens
+
     def rows_holding(self, document: int) -> list[int]:
         rows = np.searchsorted(self._plan.rows, np.flatnonzero(self._plan.documents == document), "right") - 1
         return [int(row) for row in np.unique(rows)]

@@ -7,7 +7,7 @@ exclusions that it hands to each definition.
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -18,10 +18,12 @@ from batchwell.errors import ConfigError, Error, counted, suggest
 from batchwell_workers.batches.batch import Batch
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.phases import Phases
+from batchwell_workers.pipeline.contents import ContentCounter
 from batchwell_workers.pipeline.exclusion_scan import excluded_ids
 from batchwell_workers.pipeline.exclusions import Exclusion, Exclusions
 from batchwell_workers.pipeline.given_stream import GivenStream
 from batchwell_workers.pipeline.mix_stream import MixStreamSetup, Traits, mix_params
+from batchwell_workers.pipeline.packed_reader import PackedReader
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
@@ -29,6 +31,7 @@ from batchwell_workers.protocol.changes import Change, read_changes
 from batchwell_workers.protocol.messages import ChangeStart, Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
+from batchwell_workers.runtime.status import NO_SAMPLE, unmark
 from batchwell_workers.snapshots.source_scan import SnapshotScan
 from batchwell_workers.storage.index import Index, IndexBuilder, to_fingerprint
 from batchwell_workers.usercode.library import Library
@@ -46,8 +49,11 @@ class Definition(NamedTuple):
 class Timeline:
     """An open stream. It builds each batch with the definition at the last position of its step."""
 
-    def __init__(self, plan: Plan, starts: list[Position], streams: list[Stream]) -> None:
-        self._starts, self.streams = starts, streams
+    def __init__(
+        self, plan: Plan, starts: list[Position], streams: list[Stream], contents: ContentCounter, is_costly: bool
+    ) -> None:
+        """`is_costly` says that samples are slow enough to read that a little work for each does not matter."""
+        self._starts, self.streams, self.contents, self.is_costly = starts, streams, contents, is_costly
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
@@ -68,6 +74,11 @@ class Timeline:
     def build(self, address: Address, hooks: BuildHooks, members: Ids | None = None) -> Batch:
         return self.stream_for(address, members).build(address, hooks)
 
+    def file_of(self, mark: int) -> str | None:
+        """Return the file of the sample with this `status.mark`."""
+        origin, id = unmark(mark)
+        return None if mark == NO_SAMPLE else self.streams[-1].reader.origins[origin].locate(id)
+
     def probe(self) -> None:
         """Build a row of each definition, and raise ConfigError if its ops do not fit its samples."""
         series = Series(self.plan.samples, None if self.plan.is_bucketed else 1, 0, 1, 0, False, "keep")
@@ -78,6 +89,13 @@ class Timeline:
                 raise ConfigError(f"streams.{self.plan.name}, from {show(start)} on: {error}") from None
             except Error:
                 continue  # a bad sample is reported when a batch needs it
+
+
+def _excluded_by(setup: SourceStreamSetup, plan: Plan) -> Literal["path", "id", None]:
+    """A path stays right when other files come and go, but it stands for all samples of its file."""
+    if setup.spec.pack or setup.source.is_synthetic:
+        return None
+    return "path" if plan.scan_result.is_named_by_file else "id"
 
 
 class TimelineSetup:
@@ -126,8 +144,20 @@ class TimelineSetup:
             setup = MixStreamSetup(self.name, change.spec, self._library, self.children[:count], phases, change.where)
             yield Definition(start, setup, start in changes)
 
+    @property
+    def _owners(self) -> list[SourceStreamSetup]:
+        """The setup of each origin: the children of a mix, or else the stream's own last definition."""
+        last = self.definitions[-1].setup
+        return self.children if isinstance(last, MixStreamSetup) else [last]
+
     def scan(self, new_index: Callable[[int | None], IndexBuilder], snapshot: SnapshotScan | None) -> Plan:
         """`new_index` makes the index of the definition with a given number, or with None that of the exclusions."""
+        plan, last = self._scan(new_index, snapshot), self.definitions[-1].setup
+        plan.mix = last.mix_plan() if isinstance(last, MixStreamSetup) else None
+        plan.excluded_by = [_excluded_by(own, own.stream.plan if self.children else plan) for own in self._owners]
+        return plan
+
+    def _scan(self, new_index: Callable[[int | None], IndexBuilder], snapshot: SnapshotScan | None) -> Plan:
         plans, edges = [], dict[str, list[float]]()  # the bucket edges of each change, which its generations share
         for at, (_, setup, _) in enumerate(self.definitions):
             if isinstance(setup, MixStreamSetup):
@@ -201,11 +231,16 @@ class TimelineSetup:
             f"from {show(each.start)} on: {counted(each.samples, plans[0].unit)}, fingerprint {each.fingerprint}"
             for each in periods[1:]
         ]
+        left_out = {bad["id"]: bad for plan in plans for bad in plan.scan_result.left_out}
+        for plan in plans:
+            plan.scan_result.left_out = []
         return msgspec.structs.replace(
             plans[0],
             spec=msgspec.structs.replace(self.spec, source=plans[0].spec.source),
             fingerprint=periods[0].fingerprint,
-            scan_result=msgspec.structs.replace(first, notes=[*first.notes, *notes], summary=summary),
+            scan_result=msgspec.structs.replace(
+                first, notes=[*first.notes, *notes], summary=summary, left_out=list(left_out.values())
+            ),
             has_user_code=any(plan.has_user_code for plan in plans),
             origins=plans[-1].origins,
             periods=periods,
@@ -228,7 +263,14 @@ class TimelineSetup:
         exclusions = Exclusions(list(self._exclusions(plan, index_descriptor)))
         for stream, each in zip(streams, plan.all_definitions, strict=True):
             stream.exclusions, stream.gone_file = exclusions, each.gone_file
-        return Timeline(plan, [definition.start for definition in self.definitions], streams)
+        starts, is_costly = [each.start for each in self.definitions], any(own.source.costly for own in self._owners)
+        return Timeline(plan, starts, streams, self._content_counter(streams[-1]), is_costly)
+
+    def _content_counter(self, last: Stream) -> ContentCounter:
+        setups = [*self.children, *(definition.setup for definition in self.definitions)]
+        readers = [(None, last.reader), *((child.name, child.stream.reader) for child in self.children)]
+        packed = {name: reader for name, reader in readers if isinstance(reader, PackedReader)}
+        return ContentCounter((op for setup in setups for _, op in setup.steps.staged_ops), packed)
 
     def _exclusions(self, plan: Plan, index_descriptor: int) -> Iterator[Exclusion]:
         for origin, child in enumerate(self.children):

@@ -67,6 +67,15 @@ class ChangeStart(msgspec.Struct, frozen=True, order=True):
     kind: Literal["change", "exclusion", "phase", "snapshot"]
 
 
+class MixPlan(msgspec.Struct):
+    """What the service needs to compare a mix's batches with its config. Children are in the order of `origins`."""
+
+    sizes: list[int]  # the positions of each child's own epoch
+    starts: list[int]  # of the phases, in positions across epochs. A mix without phases has one
+    weights: list[dict[str, float]]  # for each phase, the configured shares
+    quotas: list[int] = []  # without phases, each child's positions in an epoch
+
+
 class Plan(msgspec.Struct):
     """The result of scanning a stream: all that a worker needs to open it."""
 
@@ -79,6 +88,9 @@ class Plan(msgspec.Struct):
     members: int  # the number of distinct samples that the stream can draw from its own source
     origins: list[str] = []  # the names of a mix's children
     bucketed_rows: int = 0  # with buckets, the rows of an epoch. For a mix, this is their mean over the epochs
+    mix: MixPlan | None = None
+    # For each origin, how `exclude` names the sample of a row. A packed row or a synthetic sample cannot be named.
+    excluded_by: list[Literal["path", "id", None]] = []
 
     # Only for a stream that changes or excludes. The fields above then describe its first period.
     periods: list[Period] = []
@@ -208,6 +220,12 @@ class Open(_Message):
     code: dict[str, bytes]
     code_time: float = math.inf  # when `code` was read
 
+    def for_workers(self) -> "Open":
+        """Return a copy without the lists of bad samples, which can be long, and which only the service needs."""
+        replace = msgspec.structs.replace
+        plans = [replace(plan, scan_result=replace(plan.scan_result, left_out=[])) for plan in self.plans]
+        return replace(self, plans=plans)
+
 
 class Opened(_Message):
     pass
@@ -231,6 +249,7 @@ class Build(_Message):
     ids: bytes = b""  # the rows' members, if the trainer has given them
     part: tuple[int, int] | None = None  # to read only one part of the rows: its number, and how many there are
     parts: list[tuple[int, int]] = []  # the offset and the size in the arena of each part that has been read
+    is_suspect: bool = False  # whether a worker has been lost on this batch
 
 
 class Burst(_Message):
@@ -275,6 +294,13 @@ class Space(_Message):
     place: dict[str, Any] = {}  # header keys that give a generator batch's position in its stream
 
 
+class Contents(msgspec.Struct, array_like=True, gc=False):
+    """What a batch consists of, for the monitoring."""
+
+    rows: dict[str, int]  # of each child of a mix
+    padding: dict[str, tuple[int, int]]  # for each padded field: its items that are padding, and all its items
+
+
 class Built(_Message):
     size: int
     rows: int
@@ -284,6 +310,7 @@ class Built(_Message):
     timing: Timing | None = None
     cache: tuple[int, int] = (0, 0)  # hits and misses
     notes: list[str] = []
+    contents: Contents | None = None
 
 
 class Failed(_Message):

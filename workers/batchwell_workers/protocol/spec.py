@@ -13,6 +13,7 @@ from batchwell.errors import ConfigError
 from batchwell_workers.protocol.params import Count
 
 MAX_BAD = 1_000_000  # limited because the ids of bad samples are kept in memory
+MAX_BAD_NAMED = 250_000  # further ones are listed by their id alone
 # The values that `local()` gives `subset` and `weights` when it sends them as arrays.
 SENT_SUBSET, SENT_WEIGHTS = f"{pickled_objects.MODULE}:subset", f"{pickled_objects.MODULE}:weights"
 

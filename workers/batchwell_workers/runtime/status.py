@@ -13,13 +13,16 @@ import time
 from collections.abc import Iterator
 
 from batchwell._wire.address import MAX_POSITION
+from batchwell.errors import printable
 
 NO_SAMPLE = -1
 DUMP_STACK = signal.SIGUSR1
 
 _SLOT = struct.Struct("<dq")  # the current sample's start time (on the machine's monotonic clock) and id
 _TASK = struct.Struct("256s")  # a description of the user's start-up code that is running
-_HEAD = _SLOT.size + _TASK.size
+_FILE = struct.Struct("<q1024s")  # a sample and its file
+_FILE_AT = _SLOT.size + _TASK.size
+_HEAD = _FILE_AT + _FILE.size
 _MAX_STACK = 16_384
 
 _own: "Status | None" = None
@@ -63,12 +66,12 @@ def running(task: str) -> Iterator[None]:
 
 
 class Status:
-    """A status file. It holds the current sample, then the start-up task, then the output of faulthandler."""
+    """A status file. It holds the current sample, the start-up task, a file name, and the output of faulthandler."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         if not os.fstat(descriptor).st_size:
-            os.write(descriptor, _SLOT.pack(0, NO_SAMPLE) + _TASK.pack(b""))
+            os.write(descriptor, _SLOT.pack(0, NO_SAMPLE) + _TASK.pack(b"") + _FILE.pack(NO_SAMPLE, b""))
         self._slot = mmap.mmap(descriptor, _HEAD)
         self._stack_start = _HEAD
 
@@ -90,7 +93,15 @@ class Status:
         _TASK.pack_into(self._slot, _SLOT.size, task.encode(errors="replace"))
 
     def task(self) -> str:
-        return self._slot[_SLOT.size :].rstrip(b"\0").decode(errors="ignore")
+        return self._slot[_SLOT.size : _FILE_AT].rstrip(b"\0").decode(errors="ignore")
+
+    def set_file(self, sample: int, file: str | None) -> None:
+        """Publish a sample's file. The service cannot look it up, and a worker that hangs cannot be asked."""
+        _FILE.pack_into(self._slot, _FILE_AT, sample, (file or "").encode(errors="backslashreplace"))
+
+    def file_of(self, sample: int) -> str | None:
+        published, file = _FILE.unpack_from(self._slot, _FILE_AT)
+        return printable(file.rstrip(b"\0").decode(errors="ignore")) or None if published == sample else None
 
     def forget_stack(self) -> None:
         """Exclude everything that has been dumped so far from later calls of `stack`."""

@@ -34,7 +34,8 @@ class ScanResult(msgspec.Struct):
     classes: list[str] | None = None
     notes: list[str] = []
     summary: list[str] = []  # what the measuring pass found, as `prepare` prints it
-    left_out: list[dict[str, Any]] = []  # the first bad samples of that pass, as errors in their wire form
+    left_out: list[dict[str, Any]] = []  # the bad samples of that pass, as errors in their wire form
+    is_named_by_file: bool = False  # whether each sample is one file, and errors give the name of that in full
     unread: list[str] = []  # the source's fields that are not read, because no op needs them
     uneven_image: str | None = None  # the name of the only image field, if its images differ in size
     buckets: list[dict[str, Any]] | None = None  # as the stream's description lists them

@@ -93,6 +93,7 @@ class ImagesSource(Source[ImagesParams]):
         stamps = np.concatenate([np.array(folder.stamps, np.int64) for folder in folders]).reshape(-1, 2)
         Listed.save(index, root, names, stamps, self._key)
         index.scan_result.uneven_image = "image"
+        index.scan_result.is_named_by_file = not any(b"?" in name for name in names)  # errors cut what looks signed
         listed = Listed(index.opened(), self.params, self._key)
         sample = [listed[id] for id in files.evenly(len(names), _FINGERPRINT_FILES)]
         listing.add_bytes_to_fingerprint(index, sample, _FINGERPRINT_PIECES)
