@@ -36,7 +36,7 @@ export function troubleBox({ state, seconds, id, origin, file, reason, detail, p
   const fact = (name, value) => [h("dt", name), h("dd", value)];
   return h(
     "div.verdict.trouble.down",
-    h("b", state === "stopped" ? `Stopped ${time} ago${at}.` : `A worker has been on ${sample} for ${time}, and the trainer waits.`),
+    h("b", state === "stopped" ? `Stopped ${time} ago${at}.` : `A worker has been on ${sample} for ${time}.`),
     h(
       "dl",
       file && fact("File", h("code.wrap", file)),

@@ -17,7 +17,10 @@ _TIMES_USUAL = 5
 def find_trouble(engine: Engine, stream: ServedStream) -> Trouble | None:
     if engine.pool.broken and not stream.plan.is_generator:
         return Trouble.of_error(ServiceError(f"no worker can be started: {engine.pool.broken}", "no_workers"))
-    if stream.meter.starved.is_open and (stalls := list(_stalls(engine, stream))):
+    # A loader may be waiting for the stream's description, for which the service builds a sample itself.
+    accounts = engine.scheduler.accounts.get(stream.plan.fingerprint, {})
+    is_awaited = stream.meter.starved.is_open or any(account.waiting for account in accounts)
+    if is_awaited and (stalls := list(_stalls(engine, stream))):
         # A later try may know the file that the first did not.
         first = min(stalls, key=lambda stall: stall.since)
         file = next((stall.file for stall in stalls if stall.sample == first.sample and stall.file), None)

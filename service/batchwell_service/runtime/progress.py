@@ -13,7 +13,7 @@ class TaskProgress:
     def __init__(self) -> None:
         self._what, self._done = "", 0
         self._share: float | None = None
-        self._began = self._task_began = self._heard = time.monotonic()
+        self._began = self._task_began = time.monotonic()
         self._first = 0.0, 0.0  # when the task first had something done, and which share
         self._finished: deque[dict[str, Any]] = deque(maxlen=_MAX_FINISHED)
 
@@ -21,11 +21,11 @@ class TaskProgress:
         now, share = time.monotonic(), done / total if total else None
         if what != self._what:
             if self._what:
-                self._finished.append({"what": self._what, "seconds": self._heard - self._task_began})
+                self._finished.append({"what": self._what, "seconds": now - self._task_began})
             self._task_began, self._first = now, (now, 0.0)
         if share is not None and not 0 < self._first[1] <= share:  # timed from its first result
             self._first = now, share
-        self._what, self._done, self._share, self._heard = what, done, share, now
+        self._what, self._done, self._share = what, done, share
 
     @property
     def seconds_left(self) -> float | None:

@@ -119,9 +119,8 @@ class Dispatcher:
         return build
 
     def workers_on(self, stream: ServedStream) -> list[Worker]:
-        """Return the workers that build a batch of this stream for a trainer."""
-        keys = ((worker, jobs[0].key) for worker, jobs in self._jobs.items())
-        return [worker for worker, key in keys if key.fingerprint == stream.plan.fingerprint and key.purpose == "serve"]
+        """Return the workers that build a batch of this stream."""
+        return [worker for worker, jobs in self._jobs.items() if jobs[0].key.fingerprint == stream.plan.fingerprint]
 
     def _current(self, stream: ServedStream, jobs: list[Job]) -> list[Job]:
         """Return the jobs that a reload has not overtaken. The others fail in a way that makes a client ask again."""

@@ -51,7 +51,7 @@ class PackedReader:
         """Return the padding tokens of these rows, and all their tokens. `documents` lacks the excluded ones."""
         plan, tokens = self._plan, len(rows) * self._pack.length
         counts = plan.rows[rows + 1] - plan.rows[rows]
-        pieces = spread(plan.rows[rows], counts)
+        pieces = joined_ranges(plan.rows[rows], counts)
         if sum(map(len, documents)) < len(pieces):
             by_row = zip(np.split(pieces, np.cumsum(counts)[:-1]), documents, strict=True)
             pieces = np.concatenate([own[np.isin(plan.documents[own], kept)] for own, kept in by_row])
