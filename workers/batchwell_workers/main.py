@@ -50,13 +50,12 @@ from batchwell_workers.protocol.messages import (
 from batchwell_workers.runtime import notes, sample_cache
 from batchwell_workers.runtime.channel import WorkerResources
 from batchwell_workers.runtime.clock import clock
-from batchwell_workers.runtime.failures import too_large
+from batchwell_workers.runtime.failures import describe_failure, too_large
 from batchwell_workers.runtime.status import NO_SAMPLE
 from batchwell_workers.snapshots.lock_file import read_lock, write_lock
 from batchwell_workers.storage import mapped
 from batchwell_workers.storage.cache_usage import Usage
-from batchwell_workers.usercode import snapshot
-from batchwell_workers.usercode.library import describe_failure
+from batchwell_workers.usercode import code_snapshot
 from batchwell_workers.usercode.worker_init import WorkerLibrary
 
 _PROGRESS_INTERVAL = 0.1
@@ -111,24 +110,23 @@ class Worker:
         if isinstance(message, DoJob):
             return self._do_job(message)
         if isinstance(message, Scan):
-            self._usage = Usage(message.usage)
-            snapshots = read_lock(message.lock)
-            plans = self._catalog.scan(
-                message.specs, self._progress, self._usage, notes.take, self._run_pass, snapshots
-            )
-            for plan in plans:
-                if (
-                    message.probes
-                    and not plan.has_user_code
-                    and isinstance(stream := self._catalog[plan.name], Timeline)
-                ):
-                    stream.probe()
-                if message.returns_snapshots and plan.name in snapshots:
-                    plan.snapshot = write_lock({plan.name: snapshots[plan.name]})
-            return Open(plans, snapshot.sources, time.time())
+            return self._scan(message)
         assert isinstance(message, Open)
-        snapshot.sources.update(message.code)
-        snapshot.taken_at = message.code_time
+        return self._open(message)
+
+    def _scan(self, message: Scan) -> Open:
+        self._usage, snapshots = Usage(message.usage), read_lock(message.lock)
+        plans = self._catalog.scan(message.specs, self._progress, self._usage, notes.take, self._run_pass, snapshots)
+        for plan in plans:
+            if message.probes and not plan.has_user_code and isinstance(stream := self._catalog[plan.name], Timeline):
+                stream.probe()
+            if message.returns_snapshots and plan.name in snapshots:
+                plan.snapshot = write_lock({plan.name: snapshots[plan.name]})
+        return Open(plans, code_snapshot.sources, time.time())
+
+    def _open(self, message: Open) -> Opened:
+        code_snapshot.sources.update(message.code)
+        code_snapshot.taken_at = message.code_time
         self._catalog.open(message.plans)
         # The scanning worker already reported these notes. Do not attach them to another stream's batch.
         notes.discard(text for plan in message.plans for text in plan.scan_result.notes)
@@ -141,7 +139,7 @@ class Worker:
     def _run_pass(self, context: PassContext, todo: Pass) -> JobResult:
         """Have the service share a pass among the workers, and do jobs for it until it has ended."""
         own_notes = notes.take()
-        self._channel.send(StartPass(context, todo, snapshot.sources))
+        self._channel.send(StartPass(context, todo, code_snapshot.sources))
         while isinstance(message := self._channel.receive(), DoJob):
             self._channel.send(self._do_job(message))
         assert isinstance(message, PassEnded)
@@ -152,7 +150,7 @@ class Worker:
     def _do_job(self, message: DoJob) -> JobEnded:
         def work() -> JobResult:
             if message.context:
-                snapshot.sources.update(message.code)
+                code_snapshot.sources.update(message.code)
                 self._catalog.begin_pass(message.context)
             return self._catalog.do_job(
                 message.job, message.waits, lambda share: self._progress("", int(share * 1000), 1000)
@@ -160,11 +158,9 @@ class Worker:
 
         self._has_done_jobs = True
         outcome = self._caught(work)
-        return (
-            JobEnded(JobResult(error=outcome.error), outcome.notes)
-            if isinstance(outcome, Failed)
-            else JobEnded(outcome, notes.take())
-        )
+        if isinstance(outcome, Failed):
+            return JobEnded(JobResult(error=outcome.error), outcome.notes)
+        return JobEnded(outcome, notes.take())
 
     def _progress(self, what: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._reported > _PROGRESS_INTERVAL:
@@ -204,10 +200,8 @@ class Worker:
             setup = self._catalog.source_setup(build.stream, self._catalog.plans[build.stream].audited)
             encoded, rows = Encoded.of(audit(setup, build.address, hooks)), 0
         elif build.purpose == "lookup":
-            encoded, rows = (
-                Encoded.of(look_up(self._catalog.setup(build.stream), stream, build.address, build.format)),
-                0,
-            )
+            answer = look_up(self._catalog.setup(build.stream), stream, build.address, build.format)
+            encoded, rows = Encoded.of(answer), 0
         else:
             batch: Batch | None = stream.build(build.address, hooks, members)
             if batch and stream.plan.spec.graph:

@@ -17,7 +17,7 @@ from batchwell_service.runs.run_store import Runs
 from batchwell_service.runtime.console import set_log_format
 from batchwell_service.runtime.tasks import first
 from batchwell_service.streams.reloading import ignored_keys
-from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode import code_snapshot
 
 log = logging.getLogger("batchwell")
 
@@ -40,7 +40,7 @@ async def serve(
         """Only the streams are taken from the config as it is now."""
         assert routes.fleet
         latest, its_config = read()
-        snapshot.sources.clear()
+        code_snapshot.sources.clear()
         tables = {**document.tables, "streams": latest.tables.get("streams", {})}
         packed = shipment.pack(latest._replace(tables=tables), config, routes.fleet.workers, token)
         return packed, ignored_keys(config, its_config)

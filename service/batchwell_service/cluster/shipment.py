@@ -11,7 +11,7 @@ import msgspec
 
 from batchwell.errors import ConfigError
 from batchwell_service.config.settings import Config, Document
-from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode import code_snapshot
 
 MAX_CODE = 64 << 20
 _MOST_LINKS = 10_000  # symlinks in each folder of the mirror
@@ -68,7 +68,7 @@ def pack(document: Document, config: Config, workers: int, token: str | None) ->
     tables = {key: table for key, table in document.tables.items() if key != "server"}
     calls: list[str] = []
     tables = _map_calls(tables, lambda call: _anchored(call, root, calls))
-    code = {str(file): snapshot.read(file) for call in calls for file in _files(call, root)}
+    code = {str(file): code_snapshot.read(file) for call in calls for file in _files(call, root)}
     if (size := sum(map(len, code.values()))) > MAX_CODE:
         raise ConfigError(
             f"the user code has {size} bytes, and at most {MAX_CODE} are shipped. Install it on the nodes."
@@ -113,7 +113,7 @@ def _files(call: str, root: Path) -> Iterator[Path]:
     for file in filter(Path.is_file, [Path(place)] if place.endswith(".py") else modules):
         packages = list(itertools.takewhile(Path.is_file, (parent / "__init__.py" for parent in file.parents)))
         for entry in (file, *packages):
-            yield from snapshot.reachable(
+            yield from code_snapshot.reachable(
                 entry, [file.parent, *(package.parents[1] for package in packages[-1:]), root]
             )
 

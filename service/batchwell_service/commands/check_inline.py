@@ -29,7 +29,7 @@ from batchwell_workers.runtime import notes
 from batchwell_workers.snapshots.lock_file import read_lock
 from batchwell_workers.sources.base import UNREAD
 from batchwell_workers.storage.cache_usage import Usage
-from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode import code_snapshot
 from batchwell_workers.usercode.library import Library
 
 _BATCHES = 2
@@ -48,7 +48,7 @@ def check_inline(config: Config, id: int | None) -> list[Findings]:
     except Error as error:
         cause = error.__cause__
         frames = traceback.extract_tb(cause.__traceback__) if cause and not isinstance(cause, Error) else []
-        if cause and any(frame.filename in snapshot.sources for frame in frames):
+        if cause and any(frame.filename in code_snapshot.sources for frame in frames):
             cause.add_note(str(error).partition(" failed ")[0])
             raise cause from cause.__cause__
         raise within(config.origin, ConfigError(str(error))) from None

@@ -14,8 +14,9 @@ from batchwell_workers.order.rng import Draws
 from batchwell_workers.protocol.messages import Done, Failed, NodeOpened, OpenNode, Payload, Ran, Run, Task
 from batchwell_workers.protocol.units import show_size
 from batchwell_workers.runtime.channel import WorkerResources
-from batchwell_workers.usercode import seeding, snapshot
-from batchwell_workers.usercode.library import Library, describe_failure
+from batchwell_workers.runtime.failures import describe_failure
+from batchwell_workers.usercode import code_snapshot, seeding
+from batchwell_workers.usercode.library import Library
 
 
 class NodeWorker:
@@ -29,7 +30,7 @@ class NodeWorker:
         opening = self._channel.receive()
         assert isinstance(opening, OpenNode)
         self._opening = opening
-        snapshot.sources.update(opening.code)
+        code_snapshot.sources.update(opening.code)
         self._channel.send(self._describe())
         while True:
             run = self._channel.receive()
@@ -58,7 +59,7 @@ class NodeWorker:
             [tensor._replace(name=names.get(tensor.name, tensor.name))._asdict() for tensor in tensors]
             for tensors in ((model.inputs, model.outputs) if model else ([], []))
         )
-        return NodeOpened(node.digest, snapshot.sources, inputs, outputs)
+        return NodeOpened(node.digest, code_snapshot.sources, inputs, outputs)
 
     def _run(self, tasks: list[Task]) -> list[Done]:
         each: list[Done] = []

@@ -20,8 +20,9 @@ from batchwell_workers.protocol.messages import OpenNode
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.usercode import seeding
+from batchwell_workers.usercode.calling import construct
 from batchwell_workers.usercode.context import Context
-from batchwell_workers.usercode.library import Library, construct
+from batchwell_workers.usercode.library import Library
 
 _STAGES = ("preprocess", "midprocess", "postprocess")
 
@@ -77,9 +78,8 @@ class Node:
                 )
         ours = {name: functools.partial(stage, **args) for name, stage in stages.items()}
         found = [ours.get("preprocess"), self.model or ours.get("midprocess"), ours.get("postprocess")]
-        self._stages = (
-            [stage for stage in found if stage] if stages or self._postprocess else [functools.partial(target, **args)]
-        )
+        has_stages = stages or self._postprocess
+        self._stages = [stage for stage in found if stage] if has_stages else [functools.partial(target, **args)]
         return target
 
     def __call__(self, requests: list[dict[str, Any]], place: Key | None) -> list[Any]:

@@ -18,8 +18,8 @@ from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.fingerprint import describe_steps
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.runtime.failures import describe_failure
 from batchwell_workers.usercode.context import Context
-from batchwell_workers.usercode.library import describe_failure
 
 
 class Prepare:

@@ -23,7 +23,7 @@ from batchwell_workers.runtime import failures, notes, status
 from batchwell_workers.sources.base import UNREAD, ColumnSource, Source
 from batchwell_workers.storage import mapped
 from batchwell_workers.storage.cache_folder import EntryWriter
-from batchwell_workers.usercode.library import UserFunction
+from batchwell_workers.usercode.calling import UserFunction
 
 _BLOCK = 1024
 _MAX_FIELDS = 256
@@ -55,9 +55,8 @@ class MeasuringJob:
         self._source, self._steps, self._ops = reading.source, reading.steps, reading.measured_ops
         self._ids = joined_ranges(pieces["id"], pieces["count"])
         # A sample's id changes when a file is added, so its draws are keyed by its file and its place in there.
-        self._draw_ids = np.repeat(pieces["seed"], pieces["count"]) + joined_ranges(
-            pieces["start"], pieces["count"]
-        ).astype("u8")
+        places_in_files = joined_ranges(pieces["start"], pieces["count"]).astype("u8")
+        self._draw_ids = np.repeat(pieces["seed"], pieces["count"]) + places_in_files
         runs_ops = self._ops or (reading.keep and self._steps.leading_ops)
         self._hint = self._steps.shrink(self._source.decoded) if runs_ops else None
         self._states = np.full(len(self._ids), KEPT, np.uint8)
@@ -85,11 +84,9 @@ class MeasuringJob:
     def _add_columns(self, ids: Ids) -> bool:
         """Measure these samples with no Python work for each, if that is possible and none is bad."""
         source, meter = self._source, self._meter
-        if (
-            self._ops
-            or self._reading.keep
-            or not (meter and isinstance(source, ColumnSource) and source.can_gather(ids))
-        ):
+        if self._ops or self._reading.keep:
+            return False
+        if not (meter and isinstance(source, ColumnSource) and source.can_gather(ids)):
             return False
         status.begin(int(ids[0]))
         columns = source.gather(ids)

@@ -60,14 +60,12 @@ class StreamPass:
         pack, buckets, skips = self._spec.pack, self._spec.buckets, self._context.skips
         if self._field is not None:
             unmarked = [stage for stage, op in self._later_ops if op.runs_user_code]
-            fix = (
-                f" If {unmarked[0]} makes it, that must be marked deterministic = true, to run first."
-                if unmarked
-                else ""
-            )
-            return (
-                SizeMeter(self._field, buckets.is_aspect, skips, fix) if buckets else HashMeter(self._field, skips, fix)
-            )
+            fix = ""
+            if unmarked:
+                fix = f" If {unmarked[0]} makes it, that must be marked deterministic = true, to run first."
+            if buckets:
+                return SizeMeter(self._field, buckets.is_aspect, skips, fix)
+            return HashMeter(self._field, skips, fix)
         return TokenMeter(pack, skips) if pack and not self.packs_in_place else None
 
     @property
@@ -124,11 +122,11 @@ class StreamPass:
             what = f"measuring {self._name}"
             return Measurements(run_pass(index, self._kind, what, folder, self._source.files(), budget, _VERIFIED))
         except OverBudget as error:
-            enough = -(-error.needed * 5 // 4 // 2**20)
+            mebibytes = -(-error.needed * 5 // 4 // 2**20)  # with a quarter to spare, rounded up
+            enough = f"{mebibytes}MiB" if mebibytes < 1024 else f"{-(-mebibytes // 1024)}GiB"
             raise ConfigError(
                 f"its token ids take about {show_size(error.needed)}, and the source has "
-                f'unpack = "{show_size(budget)}". '
-                f'Set unpack = "{f"{enough}MiB" if enough < 1024 else f"{-(-enough // 1024)}GiB"}" there.'
+                f'unpack = "{show_size(budget)}". Set unpack = "{enough}" there.'
             ) from None
         except NoRoom as reason:
             raise ConfigError(f"the results of measuring its samples must be stored, but {reason}.") from None

@@ -16,7 +16,7 @@ from batchwell_workers.order.rng import Key
 from batchwell_workers.pipeline.chain import Chain
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock
-from batchwell_workers.usercode.library import describe_failure
+from batchwell_workers.runtime.failures import describe_failure
 
 _FIRST_STAGE = 2**33
 

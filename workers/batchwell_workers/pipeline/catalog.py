@@ -104,15 +104,12 @@ class Catalog:
 
     def __getitem__(self, name: str) -> Timeline | GeneratorStream:
         """Return the open stream. If it failed to open before, try again, so that the caller gets the reason."""
-        if name not in self._streams:
-            plan = self.plans[name]
-            self._setups[name] = self._setups.get(name) or self._make_setup(name, plan.spec, plan.growth)
-            self._open(name)
+        self._open_once(name)
         return self._streams[name]
 
     def setup(self, name: str) -> TimelineSetup:
         """Open a stream that is no generator, and return its setup."""
-        self[name]
+        self._open_once(name)
         setup = self._setups[name]
         assert isinstance(setup, TimelineSetup)
         return setup
@@ -122,6 +119,12 @@ class Catalog:
         setup = self.setup(name).definitions[number].setup
         assert isinstance(setup, SourceStreamSetup)
         return setup
+
+    def _open_once(self, name: str) -> None:
+        if name not in self._streams:
+            plan = self.plans[name]
+            self._setups[name] = self._setups.get(name) or self._make_setup(name, plan.spec, plan.growth)
+            self._open(name)
 
     def _open(self, name: str) -> None:
         setup = self._setups.pop(name)  # after a failure, the next try starts afresh

@@ -14,7 +14,7 @@ from batchwell_workers.pipeline.protocols import Origin
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import clock
-from batchwell_workers.usercode.library import describe_failure
+from batchwell_workers.runtime.failures import describe_failure
 
 
 class Collator:

@@ -63,10 +63,8 @@ class Output(Chain):
         if self._selected and len(self._selected) > 1:
             return own
         (field,) = self.made_of().values()
-        return tree.get(
-            own,
-            (self._is_annotation and tree.find(own, field)) or tree.path_to(own, field if self._selected else "image"),
-        )
+        path = tree.find(own, field) if self._is_annotation else None
+        return tree.get(own, path or tree.path_to(own, field if self._selected else "image"))
 
     def _acting(self, op: Op, sample: Any) -> Op:
         """In a branch that outputs an annotation, redirect ops that change values or layout to that annotation."""

@@ -249,16 +249,13 @@ class Steps:
 
     def finish(self, partial_sample: PartialSample, key: Key, id: int, trace: SampleTrace) -> Any:
         """Run the ops that `begin` left, and then make the outputs."""
-        trace.resized, trace.has_corners, unseen = (
-            partial_sample.resized,
-            partial_sample.has_corners,
-            partial_sample.unseen,
-        )
+        trace.resized, trace.has_corners = partial_sample.resized, partial_sample.has_corners
         sample = self.apply_ops(partial_sample.sample, key, id, trace, range(partial_sample.ops, len(self._chain.ops)))
         self.boxes.check_found(sample, trace)
-        if unseen := [name for name in unseen if name not in self._named_by_ops and tree.find(sample, name) is None]:
-            trace.stage = "annotations"  # a misspelled name would silently leave the real field unmoved
-            tree.path_to(sample, unseen[0])
+        for name in partial_sample.unseen:  # a misspelled name would silently leave the real field unmoved
+            if name not in self._named_by_ops:
+                trace.stage = "annotations"
+                tree.path_to(sample, name)  # raises if the ops have not made it either
         sample = self._make_outputs(sample, key, id, trace) if self._outputs else sample
         return without_visibility(sample) if self._tracks_visibility else sample
 

@@ -93,6 +93,14 @@ class BucketSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 MAX_CHANGES = 1000
 Exclude = list[int | str] | str  # ids and paths, or a file of them
+_CONFLICTS = {
+    ("pack", "weights"): "weights cannot go with pack, whose rows hold several samples. Mix packed streams instead.",
+    ("buckets", "weights"): (
+        "weights cannot go with buckets, which serve each sample once an epoch. Mix bucketed streams instead."
+    ),
+    ("pack", "buckets"): "pack makes rows of one length, so buckets have nothing to sort. Remove one of the keys.",
+    ("pack", "outputs"): "outputs are made from an image, which a packed row does not have. Remove one of the keys.",
+}
 
 
 class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -130,43 +138,41 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
         self.bad_ceiling(1)
         if self.subset != SENT_SUBSET:
             self.share()
+        self._check_keys_of_kind()
+        self._check_combinations()
+
+    def _check_keys_of_kind(self) -> None:
+        """Refuse the keys that a mix or a generator cannot take."""
         if self.kind in ("mix", "generator"):
             for key in ("subset", "weights", "samples", "filter", "pack", "buckets", "subset_by"):
                 if getattr(self, key) is not None:
                     in_mix = "Set it in its source" if key == "samples" else "Set it on its children"
                     fix = in_mix if self.kind == "mix" else "It has no index"
                     raise ConfigError(f"a {self.kind} takes no {key}. {fix}.")
-        if self.kind == "generator" and (self.changes or self.exclude is not None):
+        if self.kind == "mix" and self.box_format != "xyxy":
+            raise ConfigError("a mix takes no box_format, since its children give x1, y1, x2, y2. Set it on them.")
+        if self.kind != "generator":
+            return
+        if self.changes or self.exclude is not None:
             raise ConfigError("a generator has no positions and no ids, so it takes no changes and no exclude.")
+        if self.on_error == "skip":
+            raise ConfigError("a generator cannot skip: it has no other sample to put in. Catch the error in it.")
+        if self.graph:
+            raise ConfigError(
+                "a generator takes no graph: its batches cannot be made again. Use batchwell.Graph in it."
+            )
+
+    def _check_combinations(self) -> None:
         if self.exclude is not None and isinstance(self.exclude, dict) != (self.kind == "mix"):
             form = '{ web = [17, "shard-3.jsonl"] }, by child' if self.kind == "mix" else '[17, "cats/3.jpg"]'
             raise ConfigError(f"exclude is {self.exclude!r:.80}; write it like {form}.")
         if self.subset_by is not None and self.subset in (None, SENT_SUBSET):
             raise ConfigError('subset_by says how `subset` divides the samples. Add a share, as in subset = "0%:90%".')
-        if self.kind == "mix" and self.box_format != "xyxy":
-            raise ConfigError("a mix takes no box_format, since its children give x1, y1, x2, y2. Set it on them.")
         if self.box_format != "xyxy" and "boxes" not in self.followers.values():
             raise ConfigError('box_format is set, but annotations names no boxes. Add them, as in { bbox = "boxes" }.')
-        if self.kind == "generator" and self.on_error == "skip":
-            raise ConfigError("a generator cannot skip: it has no other sample to put in. Catch the error in it.")
-        if self.kind == "generator" and self.graph:
-            raise ConfigError(
-                "a generator takes no graph: its batches cannot be made again. Use batchwell.Graph in it."
-            )
-        if self.pack and self.weights:
-            raise ConfigError(
-                "weights cannot go with pack, whose rows hold several samples. Mix packed streams instead."
-            )
-        if self.buckets and self.weights:
-            raise ConfigError(
-                "weights cannot go with buckets, which serve each sample once an epoch. Mix bucketed streams instead."
-            )
-        if self.buckets and self.pack:
-            raise ConfigError("pack makes rows of one length, so buckets have nothing to sort. Remove one of the keys.")
-        if self.pack and self.outputs:
-            raise ConfigError(
-                "outputs are made from an image, which a packed row does not have. Remove one of the keys."
-            )
+        for (one, other), reason in _CONFLICTS.items():
+            if getattr(self, one) and getattr(self, other):
+                raise ConfigError(reason)
         if self.samples and not self.weights:
             raise ConfigError("samples is the length of a weighted epoch, and needs weights. For a part, use subset.")
 
@@ -192,8 +198,10 @@ class StreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def children(self) -> list[str]:
         """The streams that a mix names, in any of its phases."""
-        phases = self.source.get("phases", []) if self.kind == "mix" else None
-        tables = [self.source, *(phases if isinstance(phases, list) else [])] if self.kind == "mix" else []
+        if self.kind != "mix":
+            return []
+        phases = self.source.get("phases")
+        tables = [self.source, *(phases if isinstance(phases, list) else [])]
         named = (table.get("streams") for table in tables if isinstance(table, dict))
         return list(dict.fromkeys(name for streams in named if isinstance(streams, dict) for name in streams))
 

@@ -3,16 +3,18 @@
 import errno
 import re
 import socket
+import traceback
 import urllib.error
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from batchwell._wire.leaves import is_instance
 from batchwell.errors import ConfigError, Error, RequestError, SampleError
 from batchwell_workers.protocol.timers import timer
 from batchwell_workers.protocol.units import show_size
-from batchwell_workers.usercode.library import describe_failure
 
+OWN_FOLDER = str(Path(__file__).parents[1])
 PAUSES = [timer("read retry", seconds) for seconds in (0.1, 0.5, 2.0)]  # before each retry of a transient failure
 
 _PERMANENT_ERRNOS = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ENAMETOOLONG}
@@ -44,6 +46,19 @@ def is_transient(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def describe_failure(error: BaseException) -> str:
+    """Format an exception with its traceback. If user code was involved, leave out batchwell's own frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in summary.stack if not frame.filename.startswith((OWN_FOLDER, "<frozen"))]
+    if not theirs and summary.stack and isinstance(error, ValueError | OSError):
+        # This is how our readers refuse a bad file. The message says it all, and our frames would not help the user.
+        return f"{type(error).__name__}: {error!s:.1000}"
+    summary.stack = traceback.StackSummary.from_list(theirs or summary.stack)
+    text = "".join(summary.format())
+    text = text if len(text) < 20_000 else f"{text[:8000]}\n...\n{text[-8000:]}"
+    return f"{type(error).__name__}: {error!s:.1000}\n\nIn the worker:\n{text.rstrip()}"
 
 
 def name_sample(stream: str, id: int, file: str | None) -> str:

@@ -11,7 +11,7 @@ import msgspec
 
 from batchwell_workers.protocol.messages import Launch
 from batchwell_workers.runtime import parent_watch, status
-from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode import code_snapshot
 from batchwell_workers.usercode.preload import libraries_used
 
 
@@ -54,5 +54,5 @@ def _import_libraries(launch: Launch) -> bool:
                     importlib.import_module(name)
         except (Exception, SystemExit):  # a fresh worker reports it, if the user's code does need that library
             return False
-        snapshot.sources.clear()
+        code_snapshot.sources.clear()
         return len(os.listdir("/proc/self/task")) == 1 and set(os.listdir("/proc/self/fd")) <= set(files)

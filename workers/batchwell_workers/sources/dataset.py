@@ -23,8 +23,8 @@ from batchwell_workers.storage import files
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.passes import SourceFile, key_of
 from batchwell_workers.usercode import getitems
+from batchwell_workers.usercode.calling import construct
 from batchwell_workers.usercode.context import Context
-from batchwell_workers.usercode.library import construct
 from batchwell_workers.usercode.seeding import Seeder
 
 _AT_ONCE = 1024  # ids in one call of __getitems__

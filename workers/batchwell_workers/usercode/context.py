@@ -12,7 +12,8 @@ from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.storage import placeholders
 from batchwell_workers.storage.pinned import Pinned
-from batchwell_workers.usercode.library import Library, UserFunction
+from batchwell_workers.usercode.calling import UserFunction
+from batchwell_workers.usercode.library import Library
 
 
 class Needed(NamedTuple):

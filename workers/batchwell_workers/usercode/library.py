@@ -1,4 +1,4 @@
-"""Loads the object that a `call` key names, and calls it with seeded random number generators."""
+"""Loads the object that a `call` key names."""
 
 import importlib
 import importlib.util
@@ -6,52 +6,18 @@ import inspect
 import os
 import re
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from hashlib import blake2b
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from batchwell._local import pickled_objects
-from batchwell.errors import ConfigError, counted, some, suggest
-from batchwell_workers.order.rng import Draws
-from batchwell_workers.runtime import notes, status
-from batchwell_workers.usercode import seeding, snapshot
-
-T = TypeVar("T")
-
-_RNG_NAME = re.compile(r"_*(.*rng.*|rand.*|gen|generator|rnd|r|g|)")
-_OWN_FOLDER = str(Path(__file__).parents[1])
-
-
-def describe_failure(error: BaseException) -> str:
-    """Format an exception with its traceback. If user code was involved, leave out batchwell's own frames."""
-    summary = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in summary.stack if not frame.filename.startswith((_OWN_FOLDER, "<frozen"))]
-    if not theirs and summary.stack and isinstance(error, ValueError | OSError):
-        # This is how our readers refuse a bad file. The message says it all, and our frames would not help the user.
-        return f"{type(error).__name__}: {error!s:.1000}"
-    summary.stack = traceback.StackSummary.from_list(theirs or summary.stack)
-    text = "".join(summary.format())
-    text = text if len(text) < 20_000 else f"{text[:8000]}\n...\n{text[-8000:]}"
-    return f"{type(error).__name__}: {error!s:.1000}\n\nIn the worker:\n{text.rstrip()}"
-
-
-def construct(what: str, make: Callable[[], T], args: Mapping[str, Any] | None = None) -> T:
-    """Run the user's start-up code `make`, and convert its failure into a ConfigError.
-
-    All workers and streams use the same seed for it, so they agree on any random split that it makes.
-    """
-    seeding.seed_globals(Draws(b"construct"))
-    try:
-        with status.running(what):
-            return make()
-    except ConfigError:
-        raise
-    except (Exception, SystemExit) as error:
-        given = "" if args is None else f" with args = {args}"  # shown only in errors: args may hold secrets
-        raise ConfigError(f"{what}{given} failed with {describe_failure(error)}") from error
+from batchwell.errors import ConfigError, some, suggest
+from batchwell_workers.runtime import notes
+from batchwell_workers.runtime.failures import OWN_FOLDER
+from batchwell_workers.usercode import code_snapshot
+from batchwell_workers.usercode.calling import construct
 
 
 class Library:
@@ -67,9 +33,10 @@ class Library:
     def unpickle_objects(self) -> dict[str, Any]:
         descriptor = self._pickled_descriptor
         if self._pickled_objects is None and descriptor is not None:
-            snapshot.install()
+            code_snapshot.install()
             self._pickled_objects, missed = construct(
-                "unpickling what local() was given", lambda: pickled_objects.unpack(descriptor, snapshot.SnapshotLoader)
+                "unpickling what local() was given",
+                lambda: pickled_objects.unpack(descriptor, code_snapshot.SnapshotLoader),
             )
             if missed:
                 notes.add(
@@ -86,7 +53,7 @@ class Library:
         if place == pickled_objects.MODULE and name in self.unpickle_objects():
             target = self.unpickle_objects()[name]
             return target, "" if name != "dataset" else type(target).__name__
-        snapshot.install()
+        code_snapshot.install()
         if str(self.root) not in sys.path:
             sys.path.insert(0, str(self.root))
         is_file = place.endswith(".py")
@@ -99,7 +66,7 @@ class Library:
             target = getattr(target, part)
         digest = blake2b(digest_size=16)
         for file in files:
-            digest.update(blake2b(snapshot.read(file).replace(b"\r\n", b"\n")).digest())
+            digest.update(blake2b(code_snapshot.read(file).replace(b"\r\n", b"\n")).digest())
         return target, f"{Path(place).name if is_file else place}:{name}:{digest.hexdigest()}"
 
     def describe_code(self, call: str) -> str:
@@ -114,9 +81,9 @@ class Library:
 
         digest = blake2b(cloudpickle.dumps(target), digest_size=16)
         file = Path(getattr(inspect.getmodule(target), "__file__", None) or "")  # such code is pickled by its name
-        if file.suffix == ".py" and not file.is_relative_to(_OWN_FOLDER):
-            for each in snapshot.reachable(file, [file.parent]):
-                digest.update(snapshot.read(each))
+        if file.suffix == ".py" and not file.is_relative_to(OWN_FOLDER):
+            for each in code_snapshot.reachable(file, [file.parent]):
+                digest.update(code_snapshot.read(each))
         return digest.hexdigest()
 
     def _load_module(self, name: str) -> tuple[ModuleType, list[Path]]:
@@ -127,20 +94,20 @@ class Library:
         if file.suffix != ".py":
             return module, []
         top = file.parents[name.count(".") + (file.name == "__init__.py")]
-        return module, snapshot.reachable(file, [top])
+        return module, code_snapshot.reachable(file, [top])
 
     def _load_file(self, place: str) -> tuple[ModuleType, list[Path]]:
         file = (self.root / os.path.expanduser(place)).resolve()
         try:
-            snapshot.read(file)
+            code_snapshot.read(file)
         except OSError as error:
             raise ConfigError(f"cannot read {file}: {error.strerror}. A relative path starts at {self.root}.") from None
         top = file.parent
-        in_package = any(level for level, _ in snapshot.imports(file))
+        in_package = any(level for level, _ in code_snapshot.imports(file))
         while in_package and (top == file.parent or (top / "__init__.py").exists()) and top != top.parent:
             top = top.parent
         roots = [top, self.root.resolve()]
-        files = snapshot.reachable(file, roots)
+        files = code_snapshot.reachable(file, roots)
         self._check_names(files[not in_package :], roots, file)
         if file not in self._files:
             sys.path.insert(0, str(top))
@@ -177,7 +144,7 @@ def _run_file(file: Path) -> ModuleType:
         return sys.modules[name]
     if name in sys.modules or name in sys.stdlib_module_names or not name.isidentifier():
         name = f"_batchwell_user_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, file, loader=snapshot.SnapshotLoader(name, str(file)))
+    spec = importlib.util.spec_from_file_location(name, file, loader=code_snapshot.SnapshotLoader(name, str(file)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
@@ -186,50 +153,3 @@ def _run_file(file: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-class UserFunction:
-    """A user's function that takes `arity` positional arguments and optionally `rng`.
-
-    If `target` is a class, it is instantiated once with `args`, and the instance is called.
-    """
-
-    def __init__(self, call: str, target: Any, args: Mapping[str, Any], arity: int) -> None:
-        if inspect.isclass(target):
-            kind, given = target, args
-            target, args = construct(f"building {call}", lambda: kind(**given)), {}
-        if not callable(target):
-            raise ConfigError(f"{call} is a {type(target).__name__}, which cannot be called.")
-        self.target, self._args = target, args
-        self.seed = seeding.Seeder(target)
-        self._rng = _rng_parameter(call, target, args, arity)
-
-    def __call__(self, draws: Draws, *values: Any) -> Any:
-        self.seed(draws)
-        if self._rng is None:
-            return self.target(*values, **self._args)
-        if self._rng:
-            return self.target(*values, **self._args, **{self._rng: draws.generator()})
-        return self.target(*values, draws.generator(), **self._args)
-
-
-def _rng_parameter(call: str, target: Any, args: Mapping[str, Any], arity: int) -> str | None:
-    """Return how to pass the random generator: a keyword's name, "" for by position, or None for not at all."""
-    try:
-        signature = inspect.signature(target)
-    except (TypeError, ValueError):
-        return None  # some built-ins have no signature
-    problem, spare = None, "".join(list(signature.parameters)[arity : arity + 1])
-    # An extra parameter gets the generator only if its name suggests so. It may be one that `args` left out.
-    ways = ["rng", None] if "rng" in signature.parameters else [None]
-    for way in [*ways, ""] if _RNG_NAME.fullmatch(spare) else ways:
-        try:
-            signature.bind(*[None] * (arity + (way == "")), **args, **({way: None} if way else {}))
-        except TypeError as error:
-            problem = problem or error
-        else:
-            return way
-    raise ConfigError(
-        f"{call}{signature} cannot be called with {counted(arity, 'argument')}, an optional rng and "
-        f"args = {dict(args)}: {problem}."
-    )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from batchwell._local import pickled_objects
 from batchwell._local.module_settings import is_installed
-from batchwell_workers.usercode import snapshot
+from batchwell_workers.usercode import code_snapshot
 
 # Importing these starts no thread and opens no device. Arrow, and so pandas, start a thread.
 LIBRARIES = ("torch", "torchvision", "torchaudio", "timm", "cv2", "albumentations", "h5py")
@@ -34,9 +34,9 @@ def libraries_used(root: Path, calls: list[str], pickled_descriptor: int | None)
         own = [Path(file) for name in named if (file := origins[name]) and not is_installed(file)]
         entries += [(file, [file.parent, file.parents[1]]) for file in own if "batchwell" not in file.parent.name]
     with contextlib.suppress(OSError):  # a worker reports a file that cannot be read
-        files = {each for file, roots in entries for each in snapshot.reachable(file, roots)}
-        if not any(_SETS_UP_IMPORTS.search(snapshot.read(file)) for file in files):
-            names |= {parts[0] for file in files for level, parts in snapshot.imports(file) if not level}
+        files = {each for file, roots in entries for each in code_snapshot.reachable(file, roots)}
+        if not any(_SETS_UP_IMPORTS.search(code_snapshot.read(file)) for file in files):
+            names |= {parts[0] for file in files for level, parts in code_snapshot.imports(file) if not level}
             names -= {file.parent.name if file.stem == "__init__" else file.stem for file in files}  # the user's own
             return [name for name in LIBRARIES if name in names and _is_the_installed_one(name, origins)]
     return []

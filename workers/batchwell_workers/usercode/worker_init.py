@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from batchwell_workers.usercode.library import Library, construct
+from batchwell_workers.usercode.calling import construct
+from batchwell_workers.usercode.library import Library
 
 
 class WorkerLibrary(Library):
