@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from batchwell._loader.rank import is_first_process
+from batchwell._report.destinations import Destinations, show_inline
 from batchwell._report.entries import EntryWriter
 from batchwell._report.report_sender import Report, ReportSender
 from batchwell._report.tensorboard_events import Events
@@ -65,7 +65,7 @@ class Reporter:
         ConfigError: An argument is invalid, or `logdir` is set and tensorboard is not installed.
     """
 
-    _destinations: "_Destinations | None" = None  # opened on first use, in each process
+    _destinations: Destinations | None = None  # opened on first use, in each process
     _entries: EntryWriter | None = None
 
     def __init__(
@@ -221,7 +221,7 @@ class Reporter:
                     destinations.events.image(
                         f"input_and_output/{at}", pictures.to_png(pair), pair.size, place["epoch"]
                     )
-            if not _show_inline(png):
+            if not show_inline(png):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 (self.folder / f"epoch-{place['epoch']:04}.png").write_bytes(png)
 
@@ -242,10 +242,10 @@ class Reporter:
         if destinations:
             destinations.close()
 
-    def _open(self) -> "_Destinations":
+    def _open(self) -> Destinations:
         """Return this process's destinations. They open on first use, when the ranks are known and any fork is over."""
         if not self._destinations or self._destinations.pid != os.getpid():
-            self._destinations = _Destinations(ReportSender(self._endpoint) if self._endpoint else None)
+            self._destinations = Destinations(ReportSender(self._endpoint) if self._endpoint else None)
             if self._writes_events:
                 with self._warn_on_error("the event file"):
                     self._destinations.events = self._destinations.opened.enter_context(
@@ -304,27 +304,3 @@ class Reporter:
         if what not in self._warned and len(self._warned) < 100:
             self._warned.add(what)
             log.warning("batchwell: %s: %.500s", what, reason)
-
-
-class _Destinations:
-    """The sender and the event file that one process has open for a Reporter."""
-
-    def __init__(self, sender: ReportSender | None) -> None:
-        self.sender, self.pid, self.opened = sender, os.getpid(), contextlib.ExitStack()
-        self.events: Events | None = None
-        if sender:
-            self.opened.callback(sender.close)
-
-    def close(self) -> None:
-        if self.pid == os.getpid():
-            with contextlib.suppress(OSError):  # a full disk, which has already caused a warning
-                self.opened.close()
-
-
-def _show_inline(png: bytes) -> bool:
-    """Display the picture if this process is a notebook's kernel, and return whether it was displayed."""
-    ipython: Any = sys.modules.get("IPython")
-    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
-        return False
-    ipython.display.display(ipython.display.Image(png))
-    return True

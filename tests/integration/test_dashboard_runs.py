@@ -39,9 +39,9 @@ def click(plot, share, y=10):
     plot.page.mouse.click(*position(plot, share, y))
 
 
-def expect_batch(page, stream, step, files):
+def expect_batch(page, stream, place, files):
     """The first rank's rows come first."""
-    expect(page.get_by_role("heading", name=f"{stream}, step {step}")).to_be_visible()
+    expect(page.get_by_role("heading", name=f"{stream}, {place}")).to_be_visible()
     for at, file in enumerate(files):
         expect(page.locator(".sample").nth(at)).to_contain_text(file)
     page.go_back()
@@ -69,17 +69,16 @@ def test_a_click_on_a_spike_or_a_nan_shows_its_batch_in_either_attempt(served, p
         expect(card.locator(".mark-label")).to_have_text("restart, world size 1 → 2")
         expect(card.locator("path.not-finite")).to_have_count(1)
         click(plot, 10 / 14)
-        expect_batch(page, "train", 10, files[1, 10])
+        expect_batch(page, "train", "step 10", files[1, 10])
         click(plot, 9 / 14)
-        expect_batch(page, "train", 9, files[2, 9])
+        expect_batch(page, "train", "step 9", files[2, 9])
         card.get_by_role("button", name="first of attempt 2 of 2: NaN at step 6").click()
-        expect(card.locator(".shifted")).to_contain_text("A resume has shifted this batch")
-        expect(card.locator(".shifted code")).to_contain_text(files[2, 6])
+        expect_batch(page, "train", "epoch 1, offset 15", files[2, 6])  # the resume has left it between two steps
         plot.press("End")
         plot.press("ArrowLeft")
         expect(card.locator(".tip")).to_have_text("1 at step 13, attempt 2 of 2")
         plot.press("Enter")
-        expect_batch(page, "train", 13, files[2, 13])
+        expect_batch(page, "train", "step 13", files[2, 13])
         expect(plot).to_be_visible()
 
 
@@ -102,15 +101,15 @@ def test_own_steps_and_validation_open_the_right_batches_or_say_why(served, page
     loss, panel = page.get_by_label("loss by step"), page.locator(".origin")
     for _ in each_look(page):
         click(page.get_by_label("lr by step"), 1)
-        expect_batch(page, "train", 7, files[7])
+        expect_batch(page, "train", "step 7", files[7])
         click(loss, 1, 180)
         expect(panel).to_contain_text("may cover 4 batches")
         expect(panel.get_by_role("link")).to_have_text([f"step {step}" for step in range(4, 8)])
         panel.get_by_role("link", name="step 5").click()
-        expect_batch(page, "train", 5, files[5])
+        expect_batch(page, "train", "step 5", files[5])
         click(page.get_by_label("val_accuracy by epoch"), 0.5)
         panel.get_by_role("link", name="step 2").click()
-        expect_batch(page, "val", 2, held[2])
+        expect_batch(page, "val", "step 2", held[2])
         click(loss, 1)
         expect(panel).to_contain_text("A validation value has no training batch")
         assert "#runs" in page.url
@@ -193,7 +192,7 @@ def test_a_million_points_are_drawn_whole_and_a_zoom_reaches_one_step(served, pa
         expect(page.locator(".curve")).to_contain_text("of 1,000,000 values are drawn")
         expect(axis).to_have_text(["step 0", "step 999,999"])
         click(plot, 0.123456)
-        expect_batch(page, "train", "123,456", files[123_456])
+        expect_batch(page, "train", "step 123,456", files[123_456])
         for _ in range(4):
             low, high = (int(text[5:].replace(",", "")) for text in axis.all_text_contents())
             share = (123_456 - low) / (high - low)
@@ -208,7 +207,7 @@ def test_a_million_points_are_drawn_whole_and_a_zoom_reaches_one_step(served, pa
         expect(page.locator(".tip")).to_have_text("9 at step 123,456")
         plot.press("ArrowRight")
         plot.press("Enter")
-        expect_batch(page, "train", "123,457", files[123_457])
+        expect_batch(page, "train", "step 123,457", files[123_457])
         page.get_by_role("button", name="Show the whole run").click()
     assert max(sizes) < 50_000
 

@@ -17,7 +17,7 @@ def origins(served, run, metric, **query):
     return [served.json(path + urlencode({"metric": metric, "point": id, **query})) for _, _, id in points]
 
 
-def ids_at(served, stream, step, across=None, **address):
+def ids_at(served, stream, step, **address):
     """Build a batch again from what a point says of it."""
     route = "batch" if "offset" in address else f"batches/{step}"
     batch = served.json(f"/v1/streams/{stream}/{route}?{urlencode(address | {'rank': 0, 'format': 'json'})}")

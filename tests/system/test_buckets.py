@@ -10,6 +10,7 @@ import pytest
 import batchwell
 from batchwell import ConfigError, Loader, Reporter, RequestError
 from support.audio import clip_folder
+from support.charts import ids_at, origins
 from support.service import Served, eventually, frames, run
 
 SPEECH = {
@@ -74,6 +75,7 @@ def test_the_description_the_loader_and_the_metrics_count_batches_and_rows(servi
         reporter.log(loss=1.0, step=loader.info.step)
     (series,) = served.json("/v1/runs/run")["series"]
     assert series["loader"]["stream"] == "part" and "batch_size" not in series["loader"]
+    assert ids_at(served, **origins(served, "run", "loss")[0]["batches"][-1]) == list(loader.info.ids)
 
 
 def test_a_batch_size_is_refused_and_so_are_too_many_ranks_for_drop(services):

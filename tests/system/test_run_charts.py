@@ -69,8 +69,6 @@ def test_a_resume_on_another_world_size_keeps_both_curves_and_their_batches(serv
     (mark,) = loss["marks"]
     assert (mark["x"], mark["kind"], mark["after"], mark["differences"]) == (2, "restart", 4, {"world_size": [1, 2]})
     assert [ids_at(served, **each["batches"][0]) for each in origins(served, "resumed", "loss")] == seen
-    (shifted,) = origins(served, "resumed", "loss")[6]["batches"]
-    assert ids_at(served, **shifted["across"][1]) == ids_at(served, **shifted | {"offset": shifted["offset"] + 8})
     assert "nan" not in served.get("/v1/runs/resumed/metrics").decode().lower()
 
 

@@ -3,7 +3,6 @@
 import { getJson } from "./api.js";
 import { h, link, redraw } from "./dom.js";
 import { count } from "./format.js";
-import { shiftedBatch } from "./run-shifted-batch.js";
 
 const TIMEOUT = 60000;
 
@@ -28,16 +27,9 @@ export async function openPoint(chosen) {
   const last = asked.answer?.batches.at(-1);
   // A value at the loader's own step is that step's, even if not every step was reported.
   if (opened === asked && location.hash === hash && last && (asked.answer.count === 1 || asked.line.has_loader_steps)) {
-    if (last.across) return void Object.assign(asked, { shifted: last, isSingle: true });
     opened = null;
     location.hash = link("batches", last);
   }
-}
-
-function stepLink(batch) {
-  const text = `step ${count(batch.step)}`;
-  if (!batch.across) return h("a", { href: link("batches", batch) }, text);
-  return h("button.plain", { onclick: () => ((opened.shifted = batch), redraw()) }, text);
 }
 
 function batchList({ count: all, recorded, batches }) {
@@ -47,21 +39,20 @@ function batchList({ count: all, recorded, batches }) {
     h(
       "div.steps",
       batches.length < recorded && h("button.plain", { onclick: () => ask(opened) }, `${count(recorded - batches.length)} earlier`),
-      batches.map(stepLink),
+      batches.map((batch) => h("a", { href: link("batches", batch) }, `step ${count(batch.step)}`)),
     ),
   ];
 }
 
 export function originPanel(path, key) {
   if (opened?.path !== path || opened.key !== key || !(opened.answer || opened.error)) return null;
-  const { title, answer, error, shifted, isSingle } = opened;
+  const { title, answer, error } = opened;
   const close = () => ((opened = null), redraw());
   return h(
     "div.origin",
     { role: "status" },
     h("div.split", h("b.clip.wrap", title), h("button.plain", { onclick: close }, "Close")),
-    answer && !isSingle && (answer.reason ? h("p.wrap", answer.reason) : batchList(answer)),
-    shifted && shiftedBatch(shifted),
+    answer && (answer.reason ? h("p.wrap", answer.reason) : batchList(answer)),
     error && h("p.error.wrap", error),
   );
 }

@@ -55,17 +55,9 @@ class RecordedLoader:
         return self.history.step_of(self._address(period.epoch, max(0, period.offset - shift)))
 
     def batch(self, step: int, epoch: int, offset: int) -> dict[str, Any]:
-        """Return a batch's parameters.
-
-        Its step is enough, unless a resume with another batch size has shifted it. Then it also has its position, and
-        the usual batches that it lies `across`.
-        """
+        """Return a batch's parameters. Its step is enough, unless a resume has left it between two usual steps."""
         batch = {**self.parameters, "step": step, "fingerprint": self.history.before(Position(epoch, offset))}
-        if not (shift := offset % self.series.span):
-            return batch
-        series, starts = self._address(epoch, offset).series, (offset - shift, offset - shift + self.series.span)
-        across = [self.batch(step + at, epoch, start) for at, start in enumerate(starts) if series.has_step(start)]
-        return batch | {"epoch": epoch, "offset": offset, "across": across}
+        return batch | ({"epoch": epoch, "offset": offset} if offset % self.series.span else {})
 
     def _address(self, epoch: int, offset: int) -> Address:
         return self.history.address(self.series, Position(epoch, offset))
