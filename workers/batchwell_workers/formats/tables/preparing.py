@@ -7,7 +7,6 @@ form depends on their values. The third unpacks the rows. If all are stored alre
 import functools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -25,7 +24,7 @@ from batchwell_workers.protocol.params import chosen
 from batchwell_workers.protocol.units import parse_size, show_size
 from batchwell_workers.runtime import extras
 from batchwell_workers.storage import chunks, results
-from batchwell_workers.storage.cache_folder import EntryWriter, NoRoom, OverBudget
+from batchwell_workers.storage.cache_folder import EntryWriter, NoRoom, OverBudget, cache_folder
 from batchwell_workers.storage.folders import Item
 from batchwell_workers.storage.index import Index, IndexBuilder, starts
 from batchwell_workers.storage.listed import Listed
@@ -118,7 +117,9 @@ class TableScan:
         stored = results.Single(self._index, (*whole, [item.folder.identity(item)[1] for item in self._items]))
         if found := stored.load():
             self._meta["format"], plan = msgspec.msgpack.decode(found[1], type=tuple[str, TablePlan])
-            self._index.hold([Path(os.fsdecode(entry)) for entry in plan.entries])
+            entries = (cache_folder() / os.fsdecode(entry) for entry in plan.entries)
+            # An absolute path may name a place that the cache folder has been moved from.
+            self._index.hold([entry for entry in entries if entry.is_relative_to(cache_folder())])
             self._survey()
             return plan
         _need_pyarrow()
@@ -150,7 +151,7 @@ class TableScan:
         except NoRoom:
             work, count = getattr(self._table(), kind), len(self._items)
             return [work(at, lambda share: self._index.progress(what, at, count)) for at in range(count)]  # noqa: B023
-        self._entries += [entry.file.path for entry in stored.entries]
+        self._entries += [os.fsencode(entry.path.relative_to(cache_folder())) for entry in stored.entries]
         found = [msgspec.msgpack.decode(summary, type=list[bytes]) for summary in stored.summaries]
         return [each for run in stored.runs for each in found[run.entry][run.position : run.position + run.samples]]
 

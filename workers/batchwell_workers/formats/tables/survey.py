@@ -39,4 +39,4 @@ class TablePlan(msgspec.Struct):
     unread: list[str]  # the fields that are left out because no op needs them
     size: int = 0  # of Parquet files, without compression
     is_mapped: bool = False  # whether the files are Arrow that can be read in place
-    entries: Sequence[bytes] = ()  # the cache entries that it was made from, apart from the surveys
+    entries: Sequence[bytes] = ()  # what it was made from, apart from the surveys, as paths within the cache folder
