@@ -82,6 +82,10 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_wrapped: bool
     read_into(memoryview(prefix))
     magic, header_size, body_size = PREFIX.unpack(prefix)
     if magic != MAGIC:
+        if magic[:3] == MAGIC[:3] and magic[3:].isdigit():
+            raise ProtocolError(
+                f"the frame has version {magic[3:].decode()}, and this release reads 1. Upgrade batchwell."
+            )
         raise ProtocolError(f"expected a batchwell frame, got bytes that start with {bytes(prefix)!r}.")
     if header_size > MAX_HEADER:
         raise ProtocolError(f"a frame's header claims {header_size} bytes; the limit is {MAX_HEADER}.")

@@ -11,7 +11,7 @@ from batchwell._transport.endpoint import Endpoint, read_body
 from batchwell._transport.http_client import HttpClient
 from batchwell._transport.remote_stream import MAX_REPLICAS, parse_history
 from batchwell._wire.history import show
-from batchwell.errors import ConfigError, Error
+from batchwell.errors import ConfigError, Error, RequestError
 from batchwell_service.cluster.agreement import check_agreement
 from batchwell_service.runtime.console import plain
 
@@ -24,6 +24,8 @@ def _ask(url: str, is_dry_run: bool) -> Any:
         with contextlib.closing(HttpClient(Endpoint(url, None, None), _CONNECT_TIME, silence=math.inf)) as client:
             return json.loads(client.ask("POST", "/v1/reload" + ("?dry_run=true" if is_dry_run else ""), read_body))
     except Error as error:
+        if error.code == "not_found":
+            return RequestError(f"{url} has no route to reload by. Upgrade the service, or check the url.", error.code)
         return error
 
 

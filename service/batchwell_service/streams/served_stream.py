@@ -15,7 +15,7 @@ import msgspec
 
 from batchwell._wire.address import Address, Position, Series, no_batch_size
 from batchwell._wire.history import HISTORY_HEADER, show
-from batchwell.errors import Error, SampleError, StreamChanged, counted
+from batchwell.errors import Error, RequestError, SampleError, StreamChanged, counted
 from batchwell_service.metrics.contents import ServedContents
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.rate import Rate
@@ -87,7 +87,8 @@ class ServedStream:
         """Return the series that results from overriding the stream's defaults with a trainer's choices."""
         spec = self.plan.spec
         if self.plan.is_bucketed and "batch_size" in choices:
-            raise no_batch_size(self.name, choices["batch_size"])
+            refusal = no_batch_size(self.name, choices["batch_size"])
+            raise RequestError(f"{refusal} A Loader of release 0.1.0 cannot, so upgrade batchwell in its trainer.")
         series = Series(self.samples, self.batch_size, 0, 1, spec.seed, spec.shuffle, spec.last)._replace(**choices)
         self.history.check(series)
         return series
