@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from batchwell.packed import flatten_packed
     from batchwell.report import Reporter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _moved.install()
 

@@ -13,7 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import batchwell
 from support.charts import ids_at, origins
-from support.release import RELEASES, broken
+from support.public_face import broken
+from support.release import RELEASES
 from support.service import Served, cast, free_port
 
 SCRIPT = Path(__file__).with_name("trainers.py")
@@ -240,7 +241,7 @@ def test_each_example_learns(example, tmp_path):
 
 
 def test_the_adapters_take_what_they_took():
-    script = "import json; from support.release import adapters; print(json.dumps(adapters()))"
+    script = "import json; from support.public_face import adapters; print(json.dumps(adapters()))"
     environment = os.environ | ENVIRONMENT | {"KERAS_BACKEND": "torch"}
     today = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=RELEASES.parent, env=environment))
     assert {

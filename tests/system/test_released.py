@@ -13,7 +13,8 @@ import pytest
 from batchwell import Loader
 from batchwell._wire.frame import read_frame
 from support.inline import Inline
-from support.release import RELEASES, broken, epoch_ids, face, serve_rows
+from support.public_face import broken, face
+from support.release import RELEASES, epoch_ids, serve_rows
 from support.service import Frame
 from support.shards import write_tar
 
@@ -46,7 +47,10 @@ def test_golden_fingerprints_and_frames(tmp_path, kind):
 def release(request, tmp_path_factory):
     """A release's files, and today's service over its data and its runs."""
     folder = tmp_path_factory.mktemp("release")
-    served = serve_rows(folder / "rows", shutil.copytree(request.param / "runs", folder / "runs"))
+    runs = shutil.copytree(request.param / "runs", folder / "runs")
+    (runs / "later").mkdir()
+    (runs / "later" / "run.json").write_text('{"version": 99, "name": "later"}')
+    served = serve_rows(folder / "rows", runs)
     yield request.param, served
     served.close()
 
@@ -93,6 +97,11 @@ def test_a_run_opens_whole_and_goes_on(release):
     assert served.get(f"/v1/runs/a%20run/pictures/{about['pictures'][0]['file']}") == picture.read_bytes()
     served.post("/v1/runs/a%20run/metrics", line := b'{"metric": "loss", "value": 0, "step": 23}\n')
     assert served.get("/v1/runs/a%20run/metrics") == log.read_bytes() + line
+
+
+def test_a_run_of_a_later_version_is_left_alone(release):
+    assert [run["name"] for run in release[1].json("/v1/runs")] == ["a run"]
+    assert "its version is 99, so it needs a newer batchwell" in release[1].log
 
 
 def test_a_loader_that_the_first_release_pickled_goes_on(release):
