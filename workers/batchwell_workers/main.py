@@ -209,7 +209,7 @@ class Worker:
             if batch is None:
                 return None
             encoded, rows = encode(batch, build.format, build.frame_limit), len(batch.header["ids"])
-            contents = stream.contents.count(batch)
+            contents = stream.count_contents(build.address, batch)
         if build.capacity < encoded.size <= build.frame_limit and not may_ask:
             return NeedSpace(encoded.size)
         if not self._make_room(build, encoded.size):

@@ -28,7 +28,7 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.changes import Change, read_changes
-from batchwell_workers.protocol.messages import ChangeStart, Growth, Plan
+from batchwell_workers.protocol.messages import ChangeStart, Contents, Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.status import NO_SAMPLE, unmark
@@ -50,10 +50,10 @@ class Timeline:
     """An open stream. It builds each batch with the definition at the last position of its step."""
 
     def __init__(
-        self, plan: Plan, starts: list[Position], streams: list[Stream], contents: ContentCounter, is_costly: bool
+        self, plan: Plan, starts: list[Position], streams: list[Stream], counters: list[ContentCounter], is_costly: bool
     ) -> None:
         """`is_costly` says that samples are slow enough to read that a little work for each does not matter."""
-        self._starts, self.streams, self.contents, self.is_costly = starts, streams, contents, is_costly
+        self._starts, self.streams, self._counters, self.is_costly = starts, streams, counters, is_costly
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
@@ -65,10 +65,16 @@ class Timeline:
         """Return the number of the definition that holds at a position."""
         return bisect.bisect_right(self._starts, position) - 1
 
+    def _number_for(self, address: Address) -> int:
+        return self.number_at(self.history.periods[self.history.number_of_step(address)].start)
+
+    def count_contents(self, address: Address, batch: Batch) -> Contents | None:
+        """Count with the batch's own definition, since each generation packs its rows anew."""
+        return self._counters[self._number_for(address)].count(batch)
+
     def stream_for(self, address: Address, members: Ids | None = None) -> Stream:
         """Return what builds the batch at an address. Its rows are `members`, if the trainer has given them."""
-        period = self.history.periods[self.history.number_of_step(address)]
-        stream = self.streams[self.number_at(period.start)]
+        stream = self.streams[self._number_for(address)]
         return stream if members is None else GivenStream(stream, members)
 
     def build(self, address: Address, hooks: BuildHooks, members: Ids | None = None) -> Batch:
@@ -264,11 +270,12 @@ class TimelineSetup:
         for stream, each in zip(streams, plan.all_definitions, strict=True):
             stream.exclusions, stream.gone_file = exclusions, each.gone_file
         starts, is_costly = [each.start for each in self.definitions], any(own.source.costly for own in self._owners)
-        return Timeline(plan, starts, streams, self._content_counter(streams[-1]), is_costly)
+        counters = list(map(self._content_counter, self.definitions, streams))
+        return Timeline(plan, starts, streams, counters, is_costly)
 
-    def _content_counter(self, last: Stream) -> ContentCounter:
-        setups = [*self.children, *(definition.setup for definition in self.definitions)]
-        readers = [(None, last.reader), *((child.name, child.stream.reader) for child in self.children)]
+    def _content_counter(self, definition: Definition, stream: Stream) -> ContentCounter:
+        setups = [*self.children, definition.setup]
+        readers = [(None, stream.reader), *((child.name, child.stream.reader) for child in self.children)]
         packed = {name: reader for name, reader in readers if isinstance(reader, PackedReader)}
         return ContentCounter((op for setup in setups for _, op in setup.steps.staged_ops), packed)
 
