@@ -102,6 +102,8 @@ def test_an_excluded_document_is_padding_and_the_others_keep_their_names(tmp_pat
         ]
         for n in (0, 2, 3, 4)
     }
+    printed = stream.encoded("tokens").decode()  # as `batchwell check` shows it
+    assert all(f"document {n}:  {10 * n + 1}[[" in printed for n in (0, 2, 3, 4))
 
 
 def test_text_survives_the_cuts_between_stretches_and_pages(tmp_path):

@@ -34,8 +34,10 @@ def _lines(batch: Batch, field: str) -> list[str]:
     documents = batch.header.get("documents", [None])[0]
     is_packed = documents is not None and positions is not None and len(positions) == len(ids)
     edges = [*np.flatnonzero(positions == 0).tolist(), len(ids)] if is_packed else [0, len(ids)]
+    if is_packed and (pieces := batch.legend.provenance(0).pieces):  # an excluded one is padding where it lay
+        documents = [piece.document if piece.document in documents else None for piece in pieces]
     for at, (start, end) in enumerate(itertools.islice(itertools.pairwise(edges), _MAX_PIECES)):
-        if is_packed and at >= len(documents):
+        if is_packed and (at >= len(documents) or documents[at] is None):
             lines.append(f"  padding: {end - start:,} tokens")
         else:
             title = f"document {documents[at]}: " if is_packed else ""
