@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from batchwell import ConfigError, SampleError
 from batchwell_workers.protocol.jobs import Job, JobQueue, JobResult, Pass
@@ -106,6 +107,31 @@ def test_an_edit_of_the_data_the_code_or_the_version_measures_again(tmp_path):
     assert len(calls(tmp_path)) == 9
     filtered(tmp_path, version=2, subset="0%:50%", on_error="skip", ops=[{"op": "pad", "field": "x"}])
     assert not calls(tmp_path)
+
+
+def test_paths_in_args_that_end_alike_do_not_share_results(tmp_path):
+    (tmp_path / "ids.py").write_text(
+        "from pathlib import Path\n"
+        "def encode(sample, vocabulary): return {'input_ids': [int(Path(vocabulary).read_text())] * 4}\n"
+        "def load(vocabulary): return [encode(None, vocabulary)]\n"
+    )
+    rows, packed = write_lines(tmp_path / "a.jsonl", [{"n": 0}]), {"pack": {"length": 4}, "version": 1}
+    for token in (5, 7):
+        (file := tmp_path / str(token) / "vocab.txt").parent.mkdir()
+        file.write_text(str(token))
+        keys = {"args": {"vocabulary": str(file)}, "deterministic": True}
+        by_op = Inline(None, rows, [{"op": "call", "call": f"{tmp_path}/ids.py:encode", **keys}], packed)
+        by_source = Inline("dataset", None, stream=packed, call=f"{tmp_path}/ids.py:load", **keys)
+        assert by_op.lists()["input_ids"] == by_source.lists()["input_ids"] == [[token] * 4]
+
+
+def test_photos_are_measured_again_for_another_orientation(tmp_path):
+    (exif := Image.Exif())[274] = 6
+    save(tmp_path / "data" / "0.jpg", photo(40, 80), exif=exif)
+    aspect = {"buckets": {"by": "aspect", "size": 64, "multiple": 8, "rows": 2}}
+    for keys, size in (({}, [80, 40]), ({"orientation": "stored"}, [40, 80])):
+        stream = Inline("images", tmp_path / "data", [{"op": "fit_bucket"}], aspect, **keys)
+        assert stream.frame().data["original_size"].tolist() == [size]
 
 
 def test_subset_comes_before_the_filter_and_weights_after_it(tmp_path):

@@ -1,7 +1,7 @@
 """A stream's measuring pass: what its results depend on, how it is started, and which samples it keeps."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from batchwell_workers.measuring.summary import BAD, FILTERED, KEPT, Meter
 from batchwell_workers.measuring.tokens import TokenMeter
 from batchwell_workers.ops.base import Op
 from batchwell_workers.order.permutation import Ids
-from batchwell_workers.pipeline.fingerprint import describe_steps
+from batchwell_workers.pipeline.fingerprint import describe_steps, portable
 from batchwell_workers.pipeline.steps import Steps
+from batchwell_workers.protocol.params import chosen
 from batchwell_workers.protocol.spec import MAX_BAD_NAMED, StreamSpec
 from batchwell_workers.protocol.units import parse_size, show_size
 from batchwell_workers.runtime import failures
@@ -34,6 +35,17 @@ from batchwell_workers.usercode.context import Context
 
 MEASURING, HASHING = "measure", "hash"  # the pass for `filter`, `pack` and `buckets`, and the one for `subset_by`
 _VERIFIED = 1 << 30  # bytes of stored tokens that each start reads to check them
+
+
+def _beyond_fingerprint(steps: Sequence[msgspec.Struct]) -> Iterator[Any]:
+    """Yield the keys of a source and its ops that change the samples, and that `describe_steps` leaves out or shortens.
+
+    Two folders named `images` are the same to a fingerprint, but must not share what was measured in them.
+    """
+    for at, keys in enumerate(map(chosen, steps)):
+        yield from ((at, key, keys[key]) for key in ("decode", "orientation") if key in keys)
+        if portable(keys.get("args")) != keys.get("args"):
+            yield at, "args", keys["args"]
 
 
 class StreamPass:
@@ -145,6 +157,7 @@ class StreamPass:
             (pack.field, pack.carry) if pack and not self.packs_in_place else None,
             spec.version,
             (self._kind, self._field, self._measured_ops, spec.buckets and spec.buckets.is_aspect),
+            *_beyond_fingerprint([self._source.params, *(op for _, op in steps.named[:count])]),
         )
 
     def do_job(self, index: Index, report: Callable[[float], None], pieces: Array, out: EntryWriter) -> bytes:
