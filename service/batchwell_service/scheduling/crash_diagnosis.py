@@ -4,7 +4,6 @@ from batchwell.errors import Error, SampleError, ServiceError
 from batchwell_service.pool.worker import Death
 from batchwell_service.scheduling.jobs import Job
 from batchwell_service.streams.served_stream import ServedStream
-from batchwell_workers.runtime.failures import name_sample
 from batchwell_workers.runtime.status import NO_SAMPLE, unmark
 
 DEATHS_PER_SAMPLE = 3
@@ -17,8 +16,9 @@ def blame(stream: ServedStream, job: Job, death: Death) -> Error | None:
     if death.sample != NO_SAMPLE and job.deaths.count(death.sample) >= DEATHS_PER_SAMPLE:
         origin, id = unmark(death.sample)
         name = (stream.plan.origins or [stream.name])[origin]
+        file = f" ({death.file})" if death.file else ""
         error = SampleError(
-            f"{name_sample(name, id, death.file)}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
+            f"stream {name!r}, sample id {id}{file}: {DEATHS_PER_SAMPLE} workers were lost on it; the "
             f"last {death.how}. `batchwell check --inline --stream {name} --id {id}` runs it "
             f"under a debugger.{death.trace}",
             "sample_timeout" if death.hung else "sample_crashed",

@@ -44,7 +44,7 @@ class Trouble(NamedTuple):
 
     @classmethod
     def of_stall(cls, stall: Stall, origins: list[str], timeout: float) -> "Trouble":
-        reason = f"A worker that makes no progress for {timeout:g} s (`sample_timeout`) is replaced."
+        reason = f"The worker is killed after {timeout:g} s without progress (`sample_timeout`)."
         if stall.sample == NO_SAMPLE:
             return cls("stalled", stall.since, reason)
         origin, id = unmark(stall.sample)
