@@ -12,8 +12,8 @@ from batchwell._wire.address import Address, Position, Series
 from batchwell_workers.batches.encode import encode
 from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.protocols import BuildHooks
-from batchwell_workers.protocol.messages import Plan
 from batchwell_workers.protocol.params import parse
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.snapshots.lock_file import read_lock
 from batchwell_workers.storage.cache_usage import Usage

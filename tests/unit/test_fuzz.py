@@ -18,7 +18,7 @@ from batchwell._wire.address import MAX_POSITION, Series
 from batchwell._wire.message import pack_message, unpack_message
 from batchwell_service.http import query
 from batchwell_service.streams.served_stream import ServedStream
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.storage import layout, listing
 from batchwell_workers.storage.index import ScanResult

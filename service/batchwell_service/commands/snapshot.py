@@ -16,7 +16,7 @@ from batchwell_service.config.settings import Config, configure, server_flags, w
 from batchwell_service.config.target import read_snapshot, read_target
 from batchwell_service.runtime.console import Bars, plain
 from batchwell_service.runtime.whole_files import write_whole
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.runtime import failures
 from batchwell_workers.snapshots import drafting
 from batchwell_workers.snapshots.lock_file import (

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict, deque
 from typing import Any
 
 from batchwell._wire.address import Address, Position
-from batchwell_workers.protocol.messages import Contents, MixPlan, Plan
+from batchwell_workers.protocol.messages import Contents
+from batchwell_workers.protocol.plan import MixPlan, Plan
 
 _MAX_MARKS = 200
 SAME_MARK_FOR = 60.0  # seconds in which the other ranks pass the same change

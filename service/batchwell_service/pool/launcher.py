@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from batchwell_workers.protocol.messages import Descriptors, Launch
+from batchwell_workers.protocol.launch import Descriptors, Launch
 from batchwell_workers.runtime import parent_watch
 
 # One thread each, whatever the trainer has set: the pool gives the parallelism, and float sums vary with threads.

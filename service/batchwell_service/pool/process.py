@@ -15,6 +15,7 @@ import psutil
 from batchwell_service.memory.arena import nameless_file
 from batchwell_service.pool.launcher import Child, Launcher
 from batchwell_workers.protocol import messages
+from batchwell_workers.protocol.launch import Descriptors
 from batchwell_workers.runtime.status import Status
 
 _GROUP_EXIT_TIME = 1.0  # seconds; unreaped orphans stay in the group for ever, but zombies cannot write
@@ -44,7 +45,7 @@ class WorkerProcess(asyncio.Protocol):
             watched, held = os.pipe()
             theirs.callback(os.close, watched)
             ours.callback(os.close, held)
-            descriptors = messages.Descriptors(channel.fileno(), watched, self.status.descriptor, *launcher.setup[1:5])
+            descriptors = Descriptors(channel.fileno(), watched, self.status.descriptor, *launcher.setup[1:5])
             launcher.add(number, descriptors, theirs.pop_all(), self._watch)
             self._resources = ours.pop_all()
 

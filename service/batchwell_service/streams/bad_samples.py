@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from batchwell_service.runtime.console import plain
-from batchwell_workers.protocol.messages import Plan, Wire
+from batchwell_workers.protocol.messages import Wire
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import MAX_BAD, MAX_BAD_NAMED
 
 FIRST = 1000  # so many keep their traceback, and are listed unless more are asked for

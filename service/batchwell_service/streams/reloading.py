@@ -24,7 +24,8 @@ from batchwell_service.runtime.progress import TaskProgress
 from batchwell_service.runtime.tasks import cancel_all
 from batchwell_service.streams.readers import GONE_AFTER
 from batchwell_service.streams.served_stream import ServedStream
-from batchwell_workers.protocol.messages import Open, Plan, Scan
+from batchwell_workers.protocol.messages import Open, Scan
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.storage.cache_usage import Usage
 
 log = logging.getLogger("batchwell")

@@ -25,7 +25,8 @@ from batchwell_service.streams.bad_samples import BadSamples, from_error
 from batchwell_service.streams.partial_validation import RankWatch
 from batchwell_service.streams.readers import Readers
 from batchwell_service.streams.trouble import LastStop
-from batchwell_workers.protocol.messages import Built, Plan, Purpose, Wire
+from batchwell_workers.protocol.messages import Built, Purpose, Wire
+from batchwell_workers.protocol.plan import Plan
 
 log = logging.getLogger("batchwell")
 

@@ -10,7 +10,8 @@ from batchwell_workers.pipeline.generator_stream import GeneratorStream
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.timeline import Timeline, TimelineSetup
 from batchwell_workers.protocol.jobs import Job, JobQueue, JobResult, Pass
-from batchwell_workers.protocol.messages import Growth, PassContext, Plan
+from batchwell_workers.protocol.messages import PassContext
+from batchwell_workers.protocol.plan import Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.snapshots.lock_file import StreamSnapshot, paths_of
 from batchwell_workers.snapshots.matching import check_match

@@ -16,8 +16,9 @@ from batchwell_workers.pipeline.collator import Collator
 from batchwell_workers.pipeline.fingerprint import fingerprint
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.steps import Steps
-from batchwell_workers.protocol.messages import Plan, Pull
+from batchwell_workers.protocol.messages import Pull
 from batchwell_workers.protocol.params import parse
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock

@@ -20,8 +20,8 @@ from batchwell_workers.pipeline.protocols import Origin, Pick, SampleReader
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import BucketedStream, Stream
-from batchwell_workers.protocol.messages import MixPlan, Plan
 from batchwell_workers.protocol.params import parse
+from batchwell_workers.protocol.plan import MixPlan, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.sources.base import UNREAD
 from batchwell_workers.storage.index import Index, IndexBuilder

@@ -26,7 +26,7 @@ from batchwell_workers.pipeline.selection_scan import Generations
 from batchwell_workers.pipeline.source_reader import SourceReader, read_raw
 from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import BucketedStream, Stream
-from batchwell_workers.protocol.messages import Growth, Plan
+from batchwell_workers.protocol.plan import Growth, Plan
 from batchwell_workers.protocol.spec import PackSpec, StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.snapshots.gaps import with_gaps

@@ -19,7 +19,7 @@ from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.exclusions import Exclusions, NoStandIn, among, is_void, stand_ins
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, ReadRow, SampleReader
 from batchwell_workers.pipeline.row_reader import RowReader
-from batchwell_workers.protocol.messages import Plan
+from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import MAX_ROWS
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.clock import clock

@@ -28,7 +28,8 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.changes import Change, read_changes
-from batchwell_workers.protocol.messages import ChangeStart, Contents, Growth, Plan
+from batchwell_workers.protocol.messages import Contents
+from batchwell_workers.protocol.plan import ChangeStart, Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.status import NO_SAMPLE, unmark

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchwell_workers.protocol.messages import Launch
+from batchwell_workers.protocol.launch import Launch
 from batchwell_workers.runtime import parent_watch, status
 from batchwell_workers.usercode import code_snapshot
 from batchwell_workers.usercode.preload import libraries_used

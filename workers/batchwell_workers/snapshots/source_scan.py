@@ -12,7 +12,7 @@ import numpy as np
 from batchwell.errors import ConfigError, printable
 from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.pipeline.selection_scan import Generations
-from batchwell_workers.protocol.messages import Growth, Plan
+from batchwell_workers.protocol.plan import Growth, Plan
 from batchwell_workers.snapshots.gaps import save_gaps
 from batchwell_workers.snapshots.lock_file import Recorded, StreamSnapshot, pack_files, unpack_files
 from batchwell_workers.sources.base import Source
