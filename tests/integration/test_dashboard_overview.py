@@ -1,6 +1,5 @@
 """The dashboard's Overview in headless Chromium: bad samples, trouble, jobs, progress, mixes, padding and marks."""
 
-import json
 import os
 import re
 import subprocess
@@ -149,12 +148,13 @@ def test_a_mix_shows_shares_repeats_padding_and_marks(serve, page):
     mix = {"source": {"type": "mix", "phases": phases, "samples": 80}, "batch_size": 4}
     mix |= {"ops": [{"op": "pad", "length": 10}], "changes": [{"epoch": 1, "exclude": {"web": [0]}}]}
     served = serve({"mix": mix, "web": code("Documents", n=100), "books": code("Documents", n=5)}, workers=1)
-    with Loader(served.url, "mix") as loader:
+    with Loader(served.url, "mix", transport="ws") as loader:
         list(loader), list(loader)
         served.post("/v1/reload", None)
     page.goto(served.url)
-    status = json.loads(served.get("/v1/status"))["streams"][0]
+    status = served.json("/v1/status")["streams"][0]
     (padding,), (books, _) = status["padding"], status["mix"]["children"]
+    card(page, "mix").get_by_label("Marks: 3").first.click()
     for _ in each_look(page):
         stream = card(page, "mix")
         expect(stream.locator(".mix h3")).to_contain_text("phase 2 of 2")

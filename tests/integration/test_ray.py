@@ -175,6 +175,11 @@ def test_a_reload_ships_the_config_and_the_snapshot_also_to_later_replicas(clust
     for replica in served.json("/v1/replicas"):
         with Loader(replica["url"]) as loader:
             assert loader.fetch(104)[1].epoch == 1
+    status = eventually(lambda: (found := served.json("/v1/status"))["reloads"] and found)
+    assert [mark["kind"] for mark in status["streams"][0]["marks"]][:1] == ["snapshot"]
+    assert served.json("/v1/streams/default/errors?search=x") == []
+    assert served.get("/v1/streams/s/errors?format=exclude").startswith(b"# Bad samples")
+    served.get("/v1/streams/other/errors", 404)
 
 
 def test_tokens_tls_graphs_and_runs_and_a_kill_that_leaves_nothing(cluster, serve, project):
