@@ -159,7 +159,7 @@ def _with_info(tree: Any, fields: dict[Any, Any]) -> Any:
 def pickling_collate(collate: Callable[..., Any] | None, keys: Mapping[str, Any]) -> PicklingCollate:
     """Return the collate function for `keep_types=True`. `keys` are the other arguments of `local()`."""
     changes = [change for change in keys.get("changes") or () if isinstance(change, Mapping)]
-    for key in ("batch_ops", "ragged"):
+    for key in ("batch_ops", "device_ops", "ragged"):
         if any(each.get(key) for each in (keys, *changes)):
             raise ConfigError(
                 f"{key} works on the fields of a plain batch, and keep_types=True sends objects. Do that in collate_fn."

@@ -11,7 +11,7 @@ from batchwell.errors import ConfigError, counted
 from batchwell_workers.order.mix import BatchMix, Mix, MixParams, Quotas, Schedule
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.phases import Phases
-from batchwell_workers.order.rng import name_key
+from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.budget import Budget
 from batchwell_workers.pipeline.chain import SampleTrace
 from batchwell_workers.pipeline.collator import Collator
@@ -22,7 +22,7 @@ from batchwell_workers.pipeline.steps import Steps
 from batchwell_workers.pipeline.stream import BucketedStream, Stream
 from batchwell_workers.protocol.params import parse
 from batchwell_workers.protocol.plan import MixPlan, Plan
-from batchwell_workers.protocol.spec import StreamSpec
+from batchwell_workers.protocol.spec import PACKED_FIELDS, StreamSpec
 from batchwell_workers.sources.base import UNREAD
 from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.usercode.context import Context
@@ -190,7 +190,25 @@ class MixStreamSetup:
                 "length, carry and segment_ids."
             )
 
+    def _check_unpacked_children(self) -> None:
+        """Refuse a child that lacks a packed row's fields. In a later phase it would fail only when that starts."""
+        packed = next((child for child in self.children if child.spec.pack), None)
+        if not packed or self.spec.ops or self.spec.collate:
+            return
+        for child in (child for child in self.children if not child.spec.pack):
+            pick = Pick(0, int(child.selection.ids_of(np.zeros(1, np.int64))[0]), Key(0, 0, 0, 0))
+            try:
+                sample = child.stream.reader.read(pick, UNREAD, SampleTrace())
+            except (Exception, SystemExit):
+                continue  # a bad sample is reported when a batch needs it
+            if lacking := [name for name in PACKED_FIELDS[:3] if not isinstance(sample, Mapping) or name not in sample]:
+                raise ConfigError(
+                    f"{self.where}: the rows of {packed.name!r} and {child.name!r} cannot share a batch, since only "
+                    f"the packed ones have {lacking[0]!r}. Give both the same `pack`."
+                )
+
     def scan(self, index: IndexBuilder) -> Plan:
+        self._check_unpacked_children()
         self.steps.scan(index)
         plans = [child.stream.plan for child in self.children]
         index.add_to_fingerprint(*(plan.fingerprint for plan in plans if not self._phases))

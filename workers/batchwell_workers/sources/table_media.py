@@ -55,7 +55,10 @@ class MediaScan:
 
     def run(self, columns: Mapping[str, Mapping[str, str]]) -> None:
         """`columns` gives the kind of each leaf of each column, by the leaf's path inside its column."""
-        images, audio, meta = self._params.images, self._params.audio or [], self._index.scan_result.meta
+        # A stream that needs only some columns, as one with `pack` does, has not read the others.
+        unread, meta = self._index.scan_result.unread, self._index.scan_result.meta
+        images = self._params.images and [name for name in self._params.images if name not in unread]
+        audio = [name for name in self._params.audio or () if name not in unread]
         for key, named in (("images", images or []), ("audio", audio)):
             if unknown := [name for name in named if name not in columns]:
                 raise ConfigError(f"{key} names {unknown[0]!r}, which is no field. {suggest(unknown[0], columns)}")
