@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from batchwell._loader.frameworks import BUCKETS_REORDER, callers
+from batchwell._wire.address import Position
 from batchwell._wire.batch import Info
 from batchwell.errors import ConfigError, suggest
 from batchwell.loader import Loader
@@ -76,9 +77,10 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._is_in_epoch = self._was_used = False
         self._caller: Callable[[], Any] = lambda: None  # a weak reference to the current Keras call's iterator
         self._purpose = "fit"
+        self._length = 0  # of the pass under way, since the loader's is that of the next epoch after its last batch
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return self._length if self._steps else len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         self._purpose = "fit"
@@ -93,7 +95,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
                 return self._split(*self.loader.fetch(self._steps[index]))
             if not self._steps:
                 self.loader._cursor.begin()  # skip the rest of an epoch that a `break` left unfinished
-                self._start, self._batches = self.loader.state_dict(), iter(self.loader)
+                self._start, self._batches, self._length = self.loader.state_dict(), iter(self.loader), len(self.loader)
             if (batch := next(self._batches, None)) is None:  # after a mid-epoch resume, the loader's epoch ends first
                 self._batches = iter(self.loader)
                 batch = next(self._batches)
@@ -121,7 +123,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             if self._purpose != "fit" and not self._steps and self.loader.state_dict()["offset"]:
                 self.loader.set_epoch(self.loader.epoch + 1)
             elif known.get("x") is self and known.get("epoch", -1) == known.get("initial_epoch"):
-                self._resume(known["epoch"], min(known.get("steps_per_epoch") or len(self), len(self)))
+                self._resume(known["epoch"], known.get("steps_per_epoch"))
+            if iterator is not None:  # Keras has measured only the first epoch, and a snapshot may change the length
+                iterator._num_batches = iterator.data_adapter.num_batches
             self._is_in_epoch = True
 
     def on_epoch_end(self) -> None:
@@ -139,12 +143,15 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             self.loader.load_state_dict(self.loader.state_dict())  # or the next `for` would skip the epoch's rest
         self._steps, self._was_used = {}, False
 
-    def _resume(self, keras_epoch: int, steps: int) -> None:
-        """Move the loader forward to Keras's `initial_epoch`, where one Keras epoch has `steps` steps."""
-        epoch, part = divmod(keras_epoch, -(-len(self) // steps))
+    def _resume(self, keras_epoch: int, steps: int | None) -> None:
+        """Move the loader forward to Keras's `initial_epoch`, where one Keras epoch has at most `steps` steps."""
+        history, series = self.loader._history, self.loader.series
+        epoch, part = (0, keras_epoch) if steps else (keras_epoch, 0)
+        while steps and part >= (parts := -(-history.steps_in(series, epoch) // steps)):
+            epoch, part = epoch + 1, part - parts
         state = self._start if self._steps else self.loader.state_dict()
-        if (epoch, offset := part * steps * self.loader.series.span) > (state["epoch"], state["offset"]):
-            self.loader.load_state_dict(state | {"epoch": epoch, "offset": offset})
+        if (position := Position(epoch, part * (steps or 0) * series.span)) > (state["epoch"], state["offset"]):
+            self.loader.load_state_dict(state | position._asdict() | {"fingerprint": history.before(position)})
             self._steps, self._was_used = {}, False
 
     def inputs(self, batch: Any) -> Any:

@@ -1,7 +1,9 @@
 """Subclasses of Hugging Face's Trainer and Seq2SeqTrainer that accept loaders in place of data sets."""
 
+import copy
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from accelerate.utils import recursively_apply
 
 from batchwell._loader.frameworks import BUCKETS_REORDER, SAMPLER_IN_EVALUATION
 from batchwell._loader.tensors import to_tensor
+from batchwell._wire.address import Position
 from batchwell.errors import ConfigError
 from batchwell.loader import Loader
 from batchwell.packed import flatten_packed
@@ -29,8 +32,11 @@ class _Batches:
     """Yields a loader's batches as dicts of keyword arguments for a model, which `convert` makes."""
 
     def __init__(self, loader: Loader, convert: Callable[[Mapping[str, Any], bool], dict[str, Any]]) -> None:
-        self.loader, self._convert, self.set_epoch = loader, convert, loader.set_epoch
+        self.loader, self._convert = loader, convert
         self._latest: Mapping[str, Any] = {}
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -42,6 +48,12 @@ class _Batches:
             self._latest = batch
             yield self._inputs(batch)
 
+    @property
+    def samples(self) -> int:
+        """The positions in the latest batch's epoch. After an epoch's last batch, the loader has those of the next."""
+        assert self.loader.info
+        return self.loader._history.samples_in(self.loader.info.epoch)
+
     def first_rows(self, count: int) -> dict[str, Any]:
         """Return the arguments for only the first rows of the latest batch."""
         is_single = {name: not isinstance(rows, list) and np.shape(rows) == () for name, rows in self._latest.items()}
@@ -51,6 +63,53 @@ class _Batches:
         is_packed = bool(self.loader.info and self.loader.info.documents) and "position_ids" in batch
         inputs = self._convert(batch, is_packed)
         return {name: to_tensor(rows) if isinstance(rows, np.ndarray) else rows for name, rows in inputs.items()}
+
+
+class _TrainingBatches(_Batches):
+    """The batches of a loader without a sampler, in epochs that all have the steps of the stream's first one.
+
+    Trainer plans its schedule, and finds its place in a checkpoint, with one length for all epochs. So where a snapshot
+    changes the length, Trainer's epochs run on across the stream's, and no batch is left out.
+    """
+
+    _runs_across_epochs = False
+
+    def __len__(self) -> int:
+        return self.loader._history.steps_in(self.loader.series, 0)
+
+    def count_updates(self, epochs: float, accumulated: int) -> int | None:
+        """Return the optimizer steps for so many of the stream's epochs, or None if Trainer's own count is right."""
+        history, series = self.loader._history, self.loader.series
+        if (other := history.first_of_other_length(series, 0)) is None or other >= epochs:
+            return None
+        whole = history.step_of(history.address(series, Position(int(epochs), 0)))
+        full, rest = divmod(whole + math.ceil(epochs % 1 * history.steps_in(series, int(epochs))), len(self))
+        return full * math.ceil(len(self) / accumulated) + math.ceil(rest / accumulated)
+
+    def set_epoch(self, epoch: int) -> None:
+        len(self.loader)  # which finds out whether a reload has changed the epoch's length
+        history, series, cursor, steps = self.loader._history, self.loader.series, self.loader._cursor, len(self)
+        if (other := history.first_of_other_length(series, 0)) is None:
+            self.loader.set_epoch(epoch)
+            return
+        if not self._runs_across_epochs:
+            self._runs_across_epochs = True
+            log.warning(
+                "batchwell: the stream has %d steps in epoch %d, but Trainer counts %d in every epoch. So that no "
+                "batch is left out, Trainer's epochs run across the stream's from there on.",
+                history.steps_in(series, other),
+                other,
+                steps,
+            )
+        position = cursor.position
+        if history.step_of(history.address(series, position)) // steps != epoch:
+            position = history.address_of(series, epoch * steps).position
+        cursor.load(position)  # also if it stays, or the next loop would pass over the rest of the stream's epoch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from super().__iter__()
+        while self._runs_across_epochs:  # Trainer takes only as many batches as it counts
+            yield from super().__iter__()
 
 
 def _keep_loaders_from_being_skipped() -> None:
@@ -190,7 +249,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"the loader shards for {loader.series.world_size} ranks, and Trainer has {ranks} that take data of "
                 "their own. Give the loader the data-parallel rank= and world_size=."
             )
-        return _Batches(loader, self._model_inputs)
+        return (_TrainingBatches if loader.samples and not loader._sampled else _Batches)(loader, self._model_inputs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+        """Plan the run as usual. `num_train_epochs` counts the epochs of `dataloader`, even of unequal lengths."""
+        if isinstance(dataloader, _TrainingBatches) and args.max_steps < 0:
+            args = copy.copy(args)
+            args.max_steps = dataloader.count_updates(args.num_train_epochs, args.gradient_accumulation_steps) or -1
+        return super().set_initial_training_values(args, dataloader, *more, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the batches of `eval_dataset`: a loader, a data set, the name of one, or None for the trainer's."""
@@ -223,7 +289,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Join the ranks' outputs where their batches differ in size, and leave out filler batches."""
         assert self._evaluated and self._evaluated.loader.info
         info, series = self._evaluated.loader.info, self._evaluated.loader.series
-        is_real = info.offset + series.rank < series.samples
+        is_real = info.offset + series.rank < self._evaluated.samples
 
         def gather(rows: Any) -> Any:
             counts = self.accelerator.gather(torch.tensor([len(rows) * is_real], device=rows.device)).tolist()
@@ -244,7 +310,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return loss, *rest
         if loader.batch_size is None:
             return loss.repeat(len(loader.info.ids)), *rest  # so that the mean weighs each batch by its rows
-        if loader.series.last == "pad" and loader.info.offset + loader.series.span > loader.samples:
+        if loader.series.last == "pad" and loader.info.offset + loader.series.span > self._evaluated.samples:
             count = max(1, sum(loader.info.valid) + len(loader.info.replaced))
             loss = super().prediction_step(model, self._evaluated.first_rows(count), True)[0]
         return loss, *rest
@@ -259,7 +325,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Return the number of samples in an epoch of `dataloader`, over all ranks."""
         if not isinstance(dataloader, _Batches):
             return super().num_examples(dataloader)
-        return dataloader.loader._describe().rows or dataloader.loader.samples
+        return dataloader.loader.samples and dataloader.loader._rows()
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]

@@ -11,7 +11,7 @@ from batchwell._loader.sampler import Dataset, Sampler
 from batchwell._loader.sampler_cursor import SamplerCursor
 from batchwell._loader.sampler_pass import BatchSampler
 from batchwell._transport.remote_stream import Description, Remote
-from batchwell._wire.address import Series, no_batch_size
+from batchwell._wire.address import Position, Series, no_batch_size
 from batchwell._wire.history import History
 from batchwell.errors import ConfigError, RequestError, no_address
 
@@ -153,6 +153,12 @@ class LoaderAttributes:
         if (samples := self.samples) is None:
             raise no_address(self._describe().name, action)
         return samples
+
+    def _rows(self) -> int:
+        """Return the rows of the current epoch over all ranks, also where `samples` counts batches."""
+        history = self._history
+        period = history.periods[history.number_at(Position(self.epoch, 0))]
+        return period.rows or self._describe().rows or self._counted("tell its length")
 
     def _refuse_ids(self) -> None:
         """Raise RequestError if the loader has a sampler and its stream takes none."""

@@ -59,6 +59,7 @@ class BaseLoader(LoaderAttributes):
 
     _was_warned = False
     _is_strict = True
+    _first_epoch: int | None = None  # of the first `for`
     _measured_epoch: int | None = None  # the epoch in which `len` was last asked for
 
     def __init__(
@@ -210,8 +211,11 @@ class BaseLoader(LoaderAttributes):
         if position.offset >= (samples := self._history.samples_in(position.epoch)):
             raise ConfigError(f"the state's offset is {position.offset}, past {samples} samples.")
         self._choices |= {"seed": saved.seed, "shuffle": saved.shuffle}
+        is_other_length = samples != self.samples
         self._cursor.load(position)
         self._remote.reached = position
+        if is_other_length:
+            frameworks.correct_lightnings_limit(self, self._series().steps)
 
     def _load_sampler_state(self, cursor: SamplerCursor, saved: SamplerState, strict: bool) -> None:
         self._check_fingerprint(saved.fingerprint, saved.place.position, strict)
@@ -292,6 +296,9 @@ class BaseLoader(LoaderAttributes):
                 self.epoch,
             )
         iteration = self._cursor.begin()
+        self._first_epoch = iteration.epoch if self._first_epoch is None else self._first_epoch
+        frameworks.check_lightning_measures_epochs(self._history, series, self._first_epoch, iteration.epoch)
+        frameworks.restart_lightnings_count(self._history, series, self._cursor.position)
         with frameworks.told_to_accelerate(series) as end:
             while True:
                 series = self._history.address(series, Position(iteration.epoch, 0)).series

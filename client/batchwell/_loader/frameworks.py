@@ -4,6 +4,7 @@ No framework is imported here: one that is in use is already in `sys.modules`.
 """
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -11,13 +12,17 @@ from typing import Any
 
 from batchwell._wire.address import Position, Series
 from batchwell._wire.batch import Batch
+from batchwell._wire.history import History
 from batchwell.errors import ConfigError
+
+log = logging.getLogger("batchwell")
 
 _HOW_TO_USE = (
     "Iterate over the loader itself: it is batched, shuffled and sharded already, and has its own workers. "
     "For Hugging Face's Trainer, use batchwell.transformers.Trainer."
 )
 _SHARDING_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+_LIGHTNING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 _UNSHARDED_SAMPLERS = ("SequentialSampler", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 SAMPLER_IN_EVALUATION = (
     "this loader has a sampler, whose order and repeats are unknown here, so results could not be matched to samples. "
@@ -83,6 +88,59 @@ def refuse_second_sharding(world_size: int, has_own_rank: bool) -> None:
         raise ConfigError(
             f"Accelerate would shard this loader's batches a second time, and leave most of them out. {_HOW_TO_USE}"
         )
+
+
+def _fitting_lightning() -> Any:
+    """Return the Lightning Trainer whose `fit` is the caller, or None."""
+    loops = (frame for name, frame in callers() if name.startswith(_LIGHTNING_LOOPS))
+    trainer = next(filter(None, (getattr(frame.f_locals.get("self"), "trainer", None) for frame in loops)), None)
+    return trainer if trainer and trainer.state.fn == "fit" else None
+
+
+def correct_lightnings_limit(loader: object, steps: int) -> None:
+    """Tell a resuming Lightning the restored epoch's steps. It has measured the loader before loading its state."""
+    if not (trainer := _fitting_lightning()) or (combined := trainer.fit_loop._combined_loader) is None:
+        return
+    limit = trainer.limit_train_batches  # a count, or a share
+    for at, each in enumerate(combined.flattened):
+        if each is loader:
+            combined.limits[at] = min(steps, limit) if isinstance(limit, int) else max(int(steps * limit), 1)
+
+
+def restart_lightnings_count(history: History, series: Series, position: Position) -> None:
+    """Make Lightning count from 0 if it has resumed from an epoch's last step, and the next epoch is longer.
+
+    It takes the saved count for a place in that next epoch, and would end it early by as many steps.
+    """
+    epoch, offset = position
+    if offset or not epoch or history.steps_in(series, epoch) <= history.steps_in(series, epoch - 1):
+        return
+    if (trainer := _fitting_lightning()) and trainer.training:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if progress.is_last_batch:
+            progress.reset_on_run()
+            trainer.fit_loop._data_fetcher.fetched = 0
+
+
+def check_lightning_measures_epochs(history: History, series: Series, first: int, epoch: int) -> None:
+    """Raise ConfigError if the caller is a Lightning `fit` that would keep one length for epochs that differ.
+
+    After the `first` epoch that the loader has run, as when a reload has brought the change, this only warns.
+    """
+    if (other := history.first_of_other_length(series, first)) is None:
+        return
+    if not (trainer := _fitting_lightning()) or trainer.reload_dataloaders_every_n_epochs == 1:
+        return
+    if trainer.training and 0 <= (trainer.max_epochs or -1) <= other:
+        return
+    problem = (
+        f"the stream's epochs have {history.steps_in(series, first)} steps, and {history.steps_in(series, other)} from "
+        f"epoch {other} on. Lightning measures a loader only once, so it would cut longer epochs short, and would not "
+        "validate after shorter ones. Give its Trainer reload_dataloaders_every_n_epochs=1"
+    )
+    if epoch == first:
+        raise ConfigError(f"{problem}.")
+    log.warning("batchwell: %s, and resume from a checkpoint.", problem)
 
 
 class EpochEnd:

@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol
 
-from batchwell._transport.remote_stream import Description
 from batchwell._wire.address import Series
 from batchwell.errors import ConfigError
 
@@ -10,9 +9,8 @@ from batchwell.errors import ConfigError
 class _Loader(Protocol):
     @property
     def classes(self) -> list[str] | None: ...
-    def _counted(self, action: str) -> int: ...
+    def _rows(self) -> int: ...
     def _series(self) -> Series: ...
-    def _describe(self) -> Description: ...
     def set_epoch(self, epoch: int) -> None: ...
 
 
@@ -24,7 +22,7 @@ class Dataset:
 
     def __len__(self) -> int:
         """The samples in the current epoch, over all ranks."""
-        return self._loader._describe().rows or self._loader._counted("tell its length")
+        return self._loader._rows()
 
     def __bool__(self) -> bool:
         return True  # `if loader.dataset:` must not need the service
@@ -51,7 +49,7 @@ class Sampler:
         """
         series = self._loader._series()
         if series.batch_size is None:
-            return -(-(self._loader._describe().rows or series.samples) // series.world_size)
+            return -(-self._loader._rows() // series.world_size)
         last_step = series.rows((series.steps - 1) * series.span)
         return (series.steps - 1) * series.batch_size + len(last_step)
 

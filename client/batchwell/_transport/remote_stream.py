@@ -220,7 +220,10 @@ def differ(ours: Description, theirs: Description) -> str | None:
 
 def parse_history(listed: Any, changes: Any = ()) -> History:
     return History(
-        (Period(int(p["epoch"]), int(p["offset"]), str(p["fingerprint"]), int(p["samples"])) for p in listed),
+        (
+            Period(int(p["epoch"]), int(p["offset"]), str(p["fingerprint"]), int(p["samples"]), int(p.get("rows", 0)))
+            for p in listed
+        ),
         ((int(change["epoch"]), int(change["offset"]), str(change["kind"])) for change in changes),
     )
 

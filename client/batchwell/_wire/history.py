@@ -17,6 +17,10 @@ class Period(NamedTuple):
     offset: int
     fingerprint: str  # a hash of the one before, the start and the change, so it stands for all of the past
     samples: int  # the positions in an epoch. This changes only at the start of one
+    rows: int = 0  # with buckets, the rows of an epoch, if they are not those of the first
+
+    def to_dict(self) -> dict[str, int | str]:
+        return {key: value for key, value in self._asdict().items() if value or key != "rows"}
 
     @property
     def start(self) -> Position:
@@ -55,6 +59,14 @@ class History:
 
     def samples_in(self, epoch: int) -> int:
         return self.periods[self.number_at(Position(epoch, 0))].samples
+
+    def steps_in(self, series: Series, epoch: int) -> int:
+        return series._replace(samples=self.samples_in(epoch)).steps
+
+    def first_of_other_length(self, series: Series, epoch: int) -> int | None:
+        """Return the first epoch after this one that has another number of steps, if there is any."""
+        later = (period.epoch for period in self._lengths if period.epoch > epoch)
+        return next((each for each in later if self.steps_in(series, each) != self.steps_in(series, epoch)), None)
 
     def address(self, series: Series, position: Position) -> Address:
         """Return the address of a position. Its series has the length of that position's epoch."""

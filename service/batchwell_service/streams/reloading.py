@@ -137,7 +137,7 @@ class Reloader:
                 streams[name] = {"state": "removed" if name not in plans else "changed" if start else "unchanged"}
                 if start is not None and start < (reached := stream.readers.furthest(time.monotonic())):
                     raise _refusal(stream, name in plans, start, reached)
-        histories = {name: [period._asdict() for period in plan.history.periods] for name, plan in plans.items()}
+        histories = {name: [period.to_dict() for period in plan.history.periods] for name, plan in plans.items()}
         return {
             "streams": {name: each | {"history": histories.get(name)} for name, each in streams.items()},
             "ignored": ignored_keys(self._engine.config, config),

@@ -162,7 +162,7 @@ class ServedStream:
             "last": spec.last,
             "on_error": spec.on_error,
             "fingerprint": self.plan.fingerprint,
-            "history": None if self.plan.is_generator else [period._asdict() for period in self.history.periods],
+            "history": None if self.plan.is_generator else [period.to_dict() for period in self.history.periods],
             "fields": self.fields,
             "classes": self.plan.scan_result.classes,
             "notes": self.plan.scan_result.notes,

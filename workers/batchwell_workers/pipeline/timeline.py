@@ -222,7 +222,9 @@ class TimelineSetup:
                 fingerprint = to_fingerprint(ascii((before, *start, facts[start])).encode())
             else:
                 fingerprint = plans[0].fingerprint  # so that adding a change leaves the past's fingerprint as it was
-            periods.append(Period(*start, fingerprint, self._plan_at(start, plans).samples))
+            plan = self._plan_at(start, plans)
+            has_other_rows = not self.children and plan.bucketed_rows != plans[0].bucketed_rows
+            periods.append(Period(*start, fingerprint, plan.samples, plan.bucketed_rows if has_other_rows else 0))
         return periods
 
     def _plan(self, plans: list[Plan], periods: list[Period], exclusions: IndexBuilder) -> Plan:
