@@ -342,3 +342,14 @@ class Meeting:
         if id in self.bad:
             raise ValueError("broken on purpose")
         return {"id": id, "noise": np.random.rand(3), "text": f"row {id}"}
+
+
+def refuse_sevenths(sample):
+    if sample["x"] % 7 == 2:
+        complain()
+    return sample
+
+
+def add_ballast(batch):
+    """Makes a batch large enough to go through shared memory."""
+    return batch | {"ballast": np.full(2 << 20, batch["input_ids"].sum() % 251, np.uint8)}
