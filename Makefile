@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Twice the cores of a small machine, since the tests often wait for other processes.
 PYTEST = $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
-LOWEST_TESTS = tests/unit $(foreach name,released routes transports web,tests/system/test_$(name).py)
+LOWEST_TESTS = tests/unit $(foreach name,released released_project routes transports web,tests/system/test_$(name).py)
 
 .PHONY: demo quick test integration dependencies lint reference compiled
 

@@ -174,6 +174,8 @@ def json_fields(served, stream):
         "/v1/status",
         "/v1/streams",
         "/v1/graphs",
+        "/v1/runs",
+        "/v1/runs/a%20run",
         about,
         f"{about}/samples/0",
         f"{about}/batches/0?format=json",

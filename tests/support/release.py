@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import batchwell
-from support import release_cache, release_project
+from support import release_cache, release_vectors
 from support.public_face import adapters, face
 from support.service import Served
 
@@ -57,6 +57,7 @@ def _record_rows(release, scratch):
                     reporter.log(loss=loss)
                 reporter.log(accuracy=0.5, epoch=2)
                 reporter.preview(loader, lambda batch: (batch["image"][:1], batch["label"]), epoch=2)
+                reporter.log(loss=float("nan"), step=23)
             state = loader.state_dict()
         (release / "resumed.frame").write_bytes(served.get("/v1/streams/plain/batches/23?batch_size=4&seed=5"))
     return {"order.json": order, "state.json": state}
@@ -71,7 +72,7 @@ def record(version):
         scratch, release = Path(folder), Path(folder, version)
         release.mkdir()
         os.environ |= {"BATCHWELL_CACHE_DIR": str(scratch / "cache"), "KERAS_BACKEND": "torch"}
-        files = _record_rows(release, scratch) | release_project.record(release, scratch)
+        files = _record_rows(release, scratch) | release_vectors.record(release, scratch)
         files |= release_cache.record(release) | {"face.json": face(), "adapters.json": adapters()}
         for name, value in files.items():
             lines = ",\n".join(map(json.dumps, value))

@@ -14,7 +14,8 @@ import fsspec
 from batchwell_workers.storage.cache_usage import read_record
 from support.documents import write_lines
 from support.histories import opened
-from support.release_project import document, rows_of, write_pictures
+from support.release_project import document, write_pictures
+from support.release_vectors import rows_of
 from support.shards import write_tar
 
 _URL = "memory://released"

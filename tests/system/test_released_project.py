@@ -17,8 +17,9 @@ from batchwell_workers.snapshots.lock_file import read_lock
 from batchwell_workers.storage import cache_pruning
 from batchwell_workers.storage.folders import local_item
 from support import release_cache
-from support import release_project as project
+from support import release_vectors as vectors
 from support.release import RELEASES
+from support.release_project import DRAWS, ORDERS, serve_project
 from support.service import eventually
 
 # The first release had none of these. Any later one must have all its files.
@@ -33,7 +34,7 @@ def release(request):
 @pytest.fixture(scope="module")
 def served(release, tmp_path_factory):
     """Today's service over the release's config, data and snapshot."""
-    with contextlib.closing(project.serve_project(release, tmp_path_factory.mktemp("release"))) as served:
+    with contextlib.closing(serve_project(release, tmp_path_factory.mktemp("release"))) as served:
         yield served
 
 
@@ -49,13 +50,13 @@ def test_the_current_version_is_recorded():
 
 def test_the_next_recording_covers_every_random_op():
     random = {name for name, place in OPS.items() if "p" in op_class(place).__struct_fields__}
-    streams = [StreamSpec(**stream) for stream in (project.ORDERS | project.DRAWS).values()]
+    streams = [StreamSpec(**stream) for stream in (ORDERS | DRAWS).values()]
     assert random <= {op["op"] for stream in streams for op in (*stream.ops, *stream.batch_ops)}
 
 
 def test_every_json_field_and_metric_is_still_there(release, served):
     promised = set(saved(release, "fields.json"))
-    with project.watching_fields(served) as fields:
+    with vectors.watching_fields(served) as fields:
         with contextlib.suppress(AssertionError):  # the next line says what is missing
             eventually(lambda: promised <= fields(), timeout=10)
         assert promised - fields() == set()
@@ -63,31 +64,36 @@ def test_every_json_field_and_metric_is_still_there(release, served):
 
 def test_the_orders(release, served):
     for each in saved(release, "orders.json"):
-        assert project.order_of(served, each["path"]) == each["order"], each["path"]
+        assert vectors.order_of(served, each["path"]) == each["order"], each["path"]
 
 
 def test_the_rows_and_their_random_draws(release, served):
     for each in saved(release, "batches.json"):
-        (frame,) = project.batches_in(project.ask(served, each["path"], each["ids"]))
+        (frame,) = vectors.batches_in(vectors.ask(served, each["path"], each["ids"]))
         assert {key: frame.header[key] for key in each["header"]} == each["header"], each["path"]
-        project.assert_rows(project.rows_of(frame.data), each["rows"], each["path"])
+        vectors.assert_rows(vectors.rows_of(frame.data), each["rows"], each["path"])
 
 
 def test_each_state_leads_to_the_batches_that_followed_it(release, served, caplog):
     states = saved(release, "states.json")
     assert {each["state"]["version"] for each in states} >= {1, 2}
     for each in states:
-        with project.open_loader(served.url, each["stream"], each["options"]) as loader:
+        with vectors.open_loader(served.url, each["stream"], each["options"]) as loader:
             loader.load_state_dict(each["state"])
-            for found, promised in zip(project.next_batches(loader, iter(loader)), each["following"], strict=True):
+            for found, promised in zip(vectors.next_batches(loader, iter(loader)), each["following"], strict=True):
                 assert found["info"] == promised["info"], each["state"]
-                project.assert_rows(found["rows"], promised["rows"], each["state"])
+                vectors.assert_rows(found["rows"], promised["rows"], each["state"])
     assert not caplog.records  # a sampler's checksums still agree
+
+
+def test_the_runs_entries_give_the_same_charts(release, served):
+    for path, promised in saved(release, "charts.json"):
+        assert vectors.holds(served.json(path), promised), (served.json(path), promised)
 
 
 def test_pickled_loaders_go_on(release, served):
     for pickled, ids in pickle.loads((release / "loaders.pickle").read_bytes()):
-        with pickle.loads(pickled.replace(b":" + project.PICKLED_PORT, b":%d" % served.port)) as loader:
+        with pickle.loads(pickled.replace(b":" + vectors.PICKLED_PORT, b":%d" % served.port)) as loader:
             next(iter(loader))
             assert loader.info.ids == ids
 
@@ -95,8 +101,8 @@ def test_pickled_loaders_go_on(release, served):
 def test_saved_frames_open_and_are_still_served(release, served):
     data, keys = (release / "batches.frames").read_bytes(), set()
     file = io.BytesIO(data)
-    for path, independent in zip(saved(release, "frames.json"), project.batches_in(data), strict=True):
-        frame, (today,) = read_frame(file.readinto), project.batches_in(project.ask(served, path))
+    for path, independent in zip(saved(release, "frames.json"), vectors.batches_in(data), strict=True):
+        frame, (today,) = read_frame(file.readinto), vectors.batches_in(vectors.ask(served, path))
         np.testing.assert_equal(frame.fields, independent.data)
         np.testing.assert_equal(today.data, independent.data)
         assert {key: today.header[key] for key in frame.header} == frame.header == independent.header
@@ -117,7 +123,7 @@ def test_the_cache_is_used_as_it_is_from_any_folder(release, tmp_path):
         for each in saved(release, "cache.json"):
             found = release_cache.read(release, each["stream"])
             assert (found["fingerprint"], found["entries"]) == (each["fingerprint"], each["entries"]), each["holds"]
-            project.assert_rows(found["rows"], each["rows"], each["holds"])
+            vectors.assert_rows(found["rows"], each["rows"], each["holds"])
             assert entries() == before, f"{each['holds']} was made again"
             used |= set(found["entries"])
     assert used >= before.keys()
@@ -133,7 +139,7 @@ def test_what_keys_the_entries_of_a_local_file(tmp_path):
 
 def test_a_later_version_of_a_format_asks_for_an_upgrade(release, served):
     for each in saved(release, "states.json"):
-        loader = project.open_loader(served.url, each["stream"], each["options"])
+        loader = vectors.open_loader(served.url, each["stream"], each["options"])
         with loader, pytest.raises(batchwell.ConfigError, match="version 99.*Upgrade batchwell"):
             loader.load_state_dict(each["state"] | {"version": 99})
     with pytest.raises(batchwell.ConfigError, match="version 99.*Upgrade batchwell"):
