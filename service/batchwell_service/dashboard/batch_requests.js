@@ -54,9 +54,9 @@ async function load(path, answer) {
   try {
     Object.assign(answer, { value: await (await fetchSlowly(path)).json(), error: null });
   } catch (error) {
-    answer.error = { status: error.status, message: error.status ? error.message : "The service did not answer." };
-    const passes = error.name !== "TimeoutError" && [undefined, 401, 429, 502, 503, 504].includes(error.status);
-    if (passes) answer.retryAt = Date.now() + RETRY_AFTER;
+    const isTransient = error.name !== "TimeoutError" && [undefined, 401, 429, 502, 503, 504].includes(error.status);
+    answer.error = { status: error.status, message: error.status ? error.message : "The service did not answer.", isTransient };
+    if (isTransient) answer.retryAt = Date.now() + RETRY_AFTER;
   }
   open -= 1;
   redraw();

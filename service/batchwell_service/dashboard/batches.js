@@ -75,12 +75,14 @@ function stepPage(chosen) {
   if (paging.series !== JSON.stringify(rest)) paging = { series: JSON.stringify(rest), rank: 0, field: 0 };
   if (paging.step !== step) Object.assign(paging, { step, rows: new Map(), sizes: new Map() });
   const page = askForPage(chosen);
-  const built = page.parts.filter(({ value, error }) => value || error).length;
+  // While a request is tried again, the rows stay on the page, and with them the focus.
+  const retried = page.parts.find(({ error }) => error?.isTransient)?.error;
+  const built = page.parts.filter(({ value, error }) => value || (error && !error.isTransient)).length;
   const isReady = built === page.parts.length;
   if (isReady) shown = page;
   const progress = page.parts.length > 1 ? `Building it… ${built} of ${page.parts.length} ranks` : "Building it…";
   const batch = shown?.parts.find(({ value }) => value)?.value;
-  if (!batch) return isReady ? refusal(chosen, page.parts[0].error) : empty(progress);
+  if (!batch) return isReady || retried ? refusal(chosen, retried ?? page.parts[0].error) : empty(progress);
   if (isReady && opened) setTimeout(returnTo, 0, opened), (opened = null);
   return h(
     "section.card.step",
@@ -92,6 +94,7 @@ function stepPage(chosen) {
       shown.span && pager(shown.span, (rank) => (paging.rank = rank)),
       pager(batch.fields, (field) => (paging.field = field)),
     ),
+    retried && failure(retried),
     h(`div.ranks.${isReady ? "" : "stale"}`, shown.parts.map((part) => rankRows(part, shown.chosen))),
   );
 }
