@@ -21,19 +21,24 @@ export function h(selector, ...children) {
   return node;
 }
 
+let lost = null; // a focused node that has left the page and may come back, as when the service starts again
+
 /**
  * Make `old` like `fresh`, keeping the nodes that are still there, with their selection, focus and scroll position.
  * A node with another `data-key` is another node. The children of a node with `data-kept` are left alone.
  */
 export function patch(old, fresh) {
-  const focused = document.activeElement;
+  const isWaiting = document.activeElement === document.body && lost?.root === old && lost.hash === location.hash;
+  const focused = isWaiting ? lost.node : document.activeElement;
+  lost = null;
   update(old, fresh);
   if (focused.isConnected) {
     if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // it was moved
     return;
   }
   const successor = [...old.querySelectorAll(focused.localName)].find((node) => labelOf(node) === labelOf(focused));
-  successor?.focus({ preventScroll: true });
+  if (successor) successor.focus({ preventScroll: true });
+  else lost = { node: focused, root: old, hash: location.hash };
 }
 
 const labelOf = (node) => node.getAttribute("name") ?? node.getAttribute("aria-label") ?? node.getAttribute("title") ?? node.textContent;
