@@ -63,4 +63,5 @@ def _describe(loader: BaseLoader) -> dict[str, Any]:
         described["no_address"] = "sampler" if loader._sampled else "read_ahead"
     described |= {name: getattr(series, name) for name in ("batch_size", "world_size", "shuffle", "last")}
     history = loader._history
-    return described | {"seed": str(series.seed), "history": history.periods, "changes": history.changes}
+    periods = [(period.epoch, period.offset, period.fingerprint, period.samples) for period in history.periods]
+    return described | {"seed": str(series.seed), "history": periods, "changes": history.changes}
