@@ -10,7 +10,7 @@ import time
 class Relay:
     def __init__(self, port, piece=1 << 16, pause=0.0):
         """A `pause` after each piece throttles it."""
-        self._pause = pause
+        self.pause = pause
         self._target, self._piece = ("127.0.0.1", port), piece
         self._server = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._server.getsockname()[1]}"
@@ -65,8 +65,8 @@ class Relay:
             while data := source.recv(self._piece):
                 if source not in self._muted:
                     sink.sendall(data)
-                if self._pause:
-                    time.sleep(self._pause)
+                if self.pause:
+                    time.sleep(self.pause)
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

@@ -4,9 +4,11 @@ import pytest
 from playwright.sync_api import expect
 
 from batchwell import Loader
-from support.browser import ODD
+from relay import Relay
+from support.browser import ODD, each_look
 from support.graphs import graph, node, obeying
 from support.inline import photo_folder
+from support.overview import training
 from support.service import cast
 
 
@@ -56,6 +58,18 @@ def test_a_stream_with_buckets_counts_batches_and_can_be_browsed(serve, page, tm
     with Loader(served.url, rank=1, world_size=2) as loader:
         expect(page.locator(".sample code")).to_have_text(loader[0]["path"])
     expect(page.get_by_label("Batch size")).to_have_count(0)
+
+
+def test_the_verdict_follows_a_link_that_is_throttled_and_then_free(serve, page):
+    served = serve({"s": cast("Numbers", size=100_000) | {"batch_size": 8}}, workers=1)
+    page.goto(served.url)
+    badge, verdict = page.locator(".stream header .badge"), page.locator(".stream .verdict")
+    with Relay(served.port, pause=0.05) as relay, training(relay.url, "s", 0.1, transport="ws"):
+        for _ in each_look(page):
+            expect(badge).to_have_text("Slow network")
+            expect(verdict).to_contain_text("MB/s")
+        relay.pause = 0
+        expect(badge).to_have_text("Keeping up", timeout=60_000)
 
 
 def test_a_graph_is_drawn_with_its_load(serve, page):

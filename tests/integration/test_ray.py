@@ -16,8 +16,10 @@ import numpy as np
 import psutil
 import pytest
 import trustme
+from playwright.sync_api import expect
 
 from batchwell import Graph, Loader, Reporter
+from support.browser import each_look
 from support.documents import random_documents, write_lines
 from support.graphs import graph
 from support.histories import snapshot
@@ -271,3 +273,24 @@ def test_prepare_spreads_the_pass_over_the_nodes(cluster, serve, tmp_path):
     assert len(calls) == 1000 and len(set(calls)) == 3
     assert serve(streams, env={"BATCHWELL_CACHE_DIR": str(tmp_path / "own")}).get("/v1/streams/s/batches/0") == shared
     eventually(lambda: not cluster.ours())
+
+
+def test_the_dashboard_shows_a_replica_that_dies_and_comes_back(cluster, serve, project, page):
+    doomed = cluster.order(num_cpus=2)  # the other nodes have no room for its replica
+    served = serve(STREAMS, workers=2, flags=["--ray", cluster.address, "--replicas", 3], env=cluster.env)
+    page.goto(served.url)
+    card = page.locator(".card", has=page.get_by_role("heading", name="Replicas"))
+    expect(card.locator(".badge")).to_have_text(["Serving"] * 3)
+    cluster.order(remove=doomed)
+    for _ in each_look(page):
+        expect(card.locator("tr", has_text=doomed).locator(".badge")).to_have_text("Away")
+        expect(card.locator("tr", has_text=doomed).locator(".wrap")).not_to_be_empty()
+        expect(card.get_by_text("Serving")).to_have_count(2)
+        expect(page.get_by_role("alert")).to_have_count(0)
+    page.get_by_role("link", name="Browse batches").click()
+    expect(page.get_by_role("heading", name="s, step 0")).to_be_visible()
+    page.go_back()
+    spare = cluster.order(num_cpus=2)
+    expect(card.locator("tr", has_text=spare).locator(".badge")).to_have_text("Serving", timeout=120_000)
+    served.close()
+    cluster.order(remove=spare)

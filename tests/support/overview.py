@@ -45,3 +45,20 @@ def training_and_validating(url, step=0.03):
         finally:
             stop.set()
         running.result()
+
+
+@contextlib.contextmanager
+def training(url, stream, step=0.0, **options):
+    stop = threading.Event()
+
+    def train():
+        with Loader(url, stream, **options) as loader:
+            while not stop.is_set():
+                any(stop.wait(step) for _ in loader)
+
+    (thread := threading.Thread(target=train)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

@@ -1,9 +1,7 @@
 """Each bottleneck, staged for real, gets its verdict; and the metrics and logs that tell of it."""
 
-import contextlib
 import json
 import re
-import threading
 import time
 
 import numpy as np
@@ -13,6 +11,7 @@ from batchwell import Loader
 from batchwell_service.metrics.verdict import Setup, Window, judge
 from relay import Relay
 from support.inline import photo_folder
+from support.overview import training
 from support.service import CAST, Served, cast, eventually, run
 
 SLOW_OP = [{"op": "call", "call": f"{CAST}:dawdle"}]
@@ -36,23 +35,6 @@ def served(tmp_path_factory):
     served = Served(tmp_path_factory.mktemp("verdicts"), STREAMS, workers=1)
     yield served
     served.close()
-
-
-@contextlib.contextmanager
-def training(url, stream, step=0.0, **options):
-    stop = threading.Event()
-
-    def train():
-        with Loader(url, stream, **options) as loader:
-            while not stop.is_set():
-                any(stop.wait(step) for _ in loader)
-
-    (thread := threading.Thread(target=train)).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def settled(served, name, reports=2):
