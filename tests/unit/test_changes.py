@@ -225,7 +225,7 @@ def test_a_stored_snapshot_means_the_same_samples_and_fingerprints(tmp_path):
     shard(tmp_path / "data/a.jsonl", range(12, 20))
     lock = Path(__file__).with_name("snapshot_version_1.json").read_bytes()
     stream = opened({"test": table(tmp_path / "data", subset="0%:75%")}, lock=lock)
-    assert list(stream.plan.history.periods) == [
+    assert [period[:4] for period in stream.plan.history.periods] == [
         (0, 0, "db803605f419413465cff907", 9),
         (2, 0, "d50c82dc0ac758290f8bd3ab", 13),
     ]
