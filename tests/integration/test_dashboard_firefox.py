@@ -64,9 +64,8 @@ def firefox(request, served):
         firefox.browsing_context.set_viewport(firefox.current_window_handle, {"width": width, "height": 800})
         firefox.get(served.url)
         firefox.execute_script(RECORD_ERRORS)
-        assert firefox.execute_script(
-            f"return [innerWidth, matchMedia('(prefers-color-scheme: {scheme})').matches]"
-        ) == [width, True]
+        assert firefox.execute_script("return innerWidth") == width
+        assert firefox.execute_script(f"return matchMedia('(prefers-color-scheme: {scheme})').matches")
         yield firefox
         assert firefox.execute_script("return faults") == []
 
