@@ -96,7 +96,8 @@ async def serve(
             gc.freeze()  # modules are never freed, and the collector would spend 0.1 s on them at exit alone
             runs = Runs(config.root / config.server.runs)
             runs.read()
-            monitor, reloader, code_tests = Monitor(engine), Reloader(engine, read_config), CodeTests(engine)
+            monitor, code_tests = Monitor(engine), CodeTests(engine)
+            reloader = Reloader(engine, read_config, runs.note_reload)
             http_server = HttpServer(routes(monitor, runs, reloader), config.server, listener)
 
             async def lines() -> str:

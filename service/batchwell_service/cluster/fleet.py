@@ -111,8 +111,8 @@ class Fleet:
         """
         if self._is_reloading:
             raise already_running()
+        live = self.live or [self.any_live()]  # which raises if there is none
         self._is_reloading, shipment = True, shipment._replace(version=self._shipment.version + 1)
-        live = self.live or [self.any_live()]
         try:
             await self._stage(live, shipment)
             answers = await self._reload_each(live, True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
@@ -12,6 +13,7 @@ from batchwell_service.metrics.contents import SAME_MARK_FOR
 from batchwell_service.metrics.forms import Reading, Scope
 from batchwell_service.metrics.readings import MAX_TRAINERS
 
+_PERCENTILE = re.compile(r"_p\d+_seconds$")
 _SUMMED = (
     "samples_per_second",
     "batches_served",
@@ -28,10 +30,8 @@ def combine(name: str, values: list[float]) -> float:
     if name.endswith(("_ratio", "batch_size")):
         return fmean(values)
     # Replicas see the same bad samples and the same trainers, so a sum would count those twice.
-    is_largest = "latency_" in name or name.endswith(
-        ("_p50_seconds", "bad_samples", "subscriptions", "rank", "trainer_wait_seconds")
-    )
-    return max(values) if is_largest or "/held_back_by/" in name else sum(values)
+    is_shared = name.endswith(("bad_samples", "subscriptions", "rank", "trainer_wait_seconds"))
+    return max(values) if is_shared or _PERCENTILE.search(name) or "/held_back_by/" in name else sum(values)
 
 
 def combine_all(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -65,13 +65,21 @@ def merged_status(each: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
     return {
         "service": combine_all(status["service"] for status in statuses),
         "workers": [w | {"role": f"replica {n}: {w['role']}"} for n, status in each.items() for w in status["workers"]],
-        "streams": [_stream(same) for same in zip(*(status["streams"] for status in statuses), strict=True)],
+        "streams": [_stream(same) for same in _by_name(stream for status in statuses for stream in status["streams"])],
         "graphs": [_graph(same) for same in zip(*(status["graphs"] for status in statuses), strict=True)],
         "jobs": _jobs(statuses),
         "trainers": max(status["trainers"] for status in statuses),
         "reloading": next((status["reloading"] for status in statuses if status["reloading"]), None),
         "reloads": max((status["reloads"] for status in statuses), key=len),  # a replica that is new has missed some
     }
+
+
+def _by_name(streams: Iterable[dict[str, Any]]) -> Iterable[list[dict[str, Any]]]:
+    """Group the replicas' streams. During a reload, and until one that missed it is replaced, their lists differ."""
+    groups = defaultdict(list)
+    for stream in streams:
+        groups[stream["name"]].append(stream)
+    return groups.values()
 
 
 def _jobs(statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -81,7 +89,7 @@ def _jobs(statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted({job["id"]: job for job in ranked}.values(), key=lambda job: job["id"])
 
 
-def _contents(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+def _contents(same: list[dict[str, Any]]) -> dict[str, Any]:
     """Add up what the replicas have sent of one stream."""
     padding = defaultdict[str, Counter[str]](Counter)
     for each in (each for stream in same for each in stream["padding"]):
@@ -101,7 +109,7 @@ def _contents(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
     return {"padding": [{"field": field, **sums} for field, sums in padding.items()], "marks": marks, "mix": mix}
 
 
-def _stream(same: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+def _stream(same: list[dict[str, Any]]) -> dict[str, Any]:
     busiest = max(same, key=lambda stream: (stream["samples_per_second"], stream["subscriptions"]))
     heard = sorted((t for stream in same for t in stream["trainers"]), key=lambda t: (t["sent"] or {}).get("step", -1))
     trainers = {trainer["id"] or at: trainer for at, trainer in enumerate(heard)}

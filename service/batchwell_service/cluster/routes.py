@@ -89,11 +89,15 @@ class ClusterRoutes:
         fleet, dry_run = self._serving(), is_dry_run(request)
         with as_bad_request():
             shipment, ignored = await asyncio.to_thread(self._pack_again)
+
+        async def reload_all() -> dict[str, Any]:
+            answer = await fleet.reload(shipment, dry_run)
+            if not dry_run:
+                self._runs.note_reload()
+            return answer
+
         # Shielded, so that the replicas are never left half reloaded because the client has gone.
-        answer = await asyncio.shield(fleet.reload(shipment, dry_run))
-        if not dry_run:
-            self._runs.note_reload()
-        return web.json_response(answer | {"ignored": ignored})
+        return web.json_response(await asyncio.shield(reload_all()) | {"ignored": ignored})
 
     async def readings(self, with_totals: bool) -> list[Reading]:
         fleet, own = self.fleet, Scope()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchwell.errors import ConfigError
-from batchwell_service.config.settings import Config, Document
+from batchwell_service.config.settings import CODE_KEYS, Config, Document
 from batchwell_workers.usercode import code_snapshot
 
 MAX_CODE = 64 << 20
@@ -84,14 +84,13 @@ def _map_calls(node: Any, change: Callable[[str], str]) -> Any:
         return [_map_calls(item, change) for item in node]
     if not isinstance(node, dict):
         return node
-    return {
-        key: change(item)
-        if key in ("call", "collate", "filter") and isinstance(item, str)
-        else item
-        if key in ("args", "template_args", "fields", "types")
-        else _map_calls(item, change)
-        for key, item in node.items()
-    }
+    changed = dict(node)
+    for key, item in node.items():
+        if key in CODE_KEYS and isinstance(item, str):
+            changed[key] = change(item)
+        elif key not in ("args", "template_args", "fields", "types"):
+            changed[key] = _map_calls(item, change)
+    return changed
 
 
 def _anchored(call: str, root: Path, calls: list[str]) -> str:

@@ -20,6 +20,7 @@ from batchwell_workers.protocol.units import parse_duration, parse_size, show_si
 
 MAX_WORKERS = MAX_QUEUE = 1024
 MAX_DEPTH = 64
+CODE_KEYS = ("call", "collate", "filter")  # the keys of a config that name user code
 _TABLES = ("server", "streams", "graphs")
 _MOST_CALLS, _LONGEST_CALL = 100, 500  # so that they fit on a command line
 _QUEUE = 8
@@ -132,7 +133,7 @@ class Config(NamedTuple):
 
 def _calls_in(node: Any) -> Iterator[str]:
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if key in ("call", "collate", "filter") and isinstance(value, str):
+        if key in CODE_KEYS and isinstance(value, str):
             yield value[:_LONGEST_CALL]
         elif key not in ("args", "exclude") and isinstance(value, dict | list):
             yield from _calls_in(value)

@@ -1,6 +1,5 @@
 """Reads and checks a request for a batch whose ids the trainer gives."""
 
-import re
 from collections.abc import Iterable
 
 import msgspec
@@ -11,7 +10,7 @@ from batchwell._wire.address import MAX_POSITION, Position
 from batchwell._wire.given_ids import ID_TYPE, MAX_IDS, address_of_ids, bad_id
 from batchwell.errors import ConfigError, RequestError
 from batchwell_service.http import body
-from batchwell_service.http.query import Query
+from batchwell_service.http.query import Query, int_or_text
 from batchwell_service.streams.served_stream import ServedStream
 from batchwell_service.streams.subscription import AddressRange
 
@@ -39,7 +38,7 @@ async def read_asked(request: web.Request) -> Asked:
 
 def from_query(listed: str) -> Asked:
     """Read the `ids` of a websocket's query."""
-    return Asked([int(id) if re.fullmatch(r"-?[0-9]{1,24}", id) else id for id in listed.split(",")])
+    return Asked([int_or_text(id) for id in listed.split(",")])
 
 
 def address_range(stream: ServedStream, asked: Asked, given: Query, follows_changes: bool) -> AddressRange:

@@ -24,8 +24,13 @@ START_AND_STOP = (*POSITION, "start_step", "steps", "epochs")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
+def int_or_text(text: str) -> int | str:
+    """Return the whole number that `text` spells, or else `text` itself, which a later check can then show."""
+    return int(text) if re.fullmatch(r"-?[0-9]{1,24}", text) else text
+
+
 def to_number(name: str, text: str, high: int = MAX_POSITION - 1) -> int:
-    return whole_number(name, int(text) if re.fullmatch(r"-?[0-9]{1,24}", text) else text, 0, high)
+    return whole_number(name, int_or_text(text), 0, high)
 
 
 class Query:
@@ -79,7 +84,7 @@ class Query:
         choices: dict[str, Any] = {"shuffle": self.flag("shuffle"), "last": self._values.get("last")}
         for name in ("batch_size", "rank", "world_size", "seed"):
             text = self._values.get(name)
-            choices[name] = int(text) if text and re.fullmatch(r"-?[0-9]{1,24}", text) else text
+            choices[name] = text and int_or_text(text)
         return {name: check_choice(name, value) for name, value in choices.items() if value is not None}
 
     def series(self, stream: ServedStream) -> Series:

@@ -50,10 +50,7 @@ def routes(monitor: Monitor, kept: Runs, reloader: Reloader) -> list[web.RouteDe
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
     async def reload(request: web.Request) -> web.Response:
-        answer = await reloader.reload(dry_run := is_dry_run(request))
-        if not dry_run:
-            kept.note_reload()
-        return web.json_response(answer)
+        return web.json_response(await reloader.reload(is_dry_run(request)))
 
     return [
         *shared_routes(kept),

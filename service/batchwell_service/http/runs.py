@@ -1,6 +1,7 @@
 """The routes for runs, which store what trainers report and read it back."""
 
 import asyncio
+import json
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,23 +35,25 @@ class RunRoutes:
     async def all(self, request: web.Request) -> web.Response:
         with as_bad_request():
             limit = Query(request.query.items(), ["limit"]).number("limit")
-        await asyncio.to_thread(self._runs.read)
-        return web.json_response([run.headline() for run in self._runs.recent()[:limit]])
+
+        def listing() -> str:
+            self._runs.read()
+            # One run at a time, since a single call of the encoder would keep the event loop waiting for the GIL.
+            return "[" + ", ".join(json.dumps(run.headline()) for run in self._runs.recent()[:limit]) + "]"
+
+        return web.json_response(text=await asyncio.to_thread(listing))
 
     async def one(self, request: web.Request) -> web.Response:
         run = await self._find(request)
         await asyncio.to_thread(run.refresh_details)
-        return web.json_response(run.describe())
+        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(run.describe())))
 
     async def points(self, request: web.Request) -> web.StreamResponse:
         run = await self._find(request)
         with as_bad_request():
             given = Query(request.query.items(), ["format", "after"])
-            is_array, at, end = (
-                given.one_of("format", ["ndjson", "json"]) == "json",
-                given.number("after") or 0,
-                run.size,
-            )
+            is_array = given.one_of("format", ["ndjson", "json"]) == "json"
+            at, end = given.number("after") or 0, run.size
         response = web.StreamResponse(
             headers={"Content-Type": "application/json" if is_array else "application/x-ndjson"}
         )

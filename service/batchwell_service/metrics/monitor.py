@@ -36,6 +36,7 @@ class Monitor:
         self._answered, self._polled_at, self._building, self._use = 0, time.monotonic(), 0.0, 0.0
         self._served: dict[str, int] = defaultdict(int)
         self.jobs, self._watched = TrainingJobs(), engine.streams
+        self._retired_building = 0.0  # of the streams that reloads have removed or replaced
         self._when_read: dict[str, Verdict] = {}  # each stream's own verdict, from when it was last being read
 
     async def run(self) -> None:
@@ -64,12 +65,18 @@ class Monitor:
         self._judge_jobs(now, seconds)
 
     def _forget_replaced(self) -> None:
-        """A stream that a reload has put in another's place counts from zero."""
+        """Catch up with a reload. A stream that it has put in another's place counts from zero."""
+        streams = self.engine.streams
+        if streams is self._watched:
+            return
         for name, stream in self._watched.items():
-            if self.engine.streams.get(name) is not stream:
+            if streams.get(name) is not stream:
+                self._retired_building += stream.meter.building
                 for table in (self._totals, self._served, self._when_read):
                     table.pop(name, None)
-        self._watched = self.engine.streams
+            if name not in streams:
+                self.history.pop(name, None)
+        self._watched = streams
 
     def _judge_jobs(self, now: float, seconds: float) -> None:
         streams, verdicts = self.engine.streams, {}
@@ -99,6 +106,7 @@ class Monitor:
 
     def window(self, stream: ServedStream) -> Window:
         """Return a stream's recent activity. If its batches are slow, the window reaches further back."""
+        self._forget_replaced()
         last, totals = self._total(stream, time.monotonic(), self._pool_building()), self._totals[stream.name]
         first = totals[-min(_WINDOW, len(totals))] if totals else last
         if last.starved - first.starved > _WINDOW / 10:
@@ -132,7 +140,9 @@ class Monitor:
         return judge(self.window(stream), setup)
 
     def _pool_building(self) -> float:
-        return sum(stream.meter.building for stream in self.engine.streams.values() if not stream.plan.is_generator)
+        """Return the seconds that the pool's workers have spent building since the service started."""
+        in_pool = (stream for stream in self.engine.streams.values() if not stream.plan.is_generator)
+        return self._retired_building + sum(stream.meter.building for stream in in_pool)
 
     def _total(self, stream: ServedStream, now: float, pool_building: float) -> Window:
         meter, feed = stream.meter, self.engine.feeds.get(stream.name)

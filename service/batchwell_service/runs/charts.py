@@ -93,7 +93,7 @@ class Charts:
     def _read_points(self, end: int, stop: int) -> bool:
         """Read plain points up to the byte `end`. Return False if both logs together have been read up to `stop`."""
         context, context_end = Context("", {}, None), 0
-        for line in _lines(self._run.log, self._points_at, end) if self._points_at < end else ():
+        for line in _lines(self._run.log, self._points_at, end):
             if (at := self._points_at) + self._entries_at >= stop:
                 return False
             if not line.endswith(b"\n"):

@@ -1,1 +1,1 @@
-"""Small helpers for the whole service: logging, progress bars and asyncio tasks."""
+"""Small helpers for the whole service: logging, progress bars, asyncio tasks and writing a file whole."""

@@ -211,7 +211,10 @@ class Dispatcher:
 
     def _rest(self, worker: Worker) -> None:
         del self._jobs[worker]
-        self.pool.rest(worker) if worker in self.pool.ready else worker.rest()
+        if worker in self.pool.ready:
+            self.pool.rest(worker)
+        else:  # it belongs to a pool that a reload has replaced
+            worker.rest()
         self._job_ended.set()
         self.dispatch()
 

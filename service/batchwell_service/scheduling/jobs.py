@@ -61,7 +61,7 @@ class Job:
         self.started = self.part_seconds = 0.0  # the latter is what its parts took, if workers have shared it
         self.payer: Account | None = None
         self.charged = 0.0
-        self.share = 1.0  # its share of the worker's time; the jobs of a burst split that time
+        self.share = 1.0  # how many workers it occupies: a fraction in a burst, and several if they share it
 
     def need(self, now: float) -> "Need":
         return min(account.need(number, now) for account, number in self.claims.items())

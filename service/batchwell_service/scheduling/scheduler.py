@@ -12,18 +12,15 @@ from dataclasses import dataclass, field
 
 from batchwell._wire.frame import MAX_GROUP
 from batchwell.errors import Error
+from batchwell_service.scheduling.frame_sizes import FrameSizes
 from batchwell_service.scheduling.frame_store import FrameStore
 from batchwell_service.scheduling.jobs import AWAITED, Account, Job, JobKey, State
-from batchwell_workers.protocol.view import is_view
+from batchwell_service.scheduling.worker_time import WorkerTime
 
-_FIRST_COST = 0.01  # seconds; the guess for a stream that has built nothing
 _BURST = 0.002  # seconds of work that a worker may be given at once
 _PROTECTED_FOR = 60.0  # seconds after a proven trainer's last read in which new clients' space is limited
-_STUCK = 1.0  # a build is stuck after this many seconds, plus several times its stream's usual build time
-_SHORT_BUILD = 0.02  # seconds; a build shorter than this keeps nobody waiting
 _NEWEST_FIRST_FOR = 10.0  # seconds after a stalled connection was cut
 _LARGE_FRAME = 256 << 10
-_FADING = 0.998  # how much of the largest bucketed frame's size is remembered after each further one
 
 
 @dataclass
@@ -43,12 +40,9 @@ class Scheduler:
         self.short_of_space = False  # an awaited job does not fit; it may fit later even if no event occurs
         self.space_shortages = Counter[str]()  # by fingerprint: how often a worker was idle for lack of space
         self._runnable: dict[Account, None] = {}
-        self._building: dict[Job, None] = {}
-        self._clock = 0.0
+        self._sizes, self._time = FrameSizes(memory // 2), WorkerTime()
         self._proven_at = -math.inf  # when a trainer that is proven to read last took a batch
         self._cut_at = -math.inf  # when a stalled connection was last cut
-        self._cost: dict[str, float] = {}  # by fingerprint: the moving average of a build's seconds
-        self._row_size: dict[tuple[str, str], float] = {}
 
     # Called by subscriptions.
 
@@ -101,7 +95,8 @@ class Scheduler:
         """Record that the account's first batch has been sent, and remove it from the queue."""
         self.store.pins.pop(account, None)
         account.tally.sent += account.jobs[account.head].size
-        self._proven_at = self._proven_at if account.is_new else now
+        if not account.is_new:
+            self._proven_at = now
         self._unclaim(account, account.jobs.pop(account.head))
         account.head += 1
         account.active_at = now
@@ -144,11 +139,11 @@ class Scheduler:
     def _may_never_read(self, account: Account) -> bool:
         """Whether the account waits for a large batch, and has not yet proven that its trainer reads."""
         is_waiting = account.is_new and account.waiting
-        return is_waiting and self._likely_size(account.jobs[account.head].key) >= _LARGE_FRAME
+        return is_waiting and self._sizes.likely(account.jobs[account.head].key) >= _LARGE_FRAME
 
     def _may_start(self, job: Job, account: Account, idle: int, search: _Search, now: float) -> bool:
         """Whether the job may have a worker and compete for space. If not, the search skips its account."""
-        if idle == 1 and self._must_leave_a_worker(job, now):
+        if idle == 1 and self._time.must_leave_a_worker(job, self.accounts, now):
             search.streams.add(account.fingerprint)
             return False
         if account.is_new and self._is_crowded(job, now):
@@ -160,14 +155,14 @@ class Scheduler:
             return False
         if not job.claims:  # making room cut the only connection that wanted it
             return False
-        if search.is_blocked and not self._may_overtake(job, now):
+        if search.is_blocked and not self._time.may_overtake(job, now):
             search.accounts.add(account)
             return False
         return True
 
     def _find_space(self, job: Job, account: Account, search: _Search, now: float) -> bool:
         """Reserve the job's space, and return whether there was any. If not, the search skips its account."""
-        if self._reserve(job, job.size or self._likely_size(job.key), now):
+        if self._reserve(job, job.size or self._sizes.likely(job.key), now):
             return True
         self.space_shortages[account.fingerprint] += 1
         if job.claims and job.need(now) == AWAITED:
@@ -205,7 +200,7 @@ class Scheduler:
     def wanted_depth(self, account: Account, workers: int) -> int:
         """Return how many batches a waiting trainer must claim to keep its share of the workers busy."""
         share = workers / sum(map(len, self.accounts.values()))
-        size = self._likely_size(account.jobs[account.head].key) or _LARGE_FRAME
+        size = self._sizes.likely(account.jobs[account.head].key) or _LARGE_FRAME
         burst = max(min(_BURST / account.build_time, MAX_GROUP / size), 1)
         return math.ceil((1.5 * share + 2) * burst)  # the half covers batches that finish out of order
 
@@ -215,19 +210,8 @@ class Scheduler:
         `on_sample` gives the seconds that each build has spent on its current sample. One sample that hangs can be in
         several of a stream's batches, and so occupy every worker.
         """
-        running = Counter(job.key.fingerprint for job in on_sample)
-        if not any(account.waiting and not running[account.fingerprint] for account in self._runnable):
-            return None
-        stuck = [
-            job
-            for job, seconds in on_sample.items()
-            if running[job.key.fingerprint] > 1
-            and seconds > _STUCK + 4 * self._cost.get(job.key.fingerprint, _STUCK / 4)
-        ]
-        if not stuck:
-            return None
-        victim = max(stuck, key=lambda job: (job.need(now) if job.claims else (True, 0), job.started))
-        victim.was_preempted = True
+        if victim := self._time.least_needed_stuck(on_sample, self._runnable, now):
+            victim.was_preempted = True
         return victim
 
     def resize(self, job: Job, size: int, now: float) -> bool:
@@ -236,7 +220,8 @@ class Scheduler:
         If there is none now, requeue the job and return False.
         """
         self.store.release(job)
-        self._learn_size(job, size)
+        job.size = size
+        self._sizes.learn(job.key, size)
         if job.claims and self._reserve(job, size, now):
             return True
         self.requeue(job, now)
@@ -246,8 +231,9 @@ class Scheduler:
         """Record a finished build. `seconds` is its duration by the worker's own clock."""
         assert job.lease and job.payer
         job.payer.build_time = max(seconds, 1e-6)
-        self._settle(job, now)
-        self._learn_size(job, size)
+        self._time.settle(job, now)
+        job.size = size
+        self._sizes.learn(job.key, size)
         if size < job.lease.size * 0.75:  # a smaller saving is not worth a hole in the arena
             job.lease = self.store.allocator.shrink(job.lease, size)
         job.state = State.READY
@@ -256,7 +242,7 @@ class Scheduler:
         self._wake(job)
 
     def fail(self, job: Job, error: Error, now: float) -> None:
-        self._settle(job, now)
+        self._time.settle(job, now)
         self.store.release(job)
         job.state, job.error = State.FAILED, error
         del self.jobs[job.key]
@@ -264,13 +250,22 @@ class Scheduler:
 
     def requeue(self, job: Job, now: float) -> None:
         """Free the job's space and let it be built again. No worker may still be able to write into that space."""
-        self._settle(job, now)
+        self._time.settle(job, now)
         self.store.release(job)
         self._evicted(job)
         for account in job.claims:
             self._mark_runnable(account)
 
     # Jobs.
+
+    def _mark_runnable(self, account: Account) -> None:
+        if account.unbuilt and account not in self._runnable:
+            self._time.resume(account)
+            self._runnable[account] = None
+
+    def _start(self, job: Job, payer: Account, now: float) -> None:
+        job.state, job.started = State.BUILDING, now
+        self._time.charge(job, payer, len(self._runnable))
 
     def _unclaim(self, account: Account, job: Job) -> None:
         del job.claims[account]
@@ -330,84 +325,4 @@ class Scheduler:
             return False
         if job.need(now) != AWAITED:
             return self.store.held_by_new_clients() > self.store.allocator.size // 4
-        return not self.store.admit_new_client(job.size or self._likely_size(job.key), now) and bool(job.claims)
-
-    def _may_overtake(self, job: Job, now: float) -> bool:
-        """Whether the job may go ahead of an awaited frame that has found no space.
-
-        Normally it may not, or that frame might never fit. A quick, awaited job may do so while a stuck build holds
-        space.
-        """
-        is_quick = job.need(now) == AWAITED and self._cost.get(job.key.fingerprint, 0.0) < _STUCK / 2
-        return is_quick and any(other.lease and now - other.started > _STUCK for other in self._building)
-
-    def _likely_size(self, key: JobKey) -> int:
-        """Estimate a frame's size: a little over the last similar frame, rounded so that holes can be reused."""
-        row_size = self._row_size.get((key.fingerprint, key.format))
-        if not row_size:
-            return 0
-        size = int(row_size * _rows(key) * 1.01) + 128
-        grain = 1 << max(size.bit_length() - 6, 0)
-        return min(-(-size // grain) * grain, self.store.allocator.size // 2)
-
-    def _learn_size(self, job: Job, size: int) -> None:
-        job.size = size
-        if job.key.purpose == "lookup" or is_view(job.key.format):  # each has a format of its own
-            return
-        kind, batch_size = (job.key.fingerprint, job.key.format), job.key.address.series.batch_size
-        if batch_size is None:  # bucketed frames differ, and spare space costs less than a frame that does not fit
-            self._row_size[kind] = max(size, self._row_size.get(kind, 0) * _FADING)
-        elif _rows(job.key) == batch_size:  # an epoch's last, short batch is mostly header
-            self._row_size[kind] = size / batch_size
-
-    # Fairness: start-time fair queueing between trainers.
-
-    def _mark_runnable(self, account: Account) -> None:
-        if account.unbuilt and account not in self._runnable:
-            account.tally.spent = max(account.tally.spent, self._clock)  # an idle trainer saves up no worker time
-            self._runnable[account] = None
-
-    def _start(self, job: Job, payer: Account, now: float) -> None:
-        job.state, job.started = State.BUILDING, now
-        job.payer, job.charged = payer, self._cost.get(job.key.fingerprint, _FIRST_COST)
-        self._clock = max(self._clock + job.charged / (len(self._runnable) + 1), payer.tally.spent)
-        payer.tally.spent += job.charged
-        self._building[job] = None
-
-    def _settle(self, job: Job, now: float) -> None:
-        """Correct the payer's estimated charge to the build's real time, and update the stream's average cost."""
-        if job.payer:
-            took, stream = (now - job.started) * job.share, job.key.fingerprint
-            job.payer.tally.spent += took - job.charged
-            job.payer = None
-            self._cost[stream] = 0.75 * self._cost.get(stream, took) + 0.25 * took
-            del self._building[job]
-
-    def _must_leave_a_worker(self, job: Job, now: float) -> bool:
-        """Whether the last idle worker must be kept for another stream.
-
-        Builds cannot be interrupted, so a slow stream may not take the last worker from a quick one.
-        """
-        if len(self.accounts) < 2:
-            return False
-        stream = job.key.fingerprint
-        running = Counter(other.key.fingerprint for other in self._building)
-        if not running[stream]:
-            return False
-        own = [other for other in self._building if other.key.fingerprint == stream]
-        is_wanted = any(accounts and not running[other] for other, accounts in self.accounts.items())
-        if (job.deaths and all(other.deaths for other in own)) or (job.was_preempted and is_wanted):
-            return True  # a sample that hangs must not hold every worker
-        cost = max(self._cost.get(stream, math.inf), now - own[0].started)
-        return cost > _SHORT_BUILD and any(
-            # At its current pace, this trainer would empty its queue before the slow build is done.
-            len(takes := account.tally.takes) == takes.maxlen and now - takes[0] < min(cost, 10.0)
-            for other, accounts in self.accounts.items()
-            if not running[other] and self._cost.get(other, 0.0) * 4 < cost
-            for account in accounts
-        )
-
-
-def _rows(key: JobKey) -> int:
-    series, position = key.address
-    return series.span if key.ids else len(series.rows(position.offset))
+        return not self.store.admit_new_client(job.size or self._sizes.likely(job.key), now) and bool(job.claims)

@@ -36,6 +36,10 @@ class BadSample(msgspec.Struct, gc=False):
         is_placed = line.startswith(place := f"({self.file}, ")  # such as "(rows.csv, line 7): "
         return line.removeprefix(place).replace("): ", ": ", 1) if is_placed else line
 
+    def has_all(self, words: Sequence[str]) -> bool:
+        text = f"{self.id} {self.origin or ''} {self.file or ''} {self.code} {self.reason}".casefold()
+        return all(word in text for word in words)
+
     def to_json(self) -> dict[str, Any]:
         listed = msgspec.structs.asdict(self) | {"reason": self.reason}
         return {key: value for key, value in listed.items() if key != "origin" or value is not None}
@@ -96,12 +100,9 @@ class BadSamples:
         """Return the samples that have every word of `search` in their id, origin, file, code or reason."""
         if not ((words := search.casefold().split()) or origin):
             return self.listed
-        found = []
+        found: list[BadSample] = []
         async for part in _in_parts(self.listed):
-            for bad in part:
-                if origin in (None, bad.origin):
-                    text = f"{bad.id} {bad.origin or ''} {bad.file or ''} {bad.code} {bad.reason}".casefold()
-                    found += [bad] if all(word in text for word in words) else []
+            found += [bad for bad in part if origin in (None, bad.origin) and (not words or bad.has_all(words))]
         return found
 
 

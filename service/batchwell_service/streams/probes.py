@@ -39,12 +39,10 @@ async def build_one(
 
 async def probe_fields(engine: Engine, stream: ServedStream) -> dict[str, Any]:
     """Return a stream's fields. They are found once, by trying the first few samples until one can be built."""
-    if stream.plan.is_generator:
+    if stream.plan.is_generator or stream.fields is not None:
         return stream.fields or {}
     series = stream.small_series(1, shuffle=False)
-    for offset in range(
-        min(stream.first_address(series).series.samples, _PROBED_SAMPLES) if stream.fields is None else 0
-    ):
+    for offset in range(min(stream.first_address(series).series.samples, _PROBED_SAMPLES)):
         try:
             stream.fields = json.loads(await build_one(engine, stream, stream.first_address(series, offset), "fields"))
             if len(stream.fields) > _MANY_FIELDS and any(name.endswith(f"/{_MANY_FIELDS}") for name in stream.fields):

@@ -44,10 +44,10 @@ def already_running() -> RequestError:
 
 
 class Reloader:
-    """`read_config` reads the service's own config again."""
+    """`read_config` reads the service's own config again. `on_reloaded` is called once new streams have taken over."""
 
-    def __init__(self, engine: Engine, read_config: Callable[[], Config]) -> None:
-        self._engine, self._read_config = engine, read_config
+    def __init__(self, engine: Engine, read_config: Callable[[], Config], on_reloaded: Callable[[], None]) -> None:
+        self._engine, self._read_config, self._on_reloaded = engine, read_config, on_reloaded
         self._running: asyncio.Task[dict[str, Any]] | None = None
         self._held = contextlib.ExitStack()  # the index and the cache entries of the latest reload's workers
         self._retiring: set[asyncio.Task[None]] = set()
@@ -104,6 +104,7 @@ class Reloader:
                 undo.pop_all()
                 states = {name: each["state"] for name, each in answer["streams"].items()}
                 engine.reloads.append({"time": time.time(), "streams": states})
+                self._on_reloaded()
         return answer
 
     def _check_fixed_parts(self, config: Config) -> None:

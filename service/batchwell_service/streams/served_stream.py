@@ -150,8 +150,8 @@ class ServedStream:
             "rate": found.audio_rate,
             "changes": msgspec.to_builtins(self.plan.changes),
             "origins": self.plan.origins,
+            "refuses_ids": self.refuses_ids,
         }
-        where_known["refuses_ids"] = self.refuses_ids
         return {
             "name": self.name,
             "unit": "batch" if self.plan.is_bucketed else "sample",
