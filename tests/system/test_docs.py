@@ -85,6 +85,19 @@ def test_the_index_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if page != index and f"]({page.name})" not in index.read_text()] == []
 
 
+def test_the_architecture_names_every_part_of_each_package_and_nothing_else():
+    page = (ROOT / "docs/architecture.md").read_text()
+    tables = dict(re.findall(r"^\| `(\w+/batchwell\w*)` \|.*\n((?:\|.*\n)+)", page, re.M))
+    assert len(tables) == 3
+    for package, table in tables.items():
+        parts = [*(ROOT / package).glob("*.py"), *(file.parent for file in (ROOT / package).glob("*/*.[pj][ys]"))]
+        names = {part.name + ("/" if part.is_dir() else "") for part in parts} - {"__init__.py", "__main__.py"}
+        assert not [name for name in names if f"`{name}`" not in table], package
+    roots = [ROOT, *(ROOT / package for package in tables)]
+    paths = re.findall(r"`(\w+\.py|\w+/[\w./]*)`", page)
+    assert paths and not [path for path in paths if not any((root / path).exists() for root in roots)]
+
+
 def test_the_contributors_op_and_source_each_take_a_file_and_a_line(tmp_path):
     package = shutil.copytree(ROOT / "workers", tmp_path / "workers") / "batchwell_workers"
     for code in re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.S):
