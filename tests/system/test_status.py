@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -10,8 +11,11 @@ import pytest
 
 from batchwell import Loader, SampleError
 from batchwell._loader.wait_reporter import WaitReporter
+from batchwell.errors import Unavailable
 from batchwell_service.cluster.bad_samples import GatheredBadSamples
-from batchwell_service.cluster.merge import merged_status
+from batchwell_service.cluster.fleet import Fleet
+from batchwell_service.cluster.merge import combine, merged_status
+from batchwell_service.cluster.shipment import Shipment
 from batchwell_service.metrics.meter import Meter
 from batchwell_service.metrics.trainers import Identity, Trainer
 from batchwell_service.metrics.training_jobs import TrainingJobs
@@ -171,6 +175,45 @@ def test_the_head_joins_what_its_replicas_have_met(serve):
     a, mix = merged_status(dict(enumerate(served.json("/v1/status") for served in replicas.values())))["streams"]
     assert a["verdict"]["cause"] == a["trouble"]["state"] == "stopped"
     assert (mix["bad_samples"], mix["mix"]["children"][0]["rows"], mix["mix"]["children"][0]["repeats"]) == (2, 80, 1)
+    reloaded, missed = (served.json("/v1/status") for served in replicas.values())
+    del reloaded["streams"][0]
+    sent = {each["name"]: each["batches_served"] for each in merged_status({0: reloaded, 1: missed})["streams"]}
+    assert sent == {"a": missed["streams"][0]["batches_served"], "mix": 2}
+
+
+def test_the_head_adds_up_a_stream_whatever_its_name():
+    assert combine("streams/latency_logs/batches_served", [1, 2]) == 3
+    assert combine("graphs/g/latency_p99_seconds", [1, 2]) == 2
+
+
+def test_the_head_may_reload_again_after_it_has_found_no_live_replica(monkeypatch):
+    async def reload_twice():
+        shipment = Shipment({}, "", {"workers": 1}, {}, {}, None, None)
+        fleet = Fleet(Mock(), shipment, Mock(graphs={}))
+        async with fleet.session:
+            for _ in range(2):
+                with pytest.raises(Unavailable, match="no replica is live"):
+                    await fleet.reload(shipment, False)
+
+    monkeypatch.setitem(sys.modules, "batchwell_service.cluster.replica", Mock())  # which needs Ray
+    asyncio.run(reload_twice())
+
+
+def test_a_stream_that_a_reload_puts_in_anothers_place_counts_from_zero(serve, tmp_path):
+    served = serve({"s": code("Documents", n=8) | {"batch_size": 1}}, workers=1, timers={"reader gone": 0})
+    epoch_of(served, "s")
+    sent_at = served.json("/v1/status")["time"]
+    eventually(lambda: served.json("/v1/status?history=1")["streams"][0]["history"][0][0] > sent_at + 0.1)
+    write_config(tmp_path, {"s": code("Documents", n=9) | {"batch_size": 1}}, workers=1, port=0)
+    assert served.post("/v1/reload", None)["streams"]["s"]["state"] == "changed"
+
+    def is_polled_since_the_reload():
+        status = served.json("/v1/status?history=1")
+        assert status["service"]["workers/busy_ratio"] >= 0
+        assert status["streams"][0]["verdict"]["cause"] == "idle"
+        return status["streams"][0]["history"][0][0] > status["reloads"][0]["time"] + 0.1
+
+    eventually(is_polled_since_the_reload)
 
 
 def test_a_loader_is_paused_for_validation_but_not_in_a_zip():
