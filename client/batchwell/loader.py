@@ -171,8 +171,11 @@ class AsyncLoader(BaseLoader):
         """Yield the remaining batches of the current epoch, with the same rules and errors as `Loader.__iter__`."""
         await self._connect()
         for prefetcher in self._iterate():
+            mark = self._cursor.mark
             with self._wait_reporter:
                 await _suspend(prefetcher)
+            if self._cursor.mark != mark:  # another task has moved the loader, and this batch would move it back
+                continue
             if self._has_ended(prefetcher):
                 return
             yield self._yield_from(prefetcher)

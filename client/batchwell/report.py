@@ -137,8 +137,10 @@ class Reporter:
             **more: More values, as in `log(loss=0.5)`.
 
         Raises:
-            ConfigError: `step` or `epoch` is negative or otherwise invalid.
+            ConfigError: `step` or `epoch` is negative or otherwise invalid, or `values` is not a mapping.
         """
+        if not hasattr(values, "keys"):
+            raise ConfigError(f"log() was given {values!r:.80}; each value needs a name, as in log(loss=0.5).")
         info = self.loader.info if self.loader else None
         place = points.place(step, int(epoch) if isinstance(epoch, float) and 0 <= epoch < math.inf else epoch) or {
             "step": info.step if info else self._calls
@@ -234,7 +236,7 @@ class Reporter:
         Returns:
             False if reports are still pending after `timeout`, and otherwise True.
         """
-        return not (self._destinations and self._destinations.sender) or self._destinations.sender.flush(timeout)
+        return not self._destinations or self._destinations.flush(timeout)
 
     def close(self) -> None:
         """Wait up to 2 s for pending reports, then close the connection and files. Reporting again reopens them."""

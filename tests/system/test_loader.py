@@ -81,6 +81,24 @@ async def test_a_cancelled_wait_loses_nothing(serve, tmp_path):
         assert [batch["id"][0] async for batch in loader] == list(range(2, 103))
 
 
+async def test_a_move_by_another_task_during_a_wait_is_kept(serve, tmp_path):
+    served = serve({"s": cast("Gated", gate=tmp_path / "gate", at=[0])})
+    async with AsyncLoader(served.url, batch_size=1, shuffle=False) as loader:
+        waiting = asyncio.ensure_future(anext(aiter(loader)))
+        await asyncio.sleep(0)  # lets the task run up to its wait
+        loader.skip(5)
+        (tmp_path / "gate").touch()
+        assert (await waiting)["id"][0] == 5 and loader.state_dict()["offset"] == 6
+
+
+def test_a_loaded_state_drops_prefetched_batches(served):
+    with Loader(served.url, "train") as loader:
+        next(iter(loader))
+        prefetcher = loader._prefetcher
+        loader.load_state_dict(loader.state_dict())
+        assert rows(next(iter(loader))) == rows(loader[1]) and loader._prefetcher is not prefetcher
+
+
 def test_batches_are_plain_containers_shaped_like_the_sample(served):
     with Loader(served.url, "nested", batch_size=3) as loader:
         batch = loader[0]

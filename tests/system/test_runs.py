@@ -224,3 +224,22 @@ def test_a_reporter_that_has_been_used_can_be_pickled(serve):
         with pickle.loads(pickle.dumps(reporter)) as copy:
             copy.log(step=2, loss=0.25)
     assert served.json("/v1/runs/r")["points"] == 2
+
+
+def test_a_value_without_a_name_is_explained():
+    with pytest.raises(ConfigError, match="needs a name"):
+        Reporter().log(0.5)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_reports(serve):
+    served = serve({"s": cast("Numbers")})
+    served.close()
+    script = f"""if True:
+        import os, batchwell
+        reporter = batchwell.Reporter("r", {served.url!r})
+        reporter.log(loss=1)
+        if not os.fork():
+            os._exit(0 if reporter.flush(0) else 1)
+        assert os.wait()[1] == 0 and not reporter.flush(0)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -340,3 +340,18 @@ def test_the_service_warns_when_only_rank_0_validates(serve):
             list(loader)
     eventually(lambda: "stream 'val', and no other rank" in served.log)
     assert served.log.count("no other rank") == 1
+
+
+def test_a_refresh_in_mid_loop_and_then_a_lost_service():
+    values = [0, 1, 2, 3]
+    with batchwell.local(values, 1, sampler=[3, 2, 1, 0], workers=1) as loader:
+        batches = iter(loader)
+        assert next(batches).tolist() == [3]
+        values[:] = [10, 11, 12, 13, 14]  # another length gives another fingerprint
+        loader.refresh()
+        assert [batch.item() for batch in batches] == [12, 11, 10]
+        loader.service.close()
+        loader._remote.timeout = 0.2
+        with pytest.raises(batchwell.Unavailable) as raised:
+            next(iter(loader))
+        assert str(raised.value).count("no answer from") == 1

@@ -134,3 +134,9 @@ def test_a_batch_for_another_address_is_never_handed_on():
 def test_a_small_field_does_not_keep_a_large_one_alive():
     batch = present(encoded([{"image": np.zeros(10_000), "label": 1}] * 2))
     assert batch["label"].base is None
+
+
+def test_a_group_above_the_limit_is_refused():
+    head = io.BytesIO(pack_head({"type": "group"}, 4 << 20))
+    with pytest.raises(ProtocolError, match="group of frames claims"):
+        read_frame(head.readinto, may_be_wrapped=True)

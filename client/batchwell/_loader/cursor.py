@@ -106,6 +106,11 @@ class Cursor:
             self._move(Position(epoch, 0), _Came.PLACED)
 
     @property
+    def mark(self) -> tuple[int, Position]:
+        """A value that changes whenever the position is moved or another loop begins."""
+        return self._turn, self.position
+
+    @property
     def has_only_peeked(self) -> bool:
         """Whether the last loop was left after one batch, as `next(iter(loader))` leaves it."""
         return self._came is _Came.YIELDED and self._yields == 1 and bool(self.position.offset)

@@ -42,19 +42,20 @@ def callers() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
+def _outside_caller() -> str:
+    """Return the name of the module that has called into batchwell."""
+    return next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
+
+
 def refuse_use_as_dataset() -> None:
     """Raise ConfigError if the caller is a DataLoader that is indexing a loader as its data set."""
-    caller = next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
-    if caller.startswith(("torch.utils.data.", "torchdata.")):
+    if _outside_caller().startswith(("torch.utils.data.", "torchdata.")):
         raise ConfigError(f"a DataLoader is using a loader as its dataset, and would repeat epoch 0. {_HOW_TO_USE}")
 
 
 def refuse_rebuilding() -> None:
     """Raise AttributeError if Accelerate wants a loader's `dataset`, from which it would make a DataLoader."""
-    if (
-        next((module for module, _ in callers() if module.partition(".")[0] != "batchwell"), "")
-        == "accelerate.data_loader"
-    ):
+    if _outside_caller() == "accelerate.data_loader":
         raise AttributeError(
             "Accelerate cannot rebuild a loader from its dataset. To resume, use register_for_checkpointing(loader) or "
             "load_state_dict, instead of skipping batches."

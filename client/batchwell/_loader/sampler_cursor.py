@@ -83,9 +83,7 @@ class SamplerCursor(Cursor):
         if (epoch := self._read_epoch()) not in (None, self._samplers_epoch):
             super().set_epoch(epoch or 0)
         elif self.has_only_peeked and epoch == self.position.epoch and not self._has_peeked:
-            self._has_peeked = (
-                True  # a look at one batch before training, after which the sampler is still in its epoch
-            )
+            self._has_peeked = True  # after a look at one batch before training, the sampler is still in its epoch
             super().set_epoch(self.position.epoch)
         self._samplers_epoch = epoch
         return super().begin()

@@ -18,6 +18,10 @@ class Destinations:
         if sender:
             self.opened.callback(sender.close)
 
+    def flush(self, timeout: float) -> bool:
+        """Wait for the sender. A forked child has nothing to wait for: the reports and the thread are its parent's."""
+        return not self.sender or self.pid != os.getpid() or self.sender.flush(timeout)
+
     def close(self) -> None:
         if self.pid == os.getpid():
             with contextlib.suppress(OSError):  # a full disk, which has already caused a warning

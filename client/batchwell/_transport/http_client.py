@@ -107,7 +107,10 @@ class HttpClient:
         except (OSError, http.client.HTTPException) as error:
             raise unanswered(self._endpoint.url, self._timeout, error) from None
         finally:
-            self._idle.append(connection) if is_reusable else connection.close()
+            if is_reusable:
+                self._idle.append(connection)
+            else:
+                connection.close()
         if response.status != 200:
             refusal = self._endpoint.refusal(path, response.status, answer)  # type: ignore[arg-type]
             raise _Unsent(refusal) if response.status in NOT_TAKEN else refusal

@@ -263,6 +263,7 @@ class RetryPolicy:
         self._remote = remote
         self._stop = stop
         self._waiting_since = waiting_since
+        self._gave_up: Unavailable | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -273,6 +274,8 @@ class RetryPolicy:
 
     def wait(self, error: Exception) -> None:
         """Wait before the next try, or raise Unavailable."""
+        if error is self._gave_up:  # an outer retry loop has caught what this raised in an inner one
+            raise error
         remote, now = self._remote, time.monotonic()
         self._failing_since = since = self._failing_since or now - (
             remote.silence if isinstance(error, TimeoutError) else 0
@@ -281,10 +284,11 @@ class RetryPolicy:
         waiting_since = self._waiting_since()
         waited = 0.0 if waiting_since is None else now - max(waiting_since, since)
         if waited >= remote.timeout:
-            raise Unavailable(
+            self._gave_up = Unavailable(
                 f"no answer from {remote.name} for stream {remote.stream!r} in {remote.timeout:g} s "
                 f"(last: {reason}). Check the url and that the service runs, or raise timeout."
-            ) from error
+            )
+            raise self._gave_up from error
         if waited > 3 and not self._warned:
             self._warned = True
             log.warning("batchwell: waiting up to %g s for %s: %s", remote.timeout, remote.name, reason)

@@ -88,7 +88,10 @@ def _response_frames(connection: Connection, response: HTTPResponse, limit: int)
     read_into = chunks.read_into if chunks else partial(fill, response)
     while (frame := read_frame(read_into, limit, True)).header["type"] != "end":
         yield frame
-    chunks.finish() if chunks else connection.interrupt()
+    if chunks:
+        chunks.finish()
+    else:
+        connection.interrupt()
 
 
 def _open_websocket(connection: Connection, asked: StreamRequest, **more: Any) -> WebSocket:

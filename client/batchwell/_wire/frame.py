@@ -95,7 +95,9 @@ def read_frame(read_into: ReadInto, limit: int = MAX_FRAME, may_be_wrapped: bool
     header = _read_header(read_into, header_size, head_size - PREFIX.size)
     if header["type"] == "compressed" and may_be_wrapped:
         return read_frame(compression.reader(header.get("codec"), b"".join(_pieces(read_into, body_size))), limit)
-    if header["type"] == "group" and may_be_wrapped and body_size <= MAX_GROUP:
+    if header["type"] == "group" and may_be_wrapped:
+        if body_size > MAX_GROUP:
+            raise ProtocolError(f"a group of frames claims {body_size} bytes; the limit is {MAX_GROUP}.")
         read_into(body := np.empty(body_size, np.uint8).data)
         return Frame(header, {"frames": _read_group(body, limit)}, head_size + body_size)
     if header["type"] not in ("batch", "message"):
