@@ -13,6 +13,7 @@ import transformers
 from integration.hub import OFFLINE, WHISPER, folder_of
 from support.audio import encoded, sound, write
 from support.inline import Inline
+from support.service import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,3 +68,27 @@ def test_whisper_learns():
 def test_the_diffusion_model_learns(serve):
     losses = losses_of("examples/diffusion.py", serve(ROOT / "config" / "buckets.toml", workers=1).url)
     assert len(losses) == 8 and losses[-1] < losses[0] / 2
+
+
+def test_a_run_that_resumes_on_another_number_of_ranks_has_the_same_losses(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    source = {"type": "audio", "path": str(ROOT / "examples/data/speech"), "rate": 16000}
+    stream = {"source": source, "ops": [{"op": "pad", "field": "audio"}], "buckets": {"by": "audio", "budget": 100_000}}
+    served = serve({"speech": stream}, workers=1)
+    assert served.json("/v1/streams/speech")["samples"] % 2  # so that one of two ranks ends an epoch with filler
+
+    def losses(ranks, checkpoint, last_step):
+        launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}".split()
+        return losses_of(
+            "-m",
+            "torch.distributed.run",
+            *launch,
+            "examples/resume.py",
+            tmp_path / checkpoint,
+            str(last_step),
+            served.url,
+        )
+
+    unbroken = losses(1, "unbroken.pt", 10)
+    assert len(unbroken) == 10
+    assert losses(2, "broken.pt", 5) + losses(1, "broken.pt", 10) == pytest.approx(unbroken, rel=1e-4)
