@@ -257,6 +257,8 @@ class MixStreamSetup:
         for child, quota in zip(self.children, quotas, strict=True):
             own, unit, which = child.stream.order.samples, child.stream.plan.unit, "the first" if self._phases else "an"
             repeats = f"so it repeats its {counted(own, unit)} {quota / own:.2f} times"
+            if quota <= own:
+                repeats = f"which is {quota / own:.1%} of its {counted(own, unit)}"
             index.scan_result.summary.append(f"{child.name}: {quota:,} of {which} epoch, {repeats}")
         return quotas
 

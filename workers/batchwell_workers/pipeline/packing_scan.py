@@ -72,7 +72,7 @@ def scan_packing(
     index.scan_result.summary += [
         f"tokens: {tokens:,} in {counted(len(ids), 'document')}",
         f"rows: {rows:,} of {pack.length:,} tokens",
-        f"padding: {1 - tokens / (rows * pack.length):.2%} ({rows * pack.length - tokens:,} tokens)",
+        f"padding: {1 - tokens / (rows * pack.length):.2%} ({counted(rows * pack.length - tokens, 'token')})",
         f"rows with no label: {unlabelled:,}",
     ]
     return rows

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from batchwell import errors
 from batchwell.errors import ConfigError, StreamChanged
 from batchwell_workers.storage import placeholders
 from batchwell_workers.storage.index import IndexBuilder
@@ -126,7 +127,7 @@ def evenly(count: int, most: int) -> list[int]:
 def counted(index: IndexBuilder, what: str, items: Sequence[T]) -> Iterator[T]:
     """Yield the items, and report progress before each."""
     for done, item in enumerate(items):
-        index.progress(f"{what} {len(items)} files", done, len(items))
+        index.progress(f"{what} {errors.counted(len(items), 'file')}", done, len(items))
         yield item
 
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, counted
 from batchwell_workers.formats.tables import first_release
 from batchwell_workers.formats.tables.columns import Columns
 from batchwell_workers.formats.tables.params import DELIMITED_KEYS, TableParams
@@ -144,7 +144,7 @@ class TableScan:
 
     def _for_each_file(self, kind: str, doing: str, depends_on: object) -> list[bytes]:
         """Return the result of the method `kind` of TableFiles for each file, through the cache if it has room."""
-        what = f"{doing} {len(self._items)} table files"
+        what = f"{doing} {counted(len(self._items), 'table file')}"
         folder = results.folder_for((kind, self._meta["format"], self._keys, depends_on))
         try:
             stored = run_pass(self._index, kind, what, folder, self._files)
@@ -159,7 +159,7 @@ class TableScan:
         if plan.size > (budget := parse_size("unpack", self._params.unpack)) or not budget:
             raise OverBudget(budget, plan.size)
         folder = results.folder_for(("unpack", self._meta["format"], self._keys, plan.schema, self._meta["slots"]))
-        what = f"unpacking {len(self._items)} table files"
+        what = f"unpacking {counted(len(self._items), 'table file')}"
         stored = run_pass(self._index, "unpack", what, folder, self._files, budget)
         summaries = [msgspec.msgpack.decode(summary) for summary in stored.summaries]
         edges = [starts(rows).tolist() for _, rows in summaries]
@@ -178,7 +178,7 @@ class TableScan:
             data.extend(block)
 
         def report(share: float) -> None:
-            self._index.progress(f"unpacking {len(self._items)} table files", int(share * 1000), 1000)
+            self._index.progress(f"unpacking {counted(len(self._items), 'table file')}", int(share * 1000), 1000)
 
         heap = self._table().unpack(range(len(self._items)), plan.layout.slots, write, None, report)
         self._index.add("table", np.frombuffer(data, np.uint8), in_fingerprint=False)
