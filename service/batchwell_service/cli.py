@@ -90,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     snapshot.add_argument(
         "--epoch", type=_positive, metavar="N", help="take in added and removed files from epoch N on"
     )
+    snapshot.add_argument(
+        "--move", type=_positive, metavar="M", help="start the last generation, which is at epoch M, at --epoch instead"
+    )
     snapshot.add_argument("--stream", metavar="NAME", help="add only to this stream, and to others over the same files")
 
     cache = command("cache", "list what the cache folder holds, and remove what is not used")

@@ -203,3 +203,18 @@ def test_the_sample_route_agrees_with_reading_the_epoch(serve, tmp_path):
             assert (found["offsets"], found["file"], found["line"]) == (offsets, "a.jsonl", id + 1), name
     served.get("/v1/streams/plain/samples/30", 404)
     served.get("/v1/streams/mix/samples/3", 400)
+
+
+def test_a_near_loader_does_not_fill_its_socket_and_late_data_is_moved(serve, tmp_path):
+    data = shard(tmp_path / "data/b.jsonl", range(40)).parent
+    stream = table(data, batch_size=2)
+    snapshot(config := write_config(tmp_path, {"s": stream}, **SERVER))
+    served = serve({"s": stream}, queue=2)
+    with Loader(served.url) as loader:
+        first = list(loader)
+        shard(data / "a.jsonl", range(40, 60))
+        snapshot(config, "--epoch", 1)
+        assert "--move 1 --epoch N" in served.post("/v1/reload", None, 409)["error"]["message"]
+        snapshot(config, "--move", 1, "--epoch", 4)  # a socket has room for dozens of these epochs
+        assert served.post("/v1/reload", None)["streams"]["s"]["state"] == "changed"
+        assert [len(first)] + [sum(1 for _ in loader) for _ in range(4)] == [20, 20, 20, 20, 30]

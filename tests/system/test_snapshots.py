@@ -232,3 +232,36 @@ def test_frames_come_only_as_whole_folders(tmp_path):
     (tmp_path / "clips/b/2.png").unlink()
     with pytest.raises(ConfigError, match="whole folders"):
         project.snapshot("--epoch", 2)
+
+
+@pytest.mark.parametrize("order", ["plain", "pack", "buckets"])
+def test_the_last_generation_moves(tmp_path, order):
+    data = shard(tmp_path / "data/b.jsonl", range(1, 21)).parent
+    project = Project(tmp_path, test=table(data, **ORDERS[order]))
+    past = raw(project.open(), 0, 1, 2, 3)
+    project.snapshot()
+    first = project.lock.read_bytes()
+    shard(data / "a.jsonl", range(21, 41))
+    project.snapshot("--epoch", 4)
+    direct = project.open()
+    history, later, rows = direct.plan.history.periods, raw(direct, 4), served_rows(direct, 4)
+
+    project.lock.write_bytes(first)
+    project.snapshot("--epoch", 2)
+    assert "add --move 2" in project.snapshot("--epoch", 4)
+    for flags, reason in ((("--move", 2), "needs --epoch"), (("--move", 3, "--epoch", 4), "start at: 2")):
+        with pytest.raises(ConfigError, match=reason):
+            project.snapshot(*flags)
+    assert "starts at epoch 4, in place of 2" in project.snapshot("--move", 2, "--epoch", 4)
+    moved = project.open()
+    assert moved.plan.history.periods == history and raw(moved, 0, 1, 2, 3, 4) == past + later
+
+    (data / "b.jsonl").rename(tmp_path / "b.jsonl")
+    with pytest.raises(ConfigError, match="Put the removed files back"):
+        project.snapshot("--move", 4, "--epoch", 5)
+    project.snapshot("--epoch", 6)
+    with pytest.raises(ConfigError, match="the generation before starts with epoch 4"):
+        project.snapshot("--move", 6, "--epoch", 4)
+    (tmp_path / "b.jsonl").rename(data / "b.jsonl")
+    project.snapshot("--move", 6, "--epoch", 5)
+    assert served_rows(project.open(), 5) == [x for x in rows if x > 20] != []

@@ -36,8 +36,10 @@ def run(arguments: Namespace) -> int:
         raise ConfigError(f"{arguments.target} is no .toml config. A snapshot lies beside one, so write one first.")
     config = configure(document, server_flags(arguments) | {"cache": "0"})
     epoch = arguments.epoch and whole_number("--epoch", arguments.epoch, 1, MAX_POSITION - 1)
+    if arguments.move and not epoch:
+        raise ConfigError(f"--move {arguments.move} needs --epoch N, the epoch that the generation moves to.")
     try:
-        taking = _Taking(config, epoch)
+        taking = _Taking(config, epoch, arguments.move)
         data = taking.take(taking.choose(arguments.stream))
     except ConfigError as error:
         raise within(config.origin, error) from None
@@ -66,8 +68,9 @@ def _replace(config: Path, old: bytes | None, new: bytes) -> None:
 class _Taking:
     """Drafts each stream's snapshot from a listing, and has the workers complete the drafts with a scan."""
 
-    def __init__(self, config: Config, epoch: int | None) -> None:
+    def __init__(self, config: Config, epoch: int | None, moved: int | None) -> None:
         self._config, self._epoch, self._old = config, epoch, read_lock(config.lock)
+        self._moved = moved  # the epoch of the generation that is to start at `epoch` instead
         self._children = {child for spec in config.streams.values() for child in spec.children}
         self._drafts: dict[str, StreamSnapshot] = {}
         self._intact: list[str] = []  # the streams that can still be scanned as they were before
@@ -92,6 +95,12 @@ class _Taking:
         names = [each for each in chosen if drafting.can_have_snapshot(specs[each])]
         if not names:
             raise ConfigError("only files can be recorded: not a data set in code, a mix itself, or signed links.")
+        last_epochs = {self._old[each].generations[-1].epoch for each in names if each in self._old}
+        if self._moved and self._moved not in last_epochs:
+            raise ConfigError(
+                f"--move {self._moved}: only a stream's last generation can move, and none starts at that epoch. They "
+                f"start at: {', '.join(map(str, sorted(last_epochs)))}."
+            )
         return names
 
     def take(self, names: list[str]) -> bytes:
@@ -141,6 +150,9 @@ class _Taking:
             self.lines.append(
                 f"stream {name}: left out {some(found.returned)}: removed earlier. A new name brings it in."
             )
+        if self._moved and self._epoch:
+            self._draft_moved(name, found, self._epoch)
+            return
         if (found.added or found.removed) and (not self._epoch or name in self._children):
             fix = "--epoch N takes them in" if name not in self._children else "A mix's new data must be a new child"
             self.lines.append(f"stream {name}: the snapshot lacks {found}. {fix}.")
@@ -152,10 +164,26 @@ class _Taking:
             self._add_classes_of_splits(name)
         else:
             self._drafts[name] = old
+            if self._epoch and (last := old.generations[-1].epoch) not in (0, self._epoch):
+                self.lines.append(
+                    f"stream {name}: no file is new or gone, so nothing starts at epoch {self._epoch}. Its last "
+                    f"generation starts at epoch {last}. To move that one, add --move {last}."
+                )
         if found.removed:
             self.lines.append(f"stream {name}: with files gone, an edit to a caption or a label file cannot be noticed")
         else:
             self._intact.append(name)
+
+    def _draft_moved(self, name: str, found: drafting.Difference, epoch: int) -> None:
+        if (old := self._old[name]).generations[-1].epoch != self._moved:
+            return
+        if found.removed:
+            raise ConfigError(f"the snapshot lacks {found}. Put the removed files back until the generation has moved.")
+        self._drafts[name] = drafting.moved_draft(old, epoch)
+        self._intact.append(name)
+        self.lines.append(f"stream {name}: its last generation starts at epoch {epoch}, in place of {self._moved}")
+        if found.added:
+            self.lines.append(f"stream {name}: the snapshot lacks {found}. --epoch N without --move takes them in.")
 
     async def _scan(self, names: list[str], snapshots: dict[str, StreamSnapshot]) -> dict[str, Plan]:
         streams = {name: self._config.streams[name] for name in names}
@@ -166,6 +194,7 @@ class _Taking:
 
     def _completed(self, plan: Plan, before: Plan | None) -> StreamSnapshot:
         name, snapshot = plan.name, read_lock(plan.snapshot)[plan.name]
+        kept_until = min(self._epoch or 0, self._moved or MAX_POSITION)
         if before and name not in self._old:
             for old, new in zip(before.all_definitions, plan.all_definitions, strict=True):
                 if old.samples != new.samples:
@@ -173,7 +202,7 @@ class _Taking:
                 snapshot.definitions[new.scan_result.meta["definition"]].fingerprint = old.fingerprint
         elif before and any(DRIFT in note for note in before.scan_result.notes):
             raise ConfigError(f"streams.{name}: {DRIFT}. Restore them, or delete the .lock file to start afresh.")
-        elif before and (start := before.history.first_difference(plan.history)) and start.epoch < (self._epoch or 0):
+        elif before and (start := before.history.first_difference(plan.history)) and start.epoch < kept_until:
             raise ConfigError(
                 f"streams.{name}: these files would change its batches from {show(start)} on. Put the new data in a "
                 "stream of its own, and mix the two."

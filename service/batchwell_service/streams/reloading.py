@@ -137,7 +137,7 @@ class Reloader:
                 start = stream.history.first_difference(plans[name].history) if name in plans else Position(0, 0)
                 streams[name] = {"state": "removed" if name not in plans else "changed" if start else "unchanged"}
                 if start is not None and start < (reached := stream.readers.furthest(time.monotonic())):
-                    raise _refusal(stream, name in plans, start, reached)
+                    raise _refusal(stream, name in plans, start, reached, config.lock is not None)
         histories = {name: [period.to_dict() for period in plan.history.periods] for name, plan in plans.items()}
         return {
             "streams": {name: each | {"history": histories.get(name)} for name, each in streams.items()},
@@ -182,7 +182,7 @@ class Reloader:
                 await pool.stop()
 
 
-def _refusal(stream: ServedStream, is_kept: bool, start: Position, reached: Position) -> Error:
+def _refusal(stream: ServedStream, is_kept: bool, start: Position, reached: Position, has_snapshot: bool) -> Error:
     if not is_kept:
         what, fix = "be removed", "Keep it"
     elif start == (0, 0):
@@ -193,9 +193,13 @@ def _refusal(stream: ServedStream, is_kept: bool, start: Position, reached: Posi
         )
     else:
         what, fix = f"change from {show(start)} on", f"Start that change with {_first_that_works(stream, reached)}"
+        fix += ", with a margin for the steps until you reload"
+        if has_snapshot and not start.offset:
+            fix += f". If it is new data, run `batchwell snapshot CONFIG --move {start.epoch} --epoch N`"
     return RequestError(
-        f"stream {stream.name!r} would {what}, and a loader has been given its batches up to {show(reached)}. {fix}. "
-        f"Or stop that loader, and wait {GONE_AFTER:g} s. The streams keep serving as they were.",
+        f"stream {stream.name!r} would {what}, and a loader has been given its batches up to {show(reached)}, "
+        f"counting those that are read ahead. {fix}. Or stop that loader, and wait {GONE_AFTER:g} s. "
+        "The streams keep serving as they were.",
         "reload_refused",
     )
 

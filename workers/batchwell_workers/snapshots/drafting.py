@@ -121,3 +121,11 @@ def next_draft(snapshot: StreamSnapshot, found: Difference, epoch: int) -> Strea
         )
     draft = Generation(epoch=epoch, classes=last.classes, removed=[*found.removed.values()], added=_added(found.added))
     return msgspec.structs.replace(snapshot, generations=[*snapshot.generations, draft])
+
+
+def moved_draft(snapshot: StreamSnapshot, epoch: int) -> StreamSnapshot:
+    """Return the snapshot with its last generation starting at `epoch`."""
+    *earlier, last = snapshot.generations
+    if epoch <= (start := earlier[-1].epoch):
+        raise ConfigError(f"the generation before starts with epoch {start}, so give a later --epoch than {epoch}.")
+    return msgspec.structs.replace(snapshot, generations=[*earlier, msgspec.structs.replace(last, epoch=epoch)])
