@@ -1,5 +1,6 @@
 """The dashboard's Overview in headless Chromium: bad samples, trouble, jobs, progress, mixes, padding and marks."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -8,11 +9,12 @@ import tomllib
 import pytest
 from playwright.sync_api import expect
 
-from batchwell import Loader, SampleError
+from batchwell import Loader, Reporter, SampleError
 from support.browser import ODD, each_look
+from support.documents import write_lines
 from support.inline import photo_folder
 from support.overview import CODE, code, is_reading, training_and_validating
-from support.service import COMMAND, cast, eventually, free_port, is_listening, write_config
+from support.service import COMMAND, cast, eventually, free_port, is_listening, run, write_config
 
 
 def card(page, name):
@@ -73,13 +75,14 @@ def test_100000_bad_samples_are_paged_searched_and_downloaded(serve, page, tmp_p
     assert len(served.get("/v1/status")) < 30_000
     page.goto(served.url)
     page.get_by_text("100,000 bad samples").click()
-    expect(page.locator(".range")).to_have_text("1–20 of 100,000")
-    page.get_by_label("Last page").click()
+    expect(page.locator(".pager")).to_contain_text("1–20 of 100,000")
+    page.get_by_label("Go to sample").fill("99,981")
+    page.keyboard.press("Enter")
     for _ in each_look(page):
         expect(page.locator(".bad-list li").last).to_contain_text(f"row 100009 is {ODD}")
         expect(page.locator(".bad-list li")).to_have_count(20)
     page.get_by_label("Search bad samples").press_sequentially("76543")
-    expect(page.locator(".range")).to_have_text("1–1 of 1")
+    expect(page.get_by_role("status")).to_have_text("1 match")
     file = downloaded(page, page.get_by_role("button", name="Download for exclude"), tmp_path)
     assert [int(line) for line in file.read_text().splitlines() if line[0] != "#"] == list(range(10, 100_010))
 
@@ -165,3 +168,45 @@ def test_a_mix_shows_shares_repeats_padding_and_marks(serve, page):
         expect(stream.locator(".marks").first.locator("li")).to_have_text(
             ["Phase 2, from epoch 0, offset 40", "Exclusion, from epoch 1", "Reload: this stream was unchanged"]
         )
+
+
+def test_a_mix_and_its_child_each_tell_what_holds_for_their_bad_samples(serve, page):
+    mix = {"source": {"type": "mix", "streams": {"web": 1, "books": 1}, "samples": 16}, "ragged": ["tokens"]}
+    web = code("Documents", n=8, bad=[3]) | {"on_error": "skip", "ragged": ["tokens"]}
+    served = serve({"mix": mix | {"max_bad": 5}, "web": web, "books": code("Documents", n=8)}, workers=1)
+    for name in ("mix", "web"):
+        with Loader(served.url, name) as loader:
+            assert sum(len(loader.info.replaced) for _ in loader) == 1
+    page.goto(served.url)
+    for name in ("mix", "web"):
+        card(page, name).get_by_text("1 bad sample", exact=True).click()
+    card(page, "web").get_by_text("The whole error").click()
+    for _ in each_look(page):
+        expect(card(page, "mix").locator(".bad > summary")).to_contain_text("1 of the 5 that max_bad allows")
+        expect(card(page, "mix").locator(".recipes")).to_contain_text("[[streams.mix.changes]]")
+        expect(card(page, "web").locator(".recipes")).to_contain_text("A mix's child cannot have changes")
+        expect(card(page, "web").locator(".recipe pre")).to_have_count(1)
+        expect(card(page, "web").locator(".traceback pre")).to_contain_text("__getitem__", use_inner_text=True)
+
+
+def test_new_data_is_marked_and_browsing_keeps_the_trainers_ranks(serve, page, tmp_path):
+    (rows := tmp_path / "rows").mkdir()
+    write_lines(rows / "a.jsonl", ({"n": n} for n in range(8)))
+    served = serve({"s": {"source": {"path": rows}, "batch_size": 2}}, workers=1)
+    assert run("snapshot", served.target).returncode == 0
+    write_lines(rows / "b.jsonl", ({"n": n} for n in range(8, 12)))
+    assert run("snapshot", served.target, "--epoch", 1).returncode == 0
+    served.post("/v1/reload", None)
+    with Loader(served.url, rank=0, world_size=2, transport="ws") as loader:
+        with Reporter("grown", loader, stdout=False) as reporter:
+            for _ in itertools.chain(loader, loader):
+                reporter.log(loss=1)
+        page.goto(served.url)
+        page.locator(".marks summary").first.click()
+        expect(page.locator(".marks li").last).to_have_text("New data, from epoch 1")
+        page.get_by_role("link", name="Browse batches").click()
+        expect(page.locator(".step")).to_contain_text("the global batch: 4 rows on 2 ranks")
+    page.get_by_role("link", name="Runs").click()
+    page.locator(".curve .marks summary").click()
+    for _ in each_look(page):
+        expect(page.locator(".marks li")).to_have_text(["step 2: new data in stream s, from epoch 1"])

@@ -158,9 +158,9 @@ def test_every_chart_and_picture_can_be_reached(served, page, tmp_path, monkeypa
         assert reporter.flush(60)
     for _ in each_look(page):
         page.goto(f"{served.url}/#runs?run=wide")
-        expect(page.locator(".run-head")).to_contain_text("Charts 1 to 24 of 301")
+        expect(page.locator(".run-head")).to_contain_text("Showing charts 1–24 of 301")
         for first in (24, 48):
-            page.get_by_role("button", name="Next").first.click()
+            page.get_by_label("Later charts").first.click()
             expect(page.locator(".legend").first).to_contain_text(f"layer{first}/")
         page.get_by_label("Filter charts").press_sequentially("LAYER299")
         expect(page.locator(".legend span")).to_have_text([f"layer299/{'norm' * 25}"])

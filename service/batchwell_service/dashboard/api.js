@@ -2,6 +2,7 @@
 
 const TOKEN = `batchwell-token:${location.pathname}`;
 const TIMEOUT = 5000;
+export const SLOW = 300_000; // the timeout of a request that builds a batch, or reads a long run or list
 
 export class Refusal extends Error {
   constructor(status, message, body) {
@@ -24,3 +25,11 @@ export async function get(path, timeout = TIMEOUT) {
 }
 
 export const getJson = async (path, timeout) => (await get(path, timeout)).json();
+
+/** A link or an image cannot send the token, so it gets a blob's URL. The caller revokes it. */
+export const getBlobUrl = async (path) => URL.createObjectURL(await (await get(path, SLOW)).blob());
+
+export const streamPath = (name) => `v1/streams/${encodeURIComponent(name)}`;
+
+/** What to tell the user about a request that has failed. */
+export const reasonOf = (error) => (error.status ? error.message : "The service did not answer.");

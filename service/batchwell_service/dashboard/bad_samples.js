@@ -1,12 +1,15 @@
 // A stream's bad samples: a list that the service searches and pages, and the file and config lines that exclude them.
 
-import { get } from "./api.js";
-import { h, redraw } from "./dom.js";
+import { get, getBlobUrl, reasonOf, SLOW, streamPath } from "./api.js";
+import { h, redraw, wholeError } from "./dom.js";
 import { count, plural } from "./format.js";
+import { pager } from "./pager.js";
 
 const PAGE = 20;
-const TIMEOUT = 120_000;
 const CHILDREN_SHOWN = 12;
+const NEW_RUN_NOTE =
+  "Add the line to the stream's table. If it has an exclude already, put those items in the file too. " +
+  "Its fingerprint changes, so saved states will not load.";
 
 const lists = new Map(); // by stream: what the reader has asked for, and the service's last answer
 
@@ -15,7 +18,7 @@ function listOf({ name }) {
   return lists.get(name);
 }
 
-const route = (stream, query) => `v1/streams/${encodeURIComponent(stream.name)}/errors?${new URLSearchParams(query)}`;
+const route = (stream, query) => `${streamPath(stream.name)}/errors?${new URLSearchParams(query)}`;
 
 /** Fetches the page if it may have changed. One request runs at a time, so fast typing does not pile them up. */
 async function refresh(stream, list, started) {
@@ -24,12 +27,12 @@ async function refresh(stream, list, started) {
   if (list.isLoading || list.asked === wanted) return;
   Object.assign(list, { isLoading: true, asked: wanted });
   try {
-    const response = await get(route(stream, { search, offset, limit: PAGE }), TIMEOUT);
+    const response = await get(route(stream, { search, offset, limit: PAGE }), SLOW);
     const [rows, total] = [await response.json(), Number(response.headers.get("Batchwell-Total"))];
-    Object.assign(list, { rows, total, shownFrom: offset, problem: null });
+    Object.assign(list, { rows, total, shownFrom: offset, searched: search, problem: null });
     if (offset && offset >= total) list.offset = 0;
   } catch (error) {
-    list.problem = `The list could not be loaded: ${error.message}`;
+    list.problem = `The list could not be loaded. ${reasonOf(error)}`;
     setTimeout(() => (list.asked = null), 2000);
   }
   list.isLoading = false;
@@ -44,37 +47,36 @@ export function badSamples(stream, status) {
   return h(
     "details.bad",
     { ontoggle: toggle, open: list.isOpen && "" },
-    h("summary", h("b", plural(all, "bad sample")), allowance(stream)),
-    list.isOpen && h("div.bad-body", tools(list), list.problem && h("p.error.wrap", list.problem), rows(list), excluding(stream, list)),
+    h("summary", h("b", plural(all, "bad sample")), allowance(stream, status)),
+    list.isOpen && h("div.bad-body", tools(list), list.problem && h("p.error.wrap", list.problem), rows(list), excluding(stream, list, status)),
   );
 }
 
-function allowance({ bad_samples: failed, left_out: leftOut, max_bad: most, on_error: onError }) {
+const isChildOf = ({ mix }, stream) => mix?.children.some(({ name }) => name === stream.name);
+
+/** A mix also skips the bad samples of those children that skip their own, within its own max_bad. */
+function allowance(stream, status) {
+  const { bad_samples: failed, left_out: leftOut, max_bad: most, on_error: onError } = stream;
   const measured = leftOut > 0 && h("span.note", `${count(leftOut)} left out by measuring`);
   if (!failed) return measured;
-  if (onError !== "skip") return [h("span.note", `on_error is "${onError}", so each one stops a trainer`), measured];
+  const children = onError === "skip" ? [] : status.streams.filter((each) => isChildOf(stream, each));
+  const failing = children.filter((child) => child.on_error !== "skip");
+  if (onError !== "skip" && failing.length === children.length) {
+    return [h("span.note", `on_error is "${onError}", so each one stops a trainer`), measured];
+  }
   if (failed > most) return [h("span.badge.down", `Past max_bad of ${count(most)}: no more are skipped`), measured];
-  return [h(failed > 0.8 * most ? "span.badge.warn" : "span.note", `${count(failed)} of the ${count(most)} that max_bad allows`), measured];
+  const used = h(failed > 0.8 * most ? "span.badge.warn" : "span.note", `${count(failed)} of the ${count(most)} that max_bad allows`);
+  return [used, failing.length > 0 && h("span.note", 'Only children with on_error = "skip" skip theirs'), measured];
 }
 
 function tools(list) {
   const type = (event) => (Object.assign(list, { search: event.currentTarget.value, offset: 0 }), redraw());
-  const last = Math.max(0, Math.ceil(list.total / PAGE) - 1) * PAGE;
-  const turn = (label, sign, offset) =>
-    h("button.page", { "aria-label": label, disabled: offset === list.offset && "", onclick: () => ((list.offset = offset), redraw()) }, sign);
-  const range = list.rows?.length ? `${count(list.shownFrom + 1)}–${count(list.shownFrom + list.rows.length)} of ${count(list.total)}` : "";
+  const span = list.rows?.length && { unit: "sample", start: list.shownFrom, stop: list.shownFrom + list.rows.length, total: list.total, page: PAGE };
   return h(
     "div.bad-tools",
     h("input", { type: "search", "aria-label": "Search bad samples", placeholder: "Search files, ids and reasons", maxlength: 200, value: list.search, oninput: type }),
-    h("span.note.push.range", { role: "status" }, range),
-    last > 0 &&
-      h(
-        "span.pages",
-        turn("First page", "«", 0),
-        turn("Previous page", "‹", Math.max(0, list.offset - PAGE)),
-        turn("Next page", "›", Math.min(last, list.offset + PAGE)),
-        turn("Last page", "»", last),
-      ),
+    h("span.note", { role: "status" }, list.searched && plural(list.total, "match", "matches")),
+    span ? pager(span, (offset) => (list.offset = offset), 1) : null,
   );
 }
 
@@ -83,9 +85,10 @@ function rows(list) {
   const row = (bad) =>
     h(
       "li",
+      { "data-key": `${bad.origin} ${bad.id}` },
       h("span.note", bad.origin ? `${bad.origin}, id ${bad.id}` : `id ${bad.id}`),
       bad.file ? h("code.wrap", bad.file) : h("span.note", "no file"),
-      h("span.wrap", { title: bad.message }, bad.reason || "Too many are listed to keep its reason.", remark(bad)),
+      h("div.wrap", bad.reason || "Too many are listed to keep its reason.", remark(bad), wholeError(bad.message)),
     );
   return h("ol.bad-list", list.rows.map(row));
 }
@@ -100,12 +103,11 @@ const fileName = (stream, child, size) => `${[stream.name, child].filter(Boolean
 
 async function download(stream, list, child, name) {
   try {
-    const response = await get(route(stream, { format: "exclude", ...(child && { origin: child }) }), TIMEOUT);
-    const url = URL.createObjectURL(await response.blob());
+    const url = await getBlobUrl(route(stream, { format: "exclude", ...(child && { origin: child }) }));
     h("a", { href: url, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(url), TIMEOUT);
+    setTimeout(() => URL.revokeObjectURL(url), SLOW);
   } catch (error) {
-    list.problem = `The download failed: ${error.message}`;
+    list.problem = `The download failed. ${reasonOf(error)}`;
     redraw();
   }
 }
@@ -120,7 +122,7 @@ function changeStart({ trouble, reached, changes }) {
   return { epoch, offset, order: isBeforeLast ? " Keep the entries in order, and join two that have one start." : "" };
 }
 
-function excluding(stream, list) {
+function excluding(stream, list, status) {
   const files = Object.entries(stream.excludable).map(([child, size]) => ({ child, size, name: fileName(stream, child, size) }));
   if (!files.length) return null;
   const shown = files.sort((a, b) => b.size - a.size).slice(0, CHILDREN_SHOWN);
@@ -131,6 +133,9 @@ function excluding(stream, list) {
     h("button", { "data-key": child, onclick: () => download(stream, list, child, name) }, child ? `Download for ${child}` : "Download for exclude");
   const recipe = (title, lines, note) => h("div.recipe", h("h3", title), h("pre", lines.filter(Boolean).join("\n")), h("p.note", note));
   const isStopped = Boolean(stream.trouble?.position);
+  const mixes = status.streams.filter((each) => isChildOf(each, stream)).map(({ name }) => name);
+  const asChild = `A mix's child cannot have changes. For a run on ${mixes.join(" or ")}, use the lines in that mix's list of bad samples.`;
+  const underWay = isStopped ? "To resume the stopped run" : "For a run under way";
   return h(
     "div.excluding",
     h(
@@ -141,10 +146,11 @@ function excluding(stream, list) {
     ),
     h(
       "div.recipes",
-      recipe("For a new run", [`[${table}]`, line], "Add the line to the stream's table. Its fingerprint changes, so saved states will not load."),
-      (epoch > 0 || offset > 0) &&
+      recipe("For a new run", [`[${table}]`, line], NEW_RUN_NOTE),
+      mixes.length > 0 && h("div.recipe", h("h3", underWay), h("p.note.wrap", asChild)),
+      !mixes.length && (epoch > 0 || offset > 0) &&
         recipe(
-          isStopped ? "To resume the stopped run" : "For a run under way",
+          underWay,
           [`[[${table}.changes]]`, `epoch = ${epoch}`, offset && `offset = ${offset}`, line],
           `Then ${isStopped ? "restart the service" : "run batchwell reload"}. Saved states still load.${order}`,
         ),

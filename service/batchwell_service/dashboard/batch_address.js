@@ -1,16 +1,10 @@
 // The address of the step that the Batches tab shows: reading it from the page's URL, and the form that changes it.
 
 import { h, link, redraw } from "./dom.js";
-import { count } from "./format.js";
+import { count, plainNumber } from "./format.js";
 
 const NUMBERS = ["step", "batch_size", "world_size", "rank", "seed"];
 const KEYS = ["stream", ...NUMBERS, "epoch", "offset", "shuffle", "last", "fingerprint"];
-
-/** "1,234" and "1 234" are how steps are printed. Anything else is left for the service to judge. */
-function plainNumber(text) {
-  const trimmed = text.trim();
-  return /^\d{1,3}([,_'’\s]\d{3})+$/.test(trimmed) ? trimmed.replace(/\D/g, "") : trimmed;
-}
 
 function cleaned(entries) {
   const known = entries.filter(([name]) => KEYS.includes(name));

@@ -1,11 +1,12 @@
 // One field of one row, drawn as what it is. `row` has `pathOf(what)` and `linkTo(what)`, as `rowOf` makes them.
 
-import { isShortened, rest } from "./batch_parts.js";
-import { fetchSlowly, viewPath } from "./batch_requests.js";
+import { getJson, SLOW } from "./api.js";
+import { viewPath } from "./batch_requests.js";
 import { signal } from "./batch_signals.js";
 import { h, link } from "./dom.js";
 import { showPictures } from "./enlarge.js";
 import { count, plural } from "./format.js";
+import { isShortened } from "./pager.js";
 
 const MOST_STEPPED = 100000; // frames that the dialog steps through
 
@@ -24,7 +25,7 @@ function originals(view, row) {
   async function load(frame) {
     if (!(last?.start <= frame && frame < last.stop)) {
       const start = frame - (frame % view.originals_page);
-      last = await (await fetchSlowly(row.pathOf({ part: "originals", field: view.name, start }))).json();
+      last = await getJson(row.pathOf({ part: "originals", field: view.name, start }), SLOW);
     }
     return last.pictures[frame - last.start];
   }
@@ -106,6 +107,8 @@ function large(view, row, others) {
   if (view.kind === "pictures") return pictures(view, row, others);
   return view.kind === "tokens" ? tokens(view, row) : signal(view, (what) => row.pathOf({ field: view.name, ...what }));
 }
+
+const rest = ({ unit, stop, total }) => plural(total - stop, `more ${unit}`);
 
 /** A field among many rows. What is left out is named in a link that opens it. */
 export function brief(view, row, others) {

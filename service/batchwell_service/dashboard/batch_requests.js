@@ -1,9 +1,8 @@
 // What the Batches tab asks the service. Each request builds a batch, so only a few are open at a time.
 
-import { get } from "./api.js";
+import { getJson, reasonOf, SLOW, streamPath } from "./api.js";
 import { redraw } from "./dom.js";
 
-const BUILD_TIME = 300000;
 const AT_ONCE = 2;
 const RETRY_AFTER = 2000;
 const MOST_UNUSED = 8; // answers that are kept for going back
@@ -18,10 +17,8 @@ const answers = new Map(); // by path, the least recently used first
 export function viewPath({ stream, step, ...address }, what) {
   const query = new URLSearchParams({ ...address, format: "view", ...what });
   const route = "offset" in address ? "batch" : `batches/${encodeURIComponent(step)}`;
-  return `v1/streams/${encodeURIComponent(stream)}/${route}?${query}`;
+  return `${streamPath(stream)}/${route}?${query}`;
 }
-
-export const fetchSlowly = (path) => get(path, BUILD_TIME);
 
 export const forgetAnswers = () => answers.clear();
 
@@ -52,10 +49,10 @@ async function load(path, answer) {
   answer.isStarted = true;
   open += 1;
   try {
-    Object.assign(answer, { value: await (await fetchSlowly(path)).json(), error: null });
+    Object.assign(answer, { value: await getJson(path, SLOW), error: null });
   } catch (error) {
     const isTransient = error.name !== "TimeoutError" && [undefined, 401, 429, 502, 503, 504].includes(error.status);
-    answer.error = { status: error.status, message: error.status ? error.message : "The service did not answer.", isTransient };
+    answer.error = { status: error.status, message: reasonOf(error), isTransient };
     if (isTransient) answer.retryAt = Date.now() + RETRY_AFTER;
   }
   open -= 1;

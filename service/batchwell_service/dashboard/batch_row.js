@@ -1,11 +1,13 @@
 // One row's own page: where it came from, and each of its fields at length.
 
+import { streamPath } from "./api.js";
 import { titleOf } from "./batch_address.js";
 import { atLength, formOf, rowOf } from "./batch_fields.js";
-import { failure, mark, once, pager } from "./batch_parts.js";
+import { failure, mark, once } from "./batch_parts.js";
 import { ask, viewPath } from "./batch_requests.js";
 import { empty, h, link, redraw } from "./dom.js";
 import { count } from "./format.js";
+import { pager } from "./pager.js";
 
 const KIND_NAMES = { pictures: "Picture", signal: "Plot", tokens: "Text", values: "Values" };
 const PLACE_NAMES = { file: "File", manifest: "Manifest", line: "Line", row: "Row in the file", token: "First token", key: "Key" };
@@ -17,7 +19,7 @@ let choices = { path: null };
 function whereabouts(row, batch, address, id) {
   const query = { epoch: batch.epoch, seed: address.seed, shuffle: address.shuffle, origin: row.origin };
   const stated = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
-  const { value, error } = ask(`v1/streams/${encodeURIComponent(address.stream)}/samples/${encodeURIComponent(id)}?${stated}`);
+  const { value, error } = ask(`${streamPath(address.stream)}/samples/${encodeURIComponent(id)}?${stated}`);
   if (!value) return error ? failure(error) : h("p.note", "Looking it up…");
   const positions = `${value.offsets.join(", ") || "none"}${value.truncated ? ", and more" : ""}${value.excluded ? " (excluded)" : ""}`;
   const facts = [

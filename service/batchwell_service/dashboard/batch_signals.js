@@ -1,6 +1,6 @@
 // Signals as plots, and audio that plays.
 
-import { fetchSlowly } from "./batch_requests.js";
+import { getBlobUrl, reasonOf } from "./api.js";
 import { h } from "./dom.js";
 import { count, plural } from "./format.js";
 
@@ -49,7 +49,7 @@ async function play(event, view, path) {
   [button.ariaBusy, button.textContent] = ["true", "Loading…"];
   for (const [player, url] of urls) if (!player.isConnected) URL.revokeObjectURL(url), urls.delete(player);
   try {
-    const url = URL.createObjectURL(await (await fetchSlowly(path)).blob());
+    const url = await getBlobUrl(path);
     const player = h("audio", { controls: "", src: url, "aria-label": view.name });
     player.onplay = () => [...urls.keys()].forEach((other) => other === player || other.pause());
     urls.set(player, url);
@@ -58,7 +58,7 @@ async function play(event, view, path) {
     if (player.isConnected) player.play().catch(() => {}); // a browser may want another click, on the player itself
   } catch (error) {
     [button.ariaBusy, button.textContent] = [null, "▶ Play"];
-    box.replaceChildren(button, h("span.error.wrap", { role: "alert" }, error.status ? error.message : "The service did not answer."));
+    box.replaceChildren(button, h("span.error.wrap", { role: "alert" }, reasonOf(error)));
   }
 }
 

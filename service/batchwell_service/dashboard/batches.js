@@ -3,12 +3,13 @@
 
 import { addressForm, addressOf, titleOf } from "./batch_address.js";
 import { rowOf } from "./batch_fields.js";
-import { failure, once, pager } from "./batch_parts.js";
+import { failure, once } from "./batch_parts.js";
 import { ask, beginDrawing, forgetAnswers, viewPath } from "./batch_requests.js";
 import { rowPage } from "./batch_row.js";
 import { rowList } from "./batch_rows.js";
 import { empty, h, link } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, plural, sum } from "./format.js";
+import { pager } from "./pager.js";
 
 const MOST_ROWS = 256; // on a page, over all its ranks
 const MOST_RANKS = 8;
@@ -52,7 +53,7 @@ function rankRows({ rank, value: batch, error, key }, chosen) {
 }
 
 function summary({ chosen: { address }, parts }, batch) {
-  const rows = plural(parts.reduce((sum, { value }) => sum + (value?.size ?? 0), 0), "row");
+  const rows = plural(sum(parts, ({ value }) => value?.size ?? 0), "row");
   if (address.world_size === "1") return `epoch ${count(batch.epoch)} · ${rows}`;
   const isAll = parts.filter(({ value }) => value).length === +address.world_size;
   const ranks = count(address.world_size);

@@ -1,6 +1,6 @@
 // Line charts. The drawing stretches with its box, while the labels around it are ordinary text.
 
-import { cursorOf, draggedOf, inputOf } from "./chart-input.js";
+import { cursorOf, draggedOf, inputOf } from "./chart_input.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
 import { markLines, markStrip, placeMarks } from "./marks.js";

@@ -1,7 +1,7 @@
 // What a stream's batches consist of: the children of a mix, the padding, and what measuring has found.
 
 import { bar, h } from "./dom.js";
-import { count, number, plural } from "./format.js";
+import { count, number, plural, sum } from "./format.js";
 
 const CHILDREN_SHOWN = 100;
 const MANY_REPEATS = 4;
@@ -14,7 +14,7 @@ export function contents(stream) {
 }
 
 function mix({ mix: { children, phase, phases }, batch_size: batchSize }) {
-  const rows = children.reduce((sum, child) => sum + child.rows, 0);
+  const rows = sum(children, (child) => child.rows);
   const shown = [...children].sort((a, b) => b.weight - a.weight).slice(0, CHILDREN_SHOWN);
   const row = (child) =>
     h(

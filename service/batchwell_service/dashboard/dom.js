@@ -88,6 +88,9 @@ export const link = (view, query) => `#${view}?${new URLSearchParams(query)}`;
 
 export const empty = (title, ...text) => h("section.card.empty", h("h2", title), h("p", text));
 
+/** An error's traceback, if it has one. */
+export const wholeError = (text) => text.includes("\n") && h("details.traceback", h("summary", "The whole error"), h("pre.wrap", text));
+
 export const bar = (share, kind = "") =>
   h("div.bar", h(`div.fill.${kind}`, { style: { width: `${(Math.min(1, share) * 100).toFixed(1)}%` } }));
 

@@ -4,9 +4,19 @@ export const count = (n) => Math.round(n).toLocaleString("en-US");
 
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
-export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const plural = (n, noun, nouns = `${noun}s`) => `${count(n)} ${n === 1 ? noun : nouns}`;
 
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+/** Takes the separators out of "1,234" or "1 234". Other text stays, since "1,23" could mean several things. */
+export function plainNumber(text) {
+  const trimmed = text.trim();
+  return /^\d{1,3}([,_'’\s]\d{3})+$/.test(trimmed) ? trimmed.replace(/\D/g, "") : trimmed;
+}
+
+export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
+
+export const positionOf = ({ epoch, offset }) => `epoch ${count(epoch)}${offset ? `, offset ${count(offset)}` : ""}`;
 
 export function number(n) {
   const size = Math.abs(n);

@@ -4,6 +4,9 @@ import { h, redraw } from "./dom.js";
 
 const ROOM = 20; // the percentage of a chart's width that a label gets at least
 
+/** What each kind of change to a stream is called, on every chart. */
+export const CHANGES = { change: "change", exclusion: "exclusion", phase: "phase", snapshot: "new data" };
+
 const opened = new Set(); // the keys of the charts whose list is open. A long list is built only then
 
 /** There is no room to the right of such a mark, so its label is on its left. */

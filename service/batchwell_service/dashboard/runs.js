@@ -1,15 +1,15 @@
 // Runs: their charts and pictures. The service reads the logs and thins the curves, so the page's work is bounded.
 // The filter, the page and the zoom are in the address, so that the way back from a batch leads to the same view.
 
-import { getJson } from "./api.js";
+import { getJson, SLOW } from "./api.js";
 import { empty, h, link, redraw } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
-import { prepareChart, runChart } from "./run-chart.js";
-import { fetchPictures, picturesCard } from "./run-pictures.js";
+import { pager } from "./pager.js";
+import { prepareChart, runChart } from "./run_chart.js";
+import { fetchPictures, picturesCard } from "./run_pictures.js";
 
 const LISTED = 100;
 const VIEW = ["filter", "start", "unit", "from", "to"];
-const TIMEOUT = 60000;
 
 let limit = LISTED;
 let listed = null;
@@ -22,11 +22,11 @@ addEventListener("hashchange", () => visits++);
 const currentQuery = () => new URLSearchParams(location.hash.replace(/^[^?]*\??/, ""));
 
 export async function updateRuns(query) {
-  listed = await getJson(`v1/runs?limit=${limit + 1}`); // one more tells whether the list is whole
-  const name = query.get("run") ?? run?.name ?? listed[0]?.name;
-  if (!name) return;
+  const latest = await getJson(`v1/runs?limit=${limit + 1}`); // one more tells whether the list is whole
+  const name = query.get("run") ?? run?.name ?? latest[0]?.name;
   const path = `v1/runs/${encodeURIComponent(name)}`;
-  const about = await getJson(path).catch((error) => (error.status < 500 ? null : Promise.reject(error)));
+  const about = name && (await getJson(path).catch((error) => (error.status < 500 ? null : Promise.reject(error))));
+  listed = latest; // only now, or a drawing in between would say that there is no such run
   if (run && (run.name !== name || !about)) {
     run.pictures.forEach(({ url }) => URL.revokeObjectURL(url));
     run = null;
@@ -47,7 +47,7 @@ async function loadCharts() {
     const version = `${view} ${asked.about.bytes} ${asked.about.updated}`;
     if (asked.version === version) break;
     try {
-      const page = await getJson(`${asked.path}/charts?${view}`, TIMEOUT);
+      const page = await getJson(`${asked.path}/charts?${view}`, SLOW);
       Object.assign(asked, { page, charts: page.charts.map(prepareChart), error: null, version: page.read < 1 ? null : version });
     } catch (error) {
       Object.assign(asked, { error: error.status ? error.message : "The charts did not arrive. This page keeps trying.", version: null });
@@ -69,14 +69,11 @@ function show(changes) {
 
 const zoom = (unit, range) => show({ unit: range && unit, from: range?.[0], to: range?.[1] });
 
-function pager({ start, matching, total, page_size: size, charts }) {
-  const which = matching > size ? `Charts ${count(start + 1)} to ${count(start + charts.length)} of ${count(matching)}` : plural(matching, "chart");
-  const turn = (text, to) => h("button.plain", { "aria-disabled": to < 0 || to >= matching, onclick: () => to >= 0 && to < matching && show({ start: to }) }, text);
-  return h(
-    "span.pager",
-    h("span.note", which, matching < total && ` (${count(total)} in all)`),
-    matching > size && [turn("Previous", start ? Math.max(0, start - size) : -1), turn("Next", start + size)],
-  );
+function chartPager({ start, matching, total, page_size: page, charts }) {
+  const span = { unit: "chart", start, stop: start + charts.length, total: matching, page };
+  const all = matching < total ? `${count(matching)} of ${plural(total, "chart")}` : plural(total, "chart");
+  const pages = pager(span, (to) => show({ start: to }), 1);
+  return [(!pages || matching < total) && h("span.note", all), pages];
 }
 
 function heading({ name, page, error }, query) {
@@ -85,7 +82,7 @@ function heading({ name, page, error }, query) {
   return h(
     "section.card.whole.run-head",
     { "data-key": `${visits} ${name}` },
-    h("header", h("h2", name), page?.total > 0 && [h("input.push", { ...filter, value: query.get("filter"), oninput }), pager(page)]),
+    h("header", h("h2", name), page?.total > 0 && [h("input.push", { ...filter, value: query.get("filter"), oninput }), chartPager(page)]),
     page?.total > 0 && h("p.note", "Click a point for its batch, and drag to zoom. With the keyboard, ← and → choose a point, Enter opens it, and + and − zoom."),
     query.has("unit") && h("p", `Zoomed in on the charts by ${query.get("unit")}. `, h("button.plain", { onclick: () => zoom(null, null) }, "Show the whole run")),
     !error && !(page?.read >= 1) && h("p.note.reading", { role: "status" }, `Reading the run… ${page ? percent(Math.floor(page.read * 100) / 100) : ""}`),
@@ -117,8 +114,8 @@ export function runs(status, query) {
           "div.curves",
           heading(run, query),
           run.charts?.map((chart) => runChart(run.path, chart, zoom)),
-          run.page?.matching > run.page?.page_size && h("div.whole.last-pager", pager(run.page)),
-          picturesCard(run.path, run.about.pictures, run.pictures),
+          run.page?.matching > run.page?.page_size && h("div.whole.last-pager", chartPager(run.page)),
+          picturesCard(run.path, run.about.pictures, run.pictures, run.charts?.some(({ lines }) => lines.some(({ attempt }) => attempt))),
         )
       : empty("No such run", "Choose one from the list."),
   );

@@ -4,12 +4,12 @@ import { badSamples } from "./bad_samples.js";
 import { chart } from "./chart.js";
 import { contents } from "./contents.js";
 import { bar, h, link, table } from "./dom.js";
-import { bytes, count, duration, number, percent, plural } from "./format.js";
+import { bytes, capitalized, count, duration, number, percent, plural, positionOf, sum } from "./format.js";
+import { CHANGES } from "./marks.js";
 import { progressCard } from "./progress.js";
 import { jobCard, jobsWithCards, troubleBox, verdictBadge, verdictText } from "./verdicts.js";
 
 const STAGES_SHOWN = 7;
-const MARKS = { change: "Change", exclusion: "Exclusion", phase: "Phase", snapshot: "Snapshot" };
 
 /** Streams in trouble come first, and those that nobody reads come last. */
 const rankOf = (stream) => (stream.trouble ? 0 : stream.verdict.cause === "idle" && !stream.trainers.length ? 2 : 1);
@@ -26,25 +26,24 @@ export function overview(status) {
 }
 
 function figures({ service, streams, graphs, trainers }) {
-  const sum = (values) => values.reduce((a, b) => a + b, 0);
   const figure = (name, value, note) => h("div.card.figure", h("h3", name), h("strong", value), h("span.note", note));
-  const [hits, lookups] = [sum(streams.map((s) => s.cache_hits)), sum(streams.map((s) => s.cache_hits + s.cache_misses))];
+  const [hits, lookups] = [sum(streams, (s) => s.cache_hits), sum(streams, (s) => s.cache_hits + s.cache_misses)];
   const [restarts, own] = [service["workers/restarts"], service["workers/private_bytes"] + service["service/private_bytes"]];
   return h(
     "section.figures",
     streams.length
-      ? figure("Samples a second", number(sum(streams.map((s) => s.samples_per_second))), `to ${plural(trainers, "trainer")}`)
-      : figure("Requests a second", number(sum(graphs.map((g) => g.load.requests_per_second))), `through ${plural(graphs.length, "graph")}`),
+      ? figure("Samples a second", number(sum(streams, (s) => s.samples_per_second)), `to ${plural(trainers, "trainer")}`)
+      : figure("Requests a second", number(sum(graphs, (g) => g.load.requests_per_second)), `through ${plural(graphs.length, "graph")}`),
     figure("Workers busy", percent(service["workers/busy_ratio"]), `${count(service["workers/alive"])} alive, ${plural(restarts, "restart")}`),
     figure("Batch memory", bytes(service["memory/bytes"]), `of ${bytes(service["memory/limit_bytes"])}`),
     figure("Sample cache", bytes(service["cache/bytes"]), lookups ? `${percent(hits / lookups)} hits; room for ${bytes(service["cache/limit_bytes"])}` : "not in use"),
-    figure("Service CPU", percent(service["service/cpu_ratio"]), `${bytes(own)} with its workers`),
+    figure("Service CPU", percent(service["service/cpu_ratio"]), `memory with workers: ${bytes(own)}`),
   );
 }
 
 function card(stream, status) {
   const hasJobsVerdict = jobsWithCards(status).some((job) => job.verdict.text === stream.verdict.text);
-  const epoch = stream.batch_size ? plural(stream.samples, "sample") : `${count(stream.samples)} bucketed ${stream.samples === 1 ? "batch" : "batches"}`;
+  const epoch = stream.batch_size ? plural(stream.samples, "sample") : plural(stream.samples, "bucketed batch", "bucketed batches");
   const size = stream.samples ? epoch : "a generator";
   const isResting = ["idle", "stopped"].includes(stream.verdict.cause) && !stream.history.some(([, rate]) => rate);
   return h(
@@ -54,8 +53,8 @@ function card(stream, status) {
       "header",
       h("h2", stream.name),
       verdictBadge(stream.verdict),
-      h("span.note", size, ` · ${count(stream.batches_served)} batches sent`),
-      stream.samples && h("a.push", { href: link("batches", { stream: stream.name }) }, "Browse batches"),
+      h("span.note", size, ` · ${plural(stream.batches_served, "batch", "batches")} sent`),
+      stream.samples && h("a.push", { href: batchesLink(stream) }, "Browse batches"),
     ),
     stream.trouble && troubleBox(stream.trouble),
     !isResting && [
@@ -73,14 +72,20 @@ function card(stream, status) {
   );
 }
 
+/** With its trainers' world size, so that one rank's rows are not taken for a whole step. */
+function batchesLink({ name, trainers }) {
+  const ranks = Math.max(1, ...trainers.map((trainer) => trainer.world_size));
+  return link("batches", { stream: name, ...(ranks > 1 && { world_size: ranks }) });
+}
+
 const panel = (title, value, body) => h("div.panel", h("h3", title, h("b", value)), body);
 
 /** When trainers passed each of the stream's changes, and when the service was reloaded. */
 function marksOf(stream, reloads) {
   const passed = stream.marks.map(({ time, kind, epoch, offset }) => {
     const phases = stream.changes.filter((each) => each.kind === "phase");
-    const label = kind === "phase" ? `Phase ${phases.findIndex((each) => each.epoch === epoch && each.offset === offset) + 2}` : MARKS[kind];
-    return { time, label, detail: `${label}, from epoch ${epoch}${offset ? `, offset ${count(offset)}` : ""}` };
+    const label = kind === "phase" ? `Phase ${phases.findIndex((each) => each.epoch === epoch && each.offset === offset) + 2}` : capitalized(CHANGES[kind]);
+    return { time, label, detail: `${label}, from ${positionOf({ epoch, offset })}` };
   });
   const reloaded = reloads.map(({ time, streams }) => ({ time, label: "Reload", detail: `Reload: this stream was ${streams[stream.name] ?? "unchanged"}` }));
   return [...passed, ...reloaded];
@@ -106,8 +111,12 @@ function live(stream, column, { time, started, reloads }, unit, ceiling) {
 
 function stages(stream) {
   const all = Object.entries(stream.stages).sort((a, b) => b[1] - a[1]);
-  const total = all.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const total = sum(all, ([, seconds]) => seconds);
+  if (!total) return panel("Time in a batch", "", h("p.note", "No batch has been timed yet."));
   const rows = all.slice(0, STAGES_SHOWN).filter(([, seconds]) => seconds >= total / 200);
+  const others = all.slice(rows.length);
+  const rest = sum(others, ([, seconds]) => seconds);
+  if (rest >= total / 200) rows.push(others.length === 1 ? others[0] : [`${others.length} others`, rest]);
   return panel(
     "Time in a batch",
     stream.batches_timed ? duration(total / stream.batches_timed) : "",
@@ -127,7 +136,8 @@ function trainers(stream) {
     trainer.sent && stream.samples ? gauge(trainer.sent.offset / stream.samples, `epoch ${trainer.sent.epoch}`) : "–",
     waiting(trainer),
   ]);
-  return h("div.trainers", table(["Trainer", "Rank", "Step", "Sent so far", "Waits for data"], rows));
+  const cut = rows.length < stream.subscriptions && h("p.note", `Only ${count(rows.length)} of ${plural(stream.subscriptions, "trainer")} are listed.`);
+  return h("div.trainers", table(["Trainer", "Rank", "Step", "Sent so far", "Waits for data"], rows), cut);
 }
 
 function waiting({ paused, wait_ratio: wait }) {

@@ -1,6 +1,6 @@
 // What holds a stream or a job back, and the error or the sample at which a stream has stopped or stalled.
 
-import { bar, h } from "./dom.js";
+import { bar, h, wholeError } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 
 const CAUSES = {
@@ -43,7 +43,7 @@ export function troubleBox({ state, seconds, id, origin, file, reason, detail, p
       id !== null && fact("Sample", origin ? `id ${id} of ${origin}` : `id ${id}`),
       state === "stopped" ? fact("Reason", h("span.wrap", reason)) : fact("Next", withCode(reason)),
     ),
-    detail.includes("\n") && h("details", h("summary", "The whole error"), h("pre.wrap", detail)),
+    wholeError(detail),
   );
 }
 

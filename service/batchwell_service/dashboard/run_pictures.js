@@ -1,14 +1,13 @@
 // A run's preview pictures. Some are on the page, and a click opens all of them at full size.
 
-import { get } from "./api.js";
+import { getBlobUrl } from "./api.js";
 import { h } from "./dom.js";
 import { showPictures } from "./enlarge.js";
 import { count } from "./format.js";
 
 const SHOWN = 6;
-const TIMEOUT = 60000;
 
-const download = async (path, { file }) => URL.createObjectURL(await (await get(`${path}/pictures/${file}`, TIMEOUT)).blob());
+const download = (path, { file }) => getBlobUrl(`${path}/pictures/${file}`);
 
 const placeOf = ({ epoch, step }) => (epoch == null ? `step ${count(step)}` : `epoch ${count(epoch)}`);
 
@@ -25,7 +24,7 @@ export async function fetchPictures(path, all, had) {
   return kept;
 }
 
-export function picturesCard(path, all, shown) {
+export function picturesCard(path, all, shown, hasRestarted) {
   const open = (file) =>
     showPictures(
       all.map((picture) => ({ title: `Input and output, ${placeOf(picture)}`, load: () => download(path, picture) })),
@@ -42,5 +41,7 @@ export function picturesCard(path, all, shown) {
     h("span.note.push", `${shown.size} of ${count(all.length)} pictures`),
     h("button.plain", { onclick: () => open(all[0].file) }, "See all"),
   ];
-  return shown.size > 0 && h("section.card.whole", h("header", h("h3", "Input and output"), some), h("div.pictures", [...shown.values()].map(figure)));
+  const replaced = hasRestarted && h("p.note", "Where attempts overlap, only the latest picture of an epoch or a step is kept.");
+  const figures = h("div.pictures", [...shown.values()].map(figure));
+  return shown.size > 0 && h("section.card.whole", h("header", h("h3", "Input and output"), some), figures, replaced);
 }

@@ -2,12 +2,12 @@
 
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { count, number, plural } from "./format.js";
-import { openPoint, originPanel } from "./run-origin.js";
+import { count, number, plural, positionOf, sum } from "./format.js";
+import { CHANGES } from "./marks.js";
+import { openPoint, originPanel } from "./run_origin.js";
 
 const NOT_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity };
 const PARAMETERS = { world_size: "world size", batch_size: "batch size" };
-const CHANGES = { phase: "phase", exclusion: "exclusion", snapshot: "new data" };
 
 const pointOf = ([x, y, id]) => ({ x, y: NOT_FINITE[y] ?? y, id });
 
@@ -18,7 +18,7 @@ function describeMark(mark, unit) {
   if (mark.kind === "rewind") return ["back", `the trainer went back to here from ${unit} ${count(mark.after)}`];
   if (mark.kind === "change") {
     const label = mark.what.map((kind) => CHANGES[kind] ?? "change").join(", ") || "change";
-    return [label, `${label} in stream ${mark.stream}, from epoch ${count(mark.epoch)}${mark.offset ? `, offset ${count(mark.offset)}` : ""}`];
+    return [label, `${label} in stream ${mark.stream}, from ${positionOf(mark)}`];
   }
   const differences = Object.entries(mark.differences).map(([key, [old, now]]) => `, ${PARAMETERS[key] ?? key} ${old ?? "none"} → ${now ?? "none"}`);
   return [`restart${differences.join("")}`, `restart after ${unit} ${count(mark.after)}${differences.join("")}`];
@@ -49,8 +49,6 @@ function linesOf({ curves, title }) {
 
 /** Turns a chart as the service gives it into what is drawn. This runs once for each answer, not for each redraw. */
 export const prepareChart = (given) => ({ ...given, key: `${given.unit} ${given.title}`, lines: linesOf(given), marks: marksOf(given) });
-
-const sum = (lines, of) => lines.reduce((total, line) => total + of(line), 0);
 
 function notFinite({ lines, unit }, pick) {
   const total = sum(lines, (line) => line.not_finite);

@@ -1,10 +1,8 @@
 // A click on a run's point opens its batch. If it has several, or none, a panel below the chart says so.
 
-import { getJson } from "./api.js";
+import { getJson, reasonOf, SLOW } from "./api.js";
 import { h, link, redraw } from "./dom.js";
 import { count } from "./format.js";
-
-const TIMEOUT = 60000;
 
 let opened = null; // the chosen point, with the service's `answer` or an `error`
 
@@ -13,10 +11,10 @@ async function ask(asked) {
   const known = asked.answer?.batches ?? [];
   const query = new URLSearchParams({ metric: asked.line.metric, point: asked.point.id, before: known.length });
   try {
-    const answer = await getJson(`${asked.path}/batches?${query}`, TIMEOUT);
+    const answer = await getJson(`${asked.path}/batches?${query}`, SLOW);
     Object.assign(asked, { error: null, answer: { ...answer, batches: [...answer.batches, ...known] } });
   } catch (error) {
-    asked.error = error.status ? error.message : "The service did not answer.";
+    asked.error = reasonOf(error);
   }
   redraw();
 }
