@@ -46,7 +46,7 @@ def test_a_stopped_run_resumes_with_the_download_and_the_lines_shown(serve, page
         expect(page.locator(".trouble")).to_contain_text(f"offset {state['offset']}")
         expect(page.locator(".trouble dd").last).to_contain_text("past its max_bad of 3")
         expect(page.locator(".trouble code")).to_have_text("cat/z\\xff.jpg")
-        expect(page.locator(".bad summary")).to_contain_text("Past max_bad of 3")
+        expect(page.locator(".bad > summary")).to_contain_text("Past max_bad of 3")
         expect(page.locator(".bad-list code")).to_have_text([*names[:3], "cat/z\\xff.jpg"])
     page.get_by_label("Search bad samples").fill("ONERROR= cat")
     expect(page.locator(".bad-list code")).to_have_text([names[0]])
@@ -97,6 +97,7 @@ def test_a_stalled_sample_is_named_until_it_is_read(serve, page, tmp_path):
             expect(page.locator(".stream header .badge")).to_have_text("Stalled")
             expect(page.locator(".trouble")).to_contain_text(re.compile(r"on one sample for [\d.]+ s"))
             expect(page.locator(".trouble code").first).to_have_text(f"{ODD}/{min(os.listdir(root / ODD))}")
+        expect(page.locator(".figure", has_text="Workers busy").locator("strong")).to_have_text(re.compile(r"\d\d%"))
     expect(page.locator(".trouble")).to_have_count(0)
 
 

@@ -53,7 +53,10 @@ class Monitor:
         self._share_out_cpu()
         engine.cache.yield_to_others()
         building = self._pool_building()
-        self._use += (min(1, (building - self._building) / seconds / (engine.pool.size or 1)) - self._use) / 3
+        # A build's time is counted only when it ends, so workers on a slow or stalled batch would seem idle.
+        on_long_builds = sum(worker.has_worked_since(now - seconds) for worker in engine.pool.workers)
+        busy = max(on_long_builds, (building - self._building) / seconds)
+        self._use += (min(1, busy / (engine.pool.size or 1)) - self._use) / 3
         self._building = building
         for name, stream in engine.streams.items():
             stream.trainers.forget_silent(now)

@@ -75,6 +75,10 @@ class Worker:
     def rest(self) -> None:
         self._busy_since = None
 
+    def has_worked_since(self, moment: float) -> bool:
+        """Return whether the work that it has now was sent before `moment`."""
+        return self._busy_since is not None and self._busy_since <= moment
+
     def time_on_sample(self) -> float:
         return time.monotonic() - max(self.process.status.current()[0], self._busy_since or time.monotonic())
 

@@ -88,7 +88,8 @@ class BadSamples:
         elif len(self.listed) >= FIRST:
             end = bad.message.find("\n", bad.message.find(bad.file or "") + len(bad.file or ""))
             bad.message = bad.message[: end if end >= 0 else None][: _MAX_LINE + len(bad.file or "")]
-        bad.message = bad.message[:_MAX_MESSAGE]
+        if len(bad.message) > _MAX_MESSAGE:
+            bad.message = bad.message[: _MAX_MESSAGE - 1] + "…"
         self._keys.add(key)
         self.listed.append(bad)
         self.left_out += bad.left_out
