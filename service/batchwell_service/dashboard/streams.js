@@ -37,7 +37,7 @@ function figures({ service, streams, graphs, trainers }) {
     figure("Workers busy", percent(service["workers/busy_ratio"]), `${count(service["workers/alive"])} alive, ${plural(restarts, "restart")}`),
     figure("Batch memory", bytes(service["memory/bytes"]), `of ${bytes(service["memory/limit_bytes"])}`),
     figure("Sample cache", bytes(service["cache/bytes"]), lookups ? `${percent(hits / lookups)} hits; room for ${bytes(service["cache/limit_bytes"])}` : "not in use"),
-    figure("Service CPU", percent(service["service/cpu_ratio"]), `memory with workers: ${bytes(own)}`),
+    figure("Service CPU", percent(service["service/cpu_ratio"]), `RAM with workers: ${bytes(own)}`),
   );
 }
 
