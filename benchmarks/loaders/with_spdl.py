@@ -1,4 +1,4 @@
-"""SPDL, with threads in the trainer's process. FFmpeg decodes, crops, resizes and flips in one call."""
+"""SPDL, with threads in the trainer's process. The system's FFmpeg decodes, crops, resizes and flips in one call."""
 
 import random
 
@@ -29,6 +29,6 @@ def collate(samples):
 
 
 builder = PipelineBuilder().add_source(ids()).pipe(decode, concurrency=WORKERS).aggregate(JOB.batch).pipe(collate)
-pipeline = builder.add_sink(4).build(num_threads=WORKERS)
+pipeline = builder.add_sink(4).build(num_threads=WORKERS, max_failures=0)
 with pipeline.auto_stop():
     drive(pipeline)
