@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from batchwell import ConfigError, StreamChanged
+from batchwell_service.streams.served_stream import ServedStream
 from support.histories import Project, epoch, raw, shard, table, values
 from support.inline import photo, photo_folder, save
 from support.service import run
@@ -65,6 +66,16 @@ def test_a_shard_comes_and_one_goes(tmp_path, order):
     last = raw(shrunk, 3)
     (tmp_path / "c.jsonl").rename(data / "c.jsonl")
     assert raw(project.open(), 0, 1, 2, 3) == past + later + last
+
+
+@pytest.mark.parametrize("order", ["plain", "buckets"])
+def test_a_share_of_bad_samples_grows_with_the_data(tmp_path, order):
+    shard(tmp_path / "data/b.jsonl", range(1, 11))
+    project = Project(tmp_path, test=table(tmp_path / "data", max_bad="10%", **ORDERS[order]))
+    project.snapshot()
+    shard(tmp_path / "data/a.jsonl", range(11, 61))
+    project.snapshot("--epoch", 1)
+    assert ServedStream(project.open().plan).max_bad == 6
 
 
 def test_new_photos_and_classes_leak_and_renumber_nothing(tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ BROKEN = {
     "surrogate.jsonl": (b'{"n": 9, "s": "\\ud83d"}', "lone surrogate"),
     "bytes.jsonl": (b'{"n": 9, "s": "\xe9"}', "is not UTF-8"),
     "number.jsonl": (b"5", "one JSON object"),
-    "short.csv": (b"9", "has 1 cells"),
+    "short.csv": (b"9", "has 1 cell,"),
 }
 
 

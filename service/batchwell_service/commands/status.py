@@ -62,7 +62,8 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
 def _stream(stream: dict[str, Any]) -> Iterator[str]:
     rate = f"{stream['samples_per_second']:,.0f} samples/s"
     bad = counted(stream["bad_samples"], "bad sample")
-    if stream.get("on_error") == "skip" and stream["bad_samples"] > stream["max_bad"]:
+    may_skip = stream.get("on_error") == "skip" or stream.get("mix")  # a mix's children have their own on_error
+    if may_skip and stream["bad_samples"] > stream["max_bad"]:
         bad += f", past its max_bad of {stream['max_bad']:,}"
     if stream.get("left_out"):
         bad += f", {stream['left_out']:,} left out by measuring"

@@ -72,7 +72,8 @@ class ServedStream:
         self.plan, self.history = plan, plan.history
         self.batch_size = None if plan.is_bucketed else plan.spec.batch_size
         self.mean_rows = plan.bucketed_rows / max(plan.samples, 1)  # of a batch, with buckets
-        self.max_bad = plan.spec.bad_ceiling(plan.bucketed_rows or self.samples)
+        most_rows = max(period.rows or plan.bucketed_rows or period.samples for period in self.history.periods)
+        self.max_bad = plan.spec.bad_ceiling(most_rows)
         self.refuses_ids = _why_no_ids(plan)
         self.contents.adopt(plan)
         for error in plan.scan_result.left_out:

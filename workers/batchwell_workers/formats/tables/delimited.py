@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwell._wire.frame import Array
-from batchwell.errors import ConfigError, printable
+from batchwell.errors import ConfigError, counted, printable
 from batchwell_workers.formats.tables import regular_rows
 from batchwell_workers.formats.tables.cells import CellCounts, Cells
 from batchwell_workers.formats.tables.columns import Columns
@@ -229,5 +229,6 @@ def _fitted(row: list[str], width: int, where: str) -> list[str]:
         else "it is cut short, or needs footer = 1"
     )
     raise ConfigError(
-        f"{where} has {len(row)} cells, and the table has {width} columns: {row!s:.150}. Perhaps {cause}."
+        f"{where} has {counted(len(row), 'cell')}, and the table has {counted(width, 'column')}: {row!s:.150}. "
+        f"Perhaps {cause}."
     )
