@@ -268,6 +268,7 @@ def test_prepare_spreads_the_pass_over_the_nodes(cluster, serve, tmp_path):
         "prepare", write_config(tmp_path, streams), "--ray", cluster.address, env=os.environ | cluster.env | cache
     )
     assert done.returncode == 0 and "1,000 kept" in done.stdout and "on 2 nodes, with 4 workers" in done.stderr
+    assert done.stdout.startswith("stream s:")  # Ray's news of the dead node goes to stderr
     shared = serve(streams, env=cache).get("/v1/streams/s/batches/0")
     calls = (tmp_path / "calls").read_text().split()
     assert len(calls) == 1000 and len(set(calls)) == 3

@@ -1,5 +1,7 @@
 """`batchwell prepare`: do every pass over the data now, and print what each stream will serve."""
 
+import contextlib
+import sys
 import time
 from argparse import Namespace
 
@@ -34,10 +36,11 @@ async def _prepare(config: Config) -> list[str]:
 async def _prepare_on_ray(document: Document, config: Config, address: str) -> list[str]:
     from batchwell_service.cluster.preparing import nodes_preparing
 
-    async with nodes_preparing(document, config, address) as (own, have_finished):
-        lines = await _prepare(own)
-        await have_finished()
-        return lines
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for the summary
+        async with nodes_preparing(document, config, address) as (own, have_finished):
+            lines = await _prepare(own)
+            await have_finished()
+            return lines
 
 
 def _summary(engine: Engine) -> list[str]:

@@ -1,5 +1,7 @@
 """`batchwell serve`."""
 
+import contextlib
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -14,7 +16,7 @@ from batchwell_service.config.target import read_target
 
 
 def announce(url: str) -> None:
-    print(f"batchwell: serving on {url}", flush=True)
+    print(f"batchwell: serving on {url}", file=sys.__stdout__, flush=True)
 
 
 async def _serve(config: Config, read_config: Callable[[], Config]) -> None:
@@ -36,7 +38,8 @@ def run(arguments: Namespace) -> int:
     else:
         from batchwell_service.cluster import head
 
-        uvloop.run(
-            head.serve(document, config, read, clean_token(None), arguments.ray, arguments.replicas or 1, announce)
-        )
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and programs read our stdout
+            uvloop.run(
+                head.serve(document, config, read, clean_token(None), arguments.ray, arguments.replicas or 1, announce)
+            )
     return 0

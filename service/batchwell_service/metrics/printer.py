@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Awaitable, Callable
+
+_STDOUT = 1  # not sys.stdout, which is redirected under Ray
 
 
 async def print_every(seconds: float, lines: Callable[[], Awaitable[str]]) -> None:
@@ -26,4 +27,4 @@ async def print_every(seconds: float, lines: Callable[[], Awaitable[str]]) -> No
 def _print(lines: str) -> None:
     with contextlib.suppress(OSError):
         for line in lines.splitlines(keepends=True):  # short pipe writes are atomic, so an exit cuts no line
-            os.write(sys.stdout.fileno(), line.encode())
+            os.write(_STDOUT, line.encode())
