@@ -25,12 +25,14 @@ def test_a_coco_root_is_served_with_its_class_names(serve):
     assert names == [{1: "square", 2: "triangle"}[each["category_id"]] for each in objects]
 
 
+@pytest.mark.slow
 def test_check_reads_a_table_of_metadata_with_several_workers(tmp_path):
     (pictures(tmp_path) / "metadata.csv").write_text("file_name,caption\na.png,one\nb.png,two\ngone.png,three\n")
     result = run("check", tmp_path, "--workers", 2)
     assert result.returncode == 0 and "caption" in result.stdout and "1 missing image" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["coco", "yolo", "voc", "cityscapes", "metadata"])
 def test_a_url_gives_the_batches_of_a_local_copy(tmp_path, layout):
     root = tmp_path / "set"
@@ -63,6 +65,7 @@ def write_annotations(path, values):
         coco_file(path, values, [annotation(id, bbox=[x, 0, 5, 5]) for id, x in enumerate(values.values(), 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "name"), [("coco", "coco.json"), ("metadata", "labels.csv")])
 def test_a_file_of_annotations_may_grow_under_a_snapshot_but_not_change(tmp_path, key, name):
     images, file = pictures(tmp_path / "images", "b.png", "c.png", "unlisted.png"), tmp_path / name

@@ -47,6 +47,7 @@ def real_batches(url, stream, world_size, state=None, **options):
     return [(info.ids, hashlib.sha256(audio).digest()) for info, audio in batches if any(info.valid)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["speech", "mix"])
 def test_the_same_batches_on_any_ranks_workers_replicas_and_transports(services, stream):
     urls = [served.url for served in services]
@@ -99,6 +100,7 @@ def test_a_resume_far_into_a_run_builds_only_what_it_asks_for(serve, tmp_path):
         assert np.array_equal(batch["audio"], loader[(10**9 + 1) * len(loader) - 1]["audio"])
 
 
+@pytest.mark.slow
 def test_the_commands(services):
     target = services[0].target
     assert "buckets, with" in run("prepare", target).stdout

@@ -1,12 +1,14 @@
 """The sample cache changes no byte, and scaled decoding changes few."""
 
 import numpy as np
+import pytest
 
 from batchwell import Graph, Loader
 from support.inline import Inline, photo, save
 from support.service import cast, eventually
 
 
+@pytest.mark.slow
 def test_a_worker_killed_as_it_writes_spoils_nothing(serve, tmp_path):
     streams = {
         "s": cast("DiesWritingTheCache", marker="died", n=40, size=5000) | {"deterministic": True, "batch_size": 8}

@@ -50,6 +50,7 @@ def test_a_bad_stream_names_the_file_the_key_and_the_fix(tmp_path, monkeypatch, 
         check_inline(configure(read_target("mine.toml"), {}), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -136,6 +137,7 @@ def test_a_bad_target(tmp_path, target, words):
     assert result.returncode == 2 and words in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_folder_of_splits_is_served_and_pulled(serve, tmp_path):
     photo_folder(tmp_path / "data" / "train", 6, ["a", "b", "c"])
     photo_folder(tmp_path / "data" / "val", 2, ["b", "c"])
@@ -152,6 +154,7 @@ def test_a_folder_of_splits_is_served_and_pulled(serve, tmp_path):
     assert run("pull", served.url, "--timeout", 0.2).returncode == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--inline"]])
 def test_check_prints_fields_and_speed(tmp_path, flags):
     np.save(tmp_path / "x.npy", np.zeros((9, 2, 3), np.float32))
@@ -216,6 +219,7 @@ def test_the_demo_learns_and_can_keep_serving(tmp_path):
     assert losses[-1] < losses[0] / 4 and accuracy[-1] > 0.9
 
 
+@pytest.mark.slow
 def test_check_all_lists_every_bad_sample_and_what_cannot_share_a_batch(tmp_path):
     photos = photo_folder(tmp_path / "photos", 30)
     for name in ("cat/004.jpg", "dog/029.jpg"):

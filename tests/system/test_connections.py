@@ -30,6 +30,7 @@ def test_chaos():
     assert disturbed == calm and min(steps) > 10 and all(landed[fault] for fault in chaos.FAULTS)
 
 
+@pytest.mark.slow
 @both_transports
 def test_the_loader_carries_on_over_cuts_silence_and_restarts(serve, transport):
     served = serve({"s": cast("Numbers", n=24, size=4 << 20)}, queue=2)
@@ -50,6 +51,7 @@ def test_frames_that_arrive_a_byte_at_a_time(serve, transport):
         assert [is_right(batch) for batch in loader] == [True] * 3
 
 
+@pytest.mark.slow
 @both_transports
 def test_a_service_that_comes_back_with_other_data_is_refused(serve, tmp_path, transport):
     served = serve({"s": cast("Numbers", size=1 << 20)})
@@ -79,6 +81,7 @@ def test_a_silent_peer_raises_after_the_timeout():
         len(Loader(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.3))
 
 
+@pytest.mark.slow
 @both_transports
 def test_wait_frames_keep_a_batch_alive_for_longer_than_the_timeout(serve, tmp_path, transport):
     served = serve({"s": cast("Gated", gate=tmp_path / "gate") | {"shuffle": False}}, timers={"wait frame": 0.4})
@@ -115,6 +118,7 @@ def test_closing_a_loader_ends_a_wait_in_another_thread(serve, tmp_path):
     assert not [thread for thread in threading.enumerate() if thread.name == "batchwell-prefetch"]
 
 
+@pytest.mark.slow
 @both_transports
 def test_a_paused_trainer_stops_the_building_and_holds_nobody_back(serve, transport):
     stream = cast("Numbers", n=400, size=1 << 20) | {"batch_size": 16, "shuffle": False}
@@ -138,6 +142,7 @@ def test_trainers_asking_for_the_same_addresses_cause_one_build(serve):
     assert (served.metric("streams/s/batches_built"), served.metric("streams/s/batches_served")) == (22, 6 * 22)
 
 
+@pytest.mark.slow
 @both_transports
 def test_stalled_clients_are_cut_under_pressure_and_a_paused_loader_misses_nothing(serve, transport):
     served = serve({"s": cast("Numbers", n=120, size=1 << 20) | {"batch_size": 8}}, memory="40MiB")
@@ -183,6 +188,7 @@ def test_256_trainers_at_once_and_nothing_left_when_they_have_gone(serve):
     eventually(lambda: served.metric("streams/s/subscriptions") == 0 and service.num_fds() <= descriptors + 2)
 
 
+@pytest.mark.slow
 def test_a_slow_reader_is_cut_only_once_it_stops(serve):
     served, stop = serve({"s": cast("Numbers", size=1 << 20) | {"batch_size": 12}}, memory="26MiB"), threading.Event()
 

@@ -197,6 +197,7 @@ def test_the_lengths_are_those_of_the_current_epoch(services, name):
                 assert len(loader.dataset) == len(loader.sampler) == sum(len(each["ids"]) for each in steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", slow_unless(["http"], ["http", "ws"]))
 @main_kinds_quickly
 def test_cut_connections(services, name, transport):

@@ -38,6 +38,7 @@ def is_closed(client):
     return state != 1  # TCP_ESTABLISHED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", IDLERS)
 def test_trainers_are_served_among_a_thousand_idlers(serve, kind):
     served = serve(STREAMS, prefix=LOW_ULIMIT)
@@ -87,6 +88,7 @@ def test_requests_cannot_pile_up_behind_one_that_is_not_read(serve):
     eventually(lambda: served.metric("streams/s/subscriptions") == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/v1/graphs/g", "/v2/models/g/infer"])
 def test_unread_answers_stay_within_a_graphs_memory(serve, path):
     served = serve({}, graphs=GRAPHS)
@@ -101,6 +103,7 @@ def test_unread_answers_stay_within_a_graphs_memory(serve, path):
     assert max(sizes) - sizes[0] < 3 * (32 << 20)
 
 
+@pytest.mark.slow
 def test_slow_uploads_share_one_budget_and_give_way(serve, tmp_path):
     served = serve(STREAMS)
     service = psutil.Process(served.process.pid)
@@ -124,6 +127,7 @@ def test_an_inference_request_is_parsed_by_a_worker_alone(serve):
     assert (answer["id"], [tensor["name"] for tensor in answer["outputs"]]) == ("7", ["b"])
 
 
+@pytest.mark.slow
 def test_deep_nesting_is_refused(serve, tmp_path):
     served, deep = serve(STREAMS), b'{"x":' + b"[" * 1010
     for path in ("/v1/streams/s/trainers", "/v1/runs/r/series", "/v1/runs/r/metrics"):

@@ -19,6 +19,7 @@ def generator(name="count", stream=None, **keys):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["http", "ws"])
 def test_rows_go_out_once_each_batch_to_one_subscriber(serve, transport):
     served = serve({"g": generator(n=2003, size=20_000), "other": cast("Numbers")})
@@ -77,6 +78,7 @@ def test_what_needs_an_address_says_why_not(serve):
     assert "103 samples" in run("pull", served.url).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"), [("leave", "exited with status 1"), ("complain", "a bad sample"), ("hang", "in hang")]
 )
@@ -91,6 +93,7 @@ def test_a_failure_is_an_error_after_the_good_batches_and_never_an_end(serve, fa
     assert served.get("/v1/streams/other/batches/0")
 
 
+@pytest.mark.slow
 def test_stalled_subscribers_do_not_block_a_reader_and_a_stop_leaves_nothing(serve):
     served = serve({"g": generator(n=-1, size=1 << 20)}, memory="24MiB")
     with contextlib.ExitStack() as stack:
@@ -104,6 +107,7 @@ def test_stalled_subscribers_do_not_block_a_reader_and_a_stop_leaves_nothing(ser
         assert served.process.wait(30) == 0 and len(workers) == 4 and all(map(is_gone, workers))
 
 
+@pytest.mark.slow
 def test_a_restarted_generator_is_not_taken_for_its_continuation(serve):
     served = serve({"g": generator(n=-1)})
     with Loader(served.url, transport="ws") as loader:
@@ -113,6 +117,7 @@ def test_a_restarted_generator_is_not_taken_for_its_continuation(serve):
             list(itertools.islice(loader, 100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--inline"], ["--all"]])
 def test_check(tmp_path, flags):
     result = run("check", write_config(tmp_path, {"g": generator()}), *flags)

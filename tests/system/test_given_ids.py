@@ -101,6 +101,7 @@ def test_the_definition_goes_by_epoch_and_an_exclusion_by_offset(served):
     assert refused["error"]["code"] == "stream_changed"
 
 
+@pytest.mark.slow
 def test_a_snapshot_decides_the_range_of_each_epoch(serve, tmp_path):
     stream = table(shard(tmp_path / "data/b.jsonl", range(10)).parent, ragged=["input_ids"])
     snapshot(config := write_config(tmp_path, {"s": stream}))

@@ -65,6 +65,7 @@ def send(served, name, request):
     return client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
 async def test_every_caller_of_a_diamond_gets_its_own_answer_or_its_own_error(served, count):
     chance, ids, batches = random.Random(0), iter(range(count)), []
@@ -164,6 +165,7 @@ async def test_workers_draw_different_numbers(serve):
     assert len({answer["pid"] for answer in answers}) == 2 and len({answer["drawn"] for answer in answers}) == 200
 
 
+@pytest.mark.slow
 async def test_a_fault_is_its_own_requests_alone(serve, tmp_path):
     nodes = graph(a=obeying("a", max_batch=6, max_wait="1h", timeout="500ms"), b=obeying("b", "a"))
     served, log = serve({}, graphs={"g": nodes | {"memory": "1MiB"}}), tmp_path / "log"
@@ -182,6 +184,7 @@ async def test_a_fault_is_its_own_requests_alone(serve, tmp_path):
     assert served.metric("graphs/g/nodes/a/restarts") >= 3 and not leftovers(served, "g")
 
 
+@pytest.mark.slow
 def test_retries_and_a_worker_that_dies_at_rest(serve, tmp_path):
     served = serve({}, graphs={"g": graph(a=obeying("a", retries=2, timeout="500ms"))})
     for id, order in enumerate(["raise", "die", "hang"]):
@@ -193,6 +196,7 @@ def test_retries_and_a_worker_that_dies_at_rest(serve, tmp_path):
         assert served.post("/v1/graphs/g", {"id": 1})["id"] == 1
 
 
+@pytest.mark.slow
 def test_a_short_timeout_does_not_limit_the_start_of_a_new_worker(serve, tmp_path):
     slow = node("SlowToRestart", args={"marker": str(tmp_path / "started")}, timeout="500ms")
     # The node's first worker does its imports while the stream is scanned, so it seems to start at once.
@@ -298,6 +302,7 @@ def test_a_wrong_shape_is_named(nodes, reason):
         read_definitions({}, {"g": {"nodes": nodes}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [

@@ -69,6 +69,7 @@ def web(root):
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["reset", "cut", "cut without a length", 503])
 @pytest.mark.parametrize("pattern", ["", "/*/*.csv"])
 def test_a_web_folder_is_listed_again_after_a_fault(web, root, fault, pattern):
@@ -85,6 +86,7 @@ def test_a_fault_that_lasts_is_an_error_that_names_the_folder(web, fault):
         Inline("table", web.url, retry="200ms")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "status"), [("/data/b", 404), ("/data/b/20.csv", 404)])
 def test_what_a_page_lists_and_the_server_withholds_is_named(web, path, status):
     web.faults[path] = iter(lambda: status, None)

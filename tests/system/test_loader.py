@@ -221,6 +221,7 @@ def test_a_skipped_sample_leaves_equal_steps_and_each_good_id_once(served):
     assert served.metric("streams/skipping/bad_samples") == 1
 
 
+@pytest.mark.slow
 def test_stops_and_resumes_with_other_workers_equal_an_unbroken_run(serve, tmp_path):
     calls = tmp_path / "calls"
     served = serve({"s": cast("Numbers", calls=calls) | {"batch_size": 10}}, workers=1, queue=1)

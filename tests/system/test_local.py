@@ -137,6 +137,7 @@ def test_inputs_and_labels_are_not_taken_for_the_samples_of_a_batch_of_two():
         assert [inputs["split"] for inputs, _ in loader] == [["train"] * 3, ["train"] * 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("annotations", "left", "warnings"), [(None, 1, 1), ({"1/boxes": "boxes"}, 4, 0), ({}, 1, 0)])
 def test_boxes_that_stay_behind_their_image_are_named(capfd, annotations, left, warnings):
     options = {"ops": [{"op": "flip", "p": 1, "field": "0"}], "annotations": annotations, "workers": 1}

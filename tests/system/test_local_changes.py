@@ -33,6 +33,7 @@ def epoch(loader):
     return [value for batch in loader for value in batch.tolist()]
 
 
+@pytest.mark.slow
 def test_a_change_is_named_once_and_refresh_sends_it(caplog, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = Rows()
@@ -59,6 +60,7 @@ def test_a_change_is_named_once_and_refresh_sends_it(caplog, capsys, tmp_path, m
     assert not psutil.pid_exists(loader.service.pid) and capsys.readouterr().err.count("a note on the data") == 1
 
 
+@pytest.mark.slow
 def test_without_persistent_workers_each_for_sends_what_has_changed(caplog):
     rows, added = Rows(), [0]
     with batchwell.local(rows, ops=[lambda value: value + added[0]], persistent_workers=False, **OPTIONS) as loader:

@@ -15,6 +15,7 @@ import batchwell
 from batchwell._local.kept_types import PicklingCollate
 
 
+@pytest.mark.slow
 def test_a_batch_arrives_as_it_left():
     Pair = collections.namedtuple("Pair", "ids noise")
 

@@ -14,6 +14,7 @@ from support.inline import Inline
 ROWS = list(range(100, 106))
 
 
+@pytest.mark.slow
 def test_weights_draw_as_the_same_numbers_in_a_file_do(tmp_path):
     np.save(tmp_path / "w.npy", weights := [1, 0, 0, 3, 0, 0.0])
     found = []

@@ -58,6 +58,7 @@ def test_a_library_is_imported_once_and_the_workers_are_the_services_own_childre
         assert {int(batch[0]) for batch in loader} <= {worker.pid for worker in served.workers()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "before"),
     [
@@ -103,6 +104,7 @@ def test_a_lone_trainer_keeps_more_workers_busy_than_the_declared_queue(serve, t
         assert sorted(int(batch["id"][0]) for batch in loader) == list(range(48))
 
 
+@pytest.mark.slow
 def test_idle_workers_share_an_awaited_batch_and_give_the_same_bytes(serve, tmp_path):
     path, results = "/v1/streams/s/batches/0?batch_size=48", []
     for workers in (1, 4):

@@ -137,6 +137,7 @@ def test_the_inference_protocol_as_its_specification_has_it(served):
     assert served.metric("graphs/sum/held_bytes") == 0
 
 
+@pytest.mark.slow
 def test_a_stream_through_a_graph_has_the_same_bytes_whatever_happens(serve, tmp_path):
     streams, found = {"s": cast("Numbers", n=40, size=20_000) | {"graph": "g", "batch_size": 4}}, []
     for workers, env in ((1, {}), (3, {"DIE_ONCE": str(tmp_path / "died")})):
@@ -162,6 +163,7 @@ def test_a_graph_must_give_a_row_for_each_sample(serve):
         read_definitions({"s": cast("Numbers") | {"graph": "g"}}, {"g": graph(a={"url": "127.0.0.1/v1/graphs/x"})})
 
 
+@pytest.mark.slow
 def test_code_and_models_enter_the_fingerprint_and_may_not_change(serve, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((4, 2), np.float32))
     (tmp_path / "own.py").write_text(NODES.read_text())

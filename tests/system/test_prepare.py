@@ -57,6 +57,7 @@ def epoch(tmp_path, cache, **options):
         return [frame.bytes for frame in frames(served.get("/v1/streams/s/batches?epochs=1")) if frame.type == "batch"]
 
 
+@pytest.mark.slow
 def test_equal_bytes_for_any_workers_from_any_cache_and_after_a_kill(tmp_path):
     expected = epoch(tmp_path, "one", workers=1)
     (tmp_path / "calls").unlink()
@@ -89,6 +90,7 @@ def test_two_services_share_one_pass(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_resuming_under_another_world_size_gives_every_token_once(serve):
     url, rows = serve(STREAMS).url, {}
 
@@ -113,6 +115,7 @@ def test_resuming_under_another_world_size_gives_every_token_once(serve):
     assert found == DOCUMENTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trouble", "how"), [("crash", "was killed by SIGSEGV"), ("hang", "made no progress in 1 s")])
 def test_a_crash_or_a_hang_stops_the_pass_even_with_skip(tmp_path, trouble, how):
     config = write_config(tmp_path, {"s": STREAMS["s"] | {"on_error": "skip"}}, sample_timeout=1, workers=2)
@@ -142,6 +145,7 @@ def test_bad_lines_are_listed_with_their_file_and_line(serve, tmp_path):
     assert "line 5" in listed[0]["message"] and "(a.jsonl, line 6)" in listed[1]["message"]
 
 
+@pytest.mark.slow
 def test_prune_spares_a_running_service_even_after_its_workers_have_died(serve, tmp_path):
     served = serve(STREAMS)
     expected = served.get("/v1/streams/s/batches/3")
@@ -168,6 +172,7 @@ class Documents:
         return {"input_ids": [token + self.shift for token in DOCUMENTS[id]]}
 
 
+@pytest.mark.slow
 def test_local_keeps_its_results_only_with_a_version(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, __name__, None)  # so that the class is sent by value
 
@@ -188,6 +193,7 @@ def test_local_keeps_its_results_only_with_a_version(tmp_path, monkeypatch):
     assert [tokens(10, version=1), tokens(shift=1, version=1)] == [(total(10), True), (total(30, 1), True)]
 
 
+@pytest.mark.slow
 def test_check_prints_a_decoded_row_with_its_loss_mask(tmp_path):
     ops = [{"op": "chat", "tokenizer": str(DATA / "tokenizer")}]
     stream = {"source": {"path": str(DATA / "chats.jsonl")}, "ops": ops, "pack": {"length": 64, "method": "fit"}}

@@ -28,6 +28,7 @@ def seen(batch):
     return batch["x"].tolist(), batch["x"].dtype.name, batch["group"]
 
 
+@pytest.mark.slow
 def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path):
     data = shard(tmp_path / "data/b.jsonl", range(200)).parent
     stream = table(data, batch_size=2, last="pad")
@@ -68,6 +69,7 @@ def test_four_ranks_go_through_three_reloads_and_a_workers_death(serve, tmp_path
     assert [each[0] for each in live[1:] if len(each) == 2] == [25, 30, 30, 30]
 
 
+@pytest.mark.slow
 def test_a_reload_that_fails_or_changes_the_past_leaves_the_streams(serve, tmp_path):
     stream = table(shard(tmp_path / "a.jsonl", range(40)), batch_size=4)
     served = serve({"s": stream, "old": stream}, timers={"reader gone": 1}, queue=2)
@@ -124,6 +126,7 @@ def test_a_reload_needs_the_token_and_runs_alone(serve, tmp_path):
     served.process.wait(30)
 
 
+@pytest.mark.slow
 def test_replicas_reload_only_if_they_agree(tmp_path):
     stream = table(shard(tmp_path / "a.jsonl", range(200)), batch_size=4)
     changed = {"s": stream | {"changes": [as_floats(1)]}}
@@ -142,6 +145,7 @@ def test_replicas_reload_only_if_they_agree(tmp_path):
         assert [batch["x"].dtype.kind for batch in itertools.chain(batches, loader)] == ["i"] * 49 + ["f"] * 50
 
 
+@pytest.mark.slow
 def test_states_before_a_change_load_and_an_old_client_is_told_to_upgrade(serve, tmp_path, caplog):
     stream = table(shard(tmp_path / "a.jsonl", range(8)), batch_size=4)
     with Loader(serve({"s": stream}).url) as loader:
@@ -205,6 +209,7 @@ def test_the_sample_route_agrees_with_reading_the_epoch(serve, tmp_path):
     served.get("/v1/streams/mix/samples/3", 400)
 
 
+@pytest.mark.slow
 def test_a_near_loader_does_not_fill_its_socket_and_late_data_is_moved(serve, tmp_path):
     data = shard(tmp_path / "data/b.jsonl", range(40)).parent
     stream = table(data, batch_size=2)

@@ -156,6 +156,7 @@ def test_when_all_are_away_the_error_names_each(serve):
             rows(loader, 100)
 
 
+@pytest.mark.slow
 def test_data_that_only_user_code_reads_must_agree_too(serve, tmp_path):
     (tmp_path / "rows.py").write_text("import os\nrows = [int(os.environ['VALUE'])] * 100")
     streams = {"s": {"source": {"type": "dataset", "call": "rows.py:rows"}, "batch_size": 1}}

@@ -102,6 +102,7 @@ def test_a_value_without_a_batch_says_why(served):
     }
 
 
+@pytest.mark.slow
 def test_marks_are_at_the_runs_own_steps_and_outlive_the_config(serve, tmp_path):
     streams = {name: STREAMS[name] for name in ("s", "held", "mix")}
     served = serve(streams, workers=1)

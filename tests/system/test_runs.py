@@ -231,6 +231,7 @@ def test_a_value_without_a_name_is_explained():
         Reporter().log(0.5)
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_wait_for_its_parents_reports(serve):
     served = serve({"s": cast("Numbers")})
     served.close()

@@ -278,6 +278,7 @@ def test_a_lone_trainer_keeps_sixteen_workers_busy(tmp_path):
         assert [batch.item() for batch in loader] == list(range(32))
 
 
+@pytest.mark.slow
 def test_replicas_and_restarts(served, serve):
     other, sampler = serve({"default": STREAMS["default"]}, workers=1), list(range(40)) * 5
     expected = rows(Loader(served.url, sampler=sampler))
@@ -292,6 +293,7 @@ def test_replicas_and_restarts(served, serve):
             assert found == expected
 
 
+@pytest.mark.slow
 def test_large_batches_come_through_shared_memory_also_after_a_restart(serve, monkeypatch):
     served, copies, copy_out = serve({"s": cast("Numbers", size=1 << 20)}, workers=1), [], shared_memory.copy_out
     monkeypatch.setattr(shared_memory, "copy_out", lambda *args: copies.append(1) or copy_out(*args))

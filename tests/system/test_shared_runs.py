@@ -6,6 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from batchwell_service.runs.run_store import Runs
 from support.inline import photo
 from support.service import cast
@@ -16,6 +18,7 @@ def point(step):
     return {"metric": "loss", "value": step, "step": step}
 
 
+@pytest.mark.slow
 def test_each_service_reads_what_both_have_written(serve, tmp_path):
     one, other = both = [serve({"s": cast("Numbers")}, workers=1, runs=str(tmp_path / "runs")) for _ in range(2)]
 

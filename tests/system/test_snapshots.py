@@ -28,6 +28,7 @@ def served_rows(stream, number):
     return sorted({int(token) for row in values(stream, number, "input_ids") for token in row} - {0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_shard_comes_and_one_goes(tmp_path, order):
     data = tmp_path / "data"
@@ -78,6 +79,7 @@ def test_a_share_of_bad_samples_grows_with_the_data(tmp_path, order):
     assert ServedStream(project.open().plan).max_bad == 6
 
 
+@pytest.mark.slow
 def test_new_photos_and_classes_leak_and_renumber_nothing(tmp_path, monkeypatch):
     source = {"path": str(photo_folder(tmp_path / "photos", 20))}
     keys = {"source": source, "ops": [{"op": "resize", "size": [8, 8]}]}
@@ -137,6 +139,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_sources_grow_and_shrink(tmp_path, kind):
     keys, field, write = KINDS[kind]
@@ -156,6 +159,7 @@ def test_other_sources_grow_and_shrink(tmp_path, kind):
         stream.frame()
 
 
+@pytest.mark.slow
 def test_what_would_change_the_past_is_refused_and_the_file_is_left(tmp_path):
     data = shard(tmp_path / "data/a.jsonl", range(10)).parent
     project = Project(tmp_path, test=table(data))
@@ -245,6 +249,7 @@ def test_frames_come_only_as_whole_folders(tmp_path):
         project.snapshot("--epoch", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["plain", "pack", "buckets"])
 def test_the_last_generation_moves(tmp_path, order):
     data = shard(tmp_path / "data/b.jsonl", range(1, 21)).parent

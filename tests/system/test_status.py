@@ -39,6 +39,7 @@ def rows_with(op, tmp_path):
     return {"source": {"path": "rows.jsonl"}, "ops": ops, "shuffle": False, "batch_size": 2}
 
 
+@pytest.mark.slow
 def test_the_download_excludes_the_bad_samples_and_no_other(serve, tmp_path):
     root = tmp_path / "flat"
     root.mkdir()
@@ -86,6 +87,7 @@ def test_the_download_excludes_the_bad_samples_and_no_other(serve, tmp_path):
         assert served.json(f"/v1/streams/{name}/errors") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "code", "reason"),
     [
@@ -199,6 +201,7 @@ def test_the_head_may_reload_again_after_it_has_found_no_live_replica(monkeypatc
     asyncio.run(reload_twice())
 
 
+@pytest.mark.slow
 def test_a_stream_that_a_reload_puts_in_anothers_place_counts_from_zero(serve, tmp_path):
     served = serve({"s": code("Documents", n=8) | {"batch_size": 1}}, workers=1, timers={"reader gone": 0})
     epoch_of(served, "s")

@@ -169,6 +169,7 @@ def test_local_takes_closures_lambdas_and_classes_of_no_module():
     assert len(processes) == 3 and all(map(is_gone, processes)) and loader.state_dict()["epoch"] == 1
 
 
+@pytest.mark.slow
 def test_locals_fingerprint_is_the_class_the_length_and_the_version():
     def fingerprint(dataset, **options):
         with batchwell.local(dataset, workers=1, **options) as loader:

@@ -51,6 +51,7 @@ def settled(served, name, reports=2):
     return eventually(told)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step", "cause", "words"),
     [
@@ -74,6 +75,7 @@ def test_a_bottleneck_is_named(served, name, step, cause, words):
     assert re.search(f"stream {name}: .*\n  .*{words}.*\n  time: .*\n  rank 0 of 1 at 127.0.0.1", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["network", "replica"])
 def test_a_throttled_link_is_named(served, name):
     with Relay(served.port, pause=0.01) as relay:
@@ -86,6 +88,7 @@ def test_a_throttled_link_is_named(served, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("server", "cause"), [({"memory": "200KiB"}, "memory"), ({"queue": 1}, "queue")])
 def test_workers_that_may_not_build_are_explained(serve, server, cause):
     served = serve({"s": cast("Numbers", size=20_000, delay=0.01) | {"batch_size": 4}}, workers=4, **server)

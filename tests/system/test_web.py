@@ -59,6 +59,7 @@ def test_a_redirects_signature_is_sent_as_given(web):
     assert {path for _, path, _ in web.requests} == {"/b.csv", f"/a.csv?{SIGNED}"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["refused", "missing", "notes", "bad sample"])
 def test_a_signature_is_never_printed(web, tmp_path, fault):
     (tmp_path / "a.csv").write_text("n,m\n1,2\n,\n3,4\n")
@@ -110,6 +111,7 @@ class Tunnel(Files):
         self.close_connection = True
 
 
+@pytest.mark.slow
 def test_https_with_an_own_authority_and_through_a_proxy(tmp_path, serve):
     save(tmp_path / "photos" / "a.png", photo())
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

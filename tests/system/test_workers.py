@@ -22,6 +22,7 @@ def epoch_ids(served, name="s", **options):
         return sorted(id for batch in loader for id in batch["id"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["leave", "segfault", "hang", "fork_and_leave", "lose_the_network"])
 def test_a_fault_that_passes_loses_nothing(serve, tmp_path, fault):
     stream = cast("Faulty", fault=fault, marker=tmp_path / "marker", times=2) | {"on_error": "skip"}
@@ -32,6 +33,7 @@ def test_a_fault_that_passes_loses_nothing(serve, tmp_path, fault):
     assert len(psutil.Process(served.process.pid).children(recursive=True)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "code", "words"),
     [
@@ -102,6 +104,7 @@ def test_skipping_past_the_ceiling_is_an_error(serve):
     assert caught.value.code == "too_many_bad_samples"
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_are_reported_and_the_pool_recovers(serve, tmp_path):
     served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, workers=1)
     (tmp_path / "poison").touch()
@@ -151,6 +154,7 @@ def test_a_worker_dies_with_its_service_without_linuxs_signal():
         assert worker.wait(30) == -signal.SIGKILL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_clean_stop_with_full_queues_and_connected_clients(serve, number):
     streams = {"s": cast("Noisy", size=1 << 20) | {"batch_size": 16}, "stuck": cast("Faulty", fault="hang", at=[0])}
@@ -242,6 +246,7 @@ def test_a_low_ulimit_with_many_shards_and_many_batches_kept(serve, tmp_path):
     assert subprocess.run([*limited, sys.executable, "-c", script]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["complain", "hang"])
 def test_a_new_worker_that_cannot_open_is_replaced_and_fails_no_batch(serve, tmp_path, fault):
     served = serve({"s": cast("Fragile", poison=tmp_path / "poison")}, sample_timeout="1s", timers={"open": 2})
