@@ -317,3 +317,15 @@ def test_a_new_trainer_does_not_wait_for_a_crowd_that_never_reads():
                 client.pin()
         world.run(0.05)
     assert world.now < 3
+
+
+def test_frames_are_kept_for_sharing_only_once_two_trainers_read_one_series():
+    world = World(4096, 1)
+    first = Trainer(world)
+    Trainer(world, seed=1), Trainer(world, step=9, tally=first.account.tally)
+    probe = Account("s", Tally(4), lambda: None, lambda: None)  # as the test of user code's reproducibility asks
+    world.scheduler.open(probe, world.now)
+    world.scheduler.claim(probe, first.head.key._replace(copy=2))
+    assert not world.scheduler.store.is_sharing
+    Trainer(world, step=9)
+    assert world.scheduler.store.is_sharing

@@ -36,6 +36,10 @@ class JobKey(NamedTuple):
     period: str = ""  # the fingerprint that the batch carries
     ids: bytes = b""  # a digest of the ids, if the trainer has given them. Its account has the ids themselves
 
+    def is_of_series(self, other: "JobKey") -> bool:
+        """Return whether whoever has asked for one of the two keys may come to ask for the other."""
+        return (self.address.series, self.format, self.copy) == (other.address.series, other.format, other.copy)
+
 
 class State(Enum):
     WAITING = auto()

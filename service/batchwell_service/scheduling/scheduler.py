@@ -53,9 +53,9 @@ class Scheduler:
     def claim(self, account: Account, key: JobKey) -> Job:
         """Add this batch to the end of the account's queue, and return its job."""
         if not (account.tail or self.store.is_sharing):
-            series = key.address.series
-            others = (next(iter(other.jobs.values())) for other in self.accounts[key.fingerprint] if other.jobs)
-            self.store.is_sharing = any(job.key.address.series == series for job in others)
+            others = (other for other in self.accounts[key.fingerprint] if other.tally is not account.tally)
+            firsts = (next(iter(other.jobs.values())) for other in others if other.jobs)
+            self.store.is_sharing = any(key.is_of_series(job.key) for job in firsts)
         account.tail += 1
         return self._claim(account, key, account.tail - 1)
 
