@@ -18,6 +18,7 @@ from batchwell_workers.pipeline.catalog import Catalog
 from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime.clock import clock
+from batchwell_workers.storage.cache_usage import Usage
 from batchwell_workers.usercode.library import Library
 
 WATCH = BuildHooks(1 << 30, lambda mark: None, print)
@@ -27,7 +28,7 @@ def builder(batch_size, **keys):
     """A function from a step to its batch, in this process."""
     with tempfile.TemporaryFile() as index:
         catalog = Catalog(Library(Path.cwd()), index.fileno())
-        (plan,) = catalog.scan({"s": StreamSpec(**keys)}, lambda *progress: None)
+        (plan,) = catalog.scan({"s": StreamSpec(**keys)}, lambda *progress: None, Usage())
     series = Series(plan.samples, batch_size, 0, 1, 0, True, "keep")
     return lambda step: catalog["s"].build(Address(series, series.position_of(step)), WATCH)
 
