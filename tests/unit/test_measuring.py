@@ -125,6 +125,24 @@ def test_paths_in_args_that_end_alike_do_not_share_results(tmp_path):
         assert by_op.lists()["input_ids"] == by_source.lists()["input_ids"] == [[token] * 4]
 
 
+def test_an_edit_to_a_file_in_args_is_noted_until_the_version_changes(tmp_path):
+    (tmp_path / "ids.py").write_text(
+        "import os\ndef encode(sample, files): return {'input_ids': [os.path.getsize(files[0])] * 4}"
+    )
+    (vocabulary := tmp_path / "vocab.txt").write_text("ab")
+    rows = write_lines(tmp_path / "a.jsonl", [{"n": 0}])
+    op = {"op": "call", "call": f"{tmp_path}/ids.py:encode", "deterministic": True}
+    op["args"] = {"files": [str(vocabulary), "no\0path", "x" * 5000]}
+
+    def start(version):
+        stream = Inline(None, rows, [op], {"pack": {"length": 4}, "version": version})
+        return stream.lists()["input_ids"][0][0], "vocab.txt, which is named" in stream.notes
+
+    assert start(1) == start(1) == (2, False)
+    vocabulary.write_text("abc")
+    assert (start(1), start(2), start(2)) == ((2, True), (3, False), (3, False))
+
+
 def test_photos_are_measured_again_for_another_orientation(tmp_path):
     (exif := Image.Exif())[274] = 6
     save(tmp_path / "data" / "0.jpg", photo(40, 80), exif=exif)

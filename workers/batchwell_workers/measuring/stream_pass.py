@@ -1,5 +1,6 @@
 """A stream's measuring pass: what its results depend on, how it is started, and which samples it keeps."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -46,6 +47,14 @@ def _beyond_fingerprint(steps: Sequence[msgspec.Struct]) -> Iterator[Any]:
         yield from ((at, key, keys[key]) for key in ("decode", "orientation") if key in keys)
         if portable(keys.get("args")) != keys.get("args"):
             yield at, "args", keys["args"]
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 class StreamPass:
@@ -131,6 +140,7 @@ class StreamPass:
         budget = sys.maxsize if unpack is None else parse_size("unpack", unpack)
         try:
             folder = results.folder_for(self._definition(), self.root(index))
+            self._note_edited_args(index, folder)
             what = f"measuring {self._name}"
             return Measurements(run_pass(index, self._kind, what, folder, self._source.files(), budget, _VERIFIED))
         except OverBudget as error:
@@ -143,9 +153,28 @@ class StreamPass:
         except NoRoom as reason:
             raise ConfigError(f"the results of measuring its samples must be stored, but {reason}.") from None
 
+    @property
+    def _ops_run(self) -> int:
+        return self._steps.leading_ops if self._keep else self._measured_ops
+
+    def _note_edited_args(self, index: IndexBuilder, folder: Path) -> None:
+        """Warn of a file that user code is given, such as a vocabulary, and that is newer than the stored results.
+
+        The samples are not measured again, since the file may as well be one that the code writes, such as a log.
+        """
+        given = (self._source.params, *(op for _, op in self._steps.named[: self._ops_run]))
+        named = [self._context.locate(text) for keys in given for text in _texts_in(getattr(keys, "args", None))]
+        files = [path for path in named if os.path.isfile(path)]
+        stored_at = max((entry.file.stamp.modified for entry in results.entries_in(folder)), default=0) if files else 0
+        for file in files if stored_at else ():
+            if file.stat().st_mtime_ns > stored_at:
+                index.note(
+                    f"{file}, which is named in args, has changed since the samples were measured, and the stored "
+                    "results are still used. If the samples depend on that file, change `version` to measure again."
+                )
+
     def _definition(self) -> Any:
-        spec, pack, steps = self._spec, self._spec.pack, self._steps
-        count = steps.leading_ops if self._keep else self._measured_ops
+        spec, pack, steps, count = self._spec, self._spec.pack, self._steps, self._ops_run
         return (
             describe_steps([(spec.kind, self._source.params)]),
             describe_steps(steps.named[:count]),
