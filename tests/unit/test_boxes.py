@@ -161,3 +161,18 @@ def test_an_image_with_no_boxes_after_collate(tmp_path, source, collate):
 def test_an_image_with_no_boxes_is_padded(tmp_path, source):
     stream = SOURCES[source](tmp_path, [{"op": "pad", "field": "boxes", "length": 3}], {"ragged": ["box_labels"]})
     assert stream.all()["boxes"].shape == (3, 3, 4) and stream.all(batch_size=1, offset=1)["boxes"].shape == (1, 3, 4)
+
+
+@pytest.mark.parametrize(("right", "flipped"), [(10, [40, 0, 40, 0]), (20.5, [39.5, 0, 40, 0.5])])
+def test_what_a_crop_leaves_in_the_first_pixel_is_not_taken_for_shares(tmp_path, right, flipped):
+    save(tmp_path / "a.png", photo(60, 80))
+    (tmp_path / "a.json").write_text(json.dumps([[2, 5, right, 10.5]]))
+    stream = Inline("images", tmp_path, [{"op": "center_crop", "size": 40}, FLIP], boxes="{stem}.json")
+    assert listed(stream.all()["boxes"]) == [[flipped]]
+
+
+def test_unlabelled_keypoints_are_not_taken_for_shares_after_a_resize(tmp_path):
+    save(tmp_path / "a.png", photo(60, 80))
+    (tmp_path / "a.json").write_text(json.dumps([[0, 0, 0]] * 17))
+    stream = Inline("images", tmp_path, [{"op": "resize", "size": 120}, FLIP], keypoints="{stem}.json")
+    assert not stream.all()["keypoints"][..., 2].any()

@@ -40,7 +40,9 @@ def checked_keypoints(leaf: Any, name: str, size: tuple[int, int]) -> Array:
     points = _rows_of(annotation_array(leaf, name, "keypoints"), name, 2)
     if points.shape[-1] > (4 if points.ndim > 1 else 3):
         raise ValueError(f"field {name!r} has shape {points.shape}; give each keypoint a row, as K×2 or K×3. {OPT_OUT}")
-    if points.size > points.shape[-1] and _are_shares(points[..., :2], size):
+    places = points[..., :2].reshape(-1, 2)
+    # Unlabelled keypoints all lie at the origin, and an earlier resize moves them to one place in the first pixel.
+    if _are_shares(places, size) and (places != places[0]).any():
         raise ValueError(f"field {name!r} lies within [0, 1]; keypoints are in pixels. Convert it first. {OPT_OUT}")
     return points
 
@@ -52,7 +54,8 @@ def checked_boxes(leaf: Any, name: str, size: tuple[int, int], box_format: BoxFo
         raise ConfigError(f"field {name!r} is a BoundingBoxes in the format {own}, not {box_format}. {fix}.")
     boxes = _rows_of(annotation_array(leaf, name, "boxes"), name, 4)
     start, end = boxes[..., :2], boxes[..., 2:4]
-    if _are_shares(boxes[..., :4], size):
+    # An earlier crop may have clipped a box to a part of the first pixel, so one that starts at 0 proves nothing.
+    if _are_shares(boxes[..., :4], size) and (start > 0).all(-1).any():
         fix = "They lie within [0, 1]. Multiply them by the image's width and height where the data is made or read"
     elif box_format == "xyxy" and (end < start).any():
         fix = (
