@@ -52,6 +52,7 @@ def test_yolo(tmp_path, pattern, streams):
         ("{split}/{kind}/a.{suffix}", f"train: C:\\x\\train\\images\r\nval: /content/x/valid/images/\r\n{NAMES}"),
         ("{split}/{kind}/a.{suffix}", f"\ufefftrain: train\nval: [valid]\n{NAMES}"),
         ("{split}/a.{suffix}", f"train: train\nval: valid\n{NAMES}"),
+        ("{split}/a.{suffix}", f"train: train\nvalid: valid\n{NAMES}"),
         ("{kind}/{split}/a.{suffix}", f"train: train.txt\nval: valid.txt\n{NAMES}"),
     ],
 )
@@ -117,6 +118,7 @@ def test_a_bad_data_yaml(tmp_path, text, reason):
         },
         {"train": ("images/train", "annotations/train.json"), "valid": ("images/valid", "annotations/x_val.json")},
         {"train": ("images", "annotations/train.json"), "val": ("images", "annotations/val.json")},
+        {"train": ("images", "train.json"), "val": ("images", "val.json")},
         {"train": ("train", "annotations/instances_train.json"), "val": ("val", "annotations/instances_val.json")},
         {"train": ("train", "train/_annotations.coco.json"), "valid": ("valid", "valid/_annotations.coco.json")},
         {"default": ("images", "annotations/instances_default.json")},
@@ -216,6 +218,9 @@ def test_metadata(tmp_path, tables, streams):
     [
         (["cat/a.png", "dog/a.png"], "metadata.csv", "file_name,n\ncat/a.png,1"),
         (["a.png", "b.png"], "metadata.csv", "camera,n\nx,1"),
+        (["a.png"], "a.txt", "2 dogs"),
+        (["a.png"], "a.xml", "<camera/>"),
+        (["car/a.png", "train/a.png"], "train/a.xml", "<annotation></annotation>"),
         (["a.png", "b.png"], "labels.json", '{"images": [], "annotations": [{"image_id": 1, "category_id": 1}]}'),
         (["cat/a.png", "dog/a.png"], "data.yaml", "train: .\nnames: [cat, dog]"),
     ],
@@ -275,3 +280,50 @@ def test_classes_with_such_names_are_still_classes(tmp_path, classes):
 def test_splits_of_classes_beside_annotations_are_still_streams(tmp_path):
     make(tmp_path, "annotations/train.json", "train/cat/a.jpg", "val/cat/a.jpg")
     assert list(target_streams(tmp_path)) == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("image", "xml", "streams"),
+    [
+        ("images/{}.png", "annotations/{}.xml", ["default"]),
+        ("{}/images/a.png", "{}/Annotations/a.xml", ["train", "valid"]),
+        ("{}/a.rf.1.png", "{}/a.rf.1.xml", ["train", "valid"]),
+        ("{}.png", "{}.xml", ["default"]),
+    ],
+)
+def test_xml_as_labelling_tools_export_it(tmp_path, image, xml, streams):
+    for split, kind in {"train": "dog", "valid": "cat"}.items():
+        pictures(tmp_path, image.format(split))
+        voc_file(tmp_path / xml.format(split), voc_object(kind))
+    assert list(batches := first_batches(target_streams(tmp_path))) == streams
+    assert [row for batch in batches.values() for row in rows(batch, "box_labels")] == [[1], [0]]
+    assert all("label" not in batch and rows(batch, "boxes")[0] == BOX for batch in batches.values())
+
+
+def test_yolos_labels_beside_their_images(tmp_path):
+    make(tmp_path, "train.txt", *(f"obj_train_data/{name}.{suffix}" for name in "ab" for suffix in ("jpg", "txt")))
+    (tmp_path / "obj_train_data/a.txt").write_text("")
+    assert rows(first_batches(target_streams(tmp_path))["obj_train_data"], "boxes") == [[], BOX]
+
+
+def test_masks_beside_their_images_are_not_served_as_images_in_silence(tmp_path):
+    make(tmp_path, *(f"{split}/a{ending}" for split in ("train", "valid") for ending in (".jpg", "_mask.png")))
+    batches = first_batches(target_streams(tmp_path))
+    assert [batch["mask"].tolist() for batch in batches.values()] == [[RESIZED_MASK.tolist()]] * 2
+    assert 'masks = "{stem}_mask.png"' in Inline("images", tmp_path / "train").notes
+    assert not Inline("images", make(tmp_path / "faces", "with_mask.png", "without.png")).notes
+
+
+@pytest.mark.parametrize("lists", [("Main/Train", "Main/Validation"), ("Main/train", "Main/valid"), ("train", "val")])
+def test_pascal_vocs_splits_under_other_names(tmp_path, lists):
+    for name, file in zip("ab", lists, strict=True):
+        pictures(tmp_path / "JPEGImages", f"{name}.png")
+        voc_file(tmp_path / f"Annotations/{name}.xml", voc_object())
+        (make(tmp_path, f"ImageSets/{file}.txt") / f"ImageSets/{file}.txt").write_text(name)
+    batches = first_batches(target_streams(tmp_path))
+    assert {name: batch["path"] for name, batch in batches.items()} == {"train": ["a.png"], "val": ["b.png"]}
+
+
+def test_a_yolo_split_without_objects_has_the_same_fields(tmp_path):
+    (yolo_files(tmp_path, "{kind}/{split}/a.{suffix}") / "labels/valid/a.txt").write_text("")
+    assert rows(first_batches(target_streams(tmp_path))["valid"], "box_labels") == [[]]

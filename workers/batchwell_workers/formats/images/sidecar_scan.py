@@ -74,7 +74,7 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
             first = stamps.index(ABSENT)
             example = f"{printable(names[first])} has no {printable(folder.show(own[first]))}"
             if not present:
-                usual = "{stem}.txt" if key == "captions" else "{stem}_mask.png"
+                usual = "{stem}_mask.png" if key == "masks" else "{stem}.txt"
                 raise ConfigError(f'no file of {key} is found: {example}. Write it like "{usual}", or name a folder.')
             one, many = ("has none", "have none") if key == "boxes" else ("is a bad sample", "are bad samples")
             wordings = f"file lacks its {key}, and {one}", f"files lack their {key}, and {many}"
@@ -95,7 +95,7 @@ def scan(params: Annotated, context: Context, root: Folder, names: Sequence[str]
         elif key == "boxes":
             filled = [at for at in present if stamps[at].size]  # an image with no objects has an empty file
             sample = [Item(folder, own[filled[at]], stamps[filled[at]]) for at in reader.inspected(len(filled))]
-            _scan_boxes(params, sample, index)
+            _scan_boxes(params, sample or looked_at[:1], index)
 
 
 def _find(
@@ -121,7 +121,8 @@ def _scan_boxes(params: Annotated, items: list[Item], index: IndexBuilder) -> No
     rows = [row for own in contents if yolo.are_labels(own) for row in own]
     is_txt = any(layout.suffix(item.name) == ".txt" for item in texts)
     is_plain = is_txt and any(len(own[0]) == 5 for own in contents if own)
-    if kind is None and (rows or is_plain):
+    is_background = is_txt and not any(item.stamp.size for item in items)  # it needs the fields of the other splits
+    if kind is None and (rows or is_plain or is_background):
         kind = yolo.kind_of(rows, str(texts[0].folder))
     index.scan_result.meta["yolo"] = kind
     has_more = any(len(row) > 5 for row in rows)

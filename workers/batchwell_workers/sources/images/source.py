@@ -29,6 +29,7 @@ from batchwell_workers.storage.index import Index, IndexBuilder
 from batchwell_workers.storage.listed import Listed
 from batchwell_workers.storage.passes import SourceFile
 from batchwell_workers.storage.pinned import FilesFound
+from batchwell_workers.storage.vision_layouts import beside
 from batchwell_workers.usercode.context import Context
 
 _FINGERPRINT_FILES, _FINGERPRINT_PIECES = 128, 4
@@ -85,6 +86,11 @@ class ImagesSource(Source[ImagesParams]):
         if self._listed:
             unlisted = self._listed.scan(root, _names_in(folders), index)
             folders = [folder for folder in folders if folder.leave_out(unlisted)]
+        if named := beside.masks_among(folder.names for folder in folders):
+            index.note(
+                f"these seem to be the masks of other images, and are served as images: {some(named, 2)}. To pair "
+                f'them, set masks = "{{stem}}{beside.MASK_ENDING}" on the source.'
+            )
         classes = self._classes(root, folders, index)
         if classes is not None:
             folders = [folder for folder in folders if folder.top]

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from batchwell.errors import ConfigError, printable
 from batchwell_workers.storage.folders import Folder
-from batchwell_workers.storage.vision_layouts import coco, masks, metadata, pascal_voc, yolo
+from batchwell_workers.storage.vision_layouts import beside, coco, masks, metadata, pascal_voc, yolo
 from batchwell_workers.storage.vision_layouts.base import Layout, of_each_split
 from batchwell_workers.storage.vision_layouts.yolo import YAML_SUFFIXES as YAML_SUFFIXES
 from batchwell_workers.storage.vision_layouts.yolo import from_data_yaml as from_data_yaml
@@ -16,10 +16,14 @@ def recognise(root: Folder) -> Layout | None:
     The root may also have a folder for each split, as Roboflow exports them.
     """
     inside = root.subfolders()
-    for reader in (yolo.by_folders, pascal_voc.by_folders, masks.cityscapes, coco.by_folders, masks.by_folders):
+    for reader in (yolo.by_folders, pascal_voc.by_folders, masks.cityscapes, coco.by_folders, _by_parallel_folders):
         if found := reader(root, inside):
             return found
-    return of_each_split(root, lambda part, own: yolo.by_folders(part, own) or masks.by_folders(part, own))
+    return of_each_split(root, _by_parallel_folders)
+
+
+def _by_parallel_folders(root: Folder, inside: list[str]) -> Layout | None:
+    return yolo.by_folders(root, inside) or masks.by_folders(root, inside) or pascal_voc.by_xml_folder(root, inside)
 
 
 def refuse(root: Folder) -> None:
@@ -42,7 +46,7 @@ def infer(root: Folder) -> Layout | None:
             raise
     if known and known.lacks:
         _refuse(root, known)
-    return known or coco.by_files(root) or metadata.by_files(root)
+    return known or coco.by_files(root) or metadata.by_files(root) or beside.by_files(root)
 
 
 def _refuse(root: Folder, found: Layout) -> NoReturn:

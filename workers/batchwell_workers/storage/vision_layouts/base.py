@@ -14,6 +14,7 @@ Table = dict[str, Any]  # of a config
 LETTERBOX: Table = {"op": "letterbox", "size": 640}
 RESIZE: Table = {"op": "resize", "size": [512, 512]}
 FLIP: Table = {"op": "flip"}
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
 
 _PIECES, _PIECE = 8, 64 << 10  # of a file that is searched for a word
 
@@ -88,6 +89,12 @@ def stream_name(folder: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", folder)
 
 
+def first_folder(root: Folder, inside: list[str], known: Collection[str]) -> Folder | None:
+    """Return the subfolder with the first of the `known` names that any has, in any case."""
+    folders = {name.lower(): name for name in inside}
+    return next((root.at(folders[name]) for name in known if name in folders), None)
+
+
 def first_file(folder: Folder, suffixes: Collection[str] = layout.IMAGE_SUFFIXES) -> str | None:
     """Return the relative path of the first file with one of `suffixes`. Parallel folder trees give matching files."""
     return next((name for name in folder.all_names() if layout.suffix(name) in suffixes), None)
@@ -102,6 +109,11 @@ def excerpt(item: Item) -> bytes:
     """Return a small file, or evenly spaced pieces of a large one, to search for words in ASCII or UTF-16."""
     with files.reading(item):
         return b"".join(span.read() for span in item.pieces(_PIECES, _PIECE)).replace(b"\0", b"")
+
+
+def mentions(folder: Folder, names: list[str], sign: re.Pattern[bytes]) -> bool:
+    """Whether the excerpt of any of these files has a match."""
+    return any(sign.search(excerpt(item)) for item in existing(folder, names))
 
 
 def _toml(value: Any) -> str:

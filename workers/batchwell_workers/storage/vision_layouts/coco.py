@@ -32,14 +32,16 @@ def by_files(root: Folder) -> Layout | None:
         listed = _files(root.at("annotations") if "annotations" in inside else root)
         if (found := _paired(root, listed)) and base.first_file(root):
             return found
-    return _one_file(root, inside) or base.of_each_split(root, _one_file)
+    return _beside_images(root, inside) or base.of_each_split(root, _beside_images)
 
 
-def _one_file(root: Folder, inside: list[str]) -> Layout | None:
-    if inside not in ([], ["images"], ["data"]) or len(listed := _files(root)) != 1:
+def _beside_images(root: Folder, inside: list[str]) -> Layout | None:
+    if inside not in ([], ["images"], ["data"]) or not (listed := _files(root)):
         return None
     images = root.at(inside[0]) if inside else root
-    return Layout(NAME, {"default": _part(images, listed[0])}) if base.first_file(images) else None
+    if not base.first_file(images):
+        return None
+    return _paired(images, listed) if listed[1:] else Layout(NAME, {"default": _part(images, listed[0])})
 
 
 def _files(folder: Folder) -> list[Item]:

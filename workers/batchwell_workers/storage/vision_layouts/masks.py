@@ -8,7 +8,8 @@ from batchwell_workers.storage.folders import Folder
 from batchwell_workers.storage.vision_layouts import base
 from batchwell_workers.storage.vision_layouts.base import Layout, Part
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
+NAME = "images and their masks"
+
 _MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "ann_dir")
 _HALF_OF_CITYSCAPES = {"op": "resize", "size": [512, 1024]}
 _UNPAIRED = "the names of its masks do not follow theirs. The key `masks` takes a pattern"
@@ -31,16 +32,12 @@ def cityscapes(root: Folder, inside: list[str]) -> Layout | None:
 
 
 def by_folders(root: Folder, inside: list[str]) -> Layout | None:
-    name, folders = "images and their masks", {name.lower(): name for name in inside}
-    images, masks = (
-        next((root.at(folders[name]) for name in known if name in folders), None)
-        for known in (_IMAGE_FOLDERS, _MASK_FOLDERS)
-    )
+    images, masks = (base.first_folder(root, inside, known) for known in (base.IMAGE_FOLDERS, _MASK_FOLDERS))
     if not (images and masks and base.first_file(images) and base.first_file(masks)):
         return None
     parts = base.mirrored(images, "masks", masks, base.RESIZE)
     split = [name for name in layout.split_folders(images.subfolders()) if name in masks.subfolders()][:1]
     image, mask = (base.first_file(folder.at(*split) if split else folder) or "" for folder in (images, masks))
     if re.match(rf"{re.escape(posixpath.splitext(image)[0])}[_.-]", mask):
-        return Layout(name, parts)
-    return base.images_alone(name, images, _UNPAIRED)
+        return Layout(NAME, parts)
+    return base.images_alone(NAME, images, _UNPAIRED)

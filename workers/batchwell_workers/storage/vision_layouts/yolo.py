@@ -26,6 +26,7 @@ _MOST_FILES = 32  # that are searched for the one that describes the data set
 class _DataYaml(msgspec.Struct):
     train: str | list[str]
     val: str | list[str] = ""
+    valid: str | list[str] = ""
     validation: str | list[str] = ""
     test: str | list[str] = ""
     path: str = ""
@@ -66,7 +67,8 @@ def _layout(file: Item) -> Layout:
         keys |= {"yolo": "poses", "keypoint_shape": list(data.kpt_shape)}
         swaps = [[one, other] for one, other in enumerate(data.flip_idx) if one < other]
         flip = base.FLIP | {"swap": swaps} if swaps else base.FLIP if data.flip_idx else None
-    for split, given in {"train": data.train, "val": data.val or data.validation, "test": data.test}.items():
+    splits = {"train": data.train, "val": data.val or data.valid or data.validation, "test": data.test}
+    for split, given in splits.items():
         entries = [entry for entry in ([given] if isinstance(given, str) else given) if entry not in ("", "null", "~")]
         try:
             sources = [_source(file, data.path, entry) | keys for entry in entries]
