@@ -14,19 +14,24 @@ import batchwell
 from batchwell import AsyncLoader, ConfigError, Loader, RequestError
 from batchwell._transport import shared_memory
 from support.histories import shard, table
+from support.inline import photo_folder
 from support.service import CAST, Served, cast, eventually, write_config
 
 STREAMS = {
     "default": cast("Numbers", n=40) | {"batch_size": 4},
     "bad": cast("Faulty", fault="complain", n=40) | {"batch_size": 4},
     "slow": cast("Numbers", delay=2.5),
+    "skipping": cast("Numbers", n=40) | {"on_error": "skip"},
+    "excluding": cast("Numbers", n=40) | {"exclude": [3]},
     "made": {"source": {"type": "generator", "call": f"{CAST}:count"}},
 }
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    served = Served(tmp_path_factory.mktemp("service"), STREAMS)
+    photos = {"type": "images", "path": str(photo_folder(tmp_path_factory.mktemp("photos"), 40))}
+    mosaic = {"source": photos, "ops": [{"op": "one_of", "ops": [{"op": "mosaic", "size": 32}]}]}
+    served = Served(tmp_path_factory.mktemp("service"), STREAMS | {"mosaic": mosaic})
     yield served
     served.close()
 
@@ -357,3 +362,27 @@ def test_a_refresh_in_mid_loop_and_then_a_lost_service():
         with pytest.raises(batchwell.Unavailable) as raised:
             next(iter(loader))
         assert str(raised.value).count("no answer from") == 1
+
+
+class Whole(Repeating):
+    """Says, as PyTorch's samplers do, which data set it draws from."""
+
+    data_source = range(40)
+
+
+@pytest.mark.parametrize(
+    ("stream", "sampler", "reason"),
+    [
+        ("mosaic", range(30), "the other samples of a mosaic"),
+        ("skipping", range(30), "the replacement for a bad sample"),
+        ("excluding", range(30), "the replacement for an excluded sample"),
+        ("skipping", Whole(), None),
+        ("default", range(30), None),
+    ],
+)
+def test_a_sampler_that_may_hold_samples_out_is_told_that_others_are_read(served, caplog, stream, sampler, reason):
+    with Loader(served.url, stream, sampler=sampler, batch_size=4) as loader:
+        for _ in range(2):
+            next(iter(loader))
+    told = [message for message in caplog.messages if "`subset`" in message]
+    assert [reason in message for message in told] == ([True] if reason else [])

@@ -19,7 +19,7 @@ from batchwell._loader.presenter import Presenter
 from batchwell._loader.replica_fetcher import count_slots
 from batchwell._loader.sampler_cursor import SamplerCursor
 from batchwell._loader.sampler_pass import Sampling
-from batchwell._loader.sampler_rules import sampler_cursor
+from batchwell._loader.sampler_rules import sampler_cursor, warn_if_held_out
 from batchwell._loader.wait_reporter import WaitReporter
 from batchwell._loader.yielded import YieldedBatches
 from batchwell._local.dataloader_args import unknown_argument
@@ -239,6 +239,9 @@ class BaseLoader(CheckpointedLoader):
         )
         pad_to = series.batch_size if series.last == "pad" else None
         members = self._history.samples_in(iteration.epoch)
+        if self._first_epoch is None:
+            self._first_epoch = iteration.epoch
+            warn_if_held_out(cursor.sampler, members, description)
         sampling = Sampling(self.batch_sampler, description.name, members, pad_to or 0, self._depth + 2 * max(slots, 1))
         request, prefetcher = None, None
         with frameworks.told_to_accelerate(series) as end:

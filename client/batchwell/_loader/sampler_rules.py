@@ -1,6 +1,7 @@
-"""Which arguments go with a sampler, and which saved states a loader with one may take."""
+"""Which arguments and streams go with a sampler, and which saved states a loader with one may take."""
 
 import logging
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from batchwell._loader import frameworks
 from batchwell._loader.sampler_cursor import SamplerCursor
 from batchwell._loader.sampler_pass import Progress
 from batchwell._loader.sampler_state import Place, SamplerState
+from batchwell._transport.remote_stream import Description
 from batchwell.errors import ConfigError
 
 log = logging.getLogger("batchwell")
@@ -28,6 +30,25 @@ def sampler_cursor(sampler: Any, batch_sampler: Any, choices: dict[str, Any]) ->
     if batch_sampler is not None and (choices.get("batch_size", 1), choices.get("last", "keep")) != (1, "keep"):
         raise ConfigError("batch_sampler decides each batch's size. Leave batch_size, last and drop_last out.")
     return SamplerCursor(given, batch_sampler is not None)
+
+
+def warn_if_held_out(sampler: Any, members: int, stream: Description) -> None:
+    """Warn that the stream reads samples which the sampler never gives, unless it clearly gives them all."""
+    if stream.beyond_ids and not _gives_all(getattr(sampler, "sampler", sampler), members):
+        log.warning(
+            "batchwell: stream %r draws %s from all of its %d samples, also from those that the sampler leaves out. "
+            "If those are validation data, they get into training. Hold them out with the stream's `subset` instead.",
+            stream.name,
+            " and ".join(stream.beyond_ids),
+            members,
+        )
+
+
+def _gives_all(sampler: Any, members: int) -> bool:
+    """Judge by the attributes of PyTorch's samplers, which others copy. Some round their length down a little."""
+    dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+    rows = operator.length_hint(sampler) * (getattr(sampler, "num_replicas", None) or 1)
+    return operator.length_hint(dataset) == members and rows >= 0.99 * members
 
 
 def place_to_resume(saved: SamplerState, ours: SamplerState, strict: bool) -> Place:

@@ -49,6 +49,7 @@ class Description(NamedTuple):
     rows: int | None = None  # with buckets, the rows of an epoch, whose `samples` then counts batches
     history: History | None = None  # as it was then. `Remote.history` gives the latest
     refuses_ids: str | None = None  # the reason why the stream takes no sampler
+    beyond_ids: tuple[str, ...] = ()  # what it takes from its other samples, whichever ids a sampler gives
 
 
 Replicas = dict[str, tuple[Endpoint, int]]  # each replica's endpoint and number of workers, by URL
@@ -247,6 +248,7 @@ def parse_description(body: Any) -> Description:
             body.get("rows"),
             parse_history(body["history"], body.get("changes", ())) if body.get("history") else None,
             body.get("refuses_ids"),
+            tuple(map(str, body.get("beyond_ids", ()))),
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ProtocolError(f"this is not a stream's description: {body!r:.200}") from None

@@ -49,6 +49,18 @@ def _why_no_ids(plan: Plan) -> str | None:
     return f"stream {plan.name!r} takes no sampler and no ids: {reason}."
 
 
+def _beyond_ids(plan: Plan) -> list[str]:
+    """Name what a batch of given ids may take from the stream's other samples."""
+    ops = [op for each in plan.all_definitions for op in each.spec.ops if isinstance(op, dict)]
+    ops += [choice for op in ops if op["op"] == "one_of" for choice in op["ops"]]
+    kinds = {
+        "the other samples of a mosaic": any(op["op"] == "mosaic" for op in ops),
+        "the replacement for a bad sample": plan.spec.on_error == "skip",
+        "the replacement for an excluded sample": plan.exclusions and plan.exclusions.arrays,
+    }
+    return [kind for kind, is_taken in kinds.items() if is_taken]
+
+
 class ServedStream:
     def __init__(self, plan: Plan) -> None:
         self.name, self.samples, self.readers = plan.name, plan.samples, Readers()
@@ -152,6 +164,7 @@ class ServedStream:
             "changes": msgspec.to_builtins(self.plan.changes),
             "origins": self.plan.origins,
             "refuses_ids": self.refuses_ids,
+            "beyond_ids": None if self.refuses_ids else _beyond_ids(self.plan),
         }
         return {
             "name": self.name,
