@@ -161,9 +161,7 @@ class Reporter:
                 destinations.events.scalars(numbers, next(iter(place.values())))
         if destinations.sender:
             self._send_series(destinations.sender, place.get("step"), numbers)
-            if not self._entries or self._entries.pid != os.getpid():
-                self._entries = EntryWriter(self.loader)
-            entries = self._entries.lines(reported, place, named or self.loader, bool(named))
+            entries = self._entry_writer().lines(reported, place, named or self.loader, bool(named))
             fallback = Report(f"{self._path}/metrics", _LINES, lines.encode())
             destinations.sender.send(Report(f"{self._path}/entries", _LINES, entries, fallback))
 
@@ -217,7 +215,8 @@ class Reporter:
             while len(png := pictures.to_png(sheet)) > points.MAX_PICTURE:
                 sheet = sheet.reduce(2)
             if destinations.sender:
-                destinations.sender.send(Report(f"{self._path}/pictures?{urlencode(place)}", "image/png", png))
+                path, sent_by = f"{self._path}/pictures?{urlencode(place)}", self._entry_writer().id
+                destinations.sender.send(Report(path, "image/png", png, headers={points.REPORTER_HEADER: sent_by}))
             for at, pair in enumerate(pairs):
                 if destinations.events:
                     destinations.events.image(
@@ -256,6 +255,11 @@ class Reporter:
             # A script that ends without closing the reporter must still send its last epoch.
             weakref.finalize(self, self._destinations.close)
         return self._destinations
+
+    def _entry_writer(self) -> EntryWriter:
+        if not self._entries or self._entries.pid != os.getpid():
+            self._entries = EntryWriter(self.loader)
+        return self._entries
 
     def _numbers(self, values: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}

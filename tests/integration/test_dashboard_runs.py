@@ -175,6 +175,24 @@ def test_every_chart_and_picture_can_be_reached(served, page, tmp_path, monkeypa
         page.keyboard.press("Escape")
 
 
+def test_a_second_run_shows_its_own_pictures_apart_from_the_first_runs(served, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    latest, earlier = (page.locator(".card", has_text=title) for title in ("Input and output", "Earlier attempts"))
+    page.goto(f"{served.url}/#runs?run=twice")
+    for rows, epochs in ((1, 3), (2, 1)):
+        with Reporter("twice", served.url, stdout=False) as reporter:
+            for epoch in range(epochs):
+                reporter.show(np.zeros((rows, 200, 200, 3)), np.arange(rows), epoch=epoch)
+            assert reporter.flush(60)
+        expect(latest.locator("figcaption")).to_have_text([f"epoch {epoch}" for epoch in range(epochs)])
+    for _ in each_look(page):
+        expect(earlier.locator("figcaption")).to_contain_text(["epoch 0, ", "epoch 1, ", "epoch 2, "])
+    heights = [card.locator("img").first.evaluate("img => img.naturalHeight") for card in (latest, earlier)]
+    assert heights[0] > 1.9 * heights[1] > 0
+    earlier.get_by_title("Enlarge").last.click()
+    expect(page.get_by_role("dialog")).to_contain_text("Earlier attempts, epoch 2")
+
+
 def test_a_million_points_are_drawn_whole_and_a_zoom_reaches_one_step(served, page):
     served.post("/v1/runs/long/series", {"stream": "train", "batch_size": 3})
     served.post("/v1/runs/long/metrics", {"metric": "loss", "value": 1, "step": 0})

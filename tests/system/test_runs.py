@@ -195,6 +195,30 @@ def test_pictures_of_any_output(served, tmp_path, monkeypatch, caplog, outputs):
     assert picture.height == 2 * 85 + 4 and picture.width > 256 and picture.getpixel((5, 5)) == (200, 10, 30)
 
 
+def test_a_restart_sets_aside_the_pictures_that_it_goes_back_over(served, tmp_path, monkeypatch):
+    def shades(key):
+        pictures = served.json("/v1/runs/again")[key]
+        pngs = [served.get(f"/v1/runs/again/pictures/{each['file']}") for each in pictures]
+        pixels = [Image.open(io.BytesIO(png)).getpixel((5, 5)) for png in pngs]
+        return [(each["epoch"], pixel[0]) for each, pixel in zip(pictures, pixels, strict=True)]
+
+    def attempt(*shown):
+        with Reporter("again", served.url) as reporter:
+            for epoch, shade in shown:
+                reporter.show(np.full((1, 16, 16, 3), shade, np.uint8), np.arange(1), epoch=epoch)
+            assert reporter.flush(60)
+
+    monkeypatch.chdir(tmp_path)
+    attempt((0, 10), (1, 11), (2, 99), (2, 12))
+    attempt((3, 23))
+    assert (shades("pictures"), shades("earlier_pictures")) == ([(0, 10), (1, 11), (2, 12), (3, 23)], [])
+    attempt((2, 32))
+    assert (shades("pictures"), shades("earlier_pictures")) == ([(0, 10), (1, 11), (2, 32)], [(2, 12), (3, 23)])
+    attempt((0, 40))
+    assert shades("pictures") == [(0, 40)]
+    assert shades("earlier_pictures") == [(2, 12), (3, 23), (0, 10), (1, 11), (2, 32)]
+
+
 def test_steps_are_tied_to_a_loader_only_where_they_are_its_own(served):
     with Loader(served.url, batch_size=10) as loader, Reporter("tied", loader, stdout=False) as reporter:
         for _ in loader:

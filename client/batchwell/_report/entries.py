@@ -26,7 +26,7 @@ class EntryWriter:
     """Numbers the entries of one reporter in one process. Its random id is how the service tells a restart."""
 
     def __init__(self, loader: BaseLoader | None) -> None:
-        self.pid, self._id, self._numbers = os.getpid(), secrets.token_hex(6), itertools.count()
+        self.pid, self.id, self._numbers = os.getpid(), secrets.token_hex(6), itertools.count()
         self._followed: weakref.WeakKeyDictionary[BaseLoader, _Followed] = weakref.WeakKeyDictionary()
         if loader:  # its last batch may be the one that the first value is about
             self._followed[loader] = _Followed(max(0, loader._yielded.count - 1))
@@ -51,7 +51,7 @@ class EntryWriter:
 
     def _line(self, number: int, values: Mapping[str, float], more: Mapping[str, Any]) -> bytes:
         spelled = {name: value if math.isfinite(value) else repr(float(value)) for name, value in values.items()}
-        entry = {"reporter": self._id, "number": number, "values": spelled, **more}
+        entry = {"reporter": self.id, "number": number, "values": spelled, **more}
         return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
 
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from batchwell._transport.endpoint import Endpoint, read_body
@@ -21,6 +22,7 @@ class Report(NamedTuple):
     kind: str
     body: bytes
     fallback: "Report | None" = None  # what to send to a service of release 0.1.0, if that lacks the route
+    headers: Mapping[str, str] = {}
 
     @property
     def size(self) -> int:
@@ -91,8 +93,9 @@ class ReportSender:
         """Send one report. Return False if the service is unreachable, so that the report must be sent again."""
         if report.fallback and self._is_old_service:
             return not report.fallback.body or self._deliver(report.fallback)
+        headers = {"Content-Type": report.kind, **report.headers}
         try:
-            self._caller.ask("POST", report.path, read_body, {"Content-Type": report.kind}, [report.body])
+            self._caller.ask("POST", report.path, read_body, headers, [report.body])
         except Unavailable:
             self._warn("away", f"{self._url} is away; training goes on, and its reports are kept until it is back")
             return False

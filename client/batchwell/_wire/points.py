@@ -12,6 +12,7 @@ MAX_METRICS = 1000  # different names in one run
 MAX_POINTS_BODY = 4 << 20
 MAX_PICTURE = 8 << 20
 MAX_RANGES = 64  # of batches, in one entry
+REPORTER_HEADER = "Batchwell-Reporter"  # with a picture. Older services would refuse a parameter
 
 Point = dict[str, Any]
 

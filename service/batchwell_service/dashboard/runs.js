@@ -6,7 +6,7 @@ import { empty, h, link, redraw } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { pager } from "./pager.js";
 import { prepareChart, runChart } from "./run_chart.js";
-import { fetchPictures, picturesCard } from "./run_pictures.js";
+import { fetchPictures, pictureCards } from "./run_pictures.js";
 
 const LISTED = 100;
 const VIEW = ["filter", "start", "unit", "from", "to"];
@@ -28,14 +28,14 @@ export async function updateRuns(query) {
   const about = name && (await getJson(path).catch((error) => (error.status < 500 ? null : Promise.reject(error))));
   listed = latest; // only now, or a drawing in between would say that there is no such run
   if (run && (run.name !== name || !about)) {
-    run.pictures.forEach(({ url }) => URL.revokeObjectURL(url));
+    run.pictures.forEach((url) => URL.revokeObjectURL(url));
     run = null;
   }
   if (!about) return;
   run ??= { name, path, pictures: new Map() };
   run.about = about;
   loadCharts();
-  run.pictures = await fetchPictures(path, about.pictures, run.pictures);
+  run.pictures = await fetchPictures(path, about, run.pictures);
 }
 
 /** Asks until the charts are those of the address and of the run's latest points. A long run takes several answers. */
@@ -115,7 +115,7 @@ export function runs(status, query) {
           heading(run, query),
           run.charts?.map((chart) => runChart(run.path, chart, zoom)),
           run.page?.matching > run.page?.page_size && h("div.whole.last-pager", chartPager(run.page)),
-          picturesCard(run.path, run.about.pictures, run.pictures, run.charts?.some(({ lines }) => lines.some(({ attempt }) => attempt))),
+          pictureCards(run),
         )
       : empty("No such run", "Choose one from the list."),
   );

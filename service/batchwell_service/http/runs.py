@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
-from batchwell._wire.points import MAX_PICTURE, MAX_POINTS_BODY, check_run_name
-from batchwell.errors import ConfigError, RequestError
+from batchwell._wire.points import MAX_NAME, MAX_PICTURE, MAX_POINTS_BODY, REPORTER_HEADER, check_run_name
+from batchwell.errors import ConfigError, RequestError, printable
 from batchwell_service.http.body import read_body, read_json
 from batchwell_service.http.connections import Connection
 from batchwell_service.http.query import Query, as_bad_request
@@ -101,7 +101,7 @@ class RunRoutes:
             await asyncio.to_thread(run.refresh_details)
         if file not in run.pictures:
             raise RequestError(f"run {run.name!r} has no picture {file!r:.80}.", "not_found")
-        return web.FileResponse(run.folder / "pictures" / file, headers={"X-Content-Type-Options": "nosniff"})
+        return web.FileResponse(run.picture_folder / file, headers={"X-Content-Type-Options": "nosniff"})
 
     async def add_points(self, request: web.Request) -> web.Response:
         name = _name(request)
@@ -123,7 +123,8 @@ class RunRoutes:
             if len(places) != 1:
                 raise ConfigError("a picture needs either the parameter epoch or step.")
         check_picture(png)
-        file = await asyncio.to_thread(lambda: self._runs.open(name).add_picture(*places[0], png))
+        reporter = printable(request.headers.get(REPORTER_HEADER, "")[:MAX_NAME])
+        file = await asyncio.to_thread(lambda: self._runs.open(name).add_picture(*places[0], png, reporter))
         return web.json_response({"file": file})
 
     async def add_series(self, request: web.Request) -> web.Response:

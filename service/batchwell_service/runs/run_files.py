@@ -15,7 +15,6 @@ import fcntl
 import io
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -25,6 +24,7 @@ from typing import Any
 from batchwell._wire.points import MAX_METRICS, Point, check_point, to_line
 from batchwell.errors import RequestError, ServiceError
 from batchwell_service.runs.formats import Entry, encode_entry
+from batchwell_service.runs.pictures import Picture, is_restart, read_pictures, restart_at
 from batchwell_service.runtime.whole_files import write_whole
 
 VERSION = 1
@@ -34,7 +34,6 @@ MAX_PICTURES = 10_000
 MAX_PICTURE_BYTES = 1 << 30  # of one run
 MAX_SERIES = 1000
 _UNSUMMED = 256 << 10  # bytes that the log may grow before the summary in run.json is saved again
-_PICTURE = re.compile(r"(step|epoch)-(\d{1,16})\.png")
 
 
 def cannot_write(folder: Path, error: OSError) -> ServiceError:
@@ -56,12 +55,12 @@ class Run:
 
     def __init__(self, name: str, folder: Path, saved: dict[str, Any]) -> None:
         self.name, self.folder, self.log = name, folder, folder / "metrics.jsonl"
-        self.entry_log = folder / "entries.jsonl"
+        self.entry_log, self.picture_folder = folder / "entries.jsonl", folder / "pictures"
         self.latest: dict[str, Point] = {point["metric"]: check_point(point) for point in saved.get("latest", [])}
         self.series: list[dict[str, Any]] = saved.get("series", [])
         self.size = self._summed = int(saved.get("bytes", 0))
         self.points, self.updated = int(saved.get("points", 0)), 0.0
-        self.pictures: dict[str, int] = {}
+        self.pictures: dict[str, Picture] = {}
         self._noted_reload: float | None = None
         self._lock = threading.Lock()
 
@@ -90,7 +89,7 @@ class Run:
     def refresh_details(self) -> None:
         """Read the run's pictures and series again, since another service may have added some."""
         with self._lock, contextlib.suppress(OSError):
-            self.pictures, self.series = self._saved_pictures(), self._saved_series()
+            self.pictures, self.series = read_pictures(self.picture_folder), self._saved_series()
 
     def refresh_series(self) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -163,15 +162,19 @@ class Run:
                 file.truncate(size)
                 raise
 
-    def add_picture(self, kind: str, number: int, png: bytes) -> str:
+    def add_picture(self, kind: str, number: int, png: bytes, reporter: str = "") -> str:
         """Store a picture that has passed `check_picture`, and return its file name."""
         with self._writing():
-            pictures = self._saved_pictures() | {(name := f"{kind}-{number}.png"): len(png)}
-            if len(pictures) > MAX_PICTURES or sum(pictures.values()) > MAX_PICTURE_BYTES:
+            folder, name = self.picture_folder, f"{kind}-{number}.png"
+            saved, restarts = read_pictures(folder), is_restart(folder, reporter)
+            kept = [each.size for each in saved.values() if restarts or each.file != name]
+            if len(kept) >= MAX_PICTURES or sum(kept) + len(png) > MAX_PICTURE_BYTES:
                 raise self._full(f"{MAX_PICTURES} pictures, of {MAX_PICTURE_BYTES >> 20} MiB in all")
-            (self.folder / "pictures").mkdir(exist_ok=True)
-            write_whole(self.folder / "pictures" / name, png)
-            self.pictures = pictures
+            folder.mkdir(exist_ok=True)
+            if restarts:
+                restart_at(folder, saved.values(), kind, number, reporter)
+            write_whole(folder / name, png)
+            self.pictures = read_pictures(folder)
         return name
 
     def add_series(self, series: dict[str, Any]) -> None:
@@ -184,20 +187,16 @@ class Run:
                 self._save([*known, {"from_byte": self.size, "loader": series}])
 
     def describe(self) -> dict[str, Any]:
-        places = (match.groups() for match in map(_PICTURE.fullmatch, self.pictures) if match)
-        pictures = [
-            {"file": (file := f"{kind}-{n}.png"), "bytes": self.pictures.get(file), kind: int(n)}
-            for kind, n in sorted(places, key=lambda p: int(p[1]))
-        ]
-        return self.headline() | {"pictures": pictures, "series": self.series}
+        pictures = sorted(self.pictures.values())
+        return self.headline() | {
+            "pictures": [each.to_json() for each in pictures if not each.restart],
+            "earlier_pictures": [each.to_json() for each in pictures if each.restart],
+            "series": self.series,
+        }
 
     def headline(self) -> dict[str, Any]:
         about = {"name": self.name, "points": self.points, "bytes": self.size, "updated": round(self.updated, 3)}
         return about | {"latest": list(self.latest.values())}
-
-    def _saved_pictures(self) -> dict[str, int]:
-        files = (path for path in self.folder.glob("pictures/*.png") if _PICTURE.fullmatch(path.name))
-        return {path.name: path.stat().st_size for path in files}
 
     def _saved_series(self) -> list[dict[str, Any]]:
         """Read the series from `run.json`, to which another service may have added."""
