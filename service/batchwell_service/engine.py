@@ -89,6 +89,8 @@ class Engine:
         indexed = [plan for plan in scanned.plans if not plan.is_generator]
         await self.pool.open(replace(scanned, plans=indexed).for_workers())
         self.streams = {plan.name: ServedStream(plan) for plan in scanned.plans}
+        for stream in self.streams.values():
+            stream.note_exclusions(self._index)
         self.by_fingerprint = {stream.plan.fingerprint: stream for stream in self.streams.values()}
         for at, plan in enumerate(plan for plan in scanned.plans if plan.is_generator):
             part = Lease(self.scheduler.store.allocator.size + at * self._feed_size, self._feed_size)

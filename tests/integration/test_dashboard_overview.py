@@ -65,6 +65,29 @@ def test_a_stopped_run_resumes_with_the_download_and_the_lines_shown(serve, page
     expect(page.locator(".trouble, .bad")).to_have_count(0)
 
 
+def test_the_advice_to_exclude_ends_once_a_reload_has_followed_it(serve, page, tmp_path):
+    streams = {
+        "s": code("Documents", n=8, bad=[3]) | {"on_error": "skip", "ragged": ["tokens"]},
+        "packed": code("Documents", n=30, bad=[9]) | {"on_error": "skip", "pack": {"length": 16, "field": "tokens"}},
+    }
+    served = serve(streams, workers=1)
+    served.get("/v1/streams/s/batches?epochs=1")
+    page.goto(served.url)
+    for name in streams:
+        card(page, name).get_by_text("1 bad sample", exact=True).click()
+    expect(card(page, "packed").locator(".excluding")).to_contain_text("they need no exclude")
+    expect(card(page, "packed").locator(".recipe")).to_have_count(0)
+    downloaded(page, card(page, "s").get_by_role("button", name="Download for exclude"), tmp_path)
+    lines = page.locator(".recipe", has_text="under way").locator("pre").text_content()
+    streams["s"] |= tomllib.loads(lines)["streams"]["s"]
+    write_config(tmp_path, streams, workers=1, port=0)
+    served.post("/v1/reload", None)
+    for _ in each_look(page):
+        expect(card(page, "s").locator(".bad > summary")).to_contain_text("1 excluded")
+        expect(card(page, "s").locator(".bad-list li")).to_contain_text("· excluded")
+        expect(card(page, "s").locator(".excluding")).to_have_count(0)
+
+
 def test_100000_bad_samples_are_paged_searched_and_downloaded(serve, page, tmp_path):
     stream = code("MostlyBad", n=100_010) | {
         "pack": {"length": 8, "field": "tokens"},

@@ -21,7 +21,7 @@ from batchwell_service.metrics.trainers import Identity, Trainer
 from batchwell_service.metrics.training_jobs import TrainingJobs
 from batchwell_service.metrics.verdict import Setup, Verdict, Window, judge
 from support.inline import photo_folder
-from support.overview import CODE, code
+from support.overview import CODE, code, is_reading
 from support.service import cast, eventually, frames, run, write_config
 
 
@@ -100,7 +100,7 @@ def test_a_stream_that_has_stopped_says_so_until_it_serves_again(serve, tmp_path
     served = serve({"s": rows_with(op, tmp_path)}, workers=1, sample_timeout="1s", timers={"stall": 0.3})
     with ThreadPoolExecutor() as pool, Loader(served.url) as loader:
         epoch = pool.submit(list, loader)
-        if code == "sample_timeout":  # a table's row is located once a worker has been lost on it
+        if code == "sample_timeout":
             eventually(lambda: "sample id 3 (rows.jsonl) for" in status_of(served, "s")["verdict"]["text"])
         assert isinstance(epoch.exception(), SampleError)
     trouble = status_of(served, "s")["trouble"]
@@ -111,6 +111,45 @@ def test_a_stream_that_has_stopped_says_so_until_it_serves_again(serve, tmp_path
     assert status_of(served, "s")["trouble"]
     served.get("/v1/streams/s/batches?start_step=2&steps=2")
     assert status_of(served, "s")["trouble"] is None
+
+
+def test_a_stalled_row_has_its_file_before_any_worker_is_lost(serve, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.csv").write_text("n\n1\n2\n")
+    ops = [{"op": "call", "call": f"{CODE}:Gate", "args": {"gate": (gate := tmp_path / "gate")}}]
+    stream = {"source": {"path": "*.csv"}, "ops": ops, "subset": "50%:100%", "batch_size": 1}
+    served = serve({"s": stream}, workers=1, timers={"stall": 0.2})
+    with is_reading(served.url, gate):
+        trouble = eventually(lambda: status_of(served, "s")["trouble"])
+    assert (trouble["state"], trouble["file"]) == ("stalled", "ab"[trouble["id"] // 2] + ".csv")
+
+
+@pytest.mark.slow
+def test_bad_samples_that_are_excluded_say_so(serve, tmp_path):
+    def excluded(name):
+        listed = [bad["id"] for bad in served.json(f"/v1/streams/{name}/errors") if bad["excluded"]]
+        assert status_of(served, name)["excluded"] == len(listed)
+        return listed
+
+    skip = {"on_error": "skip", "shuffle": False}
+    streams = {
+        "packed": code("Documents", n=30, bad=[9, 11]) | {"pack": {"length": 16, "field": "tokens"}} | skip,
+        "a": cast("Faulty", fault="complain", at=[1], n=9),
+        "b": cast("Faulty", fault="complain", at=[1], n=9),
+        "mix": {"source": {"type": "mix", "streams": {"a": 1, "b": 1}}} | skip,
+    }
+    served = serve(streams, workers=1)
+    epoch_of(served, "mix")
+    assert excluded("packed") == excluded("mix") == []
+    streams["packed"] |= {"changes": [{"epoch": 5, "exclude": [9]}]}
+    streams["mix"] |= {"changes": [{"epoch": 5, "exclude": {"b": [1]}}]}
+    write_config(tmp_path, streams, workers=1, port=0)
+    served.post("/v1/reload", None)
+    assert (excluded("packed"), excluded("mix")) == ([9], [1])
+    assert "2 left out by measuring, 1 excluded" in run("status", served.url).stdout
+    served.restart()
+    epoch_of(served, "mix")
+    assert (excluded("packed"), excluded("mix")) == ([9], [1])
 
 
 def test_one_rank_that_has_stopped_is_not_hidden_by_the_others(serve, tmp_path):

@@ -187,7 +187,8 @@ class Worker:
         hooks = BuildHooks(build.frame_limit, begin, lambda error: self._bad.append(error.to_wire()))
         stream = self._catalog[build.stream]
         assert isinstance(stream, Timeline)
-        publishes_files, contents = stream.is_costly or build.is_suspect, None
+        # Finding a file takes microseconds, which only rows that are cheap and never hang would notice.
+        publishes_files, contents = stream.is_costly or stream.plan.has_user_code or build.is_suspect, None
         self._status.set_file(NO_SAMPLE, None)
         members = np.frombuffer(build.ids, ID_TYPE).astype(np.int64) if build.ids else None
         if build.parts:

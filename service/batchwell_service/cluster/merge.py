@@ -122,11 +122,14 @@ def _stream(same: list[dict[str, Any]]) -> dict[str, Any]:
     ]
     troubled = next((stream for stream in same if stream["trouble"]), busiest)
     verdict = troubled["verdict"]
+    excludable = functools.reduce(operator.or_, (Counter(stream["excludable"]) for stream in same))
+    not_excluded = max(sum(stream["excludable"].values()) - stream["excluded"] for stream in same)
     return busiest | {
         **_contents(same),
         "trouble": troubled["trouble"],
         "reached": max((stream["reached"] for stream in same), key=lambda at: (at["epoch"], at["offset"])),
-        "excludable": dict(functools.reduce(operator.or_, (Counter(stream["excludable"]) for stream in same))),
+        "excludable": dict(excludable),
+        "excluded": min(excludable.total() - not_excluded, max(stream["excluded"] for stream in same)),
         **{key: sum(stream[key] for stream in same) for key in _SUMMED},
         "verdict": verdict
         | {"text": verdict["text"] + (" (Workers are counted for each replica.)" if verdict["workers_needed"] else "")},

@@ -94,6 +94,7 @@ class ClusterRoutes:
             answer = await fleet.reload(shipment, dry_run)
             if not dry_run:
                 self._runs.note_reload()
+                self._bad.clear()  # the replicas may now list some as excluded
             return answer
 
         # Shielded, so that the replicas are never left half reloaded because the client has gone.

@@ -67,6 +67,8 @@ def _stream(stream: dict[str, Any]) -> Iterator[str]:
         bad += f", past its max_bad of {stream['max_bad']:,}"
     if stream.get("left_out"):
         bad += f", {stream['left_out']:,} left out by measuring"
+    if stream.get("excluded"):
+        bad += f", {stream['excluded']:,} excluded"
     yield f"stream {stream['name']}: {rate}, {stream['queue_depth']} queued, {bad}"
     yield f"  {stream['verdict']['text']}"
     if total := sum(stream["stages"].values()):

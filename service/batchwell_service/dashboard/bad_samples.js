@@ -2,7 +2,7 @@
 
 import { get, getBlobUrl, reasonOf, SLOW, streamPath } from "./api.js";
 import { h, redraw, wholeError } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, plural, sum } from "./format.js";
 import { pager } from "./pager.js";
 
 const PAGE = 20;
@@ -23,7 +23,7 @@ const route = (stream, query) => `${streamPath(stream.name)}/errors?${new URLSea
 /** Fetches the page if it may have changed. One request runs at a time, so fast typing does not pile them up. */
 async function refresh(stream, list, started) {
   const { search, offset } = list;
-  const wanted = JSON.stringify([started, stream.fingerprint, stream.bad_samples, stream.left_out, search, offset]);
+  const wanted = JSON.stringify([started, stream.fingerprint, stream.bad_samples, stream.left_out, stream.excluded, search, offset]);
   if (list.isLoading || list.asked === wanted) return;
   Object.assign(list, { isLoading: true, asked: wanted });
   try {
@@ -47,7 +47,7 @@ export function badSamples(stream, status) {
   return h(
     "details.bad",
     { ontoggle: toggle, open: list.isOpen && "" },
-    h("summary", h("b", plural(all, "bad sample")), allowance(stream, status)),
+    h("summary", h("b", plural(all, "bad sample")), allowance(stream, status), stream.excluded > 0 && h("span.badge.good", `${count(stream.excluded)} excluded`)),
     list.isOpen && h("div.bad-body", tools(list), list.problem && h("p.error.wrap", list.problem), rows(list), excluding(stream, list, status)),
   );
 }
@@ -94,6 +94,7 @@ function rows(list) {
 }
 
 function remark(bad) {
+  if (bad.excluded) return h("span.note", " · excluded");
   if (bad.left_out) return h("span.note", " · left out by measuring");
   return bad.exclude === null && h("span.note", " · not in the download, since excluding it would not remove the cause");
 }
@@ -125,6 +126,7 @@ function changeStart({ trouble, reached, changes }) {
 function excluding(stream, list, status) {
   const files = Object.entries(stream.excludable).map(([child, size]) => ({ child, size, name: fileName(stream, child, size) }));
   if (!files.length) return null;
+  if (stream.excluded >= sum(files, ({ size }) => size)) return h("p.note", "The config excludes these already.");
   const shown = files.sort((a, b) => b.size - a.size).slice(0, CHILDREN_SHOWN);
   const byChild = shown.map(({ child, name }) => `${tomlKey(child)} = "${name}"`);
   const line = `exclude = ${stream.mix ? `{ ${byChild.join(", ")} }` : `"${shown[0].name}"`}`;
@@ -136,6 +138,16 @@ function excluding(stream, list, status) {
   const mixes = status.streams.filter((each) => isChildOf(each, stream)).map(({ name }) => name);
   const asChild = `A mix's child cannot have changes. For a run on ${mixes.join(" or ")}, use the lines in that mix's list of bad samples.`;
   const underWay = isStopped ? "To resume the stopped run" : "For a run under way";
+  const recipes = [
+    recipe("For a new run", [`[${table}]`, line], NEW_RUN_NOTE),
+    mixes.length > 0 && h("div.recipe", h("h3", underWay), h("p.note.wrap", asChild)),
+    !mixes.length && (epoch > 0 || offset > 0) &&
+      recipe(
+        underWay,
+        [`[[${table}.changes]]`, `epoch = ${epoch}`, offset && `offset = ${offset}`, line],
+        `Then ${isStopped ? "restart the service" : "run batchwell reload"}. Saved states still load.${order}`,
+      ),
+  ];
   return h(
     "div.excluding",
     h(
@@ -144,16 +156,7 @@ function excluding(stream, list, status) {
       h("span.note", "It has all that were found so far. Save it beside the config."),
       files.length > shown.length && h("span.note", `Only the ${shown.length} children with the most are offered here.`),
     ),
-    h(
-      "div.recipes",
-      recipe("For a new run", [`[${table}]`, line], NEW_RUN_NOTE),
-      mixes.length > 0 && h("div.recipe", h("h3", underWay), h("p.note.wrap", asChild)),
-      !mixes.length && (epoch > 0 || offset > 0) &&
-        recipe(
-          underWay,
-          [`[[${table}.changes]]`, `epoch = ${epoch}`, offset && `offset = ${offset}`, line],
-          `Then ${isStopped ? "restart the service" : "run batchwell reload"}. Saved states still load.${order}`,
-        ),
-    ),
+    stream.left_out > 0 && h("p.note", "Those that measuring has left out are never served, so they need no exclude."),
+    stream.bad_samples > 0 && h("div.recipes", recipes),
   );
 }

@@ -70,6 +70,7 @@ def _stream(monitor: Monitor, stream: ServedStream, history: int) -> dict[str, A
         "bad_samples": stream.bad.failed,
         "bad": [bad.to_json() | {"message": bad.message.partition("\n")[0]} for bad in stream.bad.listed[-_BAD_SHOWN:]],
         "left_out": stream.bad.left_out,
+        "excluded": stream.bad.excluded,
         "excludable": stream.bad.excludable,
         "on_error": spec.on_error,
         "max_bad": stream.max_bad,

@@ -1,7 +1,7 @@
 """A run's `pictures` folder. The functions block, and whoever writes holds the run's lock.
 
-`epoch-3.png` is the latest picture of its epoch. When another reporter takes over at some epoch, the pictures from there
-on belong to an attempt that was given up. They are renamed, as to `epoch-3.1.png`, where 1 counts such restarts.
+`epoch-3.png` is the latest picture of its epoch. When another reporter takes over at some epoch, the pictures from
+there on belong to an earlier attempt. They are renamed, as to `epoch-3.1.png`, where 1 counts such restarts.
 """
 
 import contextlib

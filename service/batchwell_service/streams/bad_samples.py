@@ -1,14 +1,18 @@
 """The list of a stream's bad samples, with its search and its export as a file for `exclude`."""
 
 import asyncio
+import itertools
 import re
 import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batchwell_service.runtime.console import plain
+from batchwell_workers.order.permutation import Ids
+from batchwell_workers.protocol.excluded import among
 from batchwell_workers.protocol.messages import Wire
 from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import MAX_BAD, MAX_BAD_NAMED
@@ -27,6 +31,7 @@ class BadSample(msgspec.Struct, gc=False):
     origin: str | None = None
     exclude: int | str | None = None  # the item of `exclude` that takes out this sample and no other
     left_out: bool = False  # whether a measuring pass has found it, so that it is never served
+    excluded: bool = False  # whether the config excludes it, from the start or from some position on
 
     @property
     def reason(self) -> str:
@@ -70,7 +75,8 @@ class BadSamples:
 
     def __init__(self) -> None:
         self.listed: list[BadSample] = []
-        self.left_out = 0
+        self.left_out = self.excluded = 0
+        self._exclusions: Sequence[tuple[str | None, Ids]] = ()
         self.excludable: dict[str, int] = {}  # how many can be excluded, by the child of a mix or else under ""
         self._keys: set[tuple[str | None, int, bool]] = set()
 
@@ -95,7 +101,22 @@ class BadSamples:
         self.left_out += bad.left_out
         if bad.exclude is not None:
             self.excludable[bad.origin or ""] = self.excludable.get(bad.origin or "", 0) + 1
+            self._mark_excluded([bad])
         return True
+
+    def set_exclusions(self, exclusions: Sequence[tuple[str | None, Ids]]) -> None:
+        """Take the sorted ids that the config excludes, each with its child if the stream is a mix."""
+        self._exclusions, self.excluded = exclusions, 0
+        for bad in self.listed:
+            bad.excluded = False
+        self._mark_excluded(self.listed)
+
+    def _mark_excluded(self, samples: Sequence[BadSample]) -> None:
+        for origin, ids in self._exclusions:
+            own = [bad for bad in samples if bad.origin == origin and bad.exclude is not None and not bad.excluded]
+            for bad in itertools.compress(own, among(np.array([bad.id for bad in own], np.int64), ids)):
+                bad.excluded = True
+                self.excluded += 1
 
     async def find(self, search: str, origin: str | None) -> Sequence[BadSample]:
         """Return the samples that have every word of `search` in their id, origin, file, code or reason."""

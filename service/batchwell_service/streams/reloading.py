@@ -101,6 +101,8 @@ class Reloader:
             answer: dict[str, Any] = self._compare(config, plans) | {"dry_run": is_dry_run}
             if not is_dry_run:
                 self._switch(config, plans, pool, held.pop_all())
+                for name in plans:
+                    engine.streams[name].note_exclusions(index)
                 undo.pop_all()
                 states = {name: each["state"] for name, each in answer["streams"].items()}
                 engine.reloads.append({"time": time.time(), "streams": states})

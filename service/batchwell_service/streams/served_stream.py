@@ -25,6 +25,7 @@ from batchwell_service.streams.bad_samples import BadSamples, from_error
 from batchwell_service.streams.partial_validation import RankWatch
 from batchwell_service.streams.readers import Readers
 from batchwell_service.streams.trouble import LastStop
+from batchwell_workers.protocol.excluded import read_exclusions
 from batchwell_workers.protocol.messages import Built, Purpose, Wire
 from batchwell_workers.protocol.plan import Plan
 
@@ -91,6 +92,11 @@ class ServedStream:
         for error in plan.scan_result.left_out:
             self.bad.add(from_error(error, plan, left_out=True))
         plan.scan_result.left_out = []
+
+    def note_exclusions(self, index_descriptor: int) -> None:
+        """Mark the bad samples that the plan excludes, so that nobody is advised to exclude them again."""
+        names, listed = self.plan.origins, read_exclusions(self.plan, index_descriptor)
+        self.bad.set_exclusions([(names[each.origin] if names else None, each.ids) for each in listed])
 
     def is_current(self, key: JobKey) -> bool:
         """Return False if a reload has changed what this job would give, since the job was made."""

@@ -10,9 +10,9 @@ from batchwell.errors import SampleError
 from batchwell_workers.batches import tree
 from batchwell_workers.batches.columns import Column
 from batchwell_workers.order.rng import Key, name_key
-from batchwell_workers.pipeline.exclusions import among
 from batchwell_workers.pipeline.protocols import BuildHooks, Pick
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
+from batchwell_workers.protocol.excluded import among
 from batchwell_workers.storage import mapped
 
 STRUCTURE = ""  # a pseudo field name, whose form is the list of the sample's fields

@@ -3,26 +3,17 @@
 import bisect
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from batchwell._wire.address import Position
-from batchwell._wire.frame import Array
 from batchwell.errors import ConfigError
 from batchwell_workers.order.base import Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.protocols import Origin
+from batchwell_workers.protocol.excluded import Exclusion, among
 
 _MAX_TRIES = 2000
-
-
-class Exclusion(NamedTuple):
-    """The sorted ids of one origin that are excluded from a position on. In a packed stream they are documents."""
-
-    start: Position
-    origin: int
-    ids: Ids
 
 
 class NoStandIn(ConfigError):
@@ -50,12 +41,6 @@ class Exclusions:
         for count, origin in np.unique(np.stack([counts, origins], 1), axis=0).tolist():
             if (excluded := self._joined(count, origin)) is not None:
                 yield np.flatnonzero((counts == count) & (origins == origin)), excluded
-
-
-def among(ids: Array, excluded: Ids) -> Array:
-    """Return for each id whether it is excluded."""
-    found: Array = excluded[np.minimum(np.searchsorted(excluded, ids), len(excluded) - 1)] == ids
-    return found
 
 
 def is_void(origin: Origin, id: int, excluded: Ids | None) -> bool:

@@ -11,9 +11,9 @@ from batchwell_workers.measuring.tokens import decode_labels
 from batchwell_workers.order.packing import joined_ranges
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.pipeline.chain import SampleTrace
-from batchwell_workers.pipeline.exclusions import among
 from batchwell_workers.pipeline.packing_scan import load_packing
 from batchwell_workers.pipeline.protocols import Origin, Pick
+from batchwell_workers.protocol.excluded import among
 from batchwell_workers.protocol.spec import IGNORED, PackSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.sources.base import UNREAD

@@ -9,10 +9,10 @@ import numpy as np
 from batchwell._wire.address import Address, Position
 from batchwell.errors import RequestError, printable
 from batchwell_workers.order.base import MAX_FOUND
-from batchwell_workers.pipeline.exclusions import among
 from batchwell_workers.pipeline.mix_stream import MixStreamSetup
 from batchwell_workers.pipeline.packed_reader import PackedReader
 from batchwell_workers.pipeline.timeline import Timeline, TimelineSetup
+from batchwell_workers.protocol.excluded import among
 
 
 def look_up(setup: TimelineSetup, timeline: Timeline, address: Address, question: str) -> bytes:

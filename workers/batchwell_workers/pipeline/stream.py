@@ -16,9 +16,10 @@ from batchwell_workers.order.base import BatchOrder, Order
 from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.rng import Key, name_key
 from batchwell_workers.pipeline.budget import Budget
-from batchwell_workers.pipeline.exclusions import Exclusions, NoStandIn, among, is_void, stand_ins
+from batchwell_workers.pipeline.exclusions import Exclusions, NoStandIn, is_void, stand_ins
 from batchwell_workers.pipeline.protocols import BatchBuilder, BuildHooks, Pick, ReadRow, SampleReader
 from batchwell_workers.pipeline.row_reader import RowReader
+from batchwell_workers.protocol.excluded import among
 from batchwell_workers.protocol.plan import Plan
 from batchwell_workers.protocol.spec import MAX_ROWS
 from batchwell_workers.runtime import failures

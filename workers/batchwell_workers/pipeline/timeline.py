@@ -20,7 +20,7 @@ from batchwell_workers.order.permutation import Ids
 from batchwell_workers.order.phases import Phases
 from batchwell_workers.pipeline.contents import ContentCounter
 from batchwell_workers.pipeline.exclusion_scan import excluded_ids
-from batchwell_workers.pipeline.exclusions import Exclusion, Exclusions
+from batchwell_workers.pipeline.exclusions import Exclusions
 from batchwell_workers.pipeline.given_stream import GivenStream
 from batchwell_workers.pipeline.mix_stream import MixStreamSetup, Traits, mix_params
 from batchwell_workers.pipeline.packed_reader import PackedReader
@@ -28,13 +28,14 @@ from batchwell_workers.pipeline.protocols import BuildHooks
 from batchwell_workers.pipeline.source_stream import SourceStreamSetup
 from batchwell_workers.pipeline.stream import Stream
 from batchwell_workers.protocol.changes import Change, read_changes
+from batchwell_workers.protocol.excluded import Exclusion, read_exclusions
 from batchwell_workers.protocol.messages import Contents
 from batchwell_workers.protocol.plan import ChangeStart, Growth, Plan
 from batchwell_workers.protocol.spec import StreamSpec
 from batchwell_workers.runtime import failures
 from batchwell_workers.runtime.status import NO_SAMPLE, unmark
 from batchwell_workers.snapshots.source_scan import SnapshotScan
-from batchwell_workers.storage.index import Index, IndexBuilder, to_fingerprint
+from batchwell_workers.storage.index import IndexBuilder, to_fingerprint
 from batchwell_workers.usercode.library import Library
 
 Setup = SourceStreamSetup | MixStreamSetup
@@ -285,9 +286,4 @@ class TimelineSetup:
     def _exclusions(self, plan: Plan, index_descriptor: int) -> Iterator[Exclusion]:
         for origin, child in enumerate(self.children):
             yield from (each._replace(origin=origin) for each in child.stream.exclusions.listed)
-        if plan.exclusions:
-            index = Index(index_descriptor, plan.exclusions)
-            for key in plan.exclusions.arrays:
-                epoch, offset, origin = map(int, key.split())
-                ids: Ids = index[key]
-                yield Exclusion(Position(epoch, offset), origin, ids)
+        yield from read_exclusions(plan, index_descriptor)

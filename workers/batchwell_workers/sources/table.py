@@ -163,10 +163,10 @@ class TableSource(RowSource[TableParams]):
             yield from ((self.locate(id) or "", range(id, id + 1)) for id in range(samples))
 
     def _first_row(self, id: int) -> int:
-        return int(self.first_rows(np.array([id]))[0])
+        return int(self.first_rows(np.array([id]))[0]) if self._windows else id
 
     def _file_of(self, row: int) -> int:
-        return int(np.searchsorted(self._first_rows, row, "right")) - 1
+        return int(self._first_rows.searchsorted(row, "right")) - 1
 
     @property
     def columns(self) -> dict[str, dict[str, str]]:
