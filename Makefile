@@ -53,7 +53,8 @@ reference: .venv/installed
 	$(PYTHON) -m venv --clear .venv/lowest
 	$(BIN)/python tools/dependencies.py lowest > .venv/lowest/constraints.txt
 	.venv/lowest/bin/pip install --quiet --disable-pip-version-check --constraint .venv/lowest/constraints.txt \
-		--editable ".[audio,hdf5,images,tables,video]" fsspec hypothesis pytest-asyncio pytest-timeout pytest-xdist trustme websockets
+		--editable ".[audio,hdf5,images,tables,text,video]" \
+		fsspec hypothesis jsonschema pytest-asyncio pytest-timeout pytest-xdist trustme websockets
 	touch $@
 
 # The install tests take their packages from .venv/wheels, so that no test needs a network.
