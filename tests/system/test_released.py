@@ -90,7 +90,7 @@ def test_a_saved_state_leads_to_the_saved_frame(release):
 
 def test_a_run_opens_whole_and_goes_on(release):
     folder, served = release
-    (log,), (picture,) = (folder.glob(f"runs/*/{pattern}") for pattern in ("metrics.jsonl", "pictures/*"))
+    (log,), (picture,) = (folder.glob(f"runs/*/{pattern}") for pattern in ("metrics.jsonl", "pictures/*.png"))
     about = served.json("/v1/runs/a%20run")
     assert [(point["metric"], point["value"]) for point in about["latest"]] == [("loss", 1), ("accuracy", 0.5)]
     assert (about["points"], about["series"][0]["loader"]["seed"]) == (4, "5")

@@ -2,6 +2,7 @@
 
 `epoch-3.png` is the latest picture of its epoch. When another reporter takes over at some epoch, the pictures from
 there on belong to an earlier attempt. They are renamed, as to `epoch-3.1.png`, where 1 counts such restarts.
+The file `reporter` holds the id of whoever sent the last picture.
 """
 
 import contextlib
