@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from batchwell import Graph, Loader
+from batchwell import Graph, Loader, SampleError
 from support.inline import Inline, photo, save
 from support.service import cast, eventually
 
@@ -19,6 +19,17 @@ def test_a_worker_killed_as_it_writes_spoils_nothing(serve, tmp_path):
         found.append([served.get(f"/v1/streams/s/batches/{step}") for step in range(15)])
     assert found[0] == found[1] and (tmp_path / "died").exists() and served.metric("workers/restarts") == 1
     assert served.metric("streams/s/cache_hits") >= 70 and 200_000 < served.metric("cache/bytes") < 260_000
+
+
+def test_the_lookups_of_a_failed_build_are_not_counted_for_the_next_stream(serve):
+    failing = cast("Faulty", fault="complain", n=24) | {"deterministic": True, "batch_size": 8, "shuffle": False}
+    served = serve({"failing": failing, "uncached": cast("Numbers")}, workers=1)
+    with Loader(served.url, "failing") as loader:
+        for _ in range(2):  # the second try finds the sample before the bad one in the cache
+            with pytest.raises(SampleError):
+                loader.fetch(2)
+    served.get("/v1/streams/uncached/batches/1")
+    assert [served.metric(f"streams/uncached/cache_{kind}") for kind in ("hits", "misses")] == [0, 0]
 
 
 def test_scaling_spares_small_or_annotated_photos_and_is_the_same_in_a_graph(serve, tmp_path):

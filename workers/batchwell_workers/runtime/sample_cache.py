@@ -113,8 +113,10 @@ def attach(descriptor: int | None) -> None:
 
 
 def use(is_wanted: bool) -> None:
+    """Begin a build, with or without the cache."""
     global _cache
     _cache = _attached if is_wanted else None
+    take_counts()  # a build that failed or was dropped has left its counts, and may have been another stream's
 
 
 def take_counts() -> tuple[int, int]:
