@@ -1,5 +1,7 @@
 """Recognises detection and segmentation data sets by their folders, which would otherwise be taken for classes."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NoReturn
 
 from batchwell.errors import ConfigError, printable
@@ -9,21 +11,29 @@ from batchwell_workers.storage.vision_layouts.base import Layout, of_each_split
 from batchwell_workers.storage.vision_layouts.yolo import YAML_SUFFIXES as YAML_SUFFIXES
 from batchwell_workers.storage.vision_layouts.yolo import from_data_yaml as from_data_yaml
 
+_Reader = Callable[[Folder, list[str]], Layout | None]  # of a folder and the names of its subfolders
+
+_OF_A_ROOT = (
+    yolo.by_folders,
+    pascal_voc.by_folders,
+    masks.cityscapes,
+    coco.by_folders,
+    masks.by_folders,
+    pascal_voc.by_xml_folder,
+)
+_OF_A_SPLIT = (yolo.by_folders, masks.by_folders, pascal_voc.by_xml_folder)
+
 
 def recognise(root: Folder) -> Layout | None:
     """Return the layout of a data set's root folder, or None if its folders may be classes.
 
     The root may also have a folder for each split, as Roboflow exports them.
     """
-    inside = root.subfolders()
-    for reader in (yolo.by_folders, pascal_voc.by_folders, masks.cityscapes, coco.by_folders, _by_parallel_folders):
-        if found := reader(root, inside):
-            return found
-    return of_each_split(root, _by_parallel_folders)
+    return _first(_OF_A_ROOT, root, root.subfolders()) or of_each_split(root, partial(_first, _OF_A_SPLIT))
 
 
-def _by_parallel_folders(root: Folder, inside: list[str]) -> Layout | None:
-    return yolo.by_folders(root, inside) or masks.by_folders(root, inside) or pascal_voc.by_xml_folder(root, inside)
+def _first(readers: Iterable[_Reader], root: Folder, inside: list[str]) -> Layout | None:
+    return next((found for reader in readers if (found := reader(root, inside))), None)
 
 
 def refuse(root: Folder) -> None:
