@@ -173,8 +173,8 @@ class Run:
             folder.mkdir(exist_ok=True)
             if restarts:
                 restart_at(folder, saved.values(), kind, number, reporter)
+                self.pictures = read_pictures(folder)  # to forget the old names. `refresh_details` finds new ones
             write_whole(folder / name, png)
-            self.pictures = read_pictures(folder)
         return name
 
     def add_series(self, series: dict[str, Any]) -> None:
