@@ -91,7 +91,8 @@ def test_a_throttled_link_is_named(served, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("server", "cause"), [({"memory": "200KiB"}, "memory"), ({"queue": 1}, "queue")])
 def test_workers_that_may_not_build_are_explained(serve, server, cause):
-    served = serve({"s": cast("Numbers", size=20_000, delay=0.01) | {"batch_size": 4}}, workers=4, **server)
+    """A batch has one row, since the idle workers would share the rows of a larger one, and then not be idle."""
+    served = serve({"s": cast("Numbers", size=80_000, delay=0.04) | {"batch_size": 1}}, workers=4, **server)
     with training(served.url, "s"):
         verdict = settled(served, "s")["verdict"]
     assert verdict["cause"] == cause and f"Raise `{cause}`" in verdict["text"]
